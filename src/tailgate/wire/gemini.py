@@ -1,0 +1,100 @@
+"""Gemini's generateContent. The model and whether to stream are in the path."""
+
+import re
+from typing import Any
+
+from tailgate.wire.dialect import Dialect, Problem
+from tailgate.wire.reader import Event, Reader
+from tailgate.wire.request import Asked, Fields, effort_level, filled, setting
+from tailgate.wire.values import Json, count, mapping, mappings, word
+
+_STATUS_NAMES = {
+    401: "UNAUTHENTICATED",
+    403: "PERMISSION_DENIED",
+    404: "NOT_FOUND",
+    429: "RESOURCE_EXHAUSTED",
+    501: "UNIMPLEMENTED",
+    504: "DEADLINE_EXCEEDED",
+}
+_UNDERSCORE = re.compile(r"_([a-z])")
+
+
+def _camel_keys(value: Any) -> Json:
+    """The API takes snake_case as well, and Google's own SDK sends some keys that way."""
+    return {
+        _UNDERSCORE.sub(lambda letter: letter[1].upper(), key): item
+        for key, item in mapping(value).items()
+    }
+
+
+def _read_request(fields: Fields) -> Asked:
+    config = _camel_keys(setting(fields, "generationConfig", "generation_config"))
+    thinking = _camel_keys(config.get("thinkingConfig"))
+    level = effort_level(thinking.get("thinkingLevel"))
+    if level is None and (budget := thinking.get("thinkingBudget")) is not None:
+        level = "off" if budget == 0 else "on"
+    return Asked(
+        thinking=level,
+        max_tokens=count(config.get("maxOutputTokens")),
+        choices=count(config.get("candidateCount")) or 1,
+        has_tools=filled(fields, "tools"),
+        structured_output=config.get("responseMimeType") not in (None, "text/plain")
+        or bool(config.get("responseSchema") or config.get("responseJsonSchema")),
+    )
+
+
+def _error_body(problem: Problem) -> Json:
+    fallback = "INVALID_ARGUMENT" if problem.status < 500 else "UNAVAILABLE"
+    return {
+        "error": {
+            "code": problem.status,
+            "message": problem.message,
+            "status": _STATUS_NAMES.get(problem.status, fallback),
+            "reason": problem.code,
+            "request_id": problem.request_id,
+            **(problem.details or {}),
+        }
+    }
+
+
+def _token_in(part: Json) -> Event:
+    if part.get("functionCall") or part.get("executableCode"):
+        return Event.TOOL_CALL
+    if part.get("text") or part.get("inlineData"):
+        return Event.SUMMARY if part.get("thought") else Event.TEXT
+    return Event.UNSEEN_WORK if part.get("codeExecutionResult") else Event.OTHER
+
+
+class GeminiReader(Reader):
+    def _read_event(self, event: Json) -> Event:
+        if self.response_id is None:
+            self._identify(event.get("responseId"), event.get("modelVersion"))
+        kind = Event.OTHER
+        for candidate in mappings(event.get("candidates")):
+            for part in mappings(mapping(candidate.get("content")).get("parts")):
+                kind = max(kind, _token_in(part))
+            self._see_choice(candidate.get("index"), word(candidate.get("finishReason")))
+        if blocked := word(mapping(event.get("promptFeedback")).get("blockReason")):
+            self.finish_reason, self.finished = blocked, True
+        usage = mapping(event.get("usageMetadata"))
+        if (prompt := count(usage.get("promptTokenCount"))) is not None:
+            answer = count(usage.get("candidatesTokenCount"))
+            self.input_tokens = prompt + (count(usage.get("toolUsePromptTokenCount")) or 0)
+            self.cached_tokens = count(usage.get("cachedContentTokenCount"))
+            self.reasoning_tokens = count(usage.get("thoughtsTokenCount"))
+            if answer is not None or self.reasoning_tokens is not None:
+                self.output_tokens = (answer or 0) + (self.reasoning_tokens or 0)
+        return kind
+
+    def _read_excerpt(self, fields: Json) -> None:
+        self._read_event({**fields, "candidates": [{"finishReason": fields.get("finishReason")}]})
+
+
+GEMINI = Dialect(
+    "gemini",
+    "generate_content",
+    _read_request,
+    GeminiReader,
+    _error_body,
+    reads_unterminated_event=True,
+)

@@ -1,0 +1,30 @@
+"""Reading a compressed body in pieces, without letting it expand beyond a bound."""
+
+import zlib
+
+MAX_INFLATED_READ = 8 * 1024 * 1024
+ENCODINGS = (b"gzip", b"x-gzip", b"deflate")
+_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
+
+
+class InflateError(Exception):
+    """The bytes are not what their Content-Encoding says, or expand too far."""
+
+
+class Inflater:
+    def __init__(self) -> None:
+        self._member = zlib.decompressobj(_GZIP_OR_ZLIB)
+
+    def feed(self, data: bytes) -> bytes:
+        plain = bytearray()
+        while data:
+            if self._member.eof:  # some servers compress each event as a gzip member of its own
+                self._member = zlib.decompressobj(_GZIP_OR_ZLIB)
+            try:
+                plain += self._member.decompress(data, MAX_INFLATED_READ + 1 - len(plain))
+            except zlib.error as error:
+                raise InflateError("not gzip or zlib data") from error
+            if len(plain) > MAX_INFLATED_READ:
+                raise InflateError("expands too far")
+            data = self._member.unused_data
+        return bytes(plain)

@@ -1,0 +1,68 @@
+"""What a request body asks for, read without decoding the prompt."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from tailgate.wire.values import load
+
+Fields = dict[str, msgspec.Raw]
+
+_decode_fields = msgspec.json.Decoder(Fields).decode
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+_EMPTY = re.compile(rb"null|false|\[\s*\]|\{\s*\}")
+_IMAGE = re.compile(
+    rb'"(?:type"\s*:\s*"(?:image_url|input_image|image)"|mime_?[tT]ype"\s*:\s*"image/)'
+)
+_LARGEST_SETTING = 256 * 1024
+
+
+@dataclass(slots=True)
+class Asked:
+    """The switches of a request that bear on its speed."""
+
+    model: str | None = None
+    stream: bool | None = None
+    thinking: str | None = None
+    max_tokens: int | None = None
+    choices: int | None = None
+    has_tools: bool | None = None
+    structured_output: bool | None = None
+    images: int | None = None
+    user: str | None = None
+    thinking_summarised: bool = False
+
+
+def split_fields(body: bytes) -> Fields | None:
+    """The top-level fields as views of the body, or None unless it is a JSON object."""
+    try:
+        return _decode_fields(body)
+    except (ValueError, RecursionError):
+        return None
+
+
+def setting(fields: Fields, *names: str) -> Any:
+    """The first of these fields that has a value."""
+    for name in names:
+        raw = fields.get(name)
+        if raw is not None and len(raw) <= _LARGEST_SETTING and (value := load(raw)) is not None:
+            return value
+    return None
+
+
+def filled(fields: Fields, *names: str) -> bool:
+    return any(name in fields and not _EMPTY.fullmatch(memoryview(fields[name])) for name in names)
+
+
+def count_images(body: bytes) -> int:
+    return len(_IMAGE.findall(body)) if b'"image' in body or b'_image"' in body else 0
+
+
+def effort_level(effort: Any) -> str | None:
+    """`off`, a known level, or `on`: a client's own text never reaches the record."""
+    if type(effort) is not str:
+        return None
+    effort = effort.lower()
+    return "off" if effort == "none" else effort if effort in _EFFORTS else "on"
