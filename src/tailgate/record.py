@@ -63,6 +63,9 @@ class Transient(msgspec.Struct, frozen=True, kw_only=True):
     model_listed: bool = False  # the replica names this model in /v1/models
     gap_counts: tuple[int, ...] = ()
     gap_sum_ms: float = 0.0
+    longest_gap_ms: float = 0.0
+    response_id: str | None = None
+    response_model: str | None = None
 
 
 class Record(msgspec.Struct, kw_only=True):

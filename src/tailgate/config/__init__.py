@@ -1,0 +1,33 @@
+"""Validated settings, from flags, `TAILGATE_*` variables and a YAML file."""
+
+from tailgate.config.errors import ConfigError
+from tailgate.config.loading import Sources, load_settings
+from tailgate.config.schema import (
+    Limits,
+    PoolSettings,
+    RecordSettings,
+    ReplicaSettings,
+    Routing,
+    Settings,
+    Timeouts,
+    UpstreamTls,
+)
+from tailgate.config.secrets import Secrets, load_secrets
+from tailgate.config.units import Address
+
+__all__ = [
+    "Address",
+    "ConfigError",
+    "Limits",
+    "PoolSettings",
+    "RecordSettings",
+    "ReplicaSettings",
+    "Routing",
+    "Secrets",
+    "Settings",
+    "Sources",
+    "Timeouts",
+    "UpstreamTls",
+    "load_secrets",
+    "load_settings",
+]

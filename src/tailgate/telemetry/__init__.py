@@ -1,0 +1,1 @@
+"""Records to metrics, spans and the access log."""

@@ -1,0 +1,254 @@
+"""Every setting, its type and its default. docs/settings.md explains them."""
+
+import difflib
+from collections import Counter
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    FilePath,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
+
+from tailgate.config.units import (
+    Address,
+    Duration,
+    Listen,
+    Name,
+    Size,
+    Timeout,
+    Url,
+    VariableName,
+)
+
+MIB = 1024 * 1024
+
+
+def _keyword(value: Any) -> Any:
+    """YAML reads a bare `on` or `off` as a boolean."""
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _route(path: str) -> str:
+    if not path.startswith("/"):
+        raise ValueError(f"{path!r} must start with /")
+    return path
+
+
+def _unsupported(value: Any) -> None:
+    if value:
+        raise ValueError("is reserved and has no effect in this version; remove it")
+
+
+def bad_key(key: str, problem: str) -> PydanticCustomError:
+    """An error about one key of a section, raised by a check on the whole section."""
+    return PydanticCustomError("bad_key", "{problem}", {"key": key, "problem": problem})
+
+
+def _repeated(names: Iterable[str]) -> str | None:
+    return next((name for name, times in Counter(names).items() if times > 1), None)
+
+
+Keyword = BeforeValidator(_keyword)
+Listed = BeforeValidator(_listed)
+Reserved = Annotated[None, BeforeValidator(_unsupported)]
+Scheme = Annotated[Literal["http", "https"], Keyword]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        for key in given:
+            if key not in cls.model_fields:
+                close = difflib.get_close_matches(str(key), cls.model_fields, n=1)
+                known = ", ".join(cls.model_fields)
+                hint = f"did you mean {close[0]}?" if close else f"the keys here are {known}"
+                raise bad_key(str(key)[:60], f"unknown key; {hint}")
+        return {key: value for key, value in given.items() if value is not None}
+
+
+class Timeouts(Section):
+    connect: Timeout = 2
+    first_token: Timeout = 600
+    stall: Timeout = 2
+    idle: Timeout = 600
+    frozen: Timeout = 60
+    client: Timeout = 60
+    response: Timeout = 3600
+
+
+class Shutdown(Section):
+    delay: Duration = 0
+    drain: Duration = 300
+
+
+class Limits(Section):
+    body: Size = 64 * MIB
+    buffered: Size = 512 * MIB
+
+
+class RecordSettings(Section):
+    url: str = Field("tailgate.db", min_length=1)
+    retention: Timeout = 7 * 86400
+
+
+class ServerTls(Section):
+    cert: FilePath
+    key: FilePath
+
+
+class UpstreamTls(Section):
+    ca: FilePath | None = None
+    cert: FilePath | None = None
+    key: FilePath | None = None
+
+    @model_validator(mode="after")
+    def _key_has_cert(self) -> Self:
+        if self.key and not self.cert:
+            raise bad_key("cert", "is needed with key")
+        return self
+
+
+class ReplicaSettings(Section):
+    url: Url
+    name: Name | None = None
+    labels: dict[str, str] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_url(cls, given: Any) -> Any:
+        return {"url": given} if isinstance(given, str) else given
+
+    @property
+    def known_as(self) -> str:
+        url = urlsplit(self.url)
+        port = url.port or (443 if url.scheme == "https" else 80)
+        return self.name or str(Address(url.hostname or "", port))
+
+
+class KubernetesDiscovery(Section):
+    service: Name
+    namespace: Name | None = None
+    port: int | str | None = None
+    scheme: Scheme = "http"
+    api_url: Url | None = None
+    token_file: FilePath | None = None
+    ca_file: FilePath | None = None
+
+
+class DnsDiscovery(Section):
+    name: Name
+    port: int = Field(ge=1, le=65535)
+    scheme: Scheme = "http"
+    interval: Timeout = 5
+
+
+class Discovery(Section):
+    kubernetes: KubernetesDiscovery | None = None
+    dns: DnsDiscovery | None = None
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.kubernetes is None) == (self.dns is None):
+            raise ValueError("needs exactly one of kubernetes and dns")
+        return self
+
+
+class Routing(Section):
+    policy: Annotated[Literal["prefix", "least_load", "sticky", "round_robin"], Keyword] = "prefix"
+    mode: Annotated[Literal["throughput", "latency", "hybrid"], Keyword] = "throughput"
+    max_concurrency: int | None = Field(None, ge=1)
+    queue_timeout: Timeout = 600
+    queue_size: int = Field(1000, ge=0)
+    exclude: Annotated[tuple[str, ...], Listed] = ()
+    allow_pinning: bool = True
+
+
+class Fallback(Section):
+    pool: Name
+    model: str | None = None
+    allow_external: bool = False
+
+
+class PoolSettings(Section):
+    name: Name = "default"
+    models: Annotated[tuple[str, ...] | None, Listed] = None
+    engine: Annotated[Literal["auto", "vllm", "llamacpp", "sglang", "provider"], Keyword] = "auto"
+    replicas: Annotated[tuple[ReplicaSettings, ...], Listed] = ()
+    discovery: Discovery | None = None
+    observe: bool = False
+    routing: Routing = Routing()
+    retries: int | None = Field(None, ge=0, le=10)
+    inject_usage: Annotated[Literal["auto", "on", "off"], Keyword] = "auto"
+    routes: Annotated[tuple[Annotated[str, AfterValidator(_route)], ...], Listed] = ()
+    fallback: Fallback | None = None
+    api_key_env: VariableName | None = None
+    api_key_header: Annotated[
+        Literal["auto", "authorization", "x-api-key", "api-key", "x-goog-api-key"], Keyword
+    ] = "auto"
+    tls: UpstreamTls | None = None
+    timeouts: Timeouts = Timeouts()
+    warmup: Reserved = None
+
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
+        if not self.replicas and not self.discovery:
+            raise bad_key("replicas", "is empty; list at least one url, or set discovery")
+        if name := _repeated(replica.known_as for replica in self.replicas):
+            raise bad_key("replicas", f"two are called {name}; drop one or give each a name")
+        return self
+
+
+class Settings(Section):
+    listen: Listen = Address("127.0.0.1", 8080)
+    admin_listen: Listen = Address("127.0.0.1", 9464)
+    tls: ServerTls | None = None
+    records: RecordSettings = RecordSettings()
+    access_log: bool = True
+    timeouts: Timeouts = Timeouts()
+    shutdown: Shutdown = Shutdown()
+    limits: Limits = Limits()
+    client_keys_env: VariableName | None = None
+    allow_unauthenticated: bool = False
+    admin_token_env: VariableName | None = None
+    fingerprint_key_env: VariableName | None = None
+    pools: tuple[PoolSettings, ...] = ()
+    prices: Reserved = None
+    slos: Reserved = None
+
+    def timeouts_of(self, pool: PoolSettings) -> Timeouts:
+        return self.timeouts.model_copy(update=pool.timeouts.model_dump(exclude_unset=True))
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if name := _repeated(pool.name for pool in self.pools):
+            raise bad_key("pools", f"two are called {name}; give each its own name")
+        if self.listen == self.admin_listen and self.listen.port:
+            raise bad_key("admin_listen", "is the same as listen; give it another port")
+        guarded = self.listen.is_loopback or self.client_keys_env or self.allow_unauthenticated
+        for index, pool in enumerate(self.pools):
+            if pool.api_key_env and not guarded:
+                raise bad_key(
+                    f"pools[{index}].api_key_env",
+                    f"would let anyone who reaches {self.listen} use this key; "
+                    "set client_keys_env, or allow_unauthenticated: true",
+                )
+        return self

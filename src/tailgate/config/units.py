@@ -1,0 +1,106 @@
+"""Durations, sizes, addresses and URLs, as people write them."""
+
+import ipaddress
+import math
+import re
+from dataclasses import dataclass
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, PlainValidator
+
+_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
+_BYTES = {"": 1, "b": 1} | {
+    prefix + ending: base**power
+    for power, prefix in enumerate("kmg", start=1)
+    for ending, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
+}
+_QUANTITY = re.compile(r"(\d+(?:\.\d+)?|\.\d+)\s*([a-z]*)")
+_ADDRESS = re.compile(r"(?:(?:\[([0-9a-fA-F:.]+)\]|([\w.-]*)):)?(\d{1,5})")
+_LONGEST_S = 100 * 365 * 86400
+
+
+def _quantity(value: Any, units: dict[str, Any], expected: str) -> float:
+    if type(value) in (int, float) and 0 <= value < math.inf:
+        return float(min(value, 2**62))
+    match = _QUANTITY.fullmatch(value.strip().lower()) if isinstance(value, str) else None
+    if match is None or match[2] not in units:
+        raise ValueError(f"{value!r} is not {expected}")
+    return float(min(float(match[1]) * units[match[2]], 2**62))
+
+
+def parse_duration(value: Any) -> float:
+    seconds = _quantity(value, _SECONDS, "a duration; write 500ms, 2s, 15m, 7d or plain seconds")
+    return min(seconds, _LONGEST_S)
+
+
+def parse_size(value: Any) -> int:
+    return int(_quantity(value, _BYTES, "a size; write 512KiB, 64MiB, 1GB or plain bytes"))
+
+
+def _above_zero(value: float) -> float:
+    if value <= 0:
+        raise ValueError("must be above zero")
+    return value
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host.lower() == "localhost"
+
+
+def parse_address(value: Any) -> Address:
+    if isinstance(value, Address):
+        return value
+    match = _ADDRESS.fullmatch(str(value).strip())
+    if match is None or int(match[3]) > 65535:
+        raise ValueError(f"{value!r} is not HOST:PORT; write 127.0.0.1:8080 or [::1]:8080")
+    ipv6, host, port = match.groups()
+    return Address(ipv6 or ("127.0.0.1" if host is None else host or "0.0.0.0"), int(port))
+
+
+def _check_url(url: str) -> str:
+    # The value is never quoted: a URL may hold a password.
+    url = url.strip()
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or not re.fullmatch(r"[!-~]+", url):
+        raise ValueError("is not an http:// or https:// URL; write http://127.0.0.1:8000")
+    if "@" in parts.netloc or parts.query or parts.fragment:
+        raise ValueError("must hold no credentials or query; put a key in api_key_env")
+    return url.rstrip("/")
+
+
+def _check_variable_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise ValueError("must be the name of an environment variable, not its value")
+    return name
+
+
+def _check_name(name: str) -> str:
+    if not re.fullmatch(r"[!-~]([ -~]{0,251}[!-~])?", name):
+        raise ValueError("must be 1 to 253 printable ASCII characters, as it goes in a header")
+    return name
+
+
+Duration = Annotated[float, BeforeValidator(parse_duration)]
+Timeout = Annotated[Duration, AfterValidator(_above_zero)]
+Size = Annotated[int, BeforeValidator(parse_size), AfterValidator(_above_zero)]
+Listen = Annotated[Address, PlainValidator(parse_address)]
+Url = Annotated[str, AfterValidator(_check_url)]
+VariableName = Annotated[str, AfterValidator(_check_variable_name)]
+Name = Annotated[str, AfterValidator(_check_name)]

@@ -1,0 +1,75 @@
+"""The tables, and the steps that bring an older store up to date."""
+
+import sqlite3
+from pathlib import Path
+
+from tailgate.store.errors import StoreError
+
+APPLICATION_ID = 0x7461696C  # "tail"
+
+# Step n leads from version n to n + 1. A released step never changes: add another.
+MIGRATIONS = (
+    """
+    CREATE TABLE records (
+        record_id TEXT NOT NULL UNIQUE, request_id TEXT, upstream_request_id TEXT, trace_id TEXT,
+        started_at TEXT NOT NULL, gateway TEXT, source TEXT,
+        pool TEXT, replica TEXT, replica_labels TEXT, model TEXT, operation TEXT, dialect TEXT,
+        stream BOOLEAN,
+        app TEXT, user TEXT, session TEXT, run TEXT, request_class TEXT, template TEXT,
+        thinking TEXT, max_tokens INTEGER, choices INTEGER, has_tools BOOLEAN,
+        structured_output BOOLEAN, images INTEGER, prompt_bytes INTEGER,
+        status INTEGER, finish_reason TEXT, attempts INTEGER, failed_attempts TEXT,
+        client_retry INTEGER, outcome TEXT, error_reason TEXT, error_status INTEGER,
+        input_tokens INTEGER, cached_tokens INTEGER, cache_write_tokens INTEGER,
+        output_tokens INTEGER, reasoning_tokens INTEGER,
+        prefix TEXT, cache TEXT, miss_reason TEXT, changed_part TEXT, changed_offset INTEGER,
+        cost REAL,
+        upload_ms REAL, gateway_ms REAL, wait_ms REAL, retry_ms REAL, connect_ms REAL,
+        upstream_ttft_ms REAL, headers_ms REAL, queue_ms REAL, prefill_ms REAL,
+        ttft_ms REAL, first_answer_ms REAL, decode_ms REAL, tpot_ms REAL,
+        chunks INTEGER, reads INTEGER, median_gap_ms REAL, max_gap_ms REAL, gaps TEXT,
+        stalls INTEGER, held_ms REAL,
+        client_blocked_ms REAL, loop_lag_ms REAL, finish_ms REAL, total_ms REAL,
+        inflight INTEGER, "limit" INTEGER, mode TEXT, engine_running INTEGER,
+        engine_waiting INTEGER, kv_usage REAL, gpu_usage REAL, replica_age_s REAL,
+        signals_age_ms REAL,
+        kv_usage_max REAL, engine_waiting_max INTEGER, replica_preemptions INTEGER
+    );
+    CREATE INDEX records_by_time ON records (started_at);
+    CREATE INDEX records_by_request ON records (request_id);
+    CREATE INDEX records_by_upstream_request ON records (upstream_request_id);
+    CREATE INDEX records_by_trace ON records (trace_id);
+    CREATE TABLE fleet_events (
+        event_id TEXT NOT NULL UNIQUE, at TEXT NOT NULL, gateway TEXT, kind TEXT NOT NULL,
+        pool TEXT, replica TEXT, reason TEXT
+    );
+    CREATE INDEX fleet_events_by_time ON fleet_events (at)
+    """,
+)
+VERSION = len(MIGRATIONS)
+
+
+def stored_version(connection: sqlite3.Connection, path: Path) -> int:
+    """0 for an empty database. Refuses another program's database and a newer tailgate's."""
+    application, version, tables = connection.execute(
+        "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master) "
+        "FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
+    if application != APPLICATION_ID and (application or version or tables):
+        raise StoreError(f"{path}: is another program's database; pass another --records")
+    if version > VERSION:
+        raise StoreError(
+            f"{path}: was written by a newer tailgate (store version {version}, this one reads "
+            f"up to {VERSION}); upgrade tailgate. The file was not changed"
+        )
+    return int(version)
+
+
+def migrate(connection: sqlite3.Connection, path: Path) -> None:
+    with connection:
+        connection.execute("BEGIN IMMEDIATE")  # another gateway may be starting on the same file
+        for step in MIGRATIONS[stored_version(connection, path) :]:
+            for statement in step.split(";"):
+                connection.execute(statement)
+        connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+        connection.execute(f"PRAGMA user_version = {VERSION}")

@@ -1,0 +1,188 @@
+"""Records to Prometheus metrics. Used from the event loop's thread only."""
+
+import time
+from collections.abc import AsyncIterator, Callable, Iterable
+
+from prometheus_client import ProcessCollector
+from prometheus_client.exposition import choose_encoder
+
+from tailgate.record import GAP_BOUNDS_S, Record
+from tailgate.telemetry.label_values import LabelValues
+from tailgate.telemetry.series import (
+    Encoder,
+    Family,
+    Histogram,
+    Labels,
+    encode_metric,
+    render_family,
+)
+
+_WAIT_BOUNDS_S = (
+    *(0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 1.5, 2.5, 5, 7.5, 10, 20),
+    *(40, 60, 120, 300, 600),
+)
+_DURATION_BOUNDS_S = (
+    *(0.01, 0.04, 0.08, 0.16, 0.32, 0.64, 1.28, 2.56, 3.84, 5.12, 7.68, 10.24, 15.36, 20.48),
+    *(30.72, 40.96, 81.92, 163.84, 327.68, 655.36, 1800, 3600),
+)
+_TOKEN_BOUNDS_S = (
+    *(0.0025, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.025, 0.03, 0.04, 0.05, 0.075, 0.1, 0.15, 0.2),
+    *(0.3, 0.5, 1, 2.5, 10, 60, 120),
+)
+_OVERHEAD_BOUNDS_S = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 5, 120)
+_COPY = ("pool", "replica", "model")
+_NONE = "none"
+
+Reading = Iterable[tuple[Labels, float]]
+
+
+class Metrics:
+    def __init__(self, tracing: bool, clock: Callable[[], float] = time.monotonic) -> None:
+        self._tracing = tracing
+        self._clock = clock
+        self._families: list[Family] = []
+        self._readers: dict[Family, Callable[[], Reading]] = {}
+        self._process = ProcessCollector(registry=None)
+        self._models = LabelValues(lambda model: self._drop(model=model))
+
+        histogram, counter = self._histogram, self._counter
+        self._ttft = histogram(
+            "gen_ai_server_time_to_first_token_seconds",
+            "From the request's head to its first token.",
+            (*_COPY, "cache"),
+            _WAIT_BOUNDS_S,
+        )
+        self._tpot = histogram(
+            "gen_ai_server_time_per_output_token_seconds",
+            "Mean time per token after the first, one value per successful stream.",
+            _COPY,
+            _TOKEN_BOUNDS_S,
+        )
+        self._duration = histogram(
+            "gen_ai_server_request_duration_seconds",
+            "Total time of inference requests that reached a replica and were not its 4xx.",
+            _COPY,
+            _DURATION_BOUNDS_S,
+        )
+        self._gaps = histogram(
+            "tailgate_chunk_gap_seconds", "Intervals between token events.", _COPY, GAP_BOUNDS_S
+        )
+        self._engine_queue = histogram(
+            "tailgate_engine_queue_seconds",
+            "Time in the engine's queue, where the engine reports it per request.",
+            _COPY,
+            _WAIT_BOUNDS_S,
+        )
+        self._overhead = histogram(
+            "tailgate_gateway_overhead_seconds",
+            "The gateway's own work before a request goes upstream.",
+            ("pool",),
+            _OVERHEAD_BOUNDS_S,
+        )
+        self._wait = histogram(
+            "tailgate_admission_wait_seconds",
+            "Time in the gateway's admission queue.",
+            ("pool",),
+            _WAIT_BOUNDS_S,
+        )
+        self._lag = histogram(
+            "tailgate_event_loop_lag_seconds",
+            "How late the gateway's event loop ran a timer.",
+            (),
+            _OVERHEAD_BOUNDS_S[3:],
+        )
+        self._requests = counter(
+            "tailgate_requests_total", "Finished requests.", (*_COPY, "outcome")
+        )
+        self._retries = counter(
+            "tailgate_retries_total",
+            "Failed attempts that were followed by another, on the replica that failed.",
+            (*_COPY, "reason"),
+        )
+        self._stalls = counter("tailgate_stalls_total", "Silences above timeouts.stall.", _COPY)
+        self._tokens = {
+            f"{kind}_tokens": counter(
+                f"tailgate_{kind}_tokens_total", f"{kind.title()} tokens, from usage.", _COPY
+            )
+            for kind in ("input", "cached", "output")
+        }
+
+    def _histogram(self, name: str, doc: str, labels: Labels, bounds: Iterable[float]) -> Histogram:
+        self._families.append(family := Histogram(name, doc, labels, tuple(bounds)))
+        return family
+
+    def _counter(self, name: str, doc: str, labels: Labels) -> Family:
+        self._families.append(family := Family("counter", name, doc, labels))
+        return family
+
+    def read_at_scrape(
+        self, name: str, doc: str, labels: Labels, read: Callable[[], Reading]
+    ) -> None:
+        """Add a metric whose values live elsewhere. It is a counter if it ends in `_total`."""
+        family = Family("counter" if name.endswith("_total") else "gauge", name, doc, labels)
+        self._families.append(family)
+        self._readers[family] = read
+
+    def model_label(self, model: str | None) -> str:
+        return self._models.label(model, ok=False, now=self._clock())
+
+    def observe_lag(self, ms: float) -> None:
+        self._lag.observe((), ms)
+
+    def observe(self, record: Record) -> None:
+        extra = record.transient
+        measured = record.dialect is not None
+        vouched = extra is not None and extra.model_listed
+        proven = measured and record.outcome == "ok"
+        model = self._models.label(record.model, proven, self._clock(), vouched)
+        pool = record.pool or _NONE
+        copy = (pool, record.replica or _NONE, model)
+        self._requests.add((*copy, record.outcome))
+        for failed in (record.failed_attempts or [])[: (record.attempts or 1) - 1]:
+            self._retries.add((pool, failed.replica, model, failed.reason))
+        if not measured or record.outcome == "client_error":
+            return
+
+        ids = {"record_id": record.record_id}
+        if record.trace_id and (not self._tracing or (extra is not None and extra.sampled)):
+            ids["trace_id"] = record.trace_id
+        if record.pool is not None:
+            self._overhead.observe((pool,), record.gateway_ms, ids)
+            self._wait.observe((pool,), record.wait_ms, ids)
+        if record.replica is None:
+            return
+        self._duration.observe(copy, record.total_ms, ids)
+        self._ttft.observe((*copy, record.cache or "unknown"), record.ttft_ms, ids)
+        self._engine_queue.observe(copy, record.queue_ms, ids)
+        if record.outcome == "ok":
+            self._tpot.observe(copy, record.tpot_ms, ids)
+        if extra is not None and extra.gap_counts:
+            self._gaps.observe_counts(copy, extra.gap_counts, extra.gap_sum_ms)
+            self._gaps.point_to(copy, extra.longest_gap_ms, ids)
+        self._stalls.add(copy, record.stalls)
+        for field, tokens in self._tokens.items():
+            tokens.add(copy, getattr(record, field))
+
+    def _drop(self, **wanted: str) -> None:
+        for family in self._families:
+            if wanted.keys() <= set(family.labels):
+                family.drop(lambda labels: wanted.items() <= labels.items())
+
+    def exposition(self, accept: str) -> tuple[str, AsyncIterator[bytes]]:
+        """The content type that `accept` asks for, and the text in pieces."""
+        encode, content_type = choose_encoder(accept)
+        return content_type, self._render(encode, "openmetrics" in content_type)
+
+    async def _render(self, encode: Encoder, openmetrics: bool) -> AsyncIterator[bytes]:
+        for family in self._families:
+            if read := self._readers.get(family):
+                family.series = {}
+                for key, value in read():
+                    family.add(key, value)
+            async for piece in render_family(family, encode):
+                yield piece
+        for metric in self._process.collect():
+            yield encode_metric(metric, encode)
+        if openmetrics:
+            yield b"# EOF\n"
+        self._models.remove_idle(self._clock())

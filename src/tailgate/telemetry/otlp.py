@@ -1,0 +1,100 @@
+"""Sampling and exporting spans, as the standard `OTEL_*` variables say."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from tailgate import __version__
+from tailgate.config import ConfigError
+from tailgate.record import Record
+
+_PROTOCOLS = ("http/protobuf", "grpc")
+_RATIOS = {"always_on": 1.0, "always_off": 0.0, "traceidratio": None}
+
+
+def _variable(*names: str) -> str:
+    return next(filter(None, (os.environ.get(name, "").strip() for name in names)), "")
+
+
+@dataclass(frozen=True)
+class Tracing:
+    protocol: str
+    endpoint: str  # without credentials, for showing
+    ratio: float
+    follows_parent: bool
+
+    def samples(self, trace_id: str, parent_sampled: bool | None) -> bool:
+        """Decided when a request starts, as the engine's span follows the decision."""
+        if self.follows_parent and parent_sampled is not None:
+            return parent_sampled
+        return int(trace_id[16:], 16) < self.ratio * 2**64
+
+
+def tracing_from_environment() -> Tracing | None:
+    endpoint = _variable("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
+    exporters = _variable("OTEL_TRACES_EXPORTER").lower() or "otlp"
+    if not endpoint or "otlp" not in exporters or _variable("OTEL_SDK_DISABLED").lower() == "true":
+        return None
+    protocol = _variable("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
+    protocol = protocol.lower() or _PROTOCOLS[0]
+    if protocol not in _PROTOCOLS:
+        raise ConfigError(f"OTEL_EXPORTER_OTLP_PROTOCOL: use {' or '.join(_PROTOCOLS)}")
+    if protocol != "grpc" and not endpoint.startswith(("http://", "https://")):
+        raise ConfigError("OTEL_EXPORTER_OTLP_ENDPOINT: must start with http:// or https://")
+    sampler = _variable("OTEL_TRACES_SAMPLER").lower() or "parentbased_always_on"
+    shown = urlsplit(endpoint if "://" in endpoint else f"//{endpoint}").netloc.rpartition("@")[2]
+    return Tracing(protocol, shown, _ratio(sampler), sampler.startswith("parentbased_"))
+
+
+def _ratio(sampler: str) -> float:
+    root = sampler.removeprefix("parentbased_")
+    if root not in _RATIOS:
+        known = ", ".join(_RATIOS)
+        raise ConfigError(f"OTEL_TRACES_SAMPLER: use one of {known}, with or without parentbased_")
+    if (fixed := _RATIOS[root]) is not None:
+        return fixed
+    try:
+        ratio = float(_variable("OTEL_TRACES_SAMPLER_ARG") or 1)
+    except ValueError:
+        ratio = -1
+    if not 0 <= ratio <= 1:
+        raise ConfigError("OTEL_TRACES_SAMPLER_ARG: must be a number from 0 to 1")
+    return ratio
+
+
+class SpanSender:
+    """Blocks while it sends, so it is called from a thread."""
+
+    def __init__(self, tracing: Tracing, gateway: str) -> None:
+        # Imported here: the SDK and gRPC cost memory that a gateway without tracing can keep.
+        from opentelemetry.sdk.resources import Resource
+        from opentelemetry.sdk.trace.export import SpanExporter
+
+        self._exporter: SpanExporter
+        if tracing.protocol == "grpc":
+            from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as grpc
+
+            self._exporter = grpc.OTLPSpanExporter()
+        else:
+            from opentelemetry.exporter.otlp.proto.http import trace_exporter as http
+
+            self._exporter = http.OTLPSpanExporter()
+        # They log each retry; the batcher reports a failing collector once a minute.
+        logging.getLogger("opentelemetry").setLevel(logging.CRITICAL)
+        self._endpoint = tracing.endpoint
+        resource = Resource.create()
+        ours = {"service.version": __version__, "service.instance.id": gateway}
+        self._resource = Resource(ours).merge(resource)
+        if str(resource.attributes["service.name"]).startswith("unknown_service"):
+            self._resource = self._resource.merge(Resource({"service.name": "tailgate"}))
+
+    def send(self, records: Sequence[Record]) -> None:
+        from opentelemetry.sdk.trace.export import SpanExportResult
+
+        from tailgate.telemetry.spans import spans_of
+
+        spans = [span for record in records for span in spans_of(record, self._resource)]
+        if self._exporter.export(spans) is not SpanExportResult.SUCCESS:
+            raise ConnectionError(f"the collector at {self._endpoint} did not take them")
