@@ -1,0 +1,242 @@
+"""One simulated vLLM process: ranks behind one door, and the faults that befall it. No I/O."""
+
+import math
+from collections.abc import Callable, Iterable
+from random import Random
+
+from tailgate.sim import errors
+from tailgate.sim.clock import VirtualClock
+from tailgate.sim.config import EngineConfig
+from tailgate.sim.faults import Fault
+from tailgate.sim.job import Job
+from tailgate.sim.request import ApiError, Outcome, Request
+from tailgate.sim.scheduler import Scheduler
+from tailgate.sim.stats import Counters, RankStats
+from tailgate.sim.stepper import Stepper
+
+_WAITING_WEIGHT = 4  # vLLM sends a request to the rank with the least waiting * 4 + running.
+
+
+class Engine:
+    def __init__(
+        self, clock: VirtualClock, config: EngineConfig | None = None, seed: int | str = 0
+    ) -> None:
+        self.clock = clock
+        self.config = config = config or EngineConfig()
+        self.ranks = [Scheduler(config) for _ in range(config.ranks)]
+        self.seed = seed
+        self.up = True
+        self.started_at = clock.now
+        self.on_up_or_down: Callable[[], object] | None = None
+
+        # Separate streams, so that adding a fault does not change the jitter.
+        self._fault_random = Random(f"{seed}/faults")
+        jitter_random = Random(f"{seed}/jitter")
+        groups = [self.ranks] if config.lockstep else [[rank] for rank in self.ranks]
+        self._steppers = [Stepper(clock, ranks, jitter_random, self._announce) for ranks in groups]
+        self._intake_s = max(0.0, config.ttft_ms - config.tpot_ms) / 1e3
+        self._jobs: dict[Request, Job] = {}
+        self._faults: list[Fault] = []
+        self._stats_when_frozen: list[RankStats] | None = None
+
+    @property
+    def open_requests(self) -> int:
+        return len(self._jobs)
+
+    def submit(self, request: Request) -> Request:
+        """Start a request. One that is refused has its `outcome` when this returns."""
+        self._check(request)
+        request.truth.arrived_at = self.clock.now
+        request.error = self._refusal(request) if self.up else None
+        if request.error or not self.up:
+            request.outcome = "rejected" if self.up else "unreachable"
+            request.truth.finished_at = self.clock.now
+            if request.on_finish:
+                self.clock.call_later(0, request.on_finish, request)
+            return request
+        hop = self._strikes("buffer")
+        hold_tokens = (hop.tokens or request.output_tokens) if hop else 1
+        job = self._jobs[request] = Job(request, self.config.prefix_caching, hold_tokens)
+        self.clock.call_later(self._intake_s, self._enqueue, job)
+        return request
+
+    def cancel(self, request: Request) -> None:
+        """Free its slot and memory at once. Harmless if it has ended."""
+        if job := self._jobs.get(request):
+            self._withdraw(job, "cancelled")
+            _report_finished([job])
+
+    def stats(self) -> list[RankStats]:
+        """By rank. A frozen engine keeps showing its last values."""
+        if self._stats_when_frozen:
+            return self._stats_when_frozen
+        for stepper in self._steppers:
+            stepper.catch_up()
+        return [rank.stats() for rank in self.ranks]
+
+    def crash(self, error: ApiError | None = None) -> None:
+        """End every request, with `error` or without a word, and lose cache and counters."""
+        if not self.up:
+            return
+        self.up = False
+        jobs = list(self._jobs.values())
+        for job in jobs:
+            job.request.error = error
+            self._withdraw(job, "crashed")
+        for stepper in self._steppers:
+            stepper.abandon_step()
+        for rank in self.ranks:
+            rank.cache.wipe(self.clock.now)
+            rank.counters = Counters()
+        # A freeze ends with its process. A slow GPU or a hop in front is still there afterwards.
+        self._faults = [fault for fault in self._faults if fault.kind != "freeze"]
+        self._apply_faults()
+        _report_finished(jobs)
+        if self.on_up_or_down:
+            self.on_up_or_down()
+
+    def start(self) -> None:
+        if self.up:
+            return
+        self.up = True
+        self.started_at = self.clock.now
+        self._faults = [fault for fault in self._faults if not fault.kills]
+        if self.on_up_or_down:
+            self.on_up_or_down()
+
+    def inject(self, fault: Fault) -> None:
+        """Schedule a fault, counting its `at` from now."""
+        if fault.rank is not None and fault.rank >= self.config.ranks:
+            raise ValueError(f"a fault names rank {fault.rank} of 0 to {self.config.ranks - 1}")
+        if fault.at:
+            self.clock.call_later(fault.at, self._begin_fault, fault, fault.times)
+        else:
+            self._begin_fault(fault, fault.times)
+
+    def lift(self, fault: Fault) -> None:
+        """End a fault that is in effect, now. Repeats that are still to come will come."""
+        if fault not in self._faults:
+            return
+        self._faults.remove(fault)
+        self._apply_faults()
+        if fault.kills and not any(other.kills for other in self._faults):
+            self.start()
+
+    def _check(self, request: Request) -> None:
+        prompt, block_size = request.prompt, self.config.block_size
+        if request.truth.arrived_at is not None:
+            raise ValueError("a request can be submitted only once; make another for a retry")
+        if request.output_tokens < 1:
+            raise ValueError("a request needs at least one output token")
+        if prompt.blocks and prompt.block_size != block_size:
+            raise ValueError(f"prompt has blocks of {prompt.block_size}, engine of {block_size}")
+
+    def _refusal(self, request: Request) -> ApiError | None:
+        config = self.config
+        if fault := self._strikes("reject"):
+            return errors.injected(fault.status, fault.retry_after)
+        if request.prompt.tokens + request.output_tokens > config.context_limit:
+            return errors.too_long(
+                request.prompt.tokens, request.output_tokens, config.context_limit
+            )
+        if config.max_queued is not None and len(self._jobs) >= config.max_queued:
+            return errors.BUSY
+        if request.rank is not None and not 0 <= request.rank < config.ranks:
+            return errors.unknown_rank(request.rank, config.ranks)
+        return None
+
+    def _enqueue(self, job: Job) -> None:
+        request = job.request
+        if request.outcome:
+            return
+        rank = request.rank
+        if rank is None:
+            loads = [len(each.waiting) * _WAITING_WEIGHT + each.running for each in self.ranks]
+            rank = loads.index(min(loads))
+        request.truth.rank = rank
+        request.truth.queued_at = self.clock.now
+        self._stepper_of(rank).interrupt()
+        self.ranks[rank].waiting.append(job)
+
+    def _stepper_of(self, rank: int) -> Stepper:
+        return self._steppers[0 if self.config.lockstep else rank]
+
+    def _announce(self, news: list[Job]) -> None:
+        # Close the books first: the callbacks below may look at the engine or change it.
+        finished = [job for job in news if job.context == job.end]
+        for job in finished:
+            job.request.outcome = "ok"
+            del self._jobs[job.request]
+        for job in news:
+            if job.request.outcome in (None, "ok"):
+                job.deliver()
+        _report_finished(finished)
+
+    def _withdraw(self, job: Job, outcome: Outcome) -> None:
+        request, truth = job.request, job.request.truth
+        del self._jobs[request]
+        if truth.rank is not None:
+            self._stepper_of(truth.rank).interrupt()
+            self.ranks[truth.rank].remove(job, self.clock.now)
+        request.outcome = outcome
+        truth.generated_tokens = job.generated
+        truth.finished_at = self.clock.now
+
+    def _strikes(self, kind: str) -> Fault | None:
+        for fault in self._faults:
+            if fault.kind == kind and self._fault_random.random() < fault.share:
+                return fault
+        return None
+
+    def _begin_fault(self, fault: Fault, times: int) -> None:
+        if fault.lasts is not None:
+            self.clock.call_later(fault.lasts, self.lift, fault)
+        if times > 1 and fault.every:
+            self.clock.call_later(fault.every, self._begin_fault, fault, times - 1)
+        self._faults.append(fault)
+        if fault.kills:
+            self.crash(errors.CORE_DIED if fault.kind == "core_crash" else None)
+        else:
+            self._apply_faults()
+
+    def _apply_faults(self) -> None:
+        """Derive speed and frozenness from the faults in effect, so that they may overlap."""
+        for index, rank in enumerate(self.ranks):
+            self._stepper_of(index).interrupt()
+            rank.slowdown = math.prod(
+                fault.factor
+                for fault in self._faults
+                if fault.kind == "slow" and fault.rank in (None, index)
+            )
+        frozen = any(fault.kind == "freeze" for fault in self._faults)
+        if frozen == (self._stats_when_frozen is not None):
+            return
+        self._stats_when_frozen = self.stats() if frozen else None
+        for stepper in self._steppers:
+            if frozen:
+                stepper.pause()
+            else:
+                stepper.resume()
+
+
+def make_engines(
+    clock: VirtualClock,
+    replicas: int,
+    config: EngineConfig | None = None,
+    seed: int = 0,
+    faults: Iterable[Fault] = (),
+) -> list[Engine]:
+    """Equal engines on one clock, each with its own random numbers and its share of the faults."""
+    engines = [Engine(clock, config, f"{seed}/{index}") for index in range(replicas)]
+    for fault in faults:
+        if fault.replica is not None and fault.replica >= replicas:
+            raise ValueError(f"a fault names replica {fault.replica} of 0 to {replicas - 1}")
+        for engine in engines if fault.replica is None else [engines[fault.replica]]:
+            engine.inject(fault)
+    return engines
+
+
+def _report_finished(jobs: list[Job]) -> None:
+    for job in jobs:
+        if job.request.on_finish:
+            job.request.on_finish(job.request)
