@@ -51,7 +51,7 @@ class AttemptSpan(msgspec.Struct, frozen=True):
     failure: str | None
 
 
-class Transient(msgspec.Struct, frozen=True, kw_only=True):
+class Transient(msgspec.Struct, kw_only=True):
     """What spans and metrics need beyond the stored fields."""
 
     method: str

@@ -1,0 +1,1 @@
+"""Replicas, what is known about them, and which one gets a request."""

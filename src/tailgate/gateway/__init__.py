@@ -1,0 +1,1 @@
+"""The two servers, the relay between client and replica, and its timing."""

@@ -1,2 +1,2 @@
-class StoreError(Exception):
+class StoreError(OSError):
     """The store cannot be used. The message names the file and the cause."""

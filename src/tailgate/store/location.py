@@ -5,6 +5,7 @@ import secrets
 from pathlib import Path
 
 from tailgate.store.errors import StoreError
+from tailgate.store.reader import check_readable
 
 
 def store_path(url: str) -> Path:
@@ -13,6 +14,15 @@ def store_path(url: str) -> Path:
         scheme = path.partition("://")[0]
         raise StoreError(f"records: {scheme}:// is not supported; give the path of a SQLite file")
     return Path(path).expanduser()
+
+
+def check_usable(store: Path) -> None:
+    """Raises what opening it for writing would, and changes nothing."""
+    if store.exists() and (store.is_dir() or store.stat().st_size):
+        check_readable(store)
+    folder = next(parent for parent in store.absolute().parents if parent.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise StoreError(f"{store}: {folder} is no writable folder; pass another --records")
 
 
 def fingerprint_key_beside(store: Path) -> bytes:

@@ -34,10 +34,11 @@ class StoreWriter:
             raise StoreError(f"{path}: cannot be opened: {error}; pass another --records") from None
         try:
             self._prepare()
-        except (StoreError, sqlite3.Error) as error:
+        except StoreError:
             self._db.close()
-            if isinstance(error, StoreError):
-                raise
+            raise
+        except sqlite3.Error as error:
+            self._db.close()
             raise StoreError(f"{path}: {error}; pass another --records") from None
 
     def _prepare(self) -> None:

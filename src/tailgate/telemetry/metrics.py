@@ -123,9 +123,6 @@ class Metrics:
         self._families.append(family)
         self._readers[family] = read
 
-    def model_label(self, model: str | None) -> str:
-        return self._models.label(model, ok=False, now=self._clock())
-
     def observe_lag(self, ms: float) -> None:
         self._lag.observe((), ms)
 

@@ -1,0 +1,3 @@
+from tailgate.cli.main import main
+
+main()

@@ -1,0 +1,48 @@
+"""The `tailgate` command. Each subcommand imports what it needs when it runs."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from tailgate import __version__
+from tailgate.cli.check import check
+from tailgate.cli.explain import explain
+from tailgate.cli.serve import serve
+from tailgate.cli.simulate import simulate
+from tailgate.config import ConfigError
+from tailgate.store.errors import StoreError
+
+app = typer.Typer(
+    help="A drop-in gateway for LLM serving that tells you why a request was slow.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they can print local variables, and so keys
+    rich_markup_mode=None,
+)
+for command in (serve, check, explain, simulate):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"tailgate {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True),
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app(prog_name="tailgate")
+    except (ConfigError, StoreError) as error:
+        print(f"tailgate: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,72 @@
+"""Where each Record goes: metrics, the store, spans and the access log."""
+
+import time
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tailgate.config import Settings
+from tailgate.record import FleetEvent, Record
+from tailgate.store.errors import StoreError
+from tailgate.store.writer import StoreWriter
+from tailgate.telemetry.access_log import write_access_log
+from tailgate.telemetry.batcher import Batcher
+from tailgate.telemetry.metrics import Metrics
+from tailgate.telemetry.otlp import SpanSender, Tracing
+
+_FLUSH_DEADLINE_S = 5.0
+_EXPIRE_EVERY_S = 60.0
+_STANDARD_OUTPUT = 1
+
+
+class Outputs:
+    def __init__(self, settings: Settings, store: Path, tracing: Tracing | None, name: str) -> None:
+        self.metrics = Metrics(tracing is not None)
+        self._writer = StoreWriter(store)
+        self._retention_s = settings.records.retention
+        self._expire_at = 0.0
+        self._records: Batcher[Record | FleetEvent] = Batcher(
+            "records", self._writer.write, passing=(StoreError,), chore=self._expire
+        )
+        self._spans: Batcher[Record] | None = None
+        if tracing is not None:
+            send = SpanSender(tracing, name).send
+            self._spans = Batcher("spans", send, capacity=4096, batch_size=64, interval_s=1.0)
+        self._log: Batcher[Record] | None = None
+        if settings.access_log:
+            self._log = Batcher("access_log", partial(write_access_log, _STANDARD_OUTPUT))
+        self.metrics.read_at_scrape(
+            "tailgate_dropped_total",
+            "Requests whose record, spans or log line were lost.",
+            ("kind",),
+            lambda: [((batcher.name,), batcher.dropped) for batcher in self._batchers],
+        )
+
+    @property
+    def _batchers(self) -> Sequence[Batcher[Any]]:
+        return [batcher for batcher in (self._records, self._spans, self._log) if batcher]
+
+    def emit(self, record: Record) -> None:
+        self._records.put(record)
+        if self._spans and record.transient and record.transient.sampled:
+            self._spans.put(record)
+        if self._log:
+            self._log.put(record)
+        self.metrics.observe(record)
+
+    def _expire(self) -> None:
+        now = time.monotonic()
+        if now >= self._expire_at:
+            self._expire_at = now + min(_EXPIRE_EVERY_S, self._retention_s / 2)
+            if self._writer.expire(datetime.now(UTC) - timedelta(seconds=self._retention_s)):
+                self._expire_at = now  # there may be more
+
+    def flush_and_close(self) -> None:
+        deadline = time.monotonic() + _FLUSH_DEADLINE_S
+        for batcher in self._batchers:
+            batcher.close()
+        ended = {batcher: batcher.join(deadline) for batcher in self._batchers}
+        if ended[self._records]:
+            self._writer.close()

@@ -1,0 +1,197 @@
+"""One call to one replica, from connecting to the last byte."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from time import monotonic
+
+from tailgate.config import Timeouts
+from tailgate.fleet.pool import Lease
+from tailgate.gateway.answer import Answer
+from tailgate.gateway.client import Client
+from tailgate.gateway.inbound import Inbound
+from tailgate.gateway.timing import StreamTimer
+from tailgate.gateway.transport.base import Headers, Transfer, Transport, UpstreamRequest
+from tailgate.wire.inflate import InflateError
+
+RETRIED_STATUSES = (429, 502, 503, 529)
+REJECTING_STATUSES = (400, 422)
+
+_LARGEST_HELD_ANSWER = 256 * 1024
+_LAST_BYTES_WAIT_S = 2.0  # for usage after the finish reason, or for an error's body
+_STALE_WITHIN_S = 1.0
+
+
+class Attempt:
+    """Forwards the response as it comes, unless it is an error that a retry might spare the client.
+
+    `on_first_bytes` is called just before the client gets anything.
+    """
+
+    def __init__(
+        self,
+        inbound: Inbound,
+        client: Client,
+        lease: Lease,
+        timeouts: Timeouts,
+        number: int,
+        injected: bool,
+        on_first_bytes: Callable[["Attempt"], None],
+    ) -> None:
+        self._inbound = inbound
+        self._client = client
+        self._timeouts = timeouts
+        self._on_first_bytes: Callable[[Attempt], None] | None = on_first_bytes
+        self.lease = lease
+        self.replica = lease.replica
+        self.injected = injected
+        self.request_id = inbound.identity.upstream_request_id(number)
+        self.span_id = os.urandom(8).hex()
+        self.timer = StreamTimer(timeouts.stall)
+        self.started_at = monotonic()
+        self.sent_at: float | None = None
+        self.head_at: float | None = None
+        self.ended_at: float | None = None
+        self.answer: Answer | None = None
+        self.held_body: bytearray | None = None
+        self.forwarding = False
+        self.failure: str | None = None  # why the body didn't reach its end
+        self._reused = False
+        self._transfer: Transfer | None = None
+        self._watchdog: asyncio.TimerHandle | None = None
+        self._phase_watched: object = None
+        self._done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def start(self, transport: Transport, request: UpstreamRequest) -> asyncio.Future[None]:
+        self.started_at = monotonic()
+        self._transfer = transport.send(request, self)
+        self._watch()
+        return self._done
+
+    def stop(self, failure: str | None) -> None:
+        if self.ended_at is not None:
+            return
+        self.ended_at = now = monotonic()
+        self.failure = failure
+        if self._watchdog is not None:
+            self._watchdog.cancel()
+        if self._transfer is not None:
+            self._transfer.close()
+        self._transfer = self._watchdog = self._on_first_bytes = None
+        if self.answer and self.answer.stream and self.answer.stream.over_at is None:
+            self.timer.end_of_output(now, self._client.blocked_s(now))
+        if not self._done.done():
+            self._done.set_result(None)
+
+    def pause(self) -> None:
+        if self._transfer is not None:
+            self._transfer.pause()
+
+    def resume(self) -> None:
+        if self._transfer is not None:
+            self._transfer.resume()
+            self._watch()
+
+    @property
+    def length_s(self) -> float:
+        return (self.ended_at or monotonic()) - self.started_at
+
+    def is_stalled(self, now: float) -> bool:
+        stream = self.answer.stream if self.answer else None
+        if stream is None or stream.blind or stream.over_at is not None:
+            return False
+        return self.timer.is_stalled(now, self._client.blocked_s(now))
+
+    def on_sending(self, reused: bool) -> None:
+        self.sent_at = monotonic()
+        self._reused = reused
+
+    def on_head(self, status: int, headers: Headers) -> None:
+        self.head_at = monotonic()
+        if not 200 <= status <= 599:
+            self.stop("bad_response")
+            return
+        self.answer = Answer(self._inbound.call, status, headers, self.timer, self.injected)
+        if status in RETRIED_STATUSES or (self.injected and status in REJECTING_STATUSES):
+            self.held_body = bytearray()
+        self._watch()
+
+    def on_body(self, data: bytes) -> None:
+        now = monotonic()
+        answer = self.answer
+        assert answer is not None
+        if self.held_body is not None:
+            self.held_body += data
+            if len(self.held_body) <= _LARGEST_HELD_ANSWER:
+                return
+            data, self.held_body = bytes(self.held_body), None
+        try:
+            data = answer.feed(data, now, self._client.blocked_s(now))
+        except InflateError:
+            self.stop("bad_response")
+            return
+        if data:
+            if not self.forwarding:
+                self._begin_forwarding()
+            self._client.write(data)
+        if (stream := answer.stream) is not None:
+            if self.timer.last_at == now:
+                self.replica.last_token_at = now
+            # A deadline comes nearer only at the first token and at the end of the output.
+            phase = stream.over_at or self.timer.first_at
+            if phase != self._phase_watched:
+                self._phase_watched = phase
+                self._watch()
+
+    def on_end(self) -> None:
+        now = monotonic()
+        answer = self.answer
+        assert answer is not None
+        answer.at_end_of_body(now, self._client.blocked_s(now))
+        if answer.is_measured_stream and not (answer.said_it_all or answer.reported_error):
+            self.stop("ended_early")
+            return
+        if answer.status == 200 and self._inbound.call.dialect and not answer.is_stream:
+            self.replica.last_token_at = now
+        self.stop(None)
+
+    def on_error(self, reason: str) -> None:
+        at_once = self.sent_at is not None and monotonic() - self.sent_at < _STALE_WITHIN_S
+        stale = reason == "reset" and self._reused and self.head_at is None and at_once
+        self.stop("stale_connection" if stale else reason)
+
+    def _begin_forwarding(self) -> None:
+        self.forwarding = True
+        if self._on_first_bytes is not None:
+            self._on_first_bytes(self)
+
+    def _watch(self) -> None:
+        """One timer, set to the nearest deadline. Tokens move deadlines without touching it."""
+        if self._watchdog is not None:
+            self._watchdog.cancel()
+        if self.ended_at is not None or self._client.blocked_since is not None:
+            return
+        left_s, reason = self._nearest_deadline(monotonic())
+        if left_s <= 0:
+            self.stop(reason)
+        else:
+            self._watchdog = asyncio.get_running_loop().call_later(left_s + 0.001, self._watch)
+
+    def _nearest_deadline(self, now: float) -> tuple[float, str]:
+        limits, answer = self._timeouts, self.answer
+        blocked = self._client.blocked_s(now)
+        stream = answer.stream if answer and answer.is_measured_stream else None
+        deadlines = [(self._inbound.at + limits.response + blocked - now, "response_timeout")]
+        if self.sent_at is None:
+            deadlines.append((self.started_at + limits.connect - now, "connect_timeout"))
+        if self.held_body is not None and self.head_at is not None:
+            deadlines.append((self.head_at + _LAST_BYTES_WAIT_S - now, "idle_timeout"))
+        elif stream and stream.over_at is not None:
+            wait_s = min(_LAST_BYTES_WAIT_S, limits.idle)
+            deadlines.append((stream.over_at + blocked + wait_s - now, "idle_timeout"))
+        elif stream and self.timer.first_at is not None:
+            deadlines.append((limits.idle - self.timer.silence_s(now, blocked), "idle_timeout"))
+        elif stream or (answer is None and self._inbound.call.asked.stream):
+            left_s = self.started_at + limits.first_token + blocked - now
+            deadlines.append((left_s, "first_token_timeout"))
+        return min(deadlines)

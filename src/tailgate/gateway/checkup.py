@@ -1,0 +1,102 @@
+"""What a replica lets tailgate measure, and which engine flag would add the rest."""
+
+from dataclasses import dataclass, field
+
+import msgspec
+
+from tailgate.fleet.probe import Fetch, Unreachable, identify
+from tailgate.fleet.replica import Replica
+from tailgate.wire.chat import CHAT
+from tailgate.wire.reader import Reader
+from tailgate.wire.request import Asked
+from tailgate.wire.sse import SseFramer
+
+_ANSWER_WITHIN_S = 30.0
+_FLAGS = {
+    "cached tokens": {"vllm": "--enable-prompt-tokens-details", "sglang": "--enable-cache-report"},
+    "queue time": {"vllm": "--enable-per-request-metrics"},
+    "prefill time": {"vllm": "--enable-per-request-metrics"},
+    "engine metrics": {"llamacpp": "--metrics", "sglang": "--enable-metrics"},
+}
+
+
+@dataclass
+class Checkup:
+    replica: Replica
+    problem: str | None = None
+    measured: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
+
+    def note(self, measurement: str, present: bool) -> None:
+        flag = _FLAGS.get(measurement, {}).get(self.replica.engine or "")
+        if present:
+            self.measured.append(measurement)
+        elif flag:
+            self.advice.append(f"{measurement}: start the engine with {flag}")
+        else:
+            self.advice.append(f"{measurement}: not reported by this engine")
+
+
+async def check_up(replica: Replica, fetch: Fetch, connect_s: float) -> Checkup:
+    checkup = Checkup(replica)
+    if replica.is_provider:
+        checkup.advice.append("a provider is never probed")
+        return checkup
+    try:
+        await _examine(checkup, fetch, connect_s)
+    except Unreachable as error:
+        checkup.problem = str(error)
+    return checkup
+
+
+async def _examine(checkup: Checkup, fetch: Fetch, connect_s: float) -> None:
+    replica = checkup.replica
+    status = (await identify(replica, fetch, connect_s + 3)).status
+    if status in (401, 403) and replica.pool.api_key_env:
+        checkup.problem = f"it refuses the key in the pool's api_key_env (status {status})"
+    elif status in (401, 403):
+        checkup.advice.append("it asks for a key, so no test request was sent; clients' keys pass")
+    elif status >= 500:
+        checkup.problem = f"/v1/models gave status {status}; it may still be loading the model"
+    elif replica.engine is None or not replica.models:
+        checkup.advice.append(
+            f"/v1/models (status {status}) names no known engine, so no test request was sent. "
+            "If it is one, set the pool's `engine`; for token counts on every stream, "
+            "set `inject_usage: on`"
+        )
+    else:
+        await _try_request(checkup, fetch)
+        metrics = await fetch(replica, "/metrics", _ANSWER_WITHIN_S)
+        checkup.note("engine metrics", f"\n{replica.engine}:".encode() in metrics.body)
+
+
+async def _try_request(checkup: Checkup, fetch: Fetch) -> None:
+    replica = checkup.replica
+    request = {
+        "model": min(replica.models),
+        "messages": [{"role": "user", "content": "Say hello. " * 40}],  # more than a cache block
+        "max_tokens": 2,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    reader: Reader
+    for _ in range(2):  # some engines report cached tokens only when there are some
+        body = msgspec.json.encode(request)
+        reply = await fetch(replica, "/v1/chat/completions", _ANSWER_WITHIN_S, body)
+        reader = CHAT.reader(Asked())
+        for _, payload in SseFramer().feed(reply.body):
+            if payload:
+                reader.read_event(payload)
+        if reply.status != 200 or reader.failed or reader.cached_tokens is not None:
+            break
+    if reply.status in (400, 404, 501):
+        checkup.advice.append(f"it takes no chat request (status {reply.status}); nothing learnt")
+    elif reply.status != 200 or reader.failed:
+        status = reader.error_status or reply.status
+        checkup.problem = f"a two-token chat request failed with status {status}"
+    else:
+        checkup.measured += ["time to first token", "stalls"]
+        checkup.note("token counts and time per token", reader.output_tokens is not None)
+        checkup.note("cached tokens", reader.cached_tokens is not None)
+        checkup.note("queue time", reader.queue_ms is not None)
+        checkup.note("prefill time", reader.prefill_ms is not None)

@@ -1,0 +1,65 @@
+"""Writing to the client straight from the upstream's read callback."""
+
+from collections.abc import Coroutine
+from typing import Any, cast
+
+from starlette.types import Message, Send
+
+from tailgate.gateway.connection import ClientConnection
+from tailgate.gateway.transport.base import Headers
+
+
+class Client:
+    __slots__ = ("_blocked_s", "_send", "blocked_since", "connection", "over", "status")
+
+    def __init__(self, send: Send, connection: ClientConnection) -> None:
+        self._send = send
+        self.connection = connection
+        self.status: int | None = None
+        self.over = False
+        self.blocked_since: float | None = None
+        self._blocked_s = 0.0
+
+    def start(self, status: int, headers: Headers) -> None:
+        if not self.over:
+            self.status = status
+            self._push({"type": "http.response.start", "status": status, "headers": headers})
+
+    def write(self, data: bytes) -> None:
+        self._push({"type": "http.response.body", "body": data, "more_body": True})
+
+    def end(self, data: bytes = b"") -> None:
+        self._push({"type": "http.response.body", "body": data})
+        self.over = True
+
+    def answer(self, status: int, body: bytes, headers: Headers) -> None:
+        framing = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+        self.start(status, framing + headers)
+        self.end(body)
+
+    def abort(self) -> None:
+        """Leave the body unfinished, which every HTTP client reports as an error."""
+        if not self.over:
+            self.over = True
+            self.connection.hang_up()
+
+    def block(self, now: float) -> None:
+        self.blocked_since = now
+
+    def unblock(self, now: float) -> None:
+        self._blocked_s = self.blocked_s(now)
+        self.blocked_since = None
+
+    def blocked_s(self, now: float) -> float:
+        since = self.blocked_since
+        return self._blocked_s if since is None else self._blocked_s + now - since
+
+    def _push(self, message: Message) -> None:
+        if self.over or self.connection.transport.is_closing():
+            return
+        # On a ClientConnection `send` never suspends, so one step runs it to its end.
+        try:
+            cast(Coroutine[Any, Any, None], self._send(message)).send(None)
+        except StopIteration:
+            return
+        raise RuntimeError("the server's send suspended")

@@ -1,0 +1,185 @@
+"""One request's life: admit, receive, dispatch, answer, and the one step that ends them all."""
+
+import asyncio
+import logging
+import traceback
+from time import monotonic
+
+from starlette.types import Receive, Scope, Send
+
+from tailgate.gateway.admission import check_head, choose_pool
+from tailgate.gateway.attempt import Attempt
+from tailgate.gateway.client import Client
+from tailgate.gateway.dispatch import Dispatch
+from tailgate.gateway.ending import INTERNAL_ERROR, STOPS, Ending, ending_of
+from tailgate.gateway.inbound import Inbound
+from tailgate.gateway.recording import build_record
+from tailgate.gateway.refusal import Refusal
+from tailgate.gateway.services import Services
+from tailgate.gateway.stages import early_stages, ms
+from tailgate.gateway.transport.base import Headers
+from tailgate.gateway.upload import ClientLeft, Upload
+from tailgate.wire.dialect import Problem
+from tailgate.wire.values import Json
+
+log = logging.getLogger(__name__)
+
+
+class Exchange:
+    def __init__(self, services: Services, scope: Scope, receive: Receive, send: Send) -> None:
+        self._services = services
+        self._receive = receive
+        self.inbound = Inbound(scope, services.identities)
+        self._client = Client(send, scope["state"]["connection"])
+        self._upload = Upload(services.body_memory, services.settings.limits)
+        self._task = asyncio.current_task()
+        self._dispatch: Dispatch | None = None
+        self._stopped: str | None = None
+
+    @property
+    def attempt(self) -> Attempt | None:
+        """The one under way."""
+        attempts = self._dispatch.attempts if self._dispatch else None
+        return attempts[-1] if attempts and attempts[-1].ended_at is None else None
+
+    async def run(self) -> None:
+        connection = self._client.connection
+        connection.listener = self
+        connection.patience_s = self._services.settings.timeouts.client
+        if connection.blocked:
+            self._client.block(self.inbound.at)
+        ending = INTERNAL_ERROR
+        try:
+            ending = await self._serve()
+        except Refusal as refusal:
+            ending = Ending("rejected", refusal.code)
+            self._refuse(refusal)
+        except ClientLeft:
+            ending = STOPS["client_left"]
+        except asyncio.CancelledError:
+            ending = STOPS[self._stopped or "shutdown"]
+            if self._stopped is None:
+                raise
+        except Exception as error:
+            # Not the message, which might quote a prompt.
+            where = "".join(traceback.format_tb(error.__traceback__))
+            log.error("request failed with %s\n%s", type(error).__name__, where)
+        finally:
+            self._finish(ending)
+
+    def stop(self, reason: str) -> None:
+        if self._stopped is not None:
+            return
+        self._stopped = reason
+        if not (self._dispatch and self._dispatch.stop(reason)) and self._task is not None:
+            self._task.cancel()
+
+    def on_client_lost(self, reason: str) -> None:
+        self.stop(reason)
+
+    def on_client_blocked(self) -> None:
+        self._client.block(monotonic())
+        if attempt := self.attempt:
+            attempt.pause()
+
+    def on_client_unblocked(self) -> None:
+        self._client.unblock(monotonic())
+        if attempt := self.attempt:
+            attempt.resume()
+
+    async def _serve(self) -> Ending:
+        services, inbound = self._services, self.inbound
+        check_head(inbound, services)
+        declared = inbound.headers.get(b"content-length")
+        patience_s = services.settings.timeouts.client
+        inbound.take_body(await self._upload.read(self._receive, declared, patience_s))
+        pool = choose_pool(inbound, services)
+        self._client.connection.patience_s = pool.timeouts.client
+        self._dispatch = dispatch = Dispatch(services, inbound, self._client, pool)
+        await dispatch.run(self._start_response)
+        final = dispatch.final
+        assert final is not None
+        if dispatch.stopped and not final.forwarding:
+            return STOPS[dispatch.stopped]
+        ending = ending_of(final)
+        if ending.status is None and ending.outcome != "cancelled":
+            self._pass_on_the_rest(final)
+        return ending
+
+    def _start_response(self, attempt: Attempt) -> None:
+        assert attempt.answer is not None
+        headers = attempt.answer.forwarded_headers() + self._our_headers(attempt)
+        self._client.start(attempt.answer.status, headers)
+        self.inbound.drop_body()  # there can be no retry now
+        self._upload.release()
+
+    def _pass_on_the_rest(self, attempt: Attempt) -> None:
+        answer, client = attempt.answer, self._client
+        assert answer is not None
+        if not attempt.forwarding:
+            self._start_response(attempt)
+        if attempt.held_body:
+            client.write(bytes(attempt.held_body))
+        if attempt.failure is None:
+            client.end(answer.unfinished_bytes())
+        elif answer.said_it_all and (answer.can_end_early or answer.stream is None):
+            client.end()
+
+    def _refuse(self, refusal: Refusal) -> None:
+        headers = refusal.headers
+        if self.inbound.uploaded_at is None:
+            self._client.connection.discard_rest_of_request()
+            if b"expect" in self.inbound.headers or b"upgrade" in self.inbound.headers:
+                headers = [*headers, (b"connection", b"close")]
+        problem = self._problem(refusal.status, refusal.code, refusal.message, refusal.details)
+        body = self.inbound.call.error_body(problem)
+        self._client.answer(refusal.status, body, headers + self._our_headers(None))
+
+    def _tell_client(self, ending: Ending, final: Attempt | None) -> None:
+        assert ending.status is not None and ending.reason is not None
+        problem = self._problem(ending.status, ending.reason, ending.message)
+        if self._client.status is None:
+            body = self.inbound.call.error_body(problem)
+            self._client.answer(ending.status, body, self._our_headers(final))
+        elif final is not None and final.answer is not None:
+            self._client.write(final.answer.error_event(problem))
+
+    def _problem(self, status: int, code: str, why: str, details: Json | None = None) -> Problem:
+        request_id = self.inbound.identity.request_id
+        return Problem(status, code, f"tailgate: {why} (request {request_id})", request_id, details)
+
+    def _our_headers(self, attempt: Attempt | None) -> Headers:
+        headers = [(b"x-request-id", self.inbound.identity.request_id.encode())]
+        stages = early_stages(self.inbound, self._dispatch, attempt)
+        if "wait" in stages:
+            headers.append((b"x-tailgate-wait-ms", b"%d" % round(stages["wait"])))
+        if attempt is not None:
+            headers.append((b"x-tailgate-replica", attempt.replica.name.encode()))
+            if attempt.sent_at is not None:
+                stages["upstream"] = ms((attempt.ended_at or monotonic()) - attempt.sent_at)
+            if attempt.answer and (
+                theirs := attempt.answer.upstream_request_id(attempt.request_id)
+            ):
+                headers.append((b"x-tailgate-upstream-request-id", theirs.strip().encode()))
+        if stages:
+            timing = ", ".join([f"{stage};dur={length}" for stage, length in stages.items()])
+            headers.append((b"server-timing", timing.encode()))
+        return headers
+
+    def _finish(self, ending: Ending) -> None:
+        """Every request passes here once, however it ended. Nothing in it waits."""
+        client, dispatch = self._client, self._dispatch
+        self._task = None
+        if client.connection.listener is self:
+            client.connection.listener = None
+        self._upload.release()
+        if attempt := self.attempt:
+            attempt.stop(ending.reason)
+        try:
+            if ending.status is not None:
+                self._tell_client(ending, dispatch.final if dispatch else None)
+        finally:
+            client.abort()
+            self._services.emit(
+                build_record(self._services, self.inbound, client, dispatch, ending)
+            )

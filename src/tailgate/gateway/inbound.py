@@ -1,0 +1,65 @@
+"""A request as the client sent it, and the labels it gave."""
+
+import time
+from datetime import UTC, datetime
+
+from starlette.types import Scope
+
+from tailgate.gateway.identity import Identities
+from tailgate.gateway.routes import classify
+from tailgate.gateway.transport.base import Headers
+from tailgate.wire.call import recognise
+
+_LONGEST_LABEL = 256
+
+
+class Inbound:
+    def __init__(self, scope: Scope, identities: Identities) -> None:
+        self.at = time.monotonic()
+        self.started_at = datetime.now(UTC)
+        self.method: str = scope["method"]
+        self.path: str = scope["path"]
+        self.raw_path: bytes = scope["raw_path"]
+        self.query: bytes = scope["query_string"]
+        self.header_list: Headers = scope["headers"]
+        self.headers: dict[bytes, bytes] = dict(self.header_list)
+        self.peer: str | None = scope["client"][0] if scope["client"] else None
+        self.identity = identities.assign(self.headers)
+        self.route = classify(self.method, self.path)
+        self.call = recognise(self.method, self.path, b"anthropic-version" in self.headers)
+        self.app = self.label(b"x-tailgate-app")
+        self.body = b""
+        self.body_bytes: int | None = None
+        self.uploaded_at: float | None = None
+
+    def take_body(self, body: bytes) -> None:
+        self.uploaded_at = time.monotonic()
+        self.body, self.body_bytes = body, len(body)
+        self.call.read_body(body)
+
+    def drop_body(self) -> None:
+        self.body, self.call.fields = b"", None
+
+    def label(self, name: bytes) -> str | None:
+        value = self.headers.get(name)
+        if not value:
+            return None
+        try:
+            return value.decode()[:_LONGEST_LABEL]
+        except UnicodeDecodeError:
+            return value.decode("latin-1")[:_LONGEST_LABEL]
+
+    @property
+    def request_class(self) -> str:
+        told = self.headers.get(b"x-tailgate-class", b"")
+        return "batch" if told.lower() == b"batch" else "interactive"
+
+    @property
+    def source(self) -> str:
+        told = self.headers.get(b"x-tailgate-source", b"").lower()
+        return told.decode() if told in (b"load", b"warmup") else "gateway"
+
+    @property
+    def client_retry(self) -> int | None:
+        count = self.headers.get(b"x-stainless-retry-count", b"")
+        return int(count) if count.isdigit() and len(count) < 6 else None

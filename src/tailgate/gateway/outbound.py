@@ -1,0 +1,52 @@
+"""A client's request as it goes to one replica."""
+
+from tailgate.fleet.replica import Replica
+from tailgate.gateway.credentials import CREDENTIAL_HEADERS, key_header, without_keys
+from tailgate.gateway.headers import end_to_end
+from tailgate.gateway.inbound import Inbound
+from tailgate.gateway.transport.base import UpstreamRequest
+
+_REWRITTEN = (
+    *(b"host", b"content-length", b"expect", b"x-request-id", b"traceparent", b"x-forwarded-for"),
+)
+_INTERNAL = (
+    *(b"x-session-id", b"baggage", b"forwarded", b"x-real-ip", b"x-forwarded-host"),
+    *(b"x-forwarded-port", b"x-forwarded-proto"),
+)
+
+
+def upstream_request(
+    inbound: Inbound,
+    replica: Replica,
+    body: bytes,
+    *,
+    request_id: bytes,
+    span_id: str,
+    api_key: bytes | None,
+) -> UpstreamRequest:
+    identity, query = inbound.identity, inbound.query
+    without = list(_REWRITTEN)
+    added = [(b"x-request-id", request_id), (b"traceparent", identity.traceparent(span_id))]
+    if identity.parent_span_id is None:
+        without.append(b"tracestate")
+    if inbound.call.dialect is not None:  # a compressor would hide tokens, and may batch them
+        without.append(b"accept-encoding")
+        added.append((b"accept-encoding", b"identity"))
+    if replica.is_external:
+        without += _INTERNAL
+    elif inbound.peer:
+        hops = [value for name, value in inbound.header_list if name == b"x-forwarded-for"]
+        added.append((b"x-forwarded-for", b", ".join([*hops, inbound.peer.encode()])))
+    if api_key is not None:
+        without += CREDENTIAL_HEADERS
+        query = without_keys(query)
+        added.append(key_header(api_key, replica, inbound.call.error_dialect.name, inbound.path))
+    if body or inbound.method in ("POST", "PUT", "PATCH"):
+        added.append((b"content-length", b"%d" % len(body)))
+    headers = [
+        (b"host", replica.origin.authority.encode()),
+        *end_to_end(inbound.header_list, inbound.headers, without),
+        *added,
+    ]
+    target = replica.origin.path_for(inbound.raw_path) + (b"?" + query if query else b"")
+    return UpstreamRequest(inbound.method, target, headers, body)

@@ -1,0 +1,167 @@
+"""A finished request as its Record."""
+
+from time import monotonic
+
+from tailgate.gateway.attempt import Attempt
+from tailgate.gateway.client import Client
+from tailgate.gateway.dispatch import Dispatch
+from tailgate.gateway.ending import Ending
+from tailgate.gateway.inbound import Inbound
+from tailgate.gateway.services import Services
+from tailgate.gateway.stages import early_stages, ms
+from tailgate.gateway.timing import StreamTimer
+from tailgate.record import AttemptSpan, FailedAttempt, Record, Transient, cache_result
+
+_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
+
+
+def build_record(
+    services: Services, inbound: Inbound, client: Client, dispatch: Dispatch | None, ending: Ending
+) -> Record:
+    now = monotonic()
+    identity, dialect, asked = inbound.identity, inbound.call.dialect, inbound.call.asked
+    final = dispatch.final if dispatch else None
+    stages = early_stages(inbound, dispatch, final)
+    extra = Transient(
+        method=inbound.method if inbound.method in _METHODS else "_OTHER",
+        span_id=identity.span_id,
+        parent_span_id=identity.parent_span_id,
+        tracestate=identity.tracestate,
+        sampled=identity.sampled,
+    )
+    record = Record(
+        record_id=identity.record_id,
+        request_id=identity.request_id,
+        trace_id=identity.trace_id,
+        started_at=inbound.started_at,
+        gateway=services.name,
+        source=inbound.source,
+        pool=dispatch.pool.name if dispatch else None,
+        model=asked.model,
+        operation=dialect.operation if dialect else "other",
+        dialect=dialect.name if dialect else None,
+        stream=asked.stream,
+        app=inbound.app,
+        user=services.pseudonyms.of(inbound.label(b"x-tailgate-user") or asked.user),
+        session=services.pseudonyms.of(inbound.label(b"x-session-id")),
+        run=inbound.label(b"x-tailgate-run"),
+        request_class=inbound.request_class,
+        template=inbound.label(b"x-tailgate-template"),
+        thinking=asked.thinking,
+        max_tokens=asked.max_tokens,
+        choices=asked.choices,
+        has_tools=asked.has_tools,
+        structured_output=asked.structured_output,
+        images=asked.images,
+        prompt_bytes=inbound.body_bytes,
+        status=client.status,
+        attempts=0,
+        failed_attempts=[],
+        client_retry=inbound.client_retry,
+        outcome=ending.outcome,
+        error_reason=ending.reason,
+        cache="unknown",
+        upload_ms=stages.get("upload"),
+        gateway_ms=stages.get("gateway"),
+        wait_ms=stages.get("wait"),
+        retry_ms=stages.get("retry"),
+        connect_ms=stages.get("connect"),
+        client_blocked_ms=ms(client.blocked_s(now)),
+        loop_lag_ms=ms(services.loop_lag.worst_since(inbound.at, now)),
+        total_ms=ms(now - inbound.at),
+        transient=extra,
+    )
+    if dispatch is not None and final is not None:
+        _add_attempts(record, extra, dispatch, inbound.at)
+        _add_replica(record, extra, final)
+        _add_answer(record, extra, final)
+        if final.sent_at is not None and final.answer and final.answer.stream:
+            add_token_times(record, extra, final.timer, inbound.at, final.sent_at)
+    return record
+
+
+def _add_attempts(record: Record, extra: Transient, dispatch: Dispatch, start: float) -> None:
+    record.attempts = len(dispatch.attempts)
+    record.failed_attempts = [
+        FailedAttempt(attempt.replica.name, reason, ms(attempt.length_s))
+        for attempt, reason in dispatch.reasons.items()
+    ]
+    own_failure = record.outcome if record.outcome not in ("ok", "cancelled") else None
+    extra.attempts = tuple(
+        AttemptSpan(
+            span_id=attempt.span_id,
+            pool=attempt.replica.pool.name,
+            replica=attempt.replica.name,
+            host=attempt.replica.origin.host,
+            port=attempt.replica.origin.port,
+            provider=attempt.replica.origin.provider or attempt.replica.engine or "unknown",
+            start_ms=ms(attempt.started_at - start),
+            end_ms=ms(attempt.started_at + attempt.length_s - start),
+            status=attempt.answer.status if attempt.answer else None,
+            failure=dispatch.reasons.get(attempt, own_failure),
+        )
+        for attempt in dispatch.attempts
+    )
+
+
+def _add_replica(record: Record, extra: Transient, final: Attempt) -> None:
+    record.replica = final.replica.name
+    record.replica_labels = final.replica.labels
+    record.inflight = final.lease.inflight
+    extra.model_listed = record.model in final.replica.models
+
+
+def _add_answer(record: Record, extra: Transient, final: Attempt) -> None:
+    answer = final.answer
+    if answer is None or final.head_at is None or final.sent_at is None:
+        return
+    record.headers_ms = ms(final.head_at - final.sent_at)
+    record.upstream_request_id = answer.upstream_request_id(final.request_id)
+    if answer.status >= 400:
+        record.error_status = answer.status
+        return
+    record.stream = answer.is_stream
+    if (reader := answer.reader) is None:
+        return
+    extra.response_id, extra.response_model = reader.response_id, reader.model
+    record.model = record.model or reader.model
+    record.finish_reason = reader.finish_reason
+    record.error_status = reader.error_status
+    if reader.choices_seen > (record.choices or 1):  # a list of prompts, say
+        record.choices = reader.choices_seen
+    record.input_tokens = reader.input_tokens
+    record.cached_tokens = final.replica.cached_count(
+        record.dialect or "", reader.input_tokens, reader.cached_tokens
+    )
+    record.cache_write_tokens = reader.cache_write_tokens
+    record.output_tokens = reader.output_tokens
+    record.reasoning_tokens = reader.reasoning_tokens
+    record.cache = cache_result(record.input_tokens, record.cached_tokens)
+    record.queue_ms = reader.queue_ms
+    record.prefill_ms = reader.prefill_ms
+
+
+def add_token_times(
+    record: Record, extra: Transient, timer: StreamTimer, start: float, sent_at: float
+) -> None:
+    """The record must have its token counts, `total_ms` and `client_blocked_ms` already."""
+    record.chunks, record.reads = timer.chunks, timer.reads
+    if timer.first_at is None:
+        return
+    record.stalls, record.held_ms = timer.stalls, ms(timer.held_s)
+    record.ttft_ms = ms(timer.first_at - start)
+    record.upstream_ttft_ms = ms(timer.first_at - sent_at)
+    record.decode_ms = ms(timer.last_at - timer.first_at)
+    if record.total_ms is not None:
+        record.finish_ms = max(0.0, round(record.total_ms - record.ttft_ms - record.decode_ms, 3))
+    if timer.first_answer_at is not None:
+        record.first_answer_ms = ms(timer.first_answer_at - start)
+    per_token_s = timer.time_per_token_s(record.output_tokens, record.reasoning_tokens)
+    if per_token_s is not None and (record.choices or 1) == 1 and not record.client_blocked_ms:
+        record.tpot_ms = ms(per_token_s)
+    record.gaps = [(ms(at - start), ms(gap)) for gap, at in sorted(timer.longest, reverse=True)]
+    record.max_gap_ms = record.gaps[0][1] if record.gaps else None
+    if summary := timer.gap_summary():
+        median_s, extra.gap_counts, sum_s = summary
+        record.median_gap_ms = ms(median_s)
+        extra.gap_sum_ms, extra.longest_gap_ms = sum_s * 1000, timer.longest_interval_s * 1000

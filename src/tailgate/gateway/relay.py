@@ -1,0 +1,47 @@
+"""The data port: a plain ASGI callable."""
+
+import asyncio
+from collections.abc import Iterator
+
+from starlette.types import Receive, Scope, Send
+
+from tailgate.gateway.attempt import Attempt
+from tailgate.gateway.client import Client
+from tailgate.gateway.exchange import Exchange
+from tailgate.gateway.services import Services
+
+
+class Relay:
+    def __init__(self, services: Services) -> None:
+        self.services = services
+        self.draining = False
+        self._open: set[Exchange] = set()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] == "/health" and scope["method"] in ("GET", "HEAD"):
+            status, state = (503, b"draining") if self.draining else (200, b"ok")
+            Client(send, scope["state"]["connection"]).answer(
+                status, b'{"status":"%b"}' % state, []
+            )
+            return
+        exchange = Exchange(self.services, scope, receive, send)
+        self._open.add(exchange)
+        try:
+            await exchange.run()
+        finally:
+            self._open.discard(exchange)
+
+    @property
+    def open_requests(self) -> int:
+        return len(self._open)
+
+    def attempts_under_way(self) -> Iterator[Attempt]:
+        return filter(None, (exchange.attempt for exchange in self._open))
+
+    async def until_idle(self) -> None:
+        while self._open:
+            await asyncio.sleep(0.02)
+
+    def stop_all(self) -> None:
+        for exchange in list(self._open):
+            exchange.stop("shutdown")

@@ -1,0 +1,61 @@
+"""Which paths a pool forwards. They are listed, so an engine's new control route stays shut."""
+
+import re
+from enum import Enum
+from fnmatch import fnmatchcase
+
+from tailgate.config import PoolSettings
+
+_NAME = r"[^/]+"
+_OPENAI = r"(/openai|/v1beta/openai)?(/v1)?"
+_GOOGLE = rf"/v1(alpha|beta1?)?(/projects/{_NAME}/locations/{_NAME})?"
+_INFERENCE = re.compile(
+    "|".join(
+        (
+            rf"({_OPENAI}|/openai/deployments/{_NAME}|{_GOOGLE}/endpoints/{_NAME})"
+            r"/(chat/completions|completions|embeddings|responses(/input_tokens|/compact)?"
+            r"|audio/(speech|transcriptions|translations)|images/(generations|edits)|moderations)",
+            r"(/anthropic)?/v1/messages(/count_tokens)?",
+            rf"{_GOOGLE}(/publishers/{_NAME})?/(models|tunedModels|endpoints)/[^/:]+"
+            r":(generateContent|streamGenerateContent|rawPredict|streamRawPredict|predict"
+            r"|countTokens|embedContent|batchEmbedContents)",
+            r"(/v1|/v2)?/(rerank|score|classify|pooling|tokenize|detokenize)",
+        )
+    )
+)
+_MODEL_LIST = re.compile(rf"({_OPENAI}|{_GOOGLE})/models(/.+)?")
+_REST_OF_API = re.compile(
+    r"(/openai|/anthropic|/upload)?/(v1|v1beta)/(assistants|audio|batches|cachedContents"
+    r"|chat/completions|containers|conversations|evals|files|fine_tuning|images|messages|responses"
+    r"|skills|threads|uploads|vector_stores|videos)(/.*)?|/version"
+)
+# Servers disagree on what these mean, so the path that was checked might not be the one served.
+_AMBIGUOUS = re.compile(r"(^|/)\.\.?(;[^/]*)?(/|$)|[\\?#\x00-\x1f]")
+
+
+class Route(Enum):
+    INFERENCE = "inference"
+    MODEL_LIST = "model_list"
+    REST_OF_API = "rest_of_api"
+    UNKNOWN = "unknown"
+    AMBIGUOUS = "ambiguous"
+
+
+def classify(method: str, path: str) -> Route:
+    """`path` has its percent escapes decoded."""
+    if _AMBIGUOUS.search(path) or not path.startswith("/"):
+        return Route.AMBIGUOUS
+    path = path.removesuffix("/")
+    if method in ("POST", "OPTIONS") and _INFERENCE.fullmatch(path):
+        return Route.INFERENCE
+    if method in ("GET", "HEAD", "OPTIONS") and _MODEL_LIST.fullmatch(path):
+        return Route.MODEL_LIST
+    return Route.REST_OF_API if _REST_OF_API.fullmatch(path) else Route.UNKNOWN
+
+
+def forwards(pool: PoolSettings, route: Route, path: str) -> bool:
+    if route is Route.INFERENCE or route is Route.MODEL_LIST:
+        return True
+    if route is Route.REST_OF_API and not pool.api_key_env:
+        return True
+    return route is not Route.AMBIGUOUS and any(fnmatchcase(path, glob) for glob in pool.routes)

@@ -1,0 +1,26 @@
+"""What every request shares."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tailgate.config import Secrets, Settings
+from tailgate.fleet.fleet import Fleet
+from tailgate.gateway.identity import Identities, Pseudonyms
+from tailgate.gateway.loop_lag import LoopLag
+from tailgate.gateway.upload import BodyMemory
+from tailgate.gateway.upstreams import Upstreams
+from tailgate.record import Record
+
+
+@dataclass
+class Services:
+    name: str
+    settings: Settings
+    secrets: Secrets
+    fleet: Fleet
+    upstreams: Upstreams
+    identities: Identities
+    pseudonyms: Pseudonyms
+    loop_lag: LoopLag
+    emit: Callable[[Record], None]
+    body_memory: BodyMemory = field(default_factory=BodyMemory)

@@ -1,0 +1,32 @@
+"""A request's time before its final attempt, in stages that add up."""
+
+from tailgate.gateway.attempt import Attempt
+from tailgate.gateway.dispatch import Dispatch
+from tailgate.gateway.inbound import Inbound
+
+
+def ms(seconds: float) -> float:
+    return round(seconds * 1000, 3)
+
+
+def early_stages(
+    inbound: Inbound, dispatch: Dispatch | None, final: Attempt | None
+) -> dict[str, float]:
+    """Milliseconds for each stage that was reached."""
+    if inbound.uploaded_at is None:
+        return {}
+    stages = {"upload": ms(inbound.uploaded_at - inbound.at)}
+    if dispatch is None:
+        return stages
+    stages["wait"] = ms(dispatch.wait_s)
+    if final is None:
+        return stages
+    others = [attempt for attempt in dispatch.attempts if attempt is not final]
+    retry_s = sum(attempt.length_s for attempt in others)
+    retry_before_s = sum(a.length_s for a in others if a.started_at < final.started_at)
+    ours_s = final.started_at - inbound.uploaded_at - dispatch.wait_s - retry_before_s
+    stages["gateway"] = ms(max(0.0, ours_s))
+    stages["retry"] = ms(retry_s)
+    if final.sent_at is not None:
+        stages["connect"] = ms(final.sent_at - final.started_at)
+    return stages

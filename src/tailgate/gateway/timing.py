@@ -1,0 +1,136 @@
+"""When a stream's tokens came. It is given the time, so it runs on any clock."""
+
+import heapq
+from array import array
+from bisect import bisect_right
+from statistics import median
+
+from tailgate.record import GAP_BOUNDS_S
+from tailgate.wire.reader import Event
+
+LONGEST_GAPS = 8
+_FOLD_AT = 4096  # gaps kept one by one; the median of a longer stream is that of an even sample
+
+
+class StreamTimer:
+    """Times are seconds. `blocked` is how long the client has held the stream up so far.
+
+    That time is taken out of every gap: it is not the replica's doing.
+    """
+
+    def __init__(self, stall_s: float) -> None:
+        self._stall_s = stall_s
+        self.first_at: float | None = None
+        self.first_answer_at: float | None = None
+        self.last_at = 0.0
+        self.chunks = 0
+        self.answer_chunks = 0
+        self.reads = 0
+        self.stalls = 0
+        self.held_s = 0.0
+        self.saw_reasoning = False
+        self.saw_summary = False
+        self.longest: list[tuple[float, float]] = []  # a heap of (gap, when it began)
+        self._shortest_kept = -1.0
+        self._blocked_at_last = 0.0
+        self._unseen_since: float | None = None
+        self._gaps = array("d")
+        self._sample: list[float] = []
+        self._sample_step = 1
+        self._counts = [0] * (len(GAP_BOUNDS_S) + 1)
+        self._sum_s = 0.0
+        self.longest_interval_s = 0.0  # held silences included
+
+    def unseen_work(self, now: float) -> None:
+        if self._unseen_since is None:
+            self._unseen_since = now
+
+    def token(self, kind: Event, now: float, blocked: float = 0.0) -> None:
+        """Events of one socket read share their `now`."""
+        if self.first_at is None:
+            self.first_at = now
+            self.reads = 1
+            if self._unseen_since is not None and now - self._unseen_since > self._stall_s:
+                self.held_s = now - self._unseen_since
+        else:
+            gap = self.silence_s(now, blocked)
+            if now != self.last_at:
+                self.reads += 1
+            self._gaps.append(gap)
+            if gap > self._shortest_kept or gap > self._stall_s:
+                self._note_long(gap, excused=kind is Event.TOOL_CALL or kind is Event.SUMMARY)
+            if len(self._gaps) == _FOLD_AT:
+                self._fold()
+        self.chunks += 1
+        self.last_at = now
+        self._blocked_at_last = blocked
+        self._unseen_since = None
+        if kind > Event.SUMMARY:
+            self.answer_chunks += 1
+            if self.first_answer_at is None:
+                self.first_answer_at = now
+        elif kind is Event.SUMMARY:
+            self.saw_summary = True
+            self._unseen_since = now
+        else:
+            self.saw_reasoning = True
+
+    def silence_s(self, now: float, blocked: float) -> float:
+        gap = now - self.last_at - (blocked - self._blocked_at_last)
+        return gap if gap > 0 else 0.0
+
+    def is_stalled(self, now: float, blocked: float) -> bool:
+        explained = self.first_at is None or self._unseen_since is not None
+        return not explained and self.silence_s(now, blocked) > self._stall_s
+
+    def end_of_output(self, now: float, blocked: float) -> None:
+        """The model finished, or the stream was cut. A silence before that counts too."""
+        if self.first_at is not None and (gap := self.silence_s(now, blocked)) > self._stall_s:
+            self._note_long(gap, excused=False)
+
+    def _note_long(self, gap: float, excused: bool) -> None:
+        if gap > self._stall_s:
+            if excused or self._unseen_since is not None:
+                self.held_s += gap
+                return
+            self.stalls += 1
+        if len(self.longest) < LONGEST_GAPS:
+            heapq.heappush(self.longest, (gap, self.last_at))
+        else:
+            heapq.heappushpop(self.longest, (gap, self.last_at))
+            self._shortest_kept = self.longest[0][0]
+
+    def _fold(self) -> None:
+        ordered = sorted(self._gaps)
+        below = 0
+        for position, bound in enumerate((*GAP_BOUNDS_S, float("inf"))):
+            upto = bisect_right(ordered, bound, below)
+            self._counts[position] += upto - below
+            if (below := upto) == len(ordered):
+                break
+        self._sum_s += sum(ordered)
+        self.longest_interval_s = max(self.longest_interval_s, ordered[-1])
+        self._sample += ordered[self._sample_step // 2 :: self._sample_step]
+        if len(self._sample) > _FOLD_AT:
+            self._sample = sorted(self._sample)[::2]
+            self._sample_step *= 2
+        del self._gaps[:]
+
+    def gap_summary(self) -> tuple[float, tuple[int, ...], float] | None:
+        """The median, the counts by `GAP_BOUNDS_S` and the sum of all intervals between tokens."""
+        if self._gaps:
+            self._fold()
+        return (median(self._sample), tuple(self._counts), self._sum_s) if self._sample else None
+
+    def time_per_token_s(self, output: int | None, reasoning: int | None) -> float | None:
+        """Over the tokens that were generated in sight: hidden reasoning is left out."""
+        start, chunks = self.first_at, self.chunks
+        if output is None:
+            return None
+        if self.saw_summary or (reasoning and not self.saw_reasoning):
+            if reasoning is None:
+                return None
+            start, chunks, output = self.first_answer_at, self.answer_chunks, output - reasoning
+        if start is None or chunks < 2 or output < 2:
+            return None
+        return (self.last_at - start) / (output - 1)

@@ -1,0 +1,53 @@
+"""What the relay needs from a transport."""
+
+import ssl
+from dataclasses import dataclass
+from typing import Protocol
+
+Headers = list[tuple[bytes, bytes]]
+
+# Engines close an idle connection after 5 s. Staying well below avoids writing into that close.
+IDLE_CONNECTION_S = 3.0
+
+
+@dataclass(slots=True)
+class UpstreamRequest:
+    method: str
+    target: bytes
+    headers: Headers  # complete, with host and content-length
+    body: bytes
+    fresh_connection: bool = False
+
+
+class Receiver(Protocol):
+    """Called in this order, only the first from within `send`. The last two end the call."""
+
+    def on_sending(self, reused: bool) -> None: ...
+    def on_head(self, status: int, headers: Headers) -> None:
+        """Names are in lower case."""
+
+    def on_body(self, data: bytes) -> None: ...
+    def on_end(self) -> None: ...
+    def on_error(self, reason: str) -> None: ...
+
+
+class Transfer(Protocol):
+    """A call under way."""
+
+    def pause(self) -> None: ...
+    def resume(self) -> None: ...
+    def close(self) -> None:
+        """Drop the connection unless the response is complete. The receiver hears no more."""
+
+
+class Transport(Protocol):
+    def send(self, request: UpstreamRequest, receiver: Receiver) -> Transfer: ...
+    async def aclose(self) -> None: ...
+
+
+def connect_failure(error: BaseException | None) -> str:
+    while error is not None:
+        if isinstance(error, ssl.SSLError):
+            return "tls_failed"
+        error = error.__cause__ or error.__context__
+    return "connect_failed"

@@ -1,0 +1,132 @@
+"""TLS and egress proxies, left to httpx2: no code of ours handles a credential on the wire."""
+
+import asyncio
+import socket
+import ssl
+from typing import Any
+
+import httpx2
+
+from tailgate.fleet.origin import Origin
+from tailgate.gateway.transport.base import (
+    IDLE_CONNECTION_S,
+    Receiver,
+    UpstreamRequest,
+    connect_failure,
+)
+
+# NAT gateways forget a connection that stays silent while a model thinks.
+_KEEP_ALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
+    (socket.IPPROTO_TCP, getattr(socket, name), 60)
+    for name in ("TCP_KEEPIDLE", "TCP_KEEPINTVL")
+    if hasattr(socket, name)
+]
+
+
+class LibraryTransport:
+    def __init__(self, origin: Origin, tls: ssl.SSLContext, proxy: str | None) -> None:
+        def pool(kept: int | None) -> httpx2.AsyncHTTPTransport:
+            limits = httpx2.Limits(
+                max_connections=None,
+                max_keepalive_connections=kept,
+                keepalive_expiry=IDLE_CONNECTION_S,
+            )
+            return httpx2.AsyncHTTPTransport(
+                verify=tls, limits=limits, proxy=proxy, socket_options=_KEEP_ALIVE
+            )
+
+        self._base = httpx2.URL(f"{origin.scheme}://{origin.authority}")
+        self._reusing, self._fresh = pool(None), pool(0)
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def send(self, request: UpstreamRequest, receiver: Receiver) -> "_Transfer":
+        pool = self._fresh if request.fresh_connection else self._reusing
+        transfer = _Transfer(pool, self._base, request, receiver)
+        self._tasks.add(transfer.task)
+        transfer.task.add_done_callback(self._tasks.discard)
+        return transfer
+
+    async def aclose(self) -> None:
+        await self._reusing.aclose()
+        await self._fresh.aclose()
+
+
+class _Transfer:
+    def __init__(
+        self,
+        pool: httpx2.AsyncHTTPTransport,
+        base: httpx2.URL,
+        request: UpstreamRequest,
+        receiver: Receiver,
+    ) -> None:
+        self._receiver = receiver
+        self._reused = True
+        self._sent = False
+        self._over = False
+        self._flowing = asyncio.Event()
+        self._flowing.set()
+        self.task = asyncio.create_task(self._run(pool, base, request))
+
+    def pause(self) -> None:
+        self._flowing.clear()
+
+    def resume(self) -> None:
+        self._flowing.set()
+
+    def close(self) -> None:
+        if not self._over:
+            self._over = True
+            if self.task is not asyncio.current_task():
+                self.task.cancel()
+
+    async def _run(
+        self, pool: httpx2.AsyncHTTPTransport, base: httpx2.URL, request: UpstreamRequest
+    ) -> None:
+        failure = None
+        try:
+            # Built by hand and sent without a client: no added headers, cookies or redirects.
+            outgoing = httpx2.Request(
+                request.method,
+                base.copy_with(raw_path=request.target),
+                headers=request.headers,
+                stream=httpx2.ByteStream(request.body),
+                extensions={"trace": self._trace},
+            )
+            response = await pool.handle_async_request(outgoing)
+            try:
+                await self._deliver(response)
+            finally:
+                await response.aclose()
+        except Exception as error:
+            failure = self._name(error)
+        if not self._over:
+            self._over = True
+            if failure:
+                self._receiver.on_error(failure)
+            else:
+                self._receiver.on_end()
+
+    async def _deliver(self, response: httpx2.Response) -> None:
+        if not self._over:
+            headers = [(name.lower(), value) for name, value in response.headers.raw]
+            self._receiver.on_head(response.status_code, headers)
+        pieces = aiter(response.aiter_raw())
+        while not self._over and (data := await anext(pieces, None)) is not None:
+            self._receiver.on_body(data)
+            if not self._over:
+                await self._flowing.wait()
+
+    async def _trace(self, step: str, details: dict[str, Any]) -> None:
+        if step.endswith("connect_tcp.started"):
+            self._reused = False
+        elif step.endswith("send_request_headers.started"):
+            if self._over:  # anyio can swallow a cancellation while it connects
+                raise asyncio.CancelledError
+            if details["request"].method != b"CONNECT":
+                self._sent = True
+                self._receiver.on_sending(self._reused)
+
+    def _name(self, error: Exception) -> str:
+        if isinstance(error, httpx2.ProxyError):
+            return "proxy_failed"
+        return "reset" if self._sent else connect_failure(error)

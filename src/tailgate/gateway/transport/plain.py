@@ -1,0 +1,213 @@
+"""HTTP/1.1 without TLS, on httptools. A token costs one callback and no task switch."""
+
+import asyncio
+import time
+from typing import cast
+
+import httptools
+
+from tailgate.fleet.origin import Origin
+from tailgate.gateway.transport.base import IDLE_CONNECTION_S, Headers, Receiver, UpstreamRequest
+
+_MOST_BYTES_WITHOUT_BODY = 256 * 1024  # the head, or trailers
+_JOIN_BELOW_BYTES = 64 * 1024
+
+
+class PlainTransport:
+    def __init__(self, origin: Origin) -> None:
+        self.origin = origin
+        self._idle: dict[_Connection, float] = {}  # oldest first
+        self._sweep: asyncio.TimerHandle | None = None
+
+    def send(self, request: UpstreamRequest, receiver: Receiver) -> "_Transfer":
+        transfer = _Transfer(receiver)
+        while self._idle and not request.fresh_connection:
+            connection, _ = self._idle.popitem()
+            if not connection.socket.is_closing():
+                connection.begin(request, transfer, reused=True)
+                return transfer
+        transfer.starting = asyncio.create_task(self._connect(request, transfer))
+        return transfer
+
+    async def _connect(self, request: UpstreamRequest, transfer: "_Transfer") -> None:
+        try:
+            _, connection = await asyncio.get_running_loop().create_connection(
+                lambda: _Connection(self), self.origin.host, self.origin.port
+            )
+        except (OSError, UnicodeError):
+            connection = None
+        transfer.starting = None
+        if connection is None or connection.socket.is_closing():
+            transfer.receiver.on_error("connect_failed")
+        else:
+            connection.begin(request, transfer, reused=False)
+
+    def keep(self, connection: "_Connection") -> None:
+        self._idle[connection] = time.monotonic()
+        if self._sweep is None:
+            self._close_expired()
+
+    def forget(self, connection: "_Connection") -> None:
+        self._idle.pop(connection, None)
+
+    def _close_expired(self) -> None:
+        self._sweep = None
+        for connection, since in list(self._idle.items()):
+            left = since + IDLE_CONNECTION_S - time.monotonic()
+            if left > 0:
+                loop = asyncio.get_running_loop()
+                self._sweep = loop.call_later(max(left, 0.1), self._close_expired)
+                return
+            connection.drop()
+
+    async def aclose(self) -> None:
+        if self._sweep is not None:
+            self._sweep.cancel()
+            self._sweep = None
+        for connection in list(self._idle):
+            connection.drop()
+
+
+class _Transfer:
+    __slots__ = ("connection", "receiver", "starting")
+
+    def __init__(self, receiver: Receiver) -> None:
+        self.receiver = receiver
+        self.starting: asyncio.Task[None] | None = None
+        self.connection: _Connection | None = None
+
+    def pause(self) -> None:
+        if self.connection is not None:
+            self.connection.socket.pause_reading()
+
+    def resume(self) -> None:
+        if self.connection is not None:
+            self.connection.socket.resume_reading()
+
+    def close(self) -> None:
+        if self.connection is not None:
+            self.connection.drop()
+        elif self.starting is not None:
+            self.starting.cancel()
+            self.starting = None
+
+
+class _Connection(asyncio.Protocol):
+    """The parser's callbacks only take notes; the receiver hears once per socket read."""
+
+    socket: asyncio.Transport
+
+    def __init__(self, owner: PlainTransport) -> None:
+        self._owner = owner
+        self._transfer: _Transfer | None = None
+        self._pieces: list[bytes] = []
+        self.on_body = self._pieces.append
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+        self._reset("GET")
+
+    def _reset(self, method: str) -> None:
+        self._method = method
+        self._status = 0
+        self._headers: Headers = []
+        self._head_delivered = False
+        self._complete = False
+        self._reusable = False
+        self._bytes_without_body = 0
+
+    def begin(self, request: UpstreamRequest, transfer: _Transfer, reused: bool) -> None:
+        self._reset(request.method)
+        self._transfer, transfer.connection, transfer.starting = transfer, self, None
+        transfer.receiver.on_sending(reused)
+        lines = [b"%b %b HTTP/1.1" % (request.method.encode(), request.target)]
+        lines += map(b": ".join, request.headers)
+        head = b"\r\n".join(lines) + b"\r\n\r\n"
+        if len(request.body) < _JOIN_BELOW_BYTES:
+            self.socket.write(head + request.body)
+        else:
+            self.socket.writelines((head, request.body))
+
+    def drop(self) -> None:
+        self._detach()
+        self._owner.forget(self)
+        self.socket.abort()
+
+    def _detach(self) -> _Transfer | None:
+        transfer, self._transfer = self._transfer, None
+        if transfer is not None:
+            transfer.connection = None
+        return transfer
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.socket = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        transfer = self._transfer
+        if transfer is None or self._parser is None:
+            self.drop()
+            return
+        broken = False
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            broken, self._reusable = True, False
+        if not self._head_delivered and self._status:
+            self._head_delivered = True
+            transfer.receiver.on_head(self._status, self._headers)
+        if pieces := self._pieces:
+            body = b"".join(pieces)
+            pieces.clear()
+            self._bytes_without_body = 0
+            if self._transfer is transfer:
+                transfer.receiver.on_body(body)
+        else:
+            self._bytes_without_body += len(data)
+            broken |= self._bytes_without_body > _MOST_BYTES_WITHOUT_BODY
+        if (self._complete or broken) and self._transfer is transfer:
+            self._conclude(transfer)
+
+    def _conclude(self, transfer: _Transfer) -> None:
+        if self._reusable and not self.socket.get_write_buffer_size():
+            self._detach()
+            self.socket.resume_reading()
+            self._owner.keep(self)
+        else:
+            self.drop()
+        if self._complete:
+            transfer.receiver.on_end()
+        else:
+            transfer.receiver.on_error("bad_response")
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._parser = None  # it refers back to us
+        self._owner.forget(self)
+        if (transfer := self._detach()) is None:
+            return
+        framed = any(name in (b"content-length", b"transfer-encoding") for name, _ in self._headers)
+        if exc is None and self._status and not framed:
+            transfer.receiver.on_end()
+        else:
+            transfer.receiver.on_error("reset")
+
+    def on_message_begin(self) -> None:
+        if self._complete:
+            raise ValueError("a second response to one request")
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self._status:  # else a trailer
+            self._headers.append((name.lower(), value.rstrip(b" \t")))
+
+    def on_headers_complete(self) -> None:
+        assert self._parser is not None
+        status = self._parser.get_status_code()
+        if status < 200:
+            self._headers = []
+            return
+        self._status = status
+        # The parser can't be told that no body follows, so this connection isn't used again.
+        self._complete = self._method == "HEAD"
+
+    def on_message_complete(self) -> None:
+        assert self._parser is not None
+        if self._status:
+            self._complete = True
+            self._reusable = self._parser.should_keep_alive()

@@ -1,0 +1,175 @@
+"""A real gateway on the test's own event loop, where its tasks and slots can be counted."""
+
+import asyncio
+import contextlib
+import json
+import socket
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+import httpx2
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from tailgate.cli.wiring import Wiring
+from tailgate.config import Sources
+from tests.support.events import CHAT, chat_body
+from tests.support.upstream import Upstream
+from tests.support.waiting import eventually
+
+
+@dataclass
+class Received:
+    status: int
+    headers: httpx2.Headers
+    body: bytes
+    broken: bool
+
+    def json(self):
+        return json.loads(self.body)
+
+
+def samples(text, name, **labels):
+    return [
+        sample
+        for family in text_string_to_metric_families(text)
+        for sample in family.samples
+        if sample.name == name and labels.items() <= sample.labels.items()
+    ]
+
+
+class GatewayClient:
+    """What a user can do with a gateway, wherever it runs."""
+
+    def connect(self, url, admin_url, verify=True):
+        self.url, self.admin_url = url, admin_url
+        limits = httpx2.Limits(max_connections=None)
+        self.http = httpx2.AsyncClient(timeout=60, limits=limits, verify=verify, trust_env=False)
+
+    async def send(self, body=None, path=CHAT, headers=None, method="POST"):
+        """The response's bytes as they came, and whether it broke off."""
+        if not isinstance(body, bytes):
+            body = json.dumps(chat_body() if body is None else body).encode()
+        content = body if method == "POST" else None
+        headers = {"content-type": "application/json", **(headers or {})}
+        pieces, broken = [], False
+        async with self.http.stream(method, self.url + path, content=content, headers=headers) as r:
+            try:
+                async for piece in r.aiter_raw():
+                    pieces.append(piece)
+            except (httpx2.RemoteProtocolError, httpx2.ReadError):
+                broken = True
+        return Received(r.status_code, r.headers, b"".join(pieces), broken)
+
+    async def open(self, body=None, path=CHAT, headers=(), length=None, small_window=False):
+        """A request on a bare socket, for clients that misbehave."""
+        if not isinstance(body, bytes):
+            body = json.dumps(chat_body() if body is None else body).encode()
+        sock = socket.socket()
+        if small_window:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 16384)
+        sock.connect(("127.0.0.1", urlsplit(self.url).port))
+        reader, writer = await asyncio.open_connection(sock=sock)
+        framing = "transfer-encoding: chunked" if length == "chunked" else None
+        framing = framing or f"content-length: {length or len(body)}"
+        lines = [f"POST {path} HTTP/1.1", "host: gateway", framing, *headers, "", ""]
+        writer.write("\r\n".join(lines).encode() + body)
+        return reader, writer
+
+    async def admin(self, path, **options):
+        return await self.http.get(self.admin_url + path, **options)
+
+    async def metrics(self):
+        return (await self.admin("/metrics")).text
+
+    async def metric(self, name, **labels):
+        return sum(sample.value for sample in samples(await self.metrics(), name, **labels))
+
+    async def stored(self, request_id, count=1):
+        async def found():
+            records = (await self.admin(f"/requests/{request_id}")).json()["records"]
+            return records if len(records) >= count else None
+
+        return await eventually(found)
+
+
+class InProcess(GatewayClient):
+    def __init__(self, config, environ):
+        self.config = config
+        self.wiring = Wiring(Sources(config, environ=environ))
+        self.gateway = self.wiring.gateway
+        self.services = self.gateway.services
+        self.records = []
+        self._taken = 0
+        emit = self.services.emit
+        self.services.emit = lambda record: (self.records.append(record), emit(record))
+
+    async def record(self):
+        """The next one."""
+        await eventually(lambda: len(self.records) > self._taken)
+        self._taken += 1
+        return self.records[self._taken - 1]
+
+    @property
+    def inflight(self):
+        return sum(r.inflight for pool in self.services.fleet.pools for r in pool.replicas)
+
+    async def assert_nothing_left(self):
+        await eventually(lambda: not self.gateway.relay.open_requests)
+        assert self.inflight == 0
+        assert self.services.body_memory.used == 0
+        await eventually(lambda: not _request_tasks())
+
+    async def stop(self):
+        await self.http.aclose()
+        self.gateway.hurry()
+        await self.gateway.drain()
+        await asyncio.to_thread(self.wiring.outputs.flush_and_close)
+
+
+def _request_tasks():
+    names = ("RequestResponseCycle.run_asgi", "PlainTransport._connect", "_Transfer._run")
+    return [task for task in asyncio.all_tasks() if task.get_coro().__qualname__ in names]
+
+
+def write_settings(folder, upstreams, pool=None, **settings):
+    replicas = [getattr(upstream, "url", upstream) for upstream in upstreams]
+    defaults = {
+        "listen": "127.0.0.1:0",
+        "admin_listen": "127.0.0.1:0",
+        "access_log": False,
+        "records": {"url": str(folder / "tailgate.db")},
+        "pools": [{"replicas": replicas, **(pool or {})}],
+    }
+    path = folder / "tailgate.yaml"
+    path.write_text(yaml.safe_dump(defaults | settings))
+    return path
+
+
+class Harness(contextlib.AsyncExitStack):
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = folder
+
+    async def upstream(self, *args, **options):
+        upstream = await Upstream(*args, **options).start()
+        self.push_async_callback(upstream.stop)
+        return upstream
+
+    async def gateway(self, *upstreams, environ=None, verify=True, **settings):
+        running = InProcess(write_settings(self.folder, upstreams, **settings), environ or {})
+        await running.gateway.start()
+        running.connect(running.gateway.data.url, running.gateway.admin.url, verify)
+        self.push_async_callback(running.stop)
+        return running
+
+    async def pair(self, *args, engine=None, **settings):
+        upstream = await self.upstream(*args, engine=engine)
+        return upstream, await self.gateway(upstream, **settings)
+
+    async def process(self, *arguments, **options):
+        from tests.support.process import Served
+
+        served = await Served.start(self.folder, *arguments, **options)
+        self.push_async_callback(served.stop)
+        return served
