@@ -1,0 +1,53 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL_PART := PYTHON=$(PYTHON) bash scripts/install-part.sh
+export PATH := $(PATH):$(CURDIR)/.parts/bin
+
+.PHONY: help install demo engine test test-vllm lint format bench
+
+help:  ## list these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-10s %s\n", $$1, $$2}' Makefile
+
+install: .venv/package.stamp  ## install the tailgate command into .venv
+
+demo: .venv/package.stamp  ## one request through the gateway to a simulated engine
+	@$(BIN)/python scripts/demo.py
+
+engine:  ## serve a small real model as `smol` on 127.0.0.1:8000
+	@$(INSTALL_PART) llama model
+	.parts/bin/llama-server --model .parts/model/smol.gguf --alias smol --host 127.0.0.1 \
+		--port 8000 --ctx-size 4096 --parallel 2 --metrics --offline --no-ui
+
+test: .venv/dev.stamp  ## all tests; those that need an absent real part skip
+	$(BIN)/pytest $(ARGS)
+
+test-vllm: .venv/dev.stamp  ## the engine tests against real vLLM, on the CPU
+	@$(INSTALL_PART) model vllm
+	TAILGATE_TEST_ENGINE=vllm REQUIRE_REAL_PARTS=1 $(BIN)/pytest tests/real/test_engine.py $(ARGS)
+
+lint: .venv/dev.stamp  ## ruff, mypy and the import rules
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/dev.stamp  ## let ruff fix what it can
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+bench: .venv/dev.stamp  ## overhead beside vllm-router and a direct connection
+	@$(INSTALL_PART) router
+	@$(BIN)/python -m benchmarks.overhead $(ARGS)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "tailgate needs Python 3.11 or newer: try make PYTHON=python3.12" >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+
+.venv/package.stamp: pyproject.toml requirements-dev.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint requirements-dev.txt --editable .
+	@touch $@
+
+.venv/dev.stamp: .venv/package.stamp
+	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	@touch $@
