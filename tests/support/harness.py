@@ -114,6 +114,10 @@ class InProcess(GatewayClient):
     def inflight(self):
         return sum(r.inflight for pool in self.services.fleet.pools for r in pool.replicas)
 
+    @property
+    def client_connections(self):
+        return self.gateway.data._state.connections
+
     async def assert_nothing_left(self):
         await eventually(lambda: not self.gateway.relay.open_requests)
         assert self.inflight == 0

@@ -45,6 +45,11 @@ class Call:
         if data:
             await self.raw(b"%x\r\n%b\r\n" % (len(data), data))
 
+    async def settle(self):
+        """Let a gateway on this loop read what was sent, so that the next piece is a new read."""
+        for _ in range(3):
+            await asyncio.sleep(0)
+
     async def end(self):
         self.ended = True
         await self.raw(b"0\r\n\r\n")

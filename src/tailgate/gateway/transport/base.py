@@ -16,7 +16,7 @@ class UpstreamRequest:
     target: bytes
     headers: Headers  # complete, with host and content-length
     body: bytes
-    fresh_connection: bool = False
+    fresh_connection: bool = False  # opened for this request, and closed after it
 
 
 class Receiver(Protocol):

@@ -103,10 +103,11 @@ class _Connection(asyncio.Protocol):
         self._pieces: list[bytes] = []
         self.on_body = self._pieces.append
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
-        self._reset("GET")
+        self._is_head = False
+        self._single_use = False
+        self._reset()
 
-    def _reset(self, method: str) -> None:
-        self._method = method
+    def _reset(self) -> None:
         self._status = 0
         self._headers: Headers = []
         self._head_delivered = False
@@ -115,7 +116,8 @@ class _Connection(asyncio.Protocol):
         self._bytes_without_body = 0
 
     def begin(self, request: UpstreamRequest, transfer: _Transfer, reused: bool) -> None:
-        self._reset(request.method)
+        self._reset()
+        self._is_head, self._single_use = request.method == "HEAD", request.fresh_connection
         self._transfer, transfer.connection, transfer.starting = transfer, self, None
         transfer.receiver.on_sending(reused)
         lines = [b"%b %b HTTP/1.1" % (request.method.encode(), request.target)]
@@ -204,10 +206,10 @@ class _Connection(asyncio.Protocol):
             return
         self._status = status
         # The parser can't be told that no body follows, so this connection isn't used again.
-        self._complete = self._method == "HEAD"
+        self._complete = self._is_head
 
     def on_message_complete(self) -> None:
         assert self._parser is not None
         if self._status:
             self._complete = True
-            self._reusable = self._parser.should_keep_alive()
+            self._reusable = self._parser.should_keep_alive() and not self._single_use

@@ -1,0 +1,122 @@
+"""Stalls, timeouts and slow clients."""
+
+import asyncio
+
+from tests.support.events import DONE, chat_body, chat_stream, chunk, completion, token, usage
+from tests.support.upstream import streams
+from tests.support.waiting import eventually
+
+
+async def test_a_stall_is_counted_and_the_stream_goes_on(harness):
+    handler = streams(token(), 0.8, token(), chunk("stop"), DONE)
+    _, gateway = await harness.pair(handler, pool={"timeouts": {"stall": "300ms"}})
+    assert not (await gateway.send()).broken
+    record = await gateway.record()
+    assert (record.outcome, record.stalls, record.held_ms) == ("ok", 1, 0)
+
+
+async def test_a_first_token_timeout_after_the_role_chunk_breaks_the_stream(harness):
+    handler = streams(chunk(role="assistant"), then="hang")
+    upstream, gateway = await harness.pair(handler, timeouts={"first_token": "500ms"})
+    received = await gateway.send()
+    assert (received.status, received.broken) == (200, True)
+    assert b"timeouts.first_token" in received.body
+    assert (await gateway.record()).outcome == "first_token_timeout"
+    await eventually(lambda: not upstream.open)
+
+
+async def test_only_the_response_timeout_applies_to_a_call_that_is_not_streamed(harness):
+    async def slow(call):
+        await asyncio.sleep(0.2)
+        await call.reply(completion())
+
+    timeouts = {"first_token": "20ms", "idle": "20ms", "response": "1s"}
+    upstream, gateway = await harness.pair(slow, timeouts=timeouts)
+    assert (await gateway.send(chat_body(False))).status == 200
+    upstream.handler = lambda call: call.hang()
+    assert (await gateway.send(chat_body(False))).status == 504
+    assert [(await gateway.record()).outcome for _ in range(2)] == ["ok", "response_timeout"]
+
+
+async def test_the_response_timeout_ends_a_stream_that_keeps_going(harness):
+    steps = [step for _ in range(1000) for step in (token(), 0.01)]
+    _, gateway = await harness.pair(streams(*steps), timeouts={"response": "500ms"})
+    assert (await gateway.send()).broken
+    assert (await gateway.record()).outcome == "response_timeout"
+
+
+class Firehose:
+    EVENTS = 2000
+
+    def __init__(self):
+        self.sent = 0
+
+    async def __call__(self, call):
+        await call.start()
+        while self.sent < self.EVENTS:
+            self.sent += 1
+            await call.send(token("x" * 20_000))
+        await call.send(chunk("stop") + usage(output=self.EVENTS) + DONE)
+        await call.end()
+
+
+async def test_a_slow_client_slows_the_upstream_and_is_not_blamed_on_it(harness):
+    firehose = Firehose()
+    _, gateway = await harness.pair(firehose, timeouts={"stall": "700ms", "idle": "1s"})
+    reader, writer = await gateway.open(small_window=True)
+    await eventually(lambda: any(c.blocked for c in gateway.client_connections))
+    await asyncio.sleep(1.3)
+    assert firehose.sent < Firehose.EVENTS / 2
+    received = bytearray()
+    while not received.endswith(b"0\r\n\r\n"):
+        assert not reader.at_eof()
+        received += await reader.read(1 << 20)
+    record = await gateway.record()
+    assert (record.outcome, record.chunks, record.stalls) == ("ok", Firehose.EVENTS, 0)
+    assert record.client_blocked_ms > 1000
+    assert record.tpot_ms is None
+    writer.close()
+
+
+async def test_a_client_that_reads_nothing_is_cancelled(harness):
+    upstream, gateway = await harness.pair(Firehose(), timeouts={"client": "200ms"})
+    _, writer = await gateway.open(small_window=True)
+    record = await gateway.record()
+    assert (record.outcome, record.error_reason) == ("cancelled", "client_not_reading")
+    await eventually(lambda: not upstream.open and not gateway.client_connections)
+    writer.close()
+
+
+async def test_an_upload_that_stops_gets_408(harness):
+    _, gateway = await harness.pair(timeouts={"client": "100ms"})
+    reader, writer = await gateway.open(b"{", length=100)
+    assert b" 408 " in await reader.readline()
+    assert (await gateway.record()).outcome == "rejected"
+    await gateway.assert_nothing_left()
+    writer.close()
+
+
+async def test_the_drain_limit_ends_streams_visibly(harness):
+    upstream, gateway = await harness.pair(
+        streams(token(), then="hang"), shutdown={"drain": "100ms"}
+    )
+    request = asyncio.create_task(gateway.send())
+    _, uploading = await gateway.open(b"{", length=100)
+    await eventually(lambda: upstream.calls and gateway.gateway.relay.open_requests == 2)
+    await gateway.gateway.drain()
+    received = await request
+    assert received.broken
+    assert b"shutting down" in received.body
+    assert [record.outcome for record in gateway.records] == ["shutdown"] * 2
+    uploading.close()
+
+
+async def test_requests_are_still_taken_during_the_shutdown_delay(harness):
+    _, gateway = await harness.pair(shutdown={"delay": "60s"})
+    draining = asyncio.create_task(gateway.gateway.drain())
+    assert (await gateway.send(path="/health", method="GET")).status == 503
+    received = await gateway.send()
+    assert received.body == b"".join(chat_stream())
+    assert received.headers["connection"] == "close"
+    gateway.gateway.hurry()
+    await draining

@@ -1,0 +1,28 @@
+import ssl
+
+import trustme
+
+
+class Authority:
+    """A certificate authority of the test's own, with one certificate for 127.0.0.1."""
+
+    def __init__(self, folder, name="ca"):
+        self._authority = trustme.CA()
+        self._leaf = self._authority.issue_cert("127.0.0.1", "localhost")
+        self.ca, self.cert, self.key = (
+            str(folder / f"{name}-{part}.pem") for part in ("ca", "cert", "key")
+        )
+        self._authority.cert_pem.write_to_path(self.ca)
+        self._leaf.cert_chain_pems[0].write_to_path(self.cert)
+        self._leaf.private_key_pem.write_to_path(self.key)
+
+    def server(self, require_client=False):
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        self._leaf.configure_cert(context)
+        if require_client:
+            self._authority.configure_trust(context)
+            context.verify_mode = ssl.CERT_REQUIRED
+        return context
+
+    def client(self):
+        return ssl.create_default_context(cafile=self.ca)

@@ -1,0 +1,38 @@
+import threading
+import time
+
+from tailgate.telemetry.batcher import Batcher
+from tests.support.waiting import eventually
+
+
+def closed(batcher, seconds=10):
+    batcher.close()
+    return batcher.join(time.monotonic() + seconds)
+
+
+async def test_a_stuck_consumer_costs_a_bounded_queue_and_the_rest_is_counted():
+    busy, unstuck, taken = threading.Event(), threading.Event(), []
+
+    def consume(batch):
+        busy.set()
+        unstuck.wait()
+        taken.extend(batch)
+
+    batcher = Batcher("t", consume, capacity=10, batch_size=1)
+    batcher.put(0)
+    await eventually(busy.is_set)
+    for item in range(1, 100):
+        batcher.put(item)
+    assert not closed(batcher, seconds=0.01)
+    unstuck.set()
+    assert closed(batcher)
+    assert (taken, batcher.dropped) == (list(range(11)), 89)
+
+
+def test_a_batch_that_fails_is_counted_and_the_next_goes_on():
+    taken = []
+    batcher = Batcher("t", lambda batch: taken.append(1 / batch[0]), batch_size=1)
+    for item in (1, 0, 2):
+        batcher.put(item)
+    assert closed(batcher)
+    assert (taken, batcher.dropped) == ([1, 0.5], 1)
