@@ -93,13 +93,15 @@ def main():
         http = stack.enter_context(httpx2.Client(timeout=60, trust_env=False))
 
         step("Start a simulated vLLM replica, and the gateway in front of it")
-        simulate = "simulate --port 0 --ttft-ms 300 --tpot-ms 60"
+        simulate = "simulate --port 0 --ttft-ms 65 --tpot-ms 60"
         (engine,) = stack.enter_context(running(folder, simulate, r"serves sim at (\S+)\n"))
         serve = f"serve --upstream {engine} --listen 127.0.0.1:0 --admin-listen 127.0.0.1:0"
         listening = r"listening on (\S+), admin on (\S+)\n"
         gateway, admin = stack.enter_context(running(folder, serve, listening))
 
-        step("Stream an answer through it (the simulator's words are filler; its pace is the point)")
+        step(
+            "Stream an answer through it (the simulator's words are filler; its pace is the point)"
+        )
         print(f"POST {gateway}/v1/chat/completions")
         request_id = stream_answer(http, gateway)
 

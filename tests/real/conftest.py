@@ -34,7 +34,7 @@ def collector():
 @pytest.fixture(scope="module")
 def shared_engine(tmp_path_factory, request):
     folder = tmp_path_factory.mktemp("engine")
-    if ENGINE == Vllm.kind:
+    if Vllm.kind == ENGINE:
         url = request.getfixturevalue("collector").env["OTEL_EXPORTER_OTLP_ENDPOINT"]
         engine = Vllm(folder, otlp_grpc_url=url)
     else:
