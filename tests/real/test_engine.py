@@ -1,9 +1,9 @@
 """Official SDKs, through a `tailgate serve` process, to a real engine."""
 
 import asyncio
+import itertools
 import json
 import re
-import uuid
 
 import anthropic
 import openai
@@ -20,6 +20,7 @@ pytestmark = [pytest.mark.real, pytest.mark.timeout(Vllm.ready_within_s + 120)]
 
 # Half a minute of work at the least: the tests that ask for it end it early.
 ENDLESS = {"tokens": CONTEXT_TOKENS - 100, "ignore_eos": True}
+CHAPTERS = itertools.count(1)
 
 
 @pytest.fixture
@@ -40,7 +41,7 @@ async def direct(engine):
 
 
 def unseen_prompt(sentences):
-    return f"{uuid.uuid4().hex} {'The sea was calm that night. ' * sentences}{PROMPT}"
+    return f"Chapter {next(CHAPTERS)}. {'The sea was calm that night. ' * sentences}{PROMPT}"
 
 
 async def record_of(gateway, answer):
@@ -155,7 +156,7 @@ async def test_a_client_that_leaves_frees_the_engine(engine, gateway, client, st
         await asyncio.sleep(2.5)  # llama.cpp looks for lost clients only while nobody asks
         return await engine.running_requests() == 0
 
-    await eventually(freed, 15)
+    await eventually(freed, 10)
 
 
 @pytest.mark.parametrize("dialect", DIALECTS)
