@@ -100,7 +100,9 @@ async def test_explain_shows_stages_and_keeps_names_as_text(tmp_path):
     failed = [FailedAttempt("other", "status_503", 97)]
     app = "[bold]\x1b[2J:smile:"
     with closing(StoreWriter(tmp_path / "tailgate.db")) as store:
-        store.write([record(request_id="r", app=app, total_ms=4000, failed_attempts=failed, **stages)])
+        store.write(
+            [record(request_id="r", app=app, total_ms=4000, failed_attempts=failed, **stages)]
+        )
     out = (await run(tmp_path, "explain", "r")).out
     lines = [" ".join(line.split()) for line in out.splitlines()]
     assert any(line.startswith("engine queue 2.50 s 62%") for line in lines)

@@ -48,16 +48,19 @@ async def test_a_server_span_with_a_client_span_per_attempt(harness, protocol):
         assert not any(name.startswith("gen_ai.") for name in attributes(span))
     codes = [span.status.code for span in collector.spans]
     assert codes == [Status.STATUS_CODE_UNSET, Status.STATUS_CODE_ERROR, Status.STATUS_CODE_UNSET]
-    assert attributes(server).items() >= {
-        "gen_ai.operation.name": "chat",
-        "gen_ai.provider.name": "vllm",
-        "gen_ai.request.model": "m",
-        "gen_ai.response.finish_reasons": ["stop"],
-        "gen_ai.usage.input_tokens": 10,
-        "gen_ai.usage.output_tokens": 3,
-        "tailgate.ttft_ms": record["ttft_ms"],
-        "tailgate.record_id": record["record_id"],
-    }.items()
+    assert (
+        attributes(server).items()
+        >= {
+            "gen_ai.operation.name": "chat",
+            "gen_ai.provider.name": "vllm",
+            "gen_ai.request.model": "m",
+            "gen_ai.response.finish_reasons": ["stop"],
+            "gen_ai.usage.input_tokens": 10,
+            "gen_ai.usage.output_tokens": 3,
+            "tailgate.ttft_ms": record["ttft_ms"],
+            "tailgate.record_id": record["record_id"],
+        }.items()
+    )
     (first_token,) = (event for event in server.events if event.name == "first_token")
     after_ns = first_token.time_unix_nano - server.start_time_unix_nano
     assert after_ns / 1e6 == pytest.approx(record["ttft_ms"])

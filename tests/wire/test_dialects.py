@@ -173,15 +173,16 @@ def test_errors_inside_a_stream(path, event, status):
     assert (reader.failed, reader.error_status) == (True, status)
 
 
-KEYS = st.sampled_from(
-    "model stream stream_options n max_tokens thinking reasoning tools type id choices delta usage "
-    "index finish_reason error response status message candidates content parts usageMetadata "
-    "prompt_tokens input_tokens metrics timings generationConfig response_format".split()
-)
+NAMES = """model stream stream_options n max_tokens thinking reasoning tools type id choices delta
+usage index finish_reason error response status message candidates content parts usageMetadata
+prompt_tokens input_tokens metrics timings generationConfig response_format"""
+KEYS = st.sampled_from(NAMES.split())
 LEAVES = st.none() | st.booleans() | st.integers() | st.floats() | KEYS | st.just("message_delta")
 ANY_JSON = st.dictionaries(
     KEYS,
-    st.recursive(LEAVES, lambda inner: st.lists(inner) | st.dictionaries(KEYS, inner), max_leaves=8),
+    st.recursive(
+        LEAVES, lambda inner: st.lists(inner) | st.dictionaries(KEYS, inner), max_leaves=8
+    ),
 )
 
 
