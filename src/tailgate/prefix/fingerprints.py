@@ -1,0 +1,101 @@
+"""Chained, keyed fingerprints of a prompt's prefixes."""
+
+import hashlib
+from array import array
+from bisect import bisect_left
+from collections.abc import Sequence
+
+import msgspec
+
+# "system", "tools", "messages", "prompt" or a parameter's name, with the items it holds.
+Part = tuple[str, Sequence[bytes]]
+
+HEAD = ("system", "tools")
+BODY = ("messages", "prompt")
+DIGEST_SIZE = 8
+MAX_BYTES = 2 << 20
+MAX_STORED = 32
+# Past the block that all prompts of a trace may begin with, within most first turns.
+ROUTING_BYTES = 4096
+
+# Checkpoints, counted from the start of each part so that a long system prompt doesn't blur what
+# follows it: every 32 bytes up to 256, then four to each doubling.
+_GRID = (
+    *range(32, 256, 32),
+    *(quarters << shift for shift in range(6, 20) for quarters in (4, 5, 6, 7)),
+)
+# Which checkpoints a Record keeps first. Rounder ones win, so that any two records have some in
+# common: 0 for a part's end, 1 for a power of two, then half and quarter steps.
+_GRID_RANKS = tuple(4 if at < 256 else (at // (at & -at)).bit_length() for at in _GRID)
+
+
+class Section(msgspec.Struct, frozen=True, gc=False):
+    """The shape of one part. Item hashes are Python's own keyed ones, and never leave memory."""
+
+    kind: str
+    start: int
+    end: int
+    item_sizes: Sequence[int]
+    item_hashes: Sequence[int]
+
+
+class Fingerprints(msgspec.Struct, frozen=True, gc=False):
+    """`digests[i]` stands for the model, the parameters and the first `offsets[i]` bytes."""
+
+    offsets: list[int]
+    digests: list[bytes]
+    ranks: list[int]
+    sections: tuple[Section, ...]
+    size: int
+    routing_key: int
+
+    def stored(self) -> list[tuple[int, str]]:
+        """The Record's `prefix`. The last entry is the whole prompt."""
+        latest_first = range(len(self.offsets) - 1, -1, -1)
+        kept = sorted(latest_first, key=self.ranks.__getitem__)[:MAX_STORED]
+        return [(self.offsets[i], self.digests[i].hex()) for i in sorted(kept)]
+
+
+class Fingerprinter:
+    def __init__(self, key: bytes) -> None:
+        # BLAKE2b takes keys of up to 64 bytes; ours may be any length.
+        self._keyed = hashlib.blake2b(key=hashlib.blake2b(key).digest(), digest_size=DIGEST_SIZE)
+
+    def digest(self, data: bytes) -> bytes:
+        keyed = self._keyed.copy()
+        keyed.update(data)
+        return keyed.digest()
+
+    def read(self, model: str, parts: Sequence[Part]) -> Fingerprints:
+        chain = self._keyed.copy()
+        update, digest = chain.update, chain.digest
+        update(model.encode(errors="replace"))
+        offsets: list[int] = []
+        digests: list[bytes] = []
+        ranks: list[int] = []
+        sections = []
+        routing = chain
+        size = 0
+        for kind, items in parts:
+            update(b"\xff" + kind.encode() + b"\xff")  # 0xff and 0xfe occur in no UTF-8 text
+            data = memoryview(b"\xfe".join(items))[: MAX_BYTES - size]
+            start = size
+            if kind in BODY and items:
+                routing = chain.copy()
+                routing.update(items[0][:ROUTING_BYTES])
+            if kind not in HEAD and kind not in BODY:
+                update(data)  # a parameter voids what follows it, and takes no room
+            elif data:
+                cuts = (*_GRID[: bisect_left(_GRID, len(data))], len(data))
+                done = 0
+                for cut in cuts:
+                    update(data[done:cut])
+                    digests.append(digest())
+                    done = cut
+                offsets += [start + cut for cut in cuts] if start else cuts
+                ranks += (*_GRID_RANKS[: len(cuts) - 1], 0)
+                size += done
+            sizes, hashes = array("q", [*map(len, items)]), array("q", [*map(hash, items)])
+            sections.append(Section(kind, start, size, sizes, hashes))
+        routing_key = int.from_bytes(routing.digest())
+        return Fingerprints(offsets, digests, ranks, tuple(sections), size, routing_key)

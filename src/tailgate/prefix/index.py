@@ -1,0 +1,209 @@
+"""Which replica was sent which prefix, in bounded memory."""
+
+import math
+from bisect import bisect_left
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tailgate.prefix.fingerprints import DIGEST_SIZE, Fingerprints
+
+# Measured, with a dict's slack at its worst.
+_USE_BYTES = 720
+_ENTRY_BYTES = 150
+
+
+@dataclass(slots=True, eq=False)
+class Cache:
+    """One replica's cache, from one start of its engine to the next."""
+
+    replica: str
+    written: float = 0  # bytes it has had to compute and store
+    capacity: float = math.inf  # what this many bytes were written after is probably gone
+    gone: bool = False
+
+    def close(self) -> None:
+        self.gone, self.capacity = True, -1
+
+
+@dataclass(slots=True, eq=False)
+class Use:
+    """One request on one replica. It holds the checkpoints that no later one there has reached."""
+
+    cache: Cache
+    digests: bytes
+    size: int
+    at: float
+    written: float  # `cache.written` at the time
+    held: int = 0
+    withdrawn: bool = False
+    displaced: "list[Run] | None" = field(default_factory=list)  # None once it has finished
+
+    @property
+    def in_flight(self) -> bool:
+        return self.displaced is not None
+
+    def is_warm(self, since: float) -> bool:
+        return self.cache.written - self.written <= self.cache.capacity and self.at >= since
+
+    def split_digests(self) -> list[bytes]:
+        return [self.digests[i : i + DIGEST_SIZE] for i in range(0, len(self.digests), DIGEST_SIZE)]
+
+
+Run = tuple[int, int, Use]  # a use's first checkpoint and one past its last
+Holders = dict[str, Use]
+_NOBODY: Holders = {}
+
+
+class WarmIndex:
+    """Maps each checkpoint to the latest use of it on each replica.
+
+    Consecutive checkpoints with the same holders share one dict, like an edge of a radix tree. So
+    a system prompt that is warm on 100 replicas costs 100 steps, not 100 for each checkpoint.
+    """
+
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+        self._holders: dict[bytes, Holders] = {}
+        self._uses: OrderedDict[Use, None] = OrderedDict()
+        self.bytes_used = 0
+
+    def matches(self, prints: Fingerprints, since: float = -math.inf) -> dict[str, int]:
+        """Bytes that are probably cached, by replica. Uses before `since` have expired."""
+        found: dict[str, int] = {}
+        path = self._path(prints)
+        deeper = None
+        for depth in range(len(path) - 1, -1, -1):
+            holders = path[depth]
+            if holders is deeper or len(holders) == len(found):
+                continue
+            deeper = holders
+            offset, following = _interval(prints, depth)
+            for replica in holders.keys() - found.keys() if found else holders:
+                use = holders[replica]
+                if use.is_warm(since):
+                    # One that ended before the next checkpoint is most likely an earlier turn.
+                    found[replica] = use.size if use.size < following else offset
+        return found
+
+    def reach(self, prints: Fingerprints, replica: str, since: float) -> tuple[int, int]:
+        """How many bytes the replica was ever sent, and how many it probably still has."""
+        sent = 0
+        path = self._path(prints)
+        for depth in range(len(path) - 1, -1, -1):
+            if use := path[depth].get(replica):
+                offset, following = _interval(prints, depth)
+                shared = use.size if use.size < following else (offset + following) // 2
+                sent = sent or shared
+                if use.is_warm(since):
+                    return sent, shared
+        return sent, 0
+
+    def holders_of(self, prints: Fingerprints, length: int) -> Holders:
+        """The latest use on each replica that shared about `length` bytes, however long ago."""
+        depth = bisect_left(prints.offsets, length)
+        if depth == len(prints.offsets):
+            return _NOBODY
+        certain = self._holders.get(prints.digests[depth], _NOBODY)
+        nearly = self._holders.get(prints.digests[depth - 1], _NOBODY) if depth else _NOBODY
+        if len(nearly) == len(certain):
+            return certain
+        offset, following = _interval(prints, depth - 1)
+        close = length - offset < following - length
+        return {
+            replica: use
+            for replica, use in nearly.items()
+            if use.size >= length and (close or use.size < following)
+        } | certain
+
+    def note(self, prints: Fingerprints, cache: Cache, now: float) -> Use:
+        use = Use(cache, b"".join(prints.digests), prints.size, now, cache.written)
+        if prints.digests:
+            use.displaced = self._assign(prints.digests, use)
+        while self.bytes_used > self._max_bytes:
+            self._remove(next(iter(self._uses)))
+        return use
+
+    def confirm(self, use: Use, now: float) -> None:
+        """An engine's blocks start to age when the request ends."""
+        use.at, use.written, use.displaced = now, use.cache.written, None
+
+    def withdraw(self, use: Use) -> None:
+        """Undoes `note`, for an attempt that computed nothing."""
+        use.withdrawn = True
+        use.displaced = _standing(use.displaced or [])
+        if not use.held:
+            return
+        self._remove(use)
+        digests, replica = use.split_digests(), use.cache.replica
+        for first, last, earlier in use.displaced:
+            vacant = [d for d in digests[first:last] if replica not in self._holders.get(d, ())]
+            if vacant:
+                self._assign(vacant, earlier)
+
+    def _path(self, prints: Fingerprints) -> list[Holders]:
+        path = []
+        for holders in map(self._holders.get, prints.digests):
+            if holders is None:
+                break
+            path.append(holders)
+        return path
+
+    def _assign(self, digests: Sequence[bytes], use: Use) -> list[Run]:
+        replica, table = use.cache.replica, self._holders
+        runs: list[tuple[int, Use | None]] = []
+        old = new = None
+        for depth, digest in enumerate(digests):
+            holders = table.get(digest, _NOBODY)
+            if new is None or holders is not old:
+                old, new = holders, {**holders, replica: use}
+                runs.append((depth, holders.get(replica)))
+            table[digest] = new
+        self._hold(use, len(digests))
+        displaced = []
+        last = len(digests)
+        for first, earlier in reversed(runs):
+            if earlier:
+                self._hold(earlier, first - last)
+                displaced.append((first, last, earlier))
+            last = first
+        return displaced
+
+    def _remove(self, use: Use) -> None:
+        replica, table = use.cache.replica, self._holders
+        for digest in use.split_digests():
+            holders = table.get(digest)
+            if holders is None:
+                continue
+            if holders.get(replica) is use:
+                del holders[replica]  # in place: right for every checkpoint that shares the dict
+            if not holders:
+                del table[digest]
+        self._hold(use, -use.held)
+
+    def _hold(self, use: Use, entries: int) -> None:
+        if not use.held:
+            self._uses[use] = None
+            self.bytes_used += _USE_BYTES + len(use.digests)
+        use.held += entries
+        self.bytes_used += _ENTRY_BYTES * entries
+        if not use.held:
+            del self._uses[use]
+            self.bytes_used -= _USE_BYTES + len(use.digests)
+
+
+def _interval(prints: Fingerprints, depth: int) -> tuple[int, int]:
+    return prints.offsets[depth], prints.offsets[min(depth + 1, len(prints.offsets) - 1)]
+
+
+def _standing(runs: list[Run]) -> list[Run]:
+    """Replaces each withdrawn use by those that it had displaced."""
+    standing = []
+    while runs:
+        first, last, use = run = runs.pop()
+        if use.withdrawn:
+            clipped = ((max(a, first), min(b, last), u) for a, b, u in use.displaced or ())
+            runs += [run for run in clipped if run[0] < run[1]]
+        else:
+            standing.append(run)
+    return standing

@@ -1,0 +1,217 @@
+"""One pool's view of its prompts: the only part of this package that others call."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tailgate.prefix.changes import Change, Precedent, Precedents, find_change
+from tailgate.prefix.engines import Engines
+from tailgate.prefix.fingerprints import Fingerprinter, Fingerprints, Part
+from tailgate.prefix.index import Holders, Use, WarmIndex
+from tailgate.prefix.reasons import History, MissReason, Reuse, Verdict, loss_reason, miss
+from tailgate.prefix.templates import Templates
+from tailgate.record import cache_result
+
+DEFAULT_MAX_BYTES = 32 << 20
+
+_MAX_ADDED_TOKENS = 512  # by a chat template
+
+
+@dataclass(slots=True, frozen=True)
+class Prompt:
+    """A prompt without its text."""
+
+    model: str
+    template: str
+    size: int  # bytes of text, on the scale of `PrefixTracker.warm`
+    routing_key: int  # 64 bits, the same for each turn of a conversation and in every process
+    prints: Fingerprints
+    precedent: Precedent | None
+
+    def stored(self) -> list[tuple[int, str]]:
+        """The Record's `prefix`."""
+        return self.prints.stored()
+
+
+@dataclass(slots=True)
+class Visit:
+    """One attempt on one replica. Ends in `finished` or `abandoned`; a second end does nothing."""
+
+    prompt: Prompt
+    warm_bytes: int
+    use: Use
+    history: History
+    precedent: Precedent | None
+    follower: bool  # of a request that was still in flight, and had itself found nothing
+    verdict: Verdict | None = None
+
+
+class PrefixTracker:
+    """Times are seconds on any one monotonic clock."""
+
+    def __init__(
+        self,
+        key: bytes,
+        *,
+        max_bytes: int = DEFAULT_MAX_BYTES,
+        ttl: float | None = None,
+        min_tokens: int | None = None,
+    ) -> None:
+        self._fingerprinter = Fingerprinter(key)
+        self._templates = Templates(self._fingerprinter.digest)
+        self._index = WarmIndex(max_bytes * 3 // 4)
+        self._precedents = Precedents(max_bytes // 4)
+        self._engines = Engines(ttl, min_tokens)
+        self._cold_visits: dict[Use, Visit] = {}
+
+    @property
+    def bytes_per_token(self) -> float:
+        """Of recent prompts, to turn warm bytes into tokens."""
+        return self._engines.bytes_per_token
+
+    def read(self, model: str, parts: Sequence[Part], template: str | None = None) -> Prompt:
+        prints = self._fingerprinter.read(model, parts)
+        if not template:
+            items = dict(parts)
+            system = b"".join(items.get("system", ()))
+            template = self._templates.identify(system, items.get("tools", ()))
+        precedent = self._precedents.find(model, template, prints)
+        return Prompt(model, template, prints.size, prints.routing_key, prints, precedent)
+
+    def warm(self, prompt: Prompt, now: float) -> dict[str, int]:
+        """Bytes of the prompt that are probably still cached, for the replicas that have any."""
+        return self._index.matches(prompt.prints, now - self._engines.ttl)
+
+    def dispatched(self, prompt: Prompt, replica: str, now: float) -> Visit:
+        cache = self._engines.replica(replica).cache
+        since = now - self._engines.ttl
+        sent, warm = self._index.reach(prompt.prints, replica, since)
+        holders = self._index.holders_of(prompt.prints, (prompt.size + 1) // 2)
+        earlier = holders.get(replica)
+        # Requests that arrive together with one cold prefix all miss for the first one's reason.
+        if earlier and (leader := self._cold_visits.get(earlier)):
+            history, precedent, follower = leader.history, leader.precedent, True
+        else:
+            here = _reuse(earlier, sent / prompt.size, now) if earlier else None
+            history = History(here, _elsewhere(holders, replica, since))
+            precedent, follower = prompt.precedent, False
+
+        cache.written += prompt.size - warm
+        use = self._index.note(prompt.prints, cache, now)
+        self._precedents.remember(prompt.model, prompt.template, prompt.prints)
+        visit = Visit(prompt, warm, use, history, precedent, follower)
+        if follower or 2 * warm < prompt.size:
+            self._cold_visits[use] = visit
+        return visit
+
+    def finished(
+        self,
+        visit: Visit,
+        input_tokens: int | None,
+        cached_tokens: int | None,
+        now: float,
+        *,
+        output_tokens: int | None = None,
+        kv_usage: float | None = None,
+    ) -> Verdict:
+        """For any attempt that the engine computed, even if it ended early or gave no usage."""
+        if visit.verdict is None:
+            self._cold_visits.pop(visit.use, None)
+            if input_tokens and input_tokens > 0:
+                self._count_usage(visit, input_tokens, cached_tokens, output_tokens)
+            self._index.confirm(visit.use, now)
+            if input_tokens and input_tokens > 0 and cached_tokens is not None:
+                visit.verdict = self._judge(visit, input_tokens, cached_tokens, kv_usage)
+            else:
+                visit.verdict = Verdict("unknown")
+            if replica := self._engines.serving(visit.use.cache):
+                self._engines.update_capacity(replica)
+        return visit.verdict
+
+    def abandoned(self, visit: Visit) -> None:
+        """For an attempt that failed, or was cancelled, before the engine computed the prompt."""
+        if visit.verdict is None:
+            visit.verdict = Verdict("unknown")
+            self._cold_visits.pop(visit.use, None)
+            self._index.withdraw(visit.use)
+            visit.use.cache.written -= visit.prompt.size - visit.warm_bytes
+
+    def set_capacity(self, replica: str, tokens: int | None) -> None:
+        """The size of the replica's KV cache. Without it, the size is learnt from misses."""
+        self._engines.set_capacity(replica, tokens if tokens and tokens > 0 else None)
+
+    def restarted(self, replica: str) -> None:
+        if before := self._engines.forget(replica):
+            self._engines.set_capacity(replica, before.capacity_tokens)
+
+    def forget(self, replica: str) -> None:
+        self._engines.forget(replica)
+
+    def _count_usage(
+        self, visit: Visit, input_tokens: int, cached_tokens: int | None, output_tokens: int | None
+    ) -> None:
+        """Replaces the guess made at dispatch of how much the replica had to store."""
+        size, cache = visit.prompt.size, visit.use.cache
+        if size:
+            self._engines.saw_usage(size, input_tokens, cached_tokens)
+        cache.written += (output_tokens or 0) * self.bytes_per_token
+        if cached_tokens is not None:
+            cache.written += visit.warm_bytes - size * min(cached_tokens / input_tokens, 1)
+
+    def _judge(
+        self, visit: Visit, input_tokens: int, cached_tokens: int, kv_usage: float | None
+    ) -> Verdict:
+        engines, model, reuse = self._engines, visit.prompt.model, visit.history.here
+        replica = engines.serving(visit.use.cache)
+        if replica and cached_tokens:
+            replica.saw_cached(model)
+        missed = cache_result(input_tokens, cached_tokens) == "miss"
+        if missed and input_tokens < engines.min_tokens:
+            return Verdict("miss", "too_short")
+
+        loss: MissReason | None = None
+        if reuse:
+            lost = missed and reuse.was_lost(input_tokens, cached_tokens, engines.block_tokens)
+            if replica and lost == missed and not (visit.follower or reuse.use.cache.gone):
+                engines.saw_reuse(replica, reuse.idle, reuse.written, lost)
+            if lost:
+                loss = loss_reason(reuse, engines, replica, kv_usage)
+        if not missed:
+            return Verdict("hit")
+
+        if replica and loss == "unknown" and not cached_tokens and not visit.follower:
+            replica.saw_cold_repeat(model)
+        if replica and replica.never_caches(model):
+            return Verdict("miss", "never_caches")
+        if input_tokens > visit.prompt.size + _MAX_ADDED_TOKENS:
+            return Verdict("miss", "unknown")  # most of it is out of sight, as in a stored Response
+        elsewhere = visit.history.elsewhere
+        if reuse and not loss:
+            elsewhere = elsewhere if elsewhere == "other_replica" and reuse.share < 0.5 else None
+        return miss(loss, elsewhere, _change(visit))
+
+
+def _reuse(earlier: Use, share: float, now: float) -> Reuse:
+    if earlier.in_flight:
+        return Reuse(earlier, share, 0, 0)
+    return Reuse(earlier, share, now - earlier.at, earlier.cache.written - earlier.written)
+
+
+def _elsewhere(holders: Holders, replica: str, since: float) -> MissReason | None:
+    reason: MissReason | None = None
+    for name, use in holders.items():
+        if name == replica:
+            continue
+        if use.is_warm(since):
+            return "other_replica"
+        reason = (
+            "replica_restarted" if use.cache.gone else "expired" if use.at < since else "evicted"
+        )
+    return reason
+
+
+def _change(visit: Visit) -> Change | None:
+    """A change counts only if the request would have hit without it."""
+    precedent = visit.precedent
+    if precedent and 2 * precedent.repeated_bytes >= visit.prompt.size:
+        return find_change(visit.prompt.prints, precedent)
+    return None

@@ -1,0 +1,198 @@
+"""A request's prompt as plain bytes, in the order an engine renders it.
+
+Two requests that an engine can serve from one cached prefix get parts that begin alike, whatever
+their JSON layout and cache markers.
+"""
+
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+# "system", "tools", "messages", "prompt" or a parameter's name, with the items it holds.
+Part = tuple[str, list[bytes]]
+
+MAX_BYTES = 2 << 20  # read from one part
+MAX_ITEMS = 2048  # messages or tools
+_MAX_BLOCKS = 256  # in one message; a longer list is taken whole, which is cheaper
+_MAX_DECODED = 1 << 20  # decoding can take 25 times the memory of the JSON
+_MEDIA_BYTES = 4096  # an image costs about as many tokens as this much text
+_MEDIA_KEYS = frozenset(
+    ("image_url", "input_audio", "audio_url", "video_url", "file", "file_data", "source")
+) | {"inlineData", "inline_data"}
+_NULL = Raw(b"null")
+_SYSTEM_ROLES = (b"system\n", b"developer\n")
+_UNREADABLE = (msgspec.MsgspecError, ValueError, RecursionError)
+
+# The chat templates of Qwen and gpt-oss put the system prompt ahead of the tools.
+_TEMPLATE_PARAMETERS = ("cache_salt", "chat_template", "chat_template_kwargs")
+_FIELD_ORDER = {
+    "chat": (*_TEMPLATE_PARAMETERS, "reasoning_effort", "tools", "functions", "messages"),
+    "completions": ("cache_salt", "prompt"),
+    "embeddings": ("cache_salt", "input"),
+    "responses": (*_TEMPLATE_PARAMETERS, "reasoning", "instructions", "tools", "input"),
+    "anthropic": ("cache_salt", "tools", "system", "tool_choice", "thinking", "messages"),
+    "gemini": (
+        *("cachedContent", "cached_content", "systemInstruction", "system_instruction"),
+        *("tools", "contents"),
+    ),
+}
+_TOOL_FIELDS = ("tools", "functions")
+_SYSTEM_FIELDS = ("system", "instructions", "systemInstruction", "system_instruction")
+_MESSAGE_FIELDS = ("messages", "input", "contents")
+
+# Decoding an array into this skips what follows its first items, without building any of it.
+_FirstItems = msgspec.defstruct(
+    "_FirstItems", [(f"item{n}", Raw, Raw()) for n in range(MAX_ITEMS)], array_like=True
+)
+_decode = msgspec.json.decode
+_encode = msgspec.json.encode
+_decode_objects = msgspec.json.Decoder(list[dict[str, Raw]]).decode
+
+
+def prompt_parts(dialect: str, fields: Mapping[str, Raw]) -> list[Part]:
+    """Each kind of part appears at most once and is never empty. No input makes this raise."""
+    parts: dict[str, list[bytes]] = {}
+    for name in _FIELD_ORDER.get(dialect, ()):
+        raw = fields.get(name)
+        if raw is None or raw == _NULL:
+            continue
+        if dialect in ("completions", "embeddings") and name != "cache_salt":
+            parts["prompt"] = [_whole(raw, _prompt)]
+        elif name in _TOOL_FIELDS:
+            parts["tools"] = _tools(raw)
+        elif name in _SYSTEM_FIELDS:
+            parts["system"] = [_whole(raw, _system)]
+        elif name in _MESSAGE_FIELDS:
+            parts["messages"] = _messages(raw)
+        else:
+            parts[name] = [_whole(raw, _sorted_json)]
+    return [(kind, items) for kind, items in _with_system_lifted(parts) if any(items)]
+
+
+def _with_system_lifted(parts: dict[str, list[bytes]]) -> list[Part]:
+    """Leading system messages are the system prompt."""
+    messages = parts.get("messages", [])
+    texts = []
+    for message in messages:
+        if not message.startswith(_SYSTEM_ROLES):
+            break
+        texts.append(message[message.index(b"\n") + 1 :])
+    if not texts:
+        return list(parts.items())
+    del messages[: len(texts)]
+    if "system" in parts:
+        parts["system"] = [b"\n".join(parts["system"] + texts)]
+        return list(parts.items())
+    ordered = list(parts.items())
+    ordered.insert(-2 if "tools" in parts else -1, ("system", [b"\n".join(texts)]))
+    return ordered
+
+
+def _messages(raw: Raw) -> list[bytes]:
+    if len(raw) <= _MAX_DECODED:
+        try:
+            value = _decode(raw)
+            if type(value) is not list:
+                value = [{"role": "user", "content": value}]
+            return list(map(_message, value[:MAX_ITEMS]))
+        except _UNREADABLE:
+            pass  # one bad message must not change how the others read
+    return [_whole(item, _message) for item in _first_items(raw)]
+
+
+def _tools(raw: Raw) -> list[bytes]:
+    """Schemas stay JSON: they are slow to decode, and engines render their keys as given."""
+    if len(raw) <= _MAX_DECODED:
+        try:
+            return list(map(_tool, _decode_objects(raw)[:MAX_ITEMS]))
+        except _UNREADABLE:
+            pass
+    return list(map(_verbatim, _first_items(raw)))
+
+
+def _tool(tool: dict[str, Raw]) -> bytes:
+    tool.pop("cache_control", None)
+    return msgspec.json.format(_encode(tool), indent=-1)
+
+
+def _first_items(raw: Raw) -> Iterator[Raw]:
+    try:
+        items = msgspec.structs.astuple(_decode(raw, type=_FirstItems))
+    except _UNREADABLE:
+        items = (raw,)
+    room = MAX_BYTES
+    for item in items:
+        if room <= 0 or not len(item):
+            return
+        room -= len(item)
+        yield item
+
+
+def _whole(raw: Raw, render: Callable[[Any], bytes]) -> bytes:
+    if len(raw) <= _MAX_DECODED:
+        try:
+            return render(_decode(raw))
+        except _UNREADABLE:
+            pass
+    return _verbatim(raw)
+
+
+def _verbatim(raw: Raw) -> bytes:
+    return bytes(memoryview(raw)[:MAX_BYTES])
+
+
+def _prompt(value: Any) -> bytes:
+    if type(value) is list and len(value) == 1:
+        value = value[0]
+    return value.encode() if type(value) is str else _encode(value)
+
+
+def _system(value: Any) -> bytes:
+    return _text(value.get("parts", value) if type(value) is dict else value).encode()
+
+
+def _message(message: Any) -> bytes:
+    if type(message) is not dict:
+        return _encode(message)
+    role = message.pop("role", "")
+    content = message.pop("content", None)
+    if type(content) is not str:
+        content = _text(content or message.pop("parts", ""))
+    if message:
+        # Clients echo an answer back with whatever empty fields their SDK adds.
+        rest = {key: value for key, value in message.items() if value and key != "cache_control"}
+        if rest.get("type") == "message":
+            del rest["type"]
+        if rest:
+            content += _sorted_json(rest).decode()
+    return f"{role}\n{content}".encode()
+
+
+def _text(content: Any) -> str:
+    """A string and a list of one text block read alike: clients switch to add a cache marker."""
+    if type(content) is str:
+        return content
+    if type(content) is list and len(content) <= _MAX_BLOCKS:
+        return "\n".join(map(_block, content))
+    return _encode(content).decode()
+
+
+def _block(block: Any) -> str:
+    if type(block) is not dict:
+        return _text(block)
+    text = block.get("text")
+    if type(text) is str:
+        return text
+    block.pop("cache_control", None)
+    nested = _text(block.pop("content", ""))
+    encoded = _sorted_json(block)
+    if len(encoded) > _MEDIA_BYTES and not _MEDIA_KEYS.isdisjoint(block):
+        return f"{zlib.crc32(encoded):08x}{len(encoded)}".ljust(_MEDIA_BYTES)
+    return encoded.decode() + nested
+
+
+def _sorted_json(value: Any) -> bytes:
+    return _encode(value, order="sorted")
