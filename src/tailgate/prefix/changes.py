@@ -29,9 +29,6 @@ class Precedent(msgspec.Struct, frozen=True, gc=False):
 class Change(msgspec.Struct, frozen=True):
     part: str
     offset: int | None
-    # Chat templates differ on whether system prompt or tools come first, so a change in the
-    # second may have voided the first.
-    may_void_all: bool = False
 
 
 class Precedents:
@@ -42,18 +39,15 @@ class Precedents:
         self._by_template: Lru[Outline] = Lru(max_bytes // 4)
 
     def find(self, model: str, template: str, prints: Fingerprints) -> Precedent | None:
-        body = _body(prints)
-        if body is None:
-            head_bytes = prints.size
-        else:
-            head_bytes, end = body.start, body.end
+        if body := _body(prints):
+            end = body.end
             last = len(body.item_sizes) - 1
             for position in range(last, max(last - _MAX_NEW_MESSAGES, -1), -1):
                 if outline := self._by_conversation.get(_anchor(model, body, position)):
                     return Precedent(outline, end)
                 end -= body.item_sizes[position] + 1
         outline = self._by_template.get((model, template))
-        return Precedent(outline, head_bytes) if outline else None
+        return Precedent(outline, prints.head_size) if outline else None
 
     def remember(self, model: str, template: str, prints: Fingerprints) -> None:
         outline = Outline(prints.sections, b"".join(prints.digests))
@@ -81,7 +75,7 @@ def find_change(prints: Fingerprints, precedent: Precedent) -> Change | None:
     kinds = {section.kind for section in prints.sections}
     for kind in earlier:
         if kind not in kinds and kind not in BODY:
-            return Change(kind, None, may_void_all=True)
+            return Change(kind, None)
     for section in prints.sections:
         before = earlier.get(section.kind)
         if section.kind in BODY:
@@ -89,10 +83,10 @@ def find_change(prints: Fingerprints, precedent: Precedent) -> Change | None:
         if before is not None and before.item_hashes == section.item_hashes:
             continue
         if before is None or section.kind not in HEAD:
-            return Change(section.kind, None, may_void_all=True)
+            return Change(section.kind, None)
         offset = _divergence(prints, precedent.outline, section.start, section.end)
         reordered = sorted(before.item_hashes) == sorted(section.item_hashes)
-        return Change(TOOLS_REORDERED if reordered else section.kind, offset, section.start > 0)
+        return Change(TOOLS_REORDERED if reordered else section.kind, offset)
     return None
 
 
@@ -101,7 +95,7 @@ def _changed_message(
 ) -> Change | None:
     position = _common_length(body.item_hashes, before.item_hashes)
     start = body.start + sum(body.item_sizes[:position]) + position
-    if start >= precedent.repeated_bytes:
+    if start >= precedent.repeated_bytes or position == len(body.item_sizes):
         return None
     offset = _divergence(prints, precedent.outline, start, start + body.item_sizes[position])
     return Change(f"message {position + 1}", offset)

@@ -66,7 +66,7 @@ class Engines:
     def forget(self, name: str) -> Replica | None:
         replica = self._replicas.pop(name, None)
         if replica:
-            replica.cache.close()
+            replica.cache.gone = True
         return replica
 
     def _eviction_cliff(self, capacity_tokens: int | None) -> Cliff:
@@ -90,6 +90,11 @@ class Engines:
     def min_tokens(self) -> int:
         """The shortest prompt that can hit: one block, and a last token that is always computed."""
         return self._told_min_tokens or max(self.block_tokens, _SMALLEST_USUAL_BLOCK) + 1
+
+    def share_to_hit(self, tokens: float) -> float:
+        """Half of a prompt, rounded up to whole blocks."""
+        block = self.block_tokens
+        return min(math.ceil(tokens / 2 / block) * block / tokens, 1) if tokens else 1
 
     @property
     def ttl(self) -> float:

@@ -49,6 +49,11 @@ class Fingerprints(msgspec.Struct, frozen=True, gc=False):
     size: int
     routing_key: int
 
+    @property
+    def head_size(self) -> int:
+        """Bytes of system prompt and tools."""
+        return next((section.start for section in self.sections if section.kind in BODY), self.size)
+
     def stored(self) -> list[tuple[int, str]]:
         """The Record's `prefix`. The last entry is the whole prompt."""
         latest_first = range(len(self.offsets) - 1, -1, -1)

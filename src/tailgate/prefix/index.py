@@ -22,9 +22,6 @@ class Cache:
     capacity: float = math.inf  # what this many bytes were written after is probably gone
     gone: bool = False
 
-    def close(self) -> None:
-        self.gone, self.capacity = True, -1
-
 
 @dataclass(slots=True, eq=False)
 class Use:
@@ -43,8 +40,15 @@ class Use:
     def in_flight(self) -> bool:
         return self.displaced is not None
 
+    @property
+    def overwritten(self) -> bool:
+        return self.cache.written - self.written > self.cache.capacity
+
     def is_warm(self, since: float) -> bool:
-        return self.cache.written - self.written <= self.cache.capacity and self.at >= since
+        cache = self.cache
+        return (
+            cache.written - self.written <= cache.capacity and self.at >= since and not cache.gone
+        )
 
     def split_digests(self) -> list[bytes]:
         return [self.digests[i : i + DIGEST_SIZE] for i in range(0, len(self.digests), DIGEST_SIZE)]

@@ -4,9 +4,8 @@ from typing import Literal
 
 import msgspec
 
-from tailgate.prefix.changes import Change
 from tailgate.prefix.engines import Engines, Replica
-from tailgate.prefix.index import Use
+from tailgate.prefix.index import Holders, Use
 from tailgate.record import CacheResult
 
 MissReason = Literal[
@@ -21,7 +20,7 @@ MissReason = Literal[
     "unknown",
 ]
 
-_TOKEN_SLACK = 0.08  # bytes map to tokens only roughly
+_TOKEN_SLACK = 0.05  # bytes map to tokens only roughly
 
 
 class Verdict(msgspec.Struct, frozen=True):
@@ -41,11 +40,15 @@ class Reuse(msgspec.Struct, frozen=True, gc=False):
     idle: float
     written: float  # bytes stored on the replica since
 
+    @classmethod
+    def of(cls, earlier: Use, share: float, now: float) -> "Reuse":
+        if earlier.in_flight:
+            return cls(earlier, share, 0, 0)
+        return cls(earlier, share, now - earlier.at, earlier.cache.written - earlier.written)
+
     def was_lost(self, input_tokens: int, cached_tokens: int, block_tokens: int) -> bool:
         """Near one half, a miss may have found all that there was to find."""
-        return cached_tokens + block_tokens <= (self.share - _TOKEN_SLACK) * input_tokens or (
-            cached_tokens == 0 and self.share * input_tokens > block_tokens
-        )
+        return cached_tokens + block_tokens <= (self.share - _TOKEN_SLACK) * input_tokens
 
 
 class History(msgspec.Struct, frozen=True, gc=False):
@@ -60,7 +63,7 @@ def loss_reason(
 ) -> MissReason:
     """Why a replica no longer has what it was sent."""
     if reuse.use.cache.gone or replica is None:
-        return "replica_restarted"
+        return "evicted" if reuse.written > reuse.use.cache.capacity else "replica_restarted"
     if reuse.idle >= engines.ttl:
         return "expired"
     if engines.explains_eviction(replica, reuse.written, kv_usage):
@@ -68,9 +71,17 @@ def loss_reason(
     return "expired" if engines.may_have_expired(reuse.idle) else "unknown"
 
 
-def miss(loss: MissReason | None, elsewhere: MissReason | None, change: Change | None) -> Verdict:
-    """Weighs a loss on this replica against other replicas and a change in the prompt."""
-    reason = "other_replica" if elsewhere == "other_replica" and not loss else loss or elsewhere
-    if change and (reason is None or (change.may_void_all and reason == "unknown")):
-        return Verdict("miss", "prefix_changed", change.part, change.offset)
-    return Verdict("miss", reason or "first_seen")
+def fate_elsewhere(holders: Holders, replica: str, since: float) -> MissReason | None:
+    """Routing is to blame only if another replica still has the prefix."""
+    latest = None
+    for name, use in holders.items():
+        if name != replica:
+            if use.is_warm(since):
+                return "other_replica"
+            if latest is None or use.at > latest.at:
+                latest = use
+    if latest is None:
+        return None
+    if latest.cache.gone:
+        return "evicted" if latest.overwritten else "replica_restarted"
+    return "expired" if latest.at < since else "evicted"

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from tailgate.prefix.changes import Change, Precedent, Precedents, find_change
 from tailgate.prefix.engines import Engines
-from tailgate.prefix.fingerprints import Fingerprinter, Fingerprints, Part
-from tailgate.prefix.index import Holders, Use, WarmIndex
-from tailgate.prefix.reasons import History, MissReason, Reuse, Verdict, loss_reason, miss
+from tailgate.prefix.fingerprints import HEAD, Fingerprinter, Fingerprints, Part
+from tailgate.prefix.index import Use, WarmIndex
+from tailgate.prefix.reasons import History, MissReason, Reuse, Verdict, fate_elsewhere, loss_reason
 from tailgate.prefix.templates import Templates
 from tailgate.record import cache_result
 
@@ -31,6 +31,12 @@ class Prompt:
         """The Record's `prefix`."""
         return self.prints.stored()
 
+    def change(self, share: float) -> Change | None:
+        """What kept `share` of the prompt from being a prefix of an earlier one, if anything."""
+        if self.precedent and self.precedent.repeated_bytes >= share * self.size:
+            return find_change(self.prints, self.precedent)
+        return None
+
 
 @dataclass(slots=True)
 class Visit:
@@ -40,8 +46,7 @@ class Visit:
     warm_bytes: int
     use: Use
     history: History
-    precedent: Precedent | None
-    follower: bool  # of a request that was still in flight, and had itself found nothing
+    leader: Prompt | None  # in flight on the replica with the same prefix, which it found cold
     verdict: Verdict | None = None
 
 
@@ -85,21 +90,21 @@ class PrefixTracker:
         cache = self._engines.replica(replica).cache
         since = now - self._engines.ttl
         sent, warm = self._index.reach(prompt.prints, replica, since)
-        holders = self._index.holders_of(prompt.prints, (prompt.size + 1) // 2)
+        holders = self._index.holders_of(prompt.prints, self._bytes_to_hit(prompt))
         earlier = holders.get(replica)
         # Requests that arrive together with one cold prefix all miss for the first one's reason.
-        if earlier and (leader := self._cold_visits.get(earlier)):
-            history, precedent, follower = leader.history, leader.precedent, True
+        if earlier and (ahead := self._cold_visits.get(earlier)):
+            history, leader = ahead.history, ahead.leader or ahead.prompt
         else:
-            here = _reuse(earlier, sent / prompt.size, now) if earlier else None
-            history = History(here, _elsewhere(holders, replica, since))
-            precedent, follower = prompt.precedent, False
+            here = Reuse.of(earlier, sent / prompt.size, now) if earlier else None
+            history = History(here, fate_elsewhere(holders, replica, since))
+            leader = None
 
         cache.written += prompt.size - warm
         use = self._index.note(prompt.prints, cache, now)
         self._precedents.remember(prompt.model, prompt.template, prompt.prints)
-        visit = Visit(prompt, warm, use, history, precedent, follower)
-        if follower or 2 * warm < prompt.size:
+        visit = Visit(prompt, warm, use, history, leader)
+        if leader or 2 * warm < prompt.size:
             self._cold_visits[use] = visit
         return visit
 
@@ -146,6 +151,14 @@ class PrefixTracker:
     def forget(self, replica: str) -> None:
         self._engines.forget(replica)
 
+    def _bytes_to_hit(self, prompt: Prompt) -> int:
+        share = self._engines.share_to_hit(prompt.size / self.bytes_per_token)
+        length = round(share * prompt.size)
+        # Chat templates differ on whether system prompt or tools come first, so neither is sure
+        # to be cached without the other.
+        has_both = sum(section.kind in HEAD for section in prompt.prints.sections) == len(HEAD)
+        return max(length, prompt.prints.head_size) if has_both else length
+
     def _count_usage(
         self, visit: Visit, input_tokens: int, cached_tokens: int | None, output_tokens: int | None
     ) -> None:
@@ -160,7 +173,8 @@ class PrefixTracker:
     def _judge(
         self, visit: Visit, input_tokens: int, cached_tokens: int, kv_usage: float | None
     ) -> Verdict:
-        engines, model, reuse = self._engines, visit.prompt.model, visit.history.here
+        engines, model = self._engines, visit.prompt.model
+        reuse, elsewhere = visit.history.here, visit.history.elsewhere
         replica = engines.serving(visit.use.cache)
         if replica and cached_tokens:
             replica.saw_cached(model)
@@ -171,47 +185,21 @@ class PrefixTracker:
         loss: MissReason | None = None
         if reuse:
             lost = missed and reuse.was_lost(input_tokens, cached_tokens, engines.block_tokens)
-            if replica and lost == missed and not (visit.follower or reuse.use.cache.gone):
+            if replica and lost == missed and not (visit.leader or reuse.use.cache.gone):
                 engines.saw_reuse(replica, reuse.idle, reuse.written, lost)
             if lost:
                 loss = loss_reason(reuse, engines, replica, kv_usage)
         if not missed:
             return Verdict("hit")
 
-        if replica and loss == "unknown" and not cached_tokens and not visit.follower:
+        if replica and loss == "unknown" and not cached_tokens and not visit.leader:
             replica.saw_cold_repeat(model)
         if replica and replica.never_caches(model):
             return Verdict("miss", "never_caches")
         if input_tokens > visit.prompt.size + _MAX_ADDED_TOKENS:
             return Verdict("miss", "unknown")  # most of it is out of sight, as in a stored Response
-        elsewhere = visit.history.elsewhere
-        if reuse and not loss:
-            elsewhere = elsewhere if elsewhere == "other_replica" and reuse.share < 0.5 else None
-        return miss(loss, elsewhere, _change(visit))
-
-
-def _reuse(earlier: Use, share: float, now: float) -> Reuse:
-    if earlier.in_flight:
-        return Reuse(earlier, share, 0, 0)
-    return Reuse(earlier, share, now - earlier.at, earlier.cache.written - earlier.written)
-
-
-def _elsewhere(holders: Holders, replica: str, since: float) -> MissReason | None:
-    reason: MissReason | None = None
-    for name, use in holders.items():
-        if name == replica:
-            continue
-        if use.is_warm(since):
-            return "other_replica"
-        reason = (
-            "replica_restarted" if use.cache.gone else "expired" if use.at < since else "evicted"
-        )
-    return reason
-
-
-def _change(visit: Visit) -> Change | None:
-    """A change counts only if the request would have hit without it."""
-    precedent = visit.precedent
-    if precedent and 2 * precedent.repeated_bytes >= visit.prompt.size:
-        return find_change(visit.prompt.prints, precedent)
-    return None
+        if reason := loss if reuse else elsewhere:
+            return Verdict("miss", reason)
+        if change := (visit.leader or visit.prompt).change(engines.share_to_hit(input_tokens)):
+            return Verdict("miss", "prefix_changed", change.part, change.offset)
+        return Verdict("miss", "first_seen")

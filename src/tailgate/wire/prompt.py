@@ -6,6 +6,7 @@ their JSON layout and cache markers.
 
 import zlib
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -43,12 +44,19 @@ _TOOL_FIELDS = ("tools", "functions")
 _SYSTEM_FIELDS = ("system", "instructions", "systemInstruction", "system_instruction")
 _MESSAGE_FIELDS = ("messages", "input", "contents")
 
+
+class _PlainMessage(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    role: str
+    content: str
+
+
 # Decoding an array into this skips what follows its first items, without building any of it.
 _FirstItems = msgspec.defstruct(
     "_FirstItems", [(f"item{n}", Raw, Raw()) for n in range(MAX_ITEMS)], array_like=True
 )
 _decode = msgspec.json.decode
 _encode = msgspec.json.encode
+_decode_plain = msgspec.json.Decoder(list[_PlainMessage]).decode
 _decode_objects = msgspec.json.Decoder(list[dict[str, Raw]]).decode
 
 
@@ -93,23 +101,21 @@ def _with_system_lifted(parts: dict[str, list[bytes]]) -> list[Part]:
 
 def _messages(raw: Raw) -> list[bytes]:
     if len(raw) <= _MAX_DECODED:
-        try:
+        with suppress(*_UNREADABLE):  # the usual shape, at half the cost
+            return [f"{m.role}\n{m.content}".encode() for m in _decode_plain(raw)[:MAX_ITEMS]]
+        with suppress(*_UNREADABLE):  # one bad message must not change how the others read
             value = _decode(raw)
             if type(value) is not list:
                 value = [{"role": "user", "content": value}]
             return list(map(_message, value[:MAX_ITEMS]))
-        except _UNREADABLE:
-            pass  # one bad message must not change how the others read
     return [_whole(item, _message) for item in _first_items(raw)]
 
 
 def _tools(raw: Raw) -> list[bytes]:
     """Schemas stay JSON: they are slow to decode, and engines render their keys as given."""
     if len(raw) <= _MAX_DECODED:
-        try:
+        with suppress(*_UNREADABLE):
             return list(map(_tool, _decode_objects(raw)[:MAX_ITEMS]))
-        except _UNREADABLE:
-            pass
     return list(map(_verbatim, _first_items(raw)))
 
 
@@ -133,10 +139,8 @@ def _first_items(raw: Raw) -> Iterator[Raw]:
 
 def _whole(raw: Raw, render: Callable[[Any], bytes]) -> bytes:
     if len(raw) <= _MAX_DECODED:
-        try:
+        with suppress(*_UNREADABLE):
             return render(_decode(raw))
-        except _UNREADABLE:
-            pass
     return _verbatim(raw)
 
 
