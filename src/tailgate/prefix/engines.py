@@ -48,7 +48,6 @@ class Engines:
         self._bytes, self._tokens = 4.0, 1.0
         self._block = 0
         self._cached_counts: set[int] = set()
-        self.smallest_hit = math.inf
 
     def replica(self, name: str) -> Replica:
         if name not in self._replicas:
@@ -108,7 +107,6 @@ class Engines:
         self._tokens = self._tokens * 0.99 + input_tokens
         if cached_tokens:
             self._block = math.gcd(self._block, cached_tokens)
-            self.smallest_hit = min(self.smallest_hit, cached_tokens)
             if len(self._cached_counts) < _COUNTS_TO_KNOW_BLOCK:
                 self._cached_counts.add(cached_tokens)
 

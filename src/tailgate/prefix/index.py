@@ -20,6 +20,7 @@ class Cache:
     replica: str
     written: float = 0  # bytes it has had to compute and store
     capacity: float = math.inf  # what this many bytes were written after is probably gone
+    last_answer_at: float = -math.inf
     gone: bool = False
 
 
@@ -90,18 +91,19 @@ class WarmIndex:
                     found[replica] = use.size if use.size < following else offset
         return found
 
-    def reach(self, prints: Fingerprints, replica: str, since: float) -> tuple[int, int]:
-        """How many bytes the replica was ever sent, and how many it probably still has."""
-        sent = 0
+    def uses_on(self, prints: Fingerprints, replica: str) -> list[tuple[int, Use]]:
+        """Each stretch of the prompt that the replica was ever sent: its end and latest use."""
+        stretches: list[tuple[int, Use]] = []
         path = self._path(prints)
+        deeper = None
         for depth in range(len(path) - 1, -1, -1):
-            if use := path[depth].get(replica):
+            use = path[depth].get(replica)
+            if use and use is not deeper:
+                deeper = use
                 offset, following = _interval(prints, depth)
-                shared = use.size if use.size < following else (offset + following) // 2
-                sent = sent or shared
-                if use.is_warm(since):
-                    return sent, shared
-        return sent, 0
+                end = use.size if use.size < following else (offset + following) // 2
+                stretches.append((end, use))
+        return stretches[::-1]
 
     def holders_of(self, prints: Fingerprints, length: int) -> Holders:
         """The latest use on each replica that shared about `length` bytes, however long ago."""
@@ -131,6 +133,7 @@ class WarmIndex:
     def confirm(self, use: Use, now: float) -> None:
         """An engine's blocks start to age when the request ends."""
         use.at, use.written, use.displaced = now, use.cache.written, None
+        use.cache.last_answer_at = now
 
     def withdraw(self, use: Use) -> None:
         """Undoes `note`, for an attempt that computed nothing."""

@@ -6,7 +6,8 @@ import msgspec
 
 from tailgate.prefix.engines import Engines, Replica
 from tailgate.prefix.index import Holders, Use
-from tailgate.record import CacheResult
+from tailgate.prefix.prompt import Prompt
+from tailgate.record import CacheResult, cache_result
 
 MissReason = Literal[
     "first_seen",
@@ -20,7 +21,8 @@ MissReason = Literal[
     "unknown",
 ]
 
-_TOKEN_SLACK = 0.05  # bytes map to tokens only roughly
+TOKEN_SLACK = 0.04  # of a prompt: bytes map to tokens only roughly
+_MAX_ADDED_TOKENS = 512  # by a chat template
 
 
 class Verdict(msgspec.Struct, frozen=True):
@@ -32,56 +34,118 @@ class Verdict(msgspec.Struct, frozen=True):
     changed_offset: int | None = None
 
 
-class Reuse(msgspec.Struct, frozen=True, gc=False):
-    """The replica had been sent at least half of this prompt before."""
+class Stretch(msgspec.Struct, frozen=True, gc=False):
+    """A run of the prompt that the replica had been sent before, as things stood at dispatch."""
 
+    end: float  # as a share of the prompt
     use: Use
-    share: float
     idle: float
     written: float  # bytes stored on the replica since
 
     @classmethod
-    def of(cls, earlier: Use, share: float, now: float) -> "Reuse":
-        if earlier.in_flight:
-            return cls(earlier, share, 0, 0)
-        return cls(earlier, share, now - earlier.at, earlier.cache.written - earlier.written)
-
-    def was_lost(self, input_tokens: int, cached_tokens: int, block_tokens: int) -> bool:
-        """Near one half, a miss may have found all that there was to find."""
-        return cached_tokens + block_tokens <= (self.share - _TOKEN_SLACK) * input_tokens
+    def of(cls, end: float, use: Use, now: float) -> "Stretch":
+        if use.in_flight:
+            return cls(end, use, 0, 0)
+        return cls(end, use, now - use.at, use.cache.written - use.written)
 
 
 class History(msgspec.Struct, frozen=True, gc=False):
-    """What was known at dispatch about the half of the prompt that decides hit or miss."""
+    """What was known at dispatch."""
 
-    here: Reuse | None
+    stretches: list[Stretch]
+    needed: float  # the share of the prompt that a hit takes
     elsewhere: MissReason | None  # what to call a miss that only other replicas explain
 
 
-def loss_reason(
-    reuse: Reuse, engines: Engines, replica: Replica | None, kv_usage: float | None
-) -> MissReason:
-    """Why a replica no longer has what it was sent."""
-    if reuse.use.cache.gone or replica is None:
-        return "evicted" if reuse.written > reuse.use.cache.capacity else "replica_restarted"
-    if reuse.idle >= engines.ttl:
-        return "expired"
-    if engines.explains_eviction(replica, reuse.written, kv_usage):
-        return "evicted"
-    return "expired" if engines.may_have_expired(reuse.idle) else "unknown"
+class Usage(msgspec.Struct, frozen=True, gc=False):
+    input_tokens: int
+    cached_tokens: int
+    kv_usage: float | None
 
 
-def fate_elsewhere(holders: Holders, replica: str, since: float) -> MissReason | None:
+def judge(
+    prompt: Prompt, history: History, usage: Usage, engines: Engines, replica: Replica | None
+) -> Verdict:
+    """`replica` is None if it has restarted or left since it was sent the prompt."""
+    if cache_result(usage.input_tokens, usage.cached_tokens) == "hit":
+        return Verdict("hit")
+    if usage.input_tokens < engines.min_tokens:
+        return Verdict("miss", "too_short")
+    if replica and replica.never_caches(prompt.model):
+        return Verdict("miss", "never_caches")
+    if usage.input_tokens > prompt.size + _MAX_ADDED_TOKENS:
+        return Verdict("miss", "unknown")  # most of it is out of sight, as in a stored Response
+    _, lost = _edge_of_hit(history, usage, engines)
+    if lost:
+        return Verdict("miss", _loss_reason(lost, usage, engines, replica))
+    if history.elsewhere:
+        return Verdict("miss", history.elsewhere)
+    if change := prompt.change(engines.share_to_hit(usage.input_tokens)):
+        return Verdict("miss", "prefix_changed", change.part, change.offset)
+    return Verdict("miss", "first_seen")
+
+
+def learn(model: str, history: History, usage: Usage, engines: Engines, replica: Replica) -> None:
+    """Tells `engines` what was kept and what was lost."""
+    if usage.cached_tokens:
+        replica.saw_cached(model)
+    if usage.input_tokens < engines.min_tokens or replica.never_caches(model):
+        return
+    kept, lost = _edge_of_hit(history, usage, engines)
+    if kept and not kept.use.cache.gone:
+        engines.saw_reuse(replica, kept.idle, kept.written, lost=False)
+    if lost and not lost.use.cache.gone:
+        engines.saw_reuse(replica, lost.idle, lost.written, lost=True)
+        if not usage.cached_tokens and _loss_reason(lost, usage, engines, replica) == "unknown":
+            replica.saw_cold_repeat(model)
+
+
+def fate_elsewhere(holders: Holders, replica: str, now: float, ttl: float) -> MissReason | None:
     """Routing is to blame only if another replica still has the prefix."""
     latest = None
     for name, use in holders.items():
         if name != replica:
-            if use.is_warm(since):
+            if use.is_warm(now - ttl):
                 return "other_replica"
             if latest is None or use.at > latest.at:
                 latest = use
     if latest is None:
         return None
     if latest.cache.gone:
-        return "evicted" if latest.overwritten else "replica_restarted"
-    return "expired" if latest.at < since else "evicted"
+        return _fate_before_restart(latest, ttl)
+    return "expired" if now - latest.at >= ttl else "evicted"
+
+
+def _edge_of_hit(
+    history: History, usage: Usage, engines: Engines
+) -> tuple[Stretch | None, Stretch | None]:
+    """The last stretch that the engine clearly had, and the one whose loss decides the miss."""
+    found = usage.cached_tokens / usage.input_tokens
+    doubt = engines.block_tokens / usage.input_tokens + TOKEN_SLACK
+    kept, start = None, 0.0
+    for stretch in history.stretches:
+        if stretch.end >= max(found + doubt, history.needed):
+            return kept, stretch
+        if found >= start + doubt:
+            kept = stretch
+        start = stretch.end
+    return kept, None
+
+
+def _loss_reason(
+    lost: Stretch, usage: Usage, engines: Engines, replica: Replica | None
+) -> MissReason:
+    if lost.use.cache.gone or replica is None:
+        return _fate_before_restart(lost.use, engines.ttl)
+    if lost.idle >= engines.ttl:
+        return "expired"
+    if engines.explains_eviction(replica, lost.written, usage.kv_usage):
+        return "evicted"
+    return "expired" if engines.may_have_expired(lost.idle) else "unknown"
+
+
+def _fate_before_restart(use: Use, ttl: float) -> MissReason:
+    """A restart is not to blame for what was already gone."""
+    if use.cache.last_answer_at - use.at >= ttl:
+        return "expired"
+    return "evicted" if use.overwritten else "replica_restarted"

@@ -3,39 +3,24 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tailgate.prefix.changes import Change, Precedent, Precedents, find_change
+from tailgate.prefix.changes import Precedents
 from tailgate.prefix.engines import Engines
-from tailgate.prefix.fingerprints import HEAD, Fingerprinter, Fingerprints, Part
+from tailgate.prefix.fingerprints import HEAD, Fingerprinter, Part
 from tailgate.prefix.index import Use, WarmIndex
-from tailgate.prefix.reasons import History, MissReason, Reuse, Verdict, fate_elsewhere, loss_reason
+from tailgate.prefix.prompt import Prompt
+from tailgate.prefix.reasons import (
+    TOKEN_SLACK,
+    History,
+    Stretch,
+    Usage,
+    Verdict,
+    fate_elsewhere,
+    judge,
+    learn,
+)
 from tailgate.prefix.templates import Templates
-from tailgate.record import cache_result
 
 DEFAULT_MAX_BYTES = 32 << 20
-
-_MAX_ADDED_TOKENS = 512  # by a chat template
-
-
-@dataclass(slots=True, frozen=True)
-class Prompt:
-    """A prompt without its text."""
-
-    model: str
-    template: str
-    size: int  # bytes of text, on the scale of `PrefixTracker.warm`
-    routing_key: int  # 64 bits, the same for each turn of a conversation and in every process
-    prints: Fingerprints
-    precedent: Precedent | None
-
-    def stored(self) -> list[tuple[int, str]]:
-        """The Record's `prefix`."""
-        return self.prints.stored()
-
-    def change(self, share: float) -> Change | None:
-        """What kept `share` of the prompt from being a prefix of an earlier one, if anything."""
-        if self.precedent and self.precedent.repeated_bytes >= share * self.size:
-            return find_change(self.prints, self.precedent)
-        return None
 
 
 @dataclass(slots=True)
@@ -46,7 +31,7 @@ class Visit:
     warm_bytes: int
     use: Use
     history: History
-    leader: Prompt | None  # in flight on the replica with the same prefix, which it found cold
+    leader: "Visit | None"  # in flight on the replica with the same prefix, which it found cold
     verdict: Verdict | None = None
 
 
@@ -88,23 +73,29 @@ class PrefixTracker:
 
     def dispatched(self, prompt: Prompt, replica: str, now: float) -> Visit:
         cache = self._engines.replica(replica).cache
-        since = now - self._engines.ttl
-        sent, warm = self._index.reach(prompt.prints, replica, since)
-        holders = self._index.holders_of(prompt.prints, self._bytes_to_hit(prompt))
-        earlier = holders.get(replica)
+        ttl = self._engines.ttl
+        uses = self._index.uses_on(prompt.prints, replica)
+        warm = max((end for end, use in uses if use.is_warm(now - ttl)), default=0)
+        needed = self._bytes_to_hit(prompt)
+        deciding = next((use for end, use in uses if end >= needed), None)
         # Requests that arrive together with one cold prefix all miss for the first one's reason.
-        if earlier and (ahead := self._cold_visits.get(earlier)):
-            history, leader = ahead.history, ahead.leader or ahead.prompt
+        ahead = self._cold_visits.get(deciding) if deciding else None
+        leader = ahead and (ahead.leader or ahead)
+        if leader and leader.verdict is None:
+            history = History([], 1, None)
         else:
-            here = Reuse.of(earlier, sent / prompt.size, now) if earlier else None
-            history = History(here, fate_elsewhere(holders, replica, since))
-            leader = None
+            # Other replicas explain a miss only by having clearly more than this one.
+            more = (uses[-1][0] if uses else 0) + round(TOKEN_SLACK * prompt.size)
+            holders = self._index.holders_of(prompt.prints, max(needed, more))
+            stretches = [Stretch.of(end / prompt.size, use, now) for end, use in uses]
+            elsewhere = fate_elsewhere(holders, replica, now, ttl)
+            history, leader = History(stretches, needed / (prompt.size or 1), elsewhere), None
 
         cache.written += prompt.size - warm
         use = self._index.note(prompt.prints, cache, now)
         self._precedents.remember(prompt.model, prompt.template, prompt.prints)
         visit = Visit(prompt, warm, use, history, leader)
-        if leader or 2 * warm < prompt.size:
+        if leader or warm < needed:
             self._cold_visits[use] = visit
         return visit
 
@@ -125,7 +116,7 @@ class PrefixTracker:
                 self._count_usage(visit, input_tokens, cached_tokens, output_tokens)
             self._index.confirm(visit.use, now)
             if input_tokens and input_tokens > 0 and cached_tokens is not None:
-                visit.verdict = self._judge(visit, input_tokens, cached_tokens, kv_usage)
+                visit.verdict = self._judge(visit, Usage(input_tokens, cached_tokens, kv_usage))
             else:
                 visit.verdict = Verdict("unknown")
             if replica := self._engines.serving(visit.use.cache):
@@ -170,36 +161,9 @@ class PrefixTracker:
         if cached_tokens is not None:
             cache.written += visit.warm_bytes - size * min(cached_tokens / input_tokens, 1)
 
-    def _judge(
-        self, visit: Visit, input_tokens: int, cached_tokens: int, kv_usage: float | None
-    ) -> Verdict:
-        engines, model = self._engines, visit.prompt.model
-        reuse, elsewhere = visit.history.here, visit.history.elsewhere
+    def _judge(self, visit: Visit, usage: Usage) -> Verdict:
+        engines, first = self._engines, visit.leader or visit
         replica = engines.serving(visit.use.cache)
-        if replica and cached_tokens:
-            replica.saw_cached(model)
-        missed = cache_result(input_tokens, cached_tokens) == "miss"
-        if missed and input_tokens < engines.min_tokens:
-            return Verdict("miss", "too_short")
-
-        loss: MissReason | None = None
-        if reuse:
-            lost = missed and reuse.was_lost(input_tokens, cached_tokens, engines.block_tokens)
-            if replica and lost == missed and not (visit.leader or reuse.use.cache.gone):
-                engines.saw_reuse(replica, reuse.idle, reuse.written, lost)
-            if lost:
-                loss = loss_reason(reuse, engines, replica, kv_usage)
-        if not missed:
-            return Verdict("hit")
-
-        if replica and loss == "unknown" and not cached_tokens and not visit.leader:
-            replica.saw_cold_repeat(model)
-        if replica and replica.never_caches(model):
-            return Verdict("miss", "never_caches")
-        if input_tokens > visit.prompt.size + _MAX_ADDED_TOKENS:
-            return Verdict("miss", "unknown")  # most of it is out of sight, as in a stored Response
-        if reason := loss if reuse else elsewhere:
-            return Verdict("miss", reason)
-        if change := (visit.leader or visit.prompt).change(engines.share_to_hit(input_tokens)):
-            return Verdict("miss", "prefix_changed", change.part, change.offset)
-        return Verdict("miss", "first_seen")
+        if replica:
+            learn(visit.prompt.model, visit.history, usage, engines, replica)
+        return judge(first.prompt, first.history, usage, engines, replica)

@@ -1,0 +1,26 @@
+"""What is left of a prompt once its text is dropped."""
+
+from dataclasses import dataclass
+
+from tailgate.prefix.changes import Change, Precedent, find_change
+from tailgate.prefix.fingerprints import Fingerprints
+
+
+@dataclass(slots=True, frozen=True)
+class Prompt:
+    model: str
+    template: str
+    size: int  # bytes of text, on the scale of `PrefixTracker.warm`
+    routing_key: int  # 64 bits, the same for each turn of a conversation and in every process
+    prints: Fingerprints
+    precedent: Precedent | None
+
+    def stored(self) -> list[tuple[int, str]]:
+        """The Record's `prefix`."""
+        return self.prints.stored()
+
+    def change(self, share: float) -> Change | None:
+        """What kept `share` of the prompt from being a prefix of an earlier one, if anything."""
+        if self.precedent and self.precedent.repeated_bytes >= share * self.size:
+            return find_change(self.prints, self.precedent)
+        return None
