@@ -246,8 +246,8 @@ def print_matrix(outcomes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--first-seed", type=int, default=1000)
-    parser.add_argument("--fleets", type=int, default=60)
+    parser.add_argument("--first-seed", type=int, default=2000)
+    parser.add_argument("--fleets", type=int, default=40)
     parser.add_argument("--conversations", type=int, default=600)
     args = parser.parse_args()
     seeds = range(args.first_seed, args.first_seed + args.fleets)

@@ -79,10 +79,22 @@ def memory_mb(size, prompts):
     return held / 1e6, peak / 1e6
 
 
+def huge_ms(messages):
+    fields = {"messages": msgspec.Raw(messages)}
+    start = time.perf_counter()
+    PrefixTracker(b"key").read("m", prompt_parts("chat", fields))
+    return (time.perf_counter() - start) * 1e3
+
+
 def main():
     print(f"{'median µs':40} {'read + warm':>12} {'the rest':>9}")
     for name, make in SHAPES.items():
         print("{:40} {:12.0f} {:9.0f}".format(name, *time_shape(make)))
+    for count in (1, 100_000):
+        message = {"role": "user", "content": "x" * (64_000_000 // count)}
+        print(
+            f"64 MB in {count:,} messages: {huge_ms(msgspec.json.encode([message] * count)):.0f} ms"
+        )
     for size in (100, 20_000):
         held, peak = memory_mb(size, 100_000)
         print(f"100,000 distinct prompts of {size:,} bytes: {held:.0f} MB held, {peak:.0f} MB peak")

@@ -39,7 +39,7 @@ class Replica:
 
 class Engines:
     def __init__(self, ttl: float | None, min_tokens: int | None) -> None:
-        self._told_ttl = ttl
+        self._told_ttl = ttl or None
         self._told_min_tokens = min_tokens
         self._replicas: dict[str, Replica] = {}
         self._evictions: dict[int | None, Cliff] = {}
@@ -117,7 +117,7 @@ class Engines:
             vote = 1 if by_age == lost else -1
             votes = self._votes_for_expiry + vote
             self._votes_for_expiry = max(-_MAX_VOTES, min(votes, _MAX_VOTES))
-        if not (lost and self._was_overwritten(replica, written, share=1)):
+        if not (lost and self.was_overwritten(replica, written)):
             self._expiry.observe(idle, lost)
         if not (lost and self._told_ttl is not None and idle >= self._told_ttl):
             replica.eviction.observe(written, lost)
@@ -135,13 +135,14 @@ class Engines:
         if kv_usage is not None and kv_usage >= _FULL_KV_USAGE:
             return True
         if replica.capacity_tokens:
-            return self._was_overwritten(replica, written, share=(1 - (kv_usage or 0)) / 2)
+            return self.was_overwritten(replica, written, share=(1 - (kv_usage or 0)) / 2)
         return written >= replica.eviction.at / 2
 
     def may_have_expired(self, idle: float) -> bool:
         """For a loss that memory pressure doesn't explain: the cliff needs no votes then."""
         return self._told_ttl is None and idle >= self._expiry.at * 0.8
 
-    def _was_overwritten(self, replica: Replica, written: float, share: float) -> bool:
+    def was_overwritten(self, replica: Replica, written: float, share: float = 1) -> bool:
+        """Whether that much fills a share of the capacity we were told."""
         tokens = replica.capacity_tokens
         return tokens is not None and written >= tokens * self.bytes_per_token * share

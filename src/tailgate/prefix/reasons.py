@@ -69,10 +69,10 @@ def judge(
     """`replica` is None if it has restarted or left since it was sent the prompt."""
     if cache_result(usage.input_tokens, usage.cached_tokens) == "hit":
         return Verdict("hit")
-    if usage.input_tokens < engines.min_tokens:
-        return Verdict("miss", "too_short")
     if replica and replica.never_caches(prompt.model):
         return Verdict("miss", "never_caches")
+    if usage.input_tokens < engines.min_tokens:
+        return Verdict("miss", "too_short")
     if usage.input_tokens > prompt.size + _MAX_ADDED_TOKENS:
         return Verdict("miss", "unknown")  # most of it is out of sight, as in a stored Response
     _, lost = _edge_of_hit(history, usage, engines)
@@ -138,7 +138,8 @@ def _loss_reason(
     if lost.use.cache.gone or replica is None:
         return _fate_before_restart(lost.use, engines.ttl)
     if lost.idle >= engines.ttl:
-        return "expired"
+        written_before_expiry = lost.written * engines.ttl / lost.idle
+        return "evicted" if engines.was_overwritten(replica, written_before_expiry) else "expired"
     if engines.explains_eviction(replica, lost.written, usage.kv_usage):
         return "evicted"
     return "expired" if engines.may_have_expired(lost.idle) else "unknown"

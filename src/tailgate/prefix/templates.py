@@ -18,7 +18,7 @@ _MIN_CLAUSES = 16
 _ENOUGH_CLAUSES = 40
 _MIN_CLAUSE_BYTES = 12
 # Only a text's two ends are read: they stay put when something between them grows.
-_CLAUSE_WINDOW = 6144
+_CLAUSE_WINDOW = 4096
 _WORD_WINDOW = 768
 # The high bytes cut scripts that have no spaces, at places that depend only on the text.
 _CLAUSE_ENDS = bytes.maketrans(b".,\x82", b"\n\n\n")
