@@ -87,9 +87,11 @@ def huge_ms(messages):
 
 
 def main():
+    # Rounds are spread out and the best is kept, because a shared machine is slow in spells.
+    rounds = [[time_shape(make) for make in SHAPES.values()] for _ in range(5)]
     print(f"{'median µs':40} {'read + warm':>12} {'the rest':>9}")
-    for name, make in SHAPES.items():
-        print("{:40} {:12.0f} {:9.0f}".format(name, *time_shape(make)))
+    for name, *results in zip(SHAPES, *rounds, strict=True):
+        print("{:40} {:12.0f} {:9.0f}".format(name, *min(results)))
     for count in (1, 100_000):
         message = {"role": "user", "content": "x" * (64_000_000 // count)}
         print(
