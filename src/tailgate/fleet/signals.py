@@ -1,0 +1,166 @@
+"""Reads load and cache signals from the /metrics page of vLLM, llama.cpp or SGLang. No I/O."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from tailgate.fleet.exposition import Sample, SeriesPicker
+
+Engine = Literal["vllm", "llamacpp", "sglang"]
+
+ONLY_RANK = "0"  # the key in `Scrape.ranks` for a server that names no ranks
+
+
+@dataclass(frozen=True, slots=True)
+class Signals:
+    """One scheduler's state. None means that the engine doesn't offer the value."""
+
+    running: int | None = None
+    waiting: int | None = None
+    kv_usage: float | None = None  # 0 to 1
+    preemptions: int | None = None
+    generated_tokens: int | None = None  # llama.cpp adds a request's tokens only when it ends
+    prompt_tokens: int | None = None  # llama.cpp leaves out cached ones
+    queue_time_sum: float | None = None  # seconds
+    queue_time_count: int | None = None
+    prefix_hits: int | None = None  # tokens, or blocks in early vLLM: use the ratio
+    prefix_queries: int | None = None
+    kv_capacity_tokens: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Scrape:
+    engine: Engine | None
+    ranks: dict[str, Signals]  # by vLLM's `engine` label
+    process_start_time: float | None  # Unix seconds
+
+
+# The metrics that can supply each signal, best first. Some releases export an old and a new name
+# for one value, so only the first one present counts.
+_SOURCES: dict[Engine, dict[str, tuple[str, ...]]] = {
+    "vllm": {
+        "running": ("num_requests_running",),
+        "waiting": ("num_requests_waiting",),
+        "kv_usage": ("kv_cache_usage_perc", "gpu_cache_usage_perc"),
+        "preemptions": ("num_preemptions_total",),
+        "generated_tokens": ("generation_tokens_total",),
+        "prompt_tokens": ("prompt_tokens_total",),
+        "queue_time_sum": ("request_queue_time_seconds_sum",),
+        "queue_time_count": ("request_queue_time_seconds_count",),
+        "prefix_hits": ("prefix_cache_hits_total", "gpu_prefix_cache_hits_total"),
+        "prefix_queries": ("prefix_cache_queries_total", "gpu_prefix_cache_queries_total"),
+        "kv_capacity_tokens": ("cache_config_info",),
+    },
+    "llamacpp": {
+        "running": ("requests_processing",),
+        "waiting": ("requests_deferred",),
+        "generated_tokens": ("tokens_predicted_total",),
+        "prompt_tokens": ("prompt_tokens_total",),
+    },
+    "sglang": {
+        "running": ("num_running_reqs",),
+        "waiting": ("num_queue_reqs",),
+        "kv_usage": ("token_usage",),
+        "preemptions": ("num_retracted_requests_total",),
+        # The first of these moves during a request, the second only when one ends.
+        "generated_tokens": ("realtime_tokens_total", "generation_tokens_total"),
+        "prompt_tokens": ("prompt_tokens_total",),
+        "queue_time_sum": ("queue_time_seconds_sum",),
+        "queue_time_count": ("queue_time_seconds_count",),
+        "prefix_hits": ("cached_tokens_total",),
+        "prefix_queries": ("prompt_tokens_total",),
+        "kv_capacity_tokens": ("max_total_num_tokens",),
+    },
+}
+_START_TIME = "process_start_time_seconds"
+_PICKER = SeriesPicker(
+    {
+        f"{engine}:": [name for names in sources.values() for name in names]
+        for engine, sources in _SOURCES.items()
+    }
+    | {"": [_START_TIME]}
+)
+_LARGEST = 2.0**63  # keeps sums finite and lets any value be stored as an integer
+
+
+def parse_signals(text: bytes) -> Scrape:
+    """Never raises: a page that is no known engine's gives no engine and no ranks."""
+    found = _PICKER.pick(text)
+    started = found.pop(_START_TIME, None)
+    start_time = started[0].value if started else None
+    for engine in _SOURCES:
+        if ranks := _read_ranks(engine, found):
+            return Scrape(engine, ranks, start_time)
+    return Scrape(None, {}, start_time)
+
+
+def _read_ranks(engine: Engine, found: Mapping[str, list[Sample]]) -> dict[str, Signals]:
+    ranks: dict[str, dict[str, float]] = defaultdict(dict)
+    for signal, names in _SOURCES[engine].items():
+        for name in names:
+            if samples := found.get(f"{engine}:{name}"):
+                combine = _sglang_total if engine == "sglang" else _total_by_rank
+                for rank, value in combine(name, samples).items():
+                    if value < _LARGEST:
+                        ranks[rank].setdefault(signal, value)
+    unranked = ranks.pop("", None)
+    if unranked and not ranks:
+        ranks[ONLY_RANK] = unranked
+    return {rank: _to_signals(values) for rank, values in ranks.items()}
+
+
+def _total_by_rank(name: str, samples: list[Sample]) -> dict[str, float]:
+    totals: dict[str, float] = {}
+    for labels, value in samples:
+        rank = labels.get("engine", "")
+        if name == "cache_config_info":
+            if capacity := _vllm_capacity(labels):
+                totals[rank] = capacity
+        elif name.endswith("_perc"):
+            totals[rank] = max(totals.get(rank, 0.0), value)
+        else:
+            totals[rank] = totals.get(rank, 0.0) + value
+    return totals
+
+
+def _vllm_capacity(config: Mapping[str, str]) -> int | None:
+    # Blocks times block size overstates it when layers are split into groups, so it comes second.
+    for factors in (("kv_cache_size_tokens",), ("num_gpu_blocks", "block_size")):
+        try:
+            tokens = 1
+            for factor in factors:
+                tokens *= int(config[factor])
+        except (KeyError, ValueError):
+            continue
+        if tokens > 0:
+            return tokens
+    return None
+
+
+def _sglang_total(name: str, samples: list[Sample]) -> dict[str, float]:
+    """The whole server's value.
+
+    Data-parallel groups serve different requests and add up. The tensor- and pipeline-parallel
+    workers inside a group all report the same requests and count once.
+    """
+    groups: dict[str | None, dict[object, float]] = defaultdict(lambda: defaultdict(float))
+    for labels, value in samples:
+        if name.endswith("_reqs") and labels.get("priority"):
+            continue  # a breakdown of the series whose priority is empty
+        if name == "realtime_tokens_total" and labels.get("mode") != "decode":
+            value = 0.0  # not skipped, or the signal would change counters at the first decode
+        groups[labels.get("dp_rank")][labels.get("tp_rank"), labels.get("pp_rank")] += value
+    if not groups:
+        return {}
+    total = sum(max(workers.values()) for workers in groups.values())
+    return {"": total / len(groups) if name == "token_usage" else total}
+
+
+def _to_signals(values: dict[str, float]) -> Signals:
+    kv_usage = values.pop("kv_usage", None)
+    return Signals(
+        kv_usage=None if kv_usage is None else min(kv_usage, 1.0),
+        queue_time_sum=values.pop("queue_time_sum", None),
+        **{signal: int(value) for signal, value in values.items()},
+    )
