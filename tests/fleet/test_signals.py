@@ -52,8 +52,8 @@ def test_vllm_ranks_stay_apart():
 @pytest.mark.parametrize(
     ("name", "signals"),
     [
-        ("busy", Signals(running=2, waiting=1, generated_tokens=1, prompt_tokens=77)),
-        ("idle", Signals(running=0, waiting=0, generated_tokens=123, prompt_tokens=580)),
+        ("busy", Signals(running=2, waiting=1, generated_tokens=1, prompt_tokens=77, steps=34)),
+        ("idle", Signals(running=0, waiting=0, generated_tokens=123, prompt_tokens=580, steps=120)),
     ],
 )
 def test_llamacpp(name, signals):

@@ -3,7 +3,8 @@ from collections import Counter
 import pytest
 
 from benchmarks.miss_reasons import agreement, run_trial
-from tailgate.prefix import PrefixTracker, Verdict, describe_change
+from tailgate.prefix import PrefixTracker, Verdict
+from tailgate.views.text import describe_change
 from tests.prefix.support import KEY, chat, completion, prose, serve, tool, warm
 
 SYSTEM = prose(8000, "system")

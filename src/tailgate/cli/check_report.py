@@ -2,8 +2,11 @@
 
 import asyncio
 
-from tailgate.config import Sources, load_secrets, load_settings
-from tailgate.fleet.fleet import Fleet
+from tailgate.cli.wiring import checked_settings
+from tailgate.config import Discovery, PoolSettings, Sources
+from tailgate.fleet.discovery import DiscoveryError, Endpoint
+from tailgate.fleet.keeper import discovery_source
+from tailgate.fleet.server import Server
 from tailgate.gateway.checkup import Checkup, check_up
 from tailgate.gateway.listening import server_tls
 from tailgate.gateway.transport.egress import without_credentials
@@ -17,50 +20,78 @@ _MODELS_SHOWN = 5
 
 async def report(sources: Sources) -> bool:
     """True if every replica is usable. Bad settings raise."""
-    settings = load_settings(sources)
-    secrets = load_secrets(settings, sources.environ)
+    settings, secrets = checked_settings(sources)
     tracing = tracing_from_environment()
     server_tls(settings)
     store = store_path(settings.records.url)
     check_usable(store)
-    upstreams = Upstreams(settings, secrets, sources.environ)
-    fleet = Fleet(settings, upstreams.fetch)
-    destinations = []
-    for pool in fleet.pools:
-        for replica in pool.replicas:
-            proxy = upstreams.proxy_for(replica)
-            through = f", through the proxy {without_credentials(proxy)}" if proxy else ""
-            destinations.append(f"{replica.origin}  requests of pool {pool.name}{through}")
-    if tracing:
-        destinations.append(f"{tracing.endpoint}  spans, OTLP over {tracing.protocol}")
+    upstreams = Upstreams(sources.environ)
+    upstreams.configure(settings, secrets)
 
     print(f"Settings are valid. Clients: {settings.listen}, admin: {settings.admin_listen}.")
     print(f"Records go to {store}. Tracing is {'on' if tracing else 'off: no OTLP endpoint'}.")
     if not settings.admin_listen.is_loopback and secrets.admin_token is None:
         print("Anyone who reaches the admin port can read records: consider admin_token_env.")
-    checkups = await asyncio.gather(
-        *(
-            check_up(replica, upstreams.fetch, pool.timeouts.connect)
-            for pool in fleet.pools
-            for replica in pool.replicas
-        )
-    )
+    survey = _Survey(upstreams)
+    servers = [server for pool in settings.pools for server in await survey.servers_of(pool)]
+    connect_s = settings.timeouts.connect
+    checkups = await asyncio.gather(*(check_up(s, upstreams.fetch, connect_s) for s in servers))
     await upstreams.aclose()
     for checkup in checkups:
         _print_checkup(checkup)
-    print("\nOutbound destinations (there are no others):")
-    for destination in destinations:
+    if tracing:
+        survey.destinations.append(f"{tracing.endpoint}  spans, OTLP over {tracing.protocol}")
+    print("\nOutbound destinations:")
+    for destination in survey.destinations:
         print(f"  {destination}")
-    return not any(checkup.problem for checkup in checkups)
+    return not survey.failed and not any(checkup.problem for checkup in checkups)
+
+
+class _Survey:
+    """Finds the servers, and notes everything that would be contacted."""
+
+    def __init__(self, upstreams: Upstreams) -> None:
+        self._upstreams = upstreams
+        self.destinations: list[str] = []
+        self.failed = False
+
+    async def servers_of(self, pool: PoolSettings) -> list[Server]:
+        servers = [Server(pool, Endpoint(r.known_as, r.url)) for r in pool.replicas]
+        found = await self._discover(pool.discovery, f"replicas of pool {pool.name}")
+        servers += [Server(pool, e, discovered=True) for e in found if not e.terminating]
+        for server in servers:
+            proxy = self._upstreams.proxy_for(server)
+            through = f", through the proxy {without_credentials(proxy)}" if proxy else ""
+            self.destinations.append(f"{server.origin}  requests of pool {pool.name}{through}")
+        if pool.dcgm is not None:
+            found = await self._discover(pool.dcgm.discovery, f"DCGM exporters of pool {pool.name}")
+            for url in (*pool.dcgm.urls, *(endpoint.url for endpoint in found)):
+                self.destinations.append(f"{url}  GPU use of pool {pool.name}")
+        return servers
+
+    async def _discover(self, settings: Discovery | None, what: str) -> list[Endpoint]:
+        if settings is None:
+            return []
+        source = discovery_source(settings)
+        self.destinations.append(f"{source.destination}  discovery of the {what}")
+        try:
+            found = await source.list_once()
+            problem = None if found else "none is ready"
+        except DiscoveryError as error:
+            found, problem = [], str(error)
+        self.failed |= problem is not None
+        state = f"FAILED: {plain(problem)}" if problem else f"{len(found)} found"
+        print(f"\nDiscovery of the {what}: {state}")
+        return found
 
 
 def _print_checkup(checkup: Checkup) -> None:
-    replica = checkup.replica
-    state = f"FAILED: {checkup.problem}" if checkup.problem else replica.engine or "reachable"
-    print(f"\nReplica {replica.name} in pool {replica.pool.name}: {state}")
-    if replica.models:
-        more = len(replica.models) - _MODELS_SHOWN
-        shown = ", ".join(sorted(replica.models)[:_MODELS_SHOWN])
+    server = checkup.server
+    state = f"FAILED: {checkup.problem}" if checkup.problem else server.engine or "reachable"
+    print(f"\nReplica {server.name} in pool {server.pool.name}: {state}")
+    if server.models:
+        more = len(server.models) - _MODELS_SHOWN
+        shown = ", ".join(sorted(server.models)[:_MODELS_SHOWN])
         print(f"  models    {plain(shown)}{f' and {more} more' if more > 0 else ''}")
     if checkup.measured:
         print(f"  measured  {', '.join(checkup.measured)}")

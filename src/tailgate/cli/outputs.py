@@ -1,5 +1,6 @@
 """Where each Record goes: metrics, the store, spans and the access log."""
 
+import logging
 import time
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
@@ -16,6 +17,9 @@ from tailgate.telemetry.batcher import Batcher
 from tailgate.telemetry.metrics import Metrics
 from tailgate.telemetry.otlp import SpanSender, Tracing
 
+log = logging.getLogger("tailgate")
+
+_BAD_NEWS = ("ejected", "failing", "discovery_failed", "settings_rejected")
 _FLUSH_DEADLINE_S = 5.0
 _EXPIRE_EVERY_S = 60.0
 _STANDARD_OUTPUT = 1
@@ -25,7 +29,7 @@ class Outputs:
     def __init__(self, settings: Settings, store: Path, tracing: Tracing | None, name: str) -> None:
         self.metrics = Metrics(tracing is not None)
         self._writer = StoreWriter(store)
-        self._retention_s = settings.records.retention
+        self.configure(settings)
         self._expire_at = 0.0
         self._records: Batcher[Record | FleetEvent] = Batcher(
             "records", self._writer.write, passing=(StoreError,), chore=self._expire
@@ -34,15 +38,17 @@ class Outputs:
         if tracing is not None:
             send = SpanSender(tracing, name).send
             self._spans = Batcher("spans", send, capacity=4096, batch_size=64, interval_s=1.0)
-        self._log: Batcher[Record] | None = None
-        if settings.access_log:
-            self._log = Batcher("access_log", partial(write_access_log, _STANDARD_OUTPUT))
+        self._log = Batcher("access_log", partial(write_access_log, _STANDARD_OUTPUT))
         self.metrics.read_at_scrape(
             "tailgate_dropped_total",
             "Requests whose record, spans or log line were lost.",
             ("kind",),
             lambda: [((batcher.name,), batcher.dropped) for batcher in self._batchers],
         )
+
+    def configure(self, settings: Settings) -> None:
+        self._retention_s = settings.records.retention
+        self._logs_requests = settings.access_log
 
     @property
     def _batchers(self) -> Sequence[Batcher[Any]]:
@@ -52,9 +58,17 @@ class Outputs:
         self._records.put(record)
         if self._spans and record.transient and record.transient.sampled:
             self._spans.put(record)
-        if self._log:
+        if self._logs_requests:
             self._log.put(record)
         self.metrics.observe(record)
+
+    def emit_event(self, event: FleetEvent) -> None:
+        self._records.put(event)
+        self.metrics.observe_event(event)
+        where = "".join(f"{name}: " for name in (event.pool, event.replica) if name)
+        level = logging.WARNING if event.kind in _BAD_NEWS else logging.INFO
+        why = f": {event.reason}" if event.reason else ""
+        log.log(level, "%s%s%s", where, event.kind.replace("_", " "), why)
 
     def _expire(self) -> None:
         now = time.monotonic()

@@ -7,12 +7,15 @@ import logging
 import resource
 import signal
 import sys
+from functools import partial
 
 import uvloop
 
 from tailgate import __version__
+from tailgate.cli.file_watch import contents, watch_file
 from tailgate.cli.wiring import Wiring
 from tailgate.config import Sources
+from tailgate.fleet.tasks import Tasks
 
 log = logging.getLogger("tailgate")
 
@@ -26,14 +29,15 @@ def run_gateway(sources: Sources) -> None:
     log.setLevel(logging.INFO)
     sys.setswitchinterval(_THREAD_SWITCH_S)
     _allow_many_sockets()
+    first_read = contents(sources.file) if sources.file else None
     wiring = Wiring(sources)
     try:
-        uvloop.run(_serve(wiring))
+        uvloop.run(_serve(wiring, first_read))
     finally:
         wiring.outputs.flush_and_close()
 
 
-async def _serve(wiring: Wiring) -> None:
+async def _serve(wiring: Wiring, first_read: bytes | None) -> None:
     gateway = wiring.gateway
     stopping = asyncio.Event()
 
@@ -44,11 +48,16 @@ async def _serve(wiring: Wiring) -> None:
 
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, on_stop, number)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, wiring.reload)
     await gateway.start()
+    background = Tasks()
+    if file := wiring.sources.file:
+        background.start("settings", partial(watch_file, file, first_read, wiring.reload))
     gc.freeze()  # or each full collection walks every imported module, and streams stand still
     log.info("%s listening on %s, admin on %s", __version__, gateway.data.url, gateway.admin.url)
     await stopping.wait()
     log.info("draining %d open requests; Ctrl-C ends them now", gateway.relay.open_requests)
+    await background.stop()
     await gateway.drain()
 
 

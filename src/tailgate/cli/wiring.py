@@ -1,57 +1,90 @@
-"""A gateway put together from its settings."""
+"""A gateway put together from its settings, and given new ones while it runs."""
 
+import os
 import socket
-from collections.abc import Iterator
+from datetime import UTC, datetime
 from functools import partial
-from time import monotonic
 
+from tailgate.cli.fleet_metrics import add_fleet_metrics
 from tailgate.cli.outputs import Outputs
-from tailgate.config import Sources, load_secrets, load_settings
-from tailgate.fleet.fleet import Fleet
-from tailgate.gateway.identity import Identities, Pseudonyms
+from tailgate.config import ConfigError, Secrets, Settings, Sources, load_secrets, load_settings
+from tailgate.fleet.fleet import Fleet, check_pools
+from tailgate.fleet.replica import Replica
+from tailgate.gateway.identity import Identities, Pseudonyms, time_ordered_id
 from tailgate.gateway.loop_lag import LoopLag
 from tailgate.gateway.server import Gateway
 from tailgate.gateway.services import Services
 from tailgate.gateway.upstreams import Upstreams
+from tailgate.record import FleetEvent
 from tailgate.store.location import fingerprint_key_beside, store_path
 from tailgate.store.reader import find_by_id
 from tailgate.telemetry.otlp import tracing_from_environment
-from tailgate.telemetry.series import Labels
+
+
+def checked_settings(sources: Sources, running: Settings | None = None) -> tuple[Settings, Secrets]:
+    settings = load_settings(sources, running=running)
+    try:
+        check_pools(settings)
+        return settings, load_secrets(settings, sources.environ)
+    except ConfigError as error:
+        raise ConfigError(f"{sources.file}: {error}" if sources.file else error) from None
 
 
 class Wiring:
     def __init__(self, sources: Sources) -> None:
-        settings = load_settings(sources)
-        secrets = load_secrets(settings, sources.environ)
+        self.sources = sources
+        settings, secrets = checked_settings(sources)
         tracing = tracing_from_environment()
         store = store_path(settings.records.url)
         name = socket.gethostname()
-        upstreams = Upstreams(settings, secrets, sources.environ)
-        fleet = Fleet(settings, upstreams.fetch)
+        upstreams = Upstreams(sources.environ)
+        upstreams.configure(settings, secrets)
         self.outputs = outputs = Outputs(settings, store, tracing, name)
-        services = Services(
+        key = secrets.fingerprint_key or fingerprint_key_beside(store)
+        self.services = Services(
             name=name,
             settings=settings,
             secrets=secrets,
-            fleet=fleet,
+            fleet=Fleet(upstreams.fetch, key, self._report, self._forget),
             upstreams=upstreams,
             identities=Identities(tracing.samples if tracing else None),
-            pseudonyms=Pseudonyms(secrets.fingerprint_key or fingerprint_key_beside(store)),
+            pseudonyms=Pseudonyms(key),
             loop_lag=LoopLag(outputs.metrics.observe_lag),
             emit=outputs.emit,
         )
-        self.gateway = Gateway(services, outputs.metrics.exposition, partial(find_by_id, store))
-        for metric, doc, stalled_only in (
-            ("tailgate_inflight_requests", "Requests at a replica now.", False),
-            ("tailgate_stalled_streams", "Streams silent for over timeouts.stall now.", True),
-        ):
-            read = partial(self._under_way, stalled_only)
-            outputs.metrics.read_at_scrape(metric, doc, ("pool", "replica"), read)
+        lookup = partial(find_by_id, store)
+        self.gateway = Gateway(self.services, outputs.metrics.exposition, lookup)
+        add_fleet_metrics(outputs.metrics, self.gateway.relay)
 
-    def _under_way(self, stalled_only: bool) -> Iterator[tuple[Labels, float]]:
-        now = monotonic()
-        for pool in self.gateway.services.fleet.pools:
-            for replica in pool.replicas:
-                yield (pool.name, replica.name), 0 if stalled_only else replica.inflight
-        for attempt in self.gateway.relay.attempts_under_way() if stalled_only else ():
-            yield (attempt.replica.pool.name, attempt.replica.name), attempt.is_stalled(now)
+    def reload(self) -> None:
+        """All of the new settings, or none of them."""
+        services = self.services
+        try:
+            settings, secrets = checked_settings(self.sources, running=services.settings)
+            services.upstreams.configure(settings, secrets)
+        except ConfigError as error:
+            services.settings_error = f"{error}. The settings from before stay in force"
+            self._report("settings_rejected", None, None, services.settings_error)
+            return
+        services.settings, services.secrets, services.settings_error = settings, secrets, None
+        services.fleet.configure(settings)
+        self.outputs.configure(settings)
+        self._report("settings_reloaded", None, None, None)
+
+    def _report(self, kind: str, pool: str | None, replica: str | None, why: str | None) -> None:
+        event = FleetEvent(
+            event_id=time_ordered_id(os.urandom(10).hex()),
+            at=datetime.now(UTC),
+            gateway=self.services.name,
+            kind=kind,
+            pool=pool,
+            replica=replica,
+            reason=why,
+        )
+        self.outputs.emit_event(event)
+
+    def _forget(self, gone: Replica) -> None:
+        name = gone.server.pool.name
+        pool = self.services.fleet.pool_named(name)
+        if pool is None or all(replica.name != gone.name for replica in pool.replicas):
+            self.outputs.metrics.drop_series(pool=name, replica=gone.name)

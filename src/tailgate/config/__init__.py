@@ -3,6 +3,8 @@
 from tailgate.config.errors import ConfigError
 from tailgate.config.loading import Sources, load_settings
 from tailgate.config.schema import (
+    Dcgm,
+    Discovery,
     Limits,
     PoolSettings,
     RecordSettings,
@@ -18,6 +20,8 @@ from tailgate.config.units import Address
 __all__ = [
     "Address",
     "ConfigError",
+    "Dcgm",
+    "Discovery",
     "Limits",
     "PoolSettings",
     "RecordSettings",

@@ -1,5 +1,6 @@
 """Merging the sources of settings: flags over `TAILGATE_*` variables over the file."""
 
+import logging
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -13,7 +14,10 @@ from tailgate.config.errors import ConfigError
 from tailgate.config.file import read_settings_file
 from tailgate.config.schema import Section, Settings
 
+log = logging.getLogger(__name__)
+
 Key = tuple[str, ...]
+_FIXED = ("listen", "admin_listen", "tls", "fingerprint_key_env")
 _UPSTREAMS: Key = ("pools",)
 _PLAINER = {
     "missing": "is required",
@@ -42,7 +46,10 @@ class Sources:
         return self.config or (Path(named) if named else None)
 
 
-def load_settings(sources: Sources, need_pools: bool = True) -> Settings:
+def load_settings(
+    sources: Sources, need_pools: bool = True, running: Settings | None = None
+) -> Settings:
+    """With `running`, the settings that only a restart can change keep its values."""
     given = read_settings_file(sources.file) if sources.file else {}
     origins: dict[Key, str] = {}
     for origin, key, value in (*_variables(sources.environ), *_flags(sources)):
@@ -54,12 +61,25 @@ def load_settings(sources: Sources, need_pools: bool = True) -> Settings:
             origins[key] = origin
     try:
         settings = Settings.model_validate(given)
+        if running is not None:
+            settings = _keeping_fixed(settings, running)
     except ValidationError as error:
         raise ConfigError(_describe(error, origins, sources.file)) from None
     if need_pools and not settings.pools:
         where = f"{sources.file}: pools: is empty" if sources.file else "no upstream"
         raise ConfigError(f"{where}; pass --upstream URL, or list pools in a --config file")
     return settings
+
+
+def _keeping_fixed(wanted: Settings, running: Settings) -> Settings:
+    fixed = {key: getattr(running, key) for key in _FIXED}
+    fixed["records"] = wanted.records.model_copy(update={"url": running.records.url})
+    for key, value in fixed.items():
+        if value != getattr(wanted, key):
+            name = "records.url" if key == "records" else key
+            log.warning("%s: the change takes effect at the next start", name)
+    # Checked again: a key that is safe on the file's address may not be on the one in use.
+    return Settings.model_validate(dict(wanted) | fixed)
 
 
 def _keys_of(section: type[Section]) -> Iterator[Key]:

@@ -172,6 +172,18 @@ class Discovery(Section):
         return self
 
 
+class Dcgm(Section):
+    urls: Annotated[tuple[Url, ...], Listed] = ()
+    discovery: Discovery | None = None
+    interval: Timeout = 5
+
+    @model_validator(mode="after")
+    def _has_source(self) -> Self:
+        if not self.urls and not self.discovery:
+            raise bad_key("urls", "is empty; list the exporters, or set discovery")
+        return self
+
+
 class Routing(Section):
     policy: Annotated[Literal["prefix", "least_load", "sticky", "round_robin"], Keyword] = "prefix"
     mode: Annotated[Literal["throughput", "latency", "hybrid"], Keyword] = "throughput"
@@ -194,6 +206,7 @@ class PoolSettings(Section):
     engine: Annotated[Literal["auto", "vllm", "llamacpp", "sglang", "provider"], Keyword] = "auto"
     replicas: Annotated[tuple[ReplicaSettings, ...], Listed] = ()
     discovery: Discovery | None = None
+    dcgm: Dcgm | None = None
     observe: bool = False
     routing: Routing = Routing()
     retries: int | None = Field(None, ge=0, le=10)
@@ -245,6 +258,10 @@ class Settings(Section):
             raise bad_key("admin_listen", "is the same as listen; give it another port")
         guarded = self.listen.is_loopback or self.client_keys_env or self.allow_unauthenticated
         for index, pool in enumerate(self.pools):
+            others = [other.name for other in self.pools if other is not pool]
+            if pool.fallback and pool.fallback.pool not in others:
+                known = ", ".join(others) or "there is none"
+                raise bad_key(f"pools[{index}].fallback.pool", f"must name another pool: {known}")
             if pool.api_key_env and not guarded:
                 raise bad_key(
                     f"pools[{index}].api_key_env",

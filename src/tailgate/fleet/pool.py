@@ -1,49 +1,254 @@
-"""The replicas that serve the same models, and the choice among them."""
+"""The replicas that serve the same models: who gets a slot, where, and who waits.
 
-from collections.abc import Collection
+No I/O and no clock, so it runs in a simulation as it does in the gateway.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from tailgate.config import PoolSettings, Timeouts
+from tailgate.fleet.lease import Demand, Lease, Result
+from tailgate.fleet.modes import Mode
+from tailgate.fleet.queue import Queue, Waiter
 from tailgate.fleet.replica import Replica
 from tailgate.fleet.retry_budget import RetryBudget
+from tailgate.fleet.routing import Router
+from tailgate.fleet.server import Server
+from tailgate.fleet.signals import Signals
+from tailgate.prefix import PrefixTracker
+
+_BUSY_FOR_S = 1.0
+_NEVER_S = 1e9
+_UNSEEN_PREFILL_S = 2.0  # how long a call that isn't streamed is taken to be in prefill
 
 
-class Lease:
-    """A request's slot on a replica."""
+class Notify(Protocol):
+    def __call__(self, kind: str, replica: str | None = None, reason: str | None = None) -> None:
+        """Report a fleet event of this pool."""
 
-    def __init__(self, replica: Replica, now: float) -> None:
-        self.replica = replica
-        self.inflight = replica.inflight  # the others, at dispatch
-        self._held = True
-        replica.inflight += 1
-        replica.last_dispatch_at = now
 
-    def release(self) -> None:
-        if self._held:
-            self._held = False
-            self.replica.inflight -= 1
+class NoReplica(Exception):
+    pass
+
+
+class QueueFull(Exception):
+    pass
 
 
 class Pool:
-    def __init__(self, settings: PoolSettings, timeouts: Timeouts) -> None:
-        self.settings = settings
+    def __init__(
+        self, settings: PoolSettings, timeouts: Timeouts, key: bytes, notify: Notify
+    ) -> None:
         self.name = settings.name
-        self.timeouts = timeouts
+        self.notify = notify
+        self.tracker = PrefixTracker(key)
         self.budget = RetryBudget()
-        self.replicas = [
-            Replica(settings, replica.known_as, replica.url, replica.labels)
-            for replica in settings.replicas
-        ]
+        self.queue = Queue()
+        self.replicas: list[Replica] = []
+        self.serving: Sequence[Replica] = ()  # the healthy ones; if there are none, all
+        self._router = Router(self.tracker)
+        self._mode = Mode(settings.routing)
+        self.models_differ = False
+        self._dispatches = 0
+        self.configure(settings, timeouts)
 
     @property
     def retries(self) -> int:
+        if self.settings.observe:
+            return 0
         if self.settings.retries is not None:
             return self.settings.retries
-        return 0 if any(replica.is_provider for replica in self.replicas) else 1
+        return 0 if any(replica.server.is_provider for replica in self.serving) else 1
 
-    def choose(self, now: float, tried: Collection[Replica] = ()) -> Replica | None:
-        untried = (replica for replica in self.replicas if replica not in tried)
-        return min(
-            untried,
-            key=lambda r: (r.avoid_until > now, r.inflight, r.last_dispatch_at),
-            default=None,
-        )
+    @property
+    def effective_limit(self) -> int | None:
+        """Per replica: the highest, where they differ."""
+        return max((replica.limit for replica in self.serving if replica.limit), default=None)
+
+    def configure(self, settings: PoolSettings, timeouts: Timeouts) -> None:
+        self.settings, self.timeouts = settings, timeouts
+        self._mode.routing = settings.routing
+        uncut = dict.fromkeys(("first_token", "idle", "response"), _NEVER_S)
+        self.deadlines = timeouts.model_copy(update=uncut) if settings.observe else timeouts
+
+    def replicas_of(self, server: Server) -> list[Replica]:
+        return [r for r in self.replicas if r.server is server and not r.superseded]
+
+    def refresh(self, now: float) -> None:
+        """After any change to the replicas, their health or the settings."""
+        excluded = set(self.settings.routing.exclude)
+        for replica in self.replicas:
+            labels = (f"{name}={value}" for name, value in replica.labels.items())
+            replica.excluded = not excluded.isdisjoint((replica.name, replica.server.name, *labels))
+        allowed = [r for r in self.replicas if not r.is_leaving and not r.excluded]
+        well = [
+            r for r in allowed if not r.server.down and (not r.health.ejected or r.health.on_trial)
+        ]
+        self.serving = allowed if self.settings.observe else well or allowed
+        self.models_differ = len({frozenset(r.server.models) for r in self.replicas}) > 1
+        self._router.set_members(self.serving)
+        self._set_limits(now)
+        for waiter in [w for w in self.queue if not self._eligible(w.demand, now)]:
+            self.queue.remove(waiter)
+            waiter.wake(None)
+        self._serve_queue(now)
+
+    def request(
+        self, demand: Demand, now: float, wake: Callable[[Lease | None], None]
+    ) -> Waiter | None:
+        """Calls `wake` with a lease, at once or later. Returns the place in the queue, if any."""
+        eligible = self._eligible(demand, now)
+        if not eligible:
+            raise NoReplica
+        if lease := self._try_grant(eligible, demand, now):
+            wake(lease)
+            return None
+        waiter = Waiter(demand, now, wake)
+        self.queue.add(waiter)
+        self._raise_hybrid_limit(now)
+        if waiter not in self.queue:
+            return None
+        if len(self.queue) > self.settings.routing.queue_size and not demand.tried:
+            self.queue.remove(waiter)
+            raise QueueFull
+        return waiter
+
+    def can_retry(self, demand: Demand, now: float, even_if_asked_to_wait: bool) -> bool:
+        eligible = self._eligible(demand, now)
+        return any(even_if_asked_to_wait or r.retry_after <= now for r in eligible)
+
+    def release(self, lease: Lease, result: Result, now: float) -> None:
+        """A second release does nothing."""
+        replica = lease.replica
+        if lease not in replica.leases:
+            return
+        replica.leases.remove(lease)
+        lease.first_token()
+        if lease.visit is not None and result.kind == "served":
+            lease.verdict = self.tracker.finished(
+                lease.visit,
+                result.input_tokens,
+                result.cached_tokens,
+                now,
+                output_tokens=result.output_tokens,
+                kv_usage=lease.kv_usage_max,
+            )
+        elif lease.visit is not None:
+            self.tracker.abandoned(lease.visit)
+        self._router.learn(lease, result, now)
+        lease.cut = lease.visit = None
+        self._note_health(lease, result, now)
+        self._serve_queue(now)
+
+    def take_signals(self, replica: Replica, signals: Signals, now: float) -> None:
+        before, slots = replica.signals, replica.slot_detector.slots
+        replica.take_signals(signals, now)
+        if before is None or before.kv_capacity_tokens != signals.kv_capacity_tokens:
+            self.tracker.set_capacity(replica.name, signals.kv_capacity_tokens)
+        if (found := replica.slot_detector.slots) and not slots and not replica.server.stated_slots:
+            self.notify("slots_detected", replica.name, str(found))
+
+    def tick(self, now: float) -> None:
+        """A few times a second."""
+        for replica in self.replicas:
+            for lease in replica.leases if replica.prefill_tokens else ():
+                if not lease.demand.stream and now - lease.granted_at > _UNSEEN_PREFILL_S:
+                    lease.first_token()
+        if not self.queue:
+            self._mode.ease(now, max((replica.inflight for replica in self.replicas), default=0))
+        self._set_limits(now)
+        self._serve_queue(now)
+        self._raise_hybrid_limit(now)
+
+    def _eligible(self, demand: Demand, now: float) -> Sequence[Replica]:
+        if demand.only is not None:
+            return () if demand.only.is_leaving or demand.tried else (demand.only,)
+        found = self.serving
+        if self.models_differ:
+            found = [r for r in found if demand.model in r.server.models] or found
+        if demand.rank is not None:
+            found = [r for r in found if r.rank in (demand.rank, None)] or found
+        if not demand.allow_external:
+            found = [r for r in found if not r.server.is_external]
+        if demand.tried:
+            found = [r for r in found if r not in demand.tried]
+        if self.settings.observe:
+            return found
+        willing = [r for r in found if r.avoid_until <= now]
+        return willing or [r for r in found if r.retry_after <= now] or found
+
+    def _try_grant(self, eligible: Sequence[Replica], demand: Demand, now: float) -> Lease | None:
+        if demand.generates:
+            eligible = [r for r in eligible if r.limit is None or len(r.leases) < r.limit]
+        if not eligible:
+            return None
+        policy = "random" if self.settings.observe else self.settings.routing.policy
+        replica = self._router.pick(policy, eligible, demand, now)
+        visit, uncached = None, 0.0
+        if demand.prompt is not None:
+            visit = self.tracker.dispatched(demand.prompt, replica.name, now)
+            uncached = (demand.prompt.size - visit.warm_bytes) / self.tracker.bytes_per_token
+        lease = Lease(replica, demand, visit, uncached, now)
+        if demand.generates:
+            replica.health.work_began(now, was_idle=not replica.leases)
+            self._dispatches += 1
+            replica.dispatches = self._dispatches
+        replica.leases.add(lease)
+        replica.prefill_tokens += uncached
+        return lease
+
+    def _serve_queue(self, now: float) -> None:
+        while self.queue:
+            if not any(r.limit is None or len(r.leases) < r.limit for r in self.replicas):
+                return
+            for waiter in self.queue:  # one that needs a particular replica holds nobody up
+                if lease := self._try_grant(self._eligible(waiter.demand, now), waiter.demand, now):
+                    break
+            else:
+                return
+            self.queue.serve(waiter)
+            waiter.wake(lease)
+
+    def _set_limits(self, now: float) -> None:
+        for replica in self.replicas:
+            if self.settings.observe:
+                replica.limit = None
+            else:
+                on_trial = replica.health.on_trial and len(self.serving) > 1
+                replica.limit = 1 if on_trial else self._mode.limit(replica.slots(now))
+
+    def _raise_hybrid_limit(self, now: float) -> None:
+        queue, mode = self.queue, self._mode
+        while (
+            queue
+            and mode.wants_raising(len(queue), len(self.serving), queue.longest_wait_s(now))
+            and any(mode.holds_back(r.limit) and r.inflight >= (r.limit or 0) for r in self.serving)
+        ):
+            mode.raise_limit(now)
+            self._set_limits(now)
+            self._serve_queue(now)
+
+    def _note_health(self, lease: Lease, result: Result, now: float) -> None:
+        replica, server = lease.replica, lease.replica.server
+        if result.retry_after_s:
+            replica.retry_after = now + result.retry_after_s
+        if result.busy:  # or it would look idle, and draw every request
+            replica.avoid_until = max(now + _BUSY_FOR_S, replica.retry_after)
+        if result.kind == "served":
+            replica.health.errors = 0
+            server.last_model = lease.demand.model or server.last_model
+        elif result.kind == "error":
+            replica.health.errors += 1
+        if result.kind in ("declined", "unreachable", "error"):
+            replica.health.work_answered(now_idle=not replica.leases)
+        if result.kind == "unreachable" and not server.is_external:
+            self.set_down(server, "unreachable", now)
+
+    def set_down(self, server: Server, reason: str | None, now: float) -> None:
+        """None: it is up."""
+        was, server.down = server.down, reason
+        if bool(was) != bool(reason):
+            for replica in self.replicas_of(server):
+                if was != "starting" and not replica.is_leaving:
+                    self.notify("ejected" if reason else "readmitted", replica.name, reason)
+            self.refresh(now)

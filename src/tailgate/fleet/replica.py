@@ -1,48 +1,105 @@
 """One copy of a model."""
 
-from tailgate.config import PoolSettings
-from tailgate.fleet.origin import Origin
+from typing import TYPE_CHECKING
 
-ENGINES = ("vllm", "llamacpp", "sglang")
+from tailgate.fleet.health import Health
+from tailgate.fleet.server import Server
+from tailgate.fleet.signals import Signals
+from tailgate.fleet.slots import SlotDetector
+
+if TYPE_CHECKING:
+    from tailgate.fleet.lease import Lease
+
+FRESH_S = 10.0  # older signals are recorded with their age, but decide nothing
 
 
 class Replica:
-    def __init__(self, pool: PoolSettings, name: str, url: str, labels: dict[str, str]) -> None:
-        self.pool = pool
-        self.name = name
-        self.origin = Origin.parse(url)
-        self.labels = labels
-        self.engine: str | None = None  # None until detected
-        if pool.engine != "auto":
-            self.engine = pool.engine
-        elif self.origin.provider:
-            self.engine = "provider"
-        self.models: frozenset[str] = frozenset()
-        self.inflight = 0
-        self.last_dispatch_at = 0.0
-        self.last_token_at = 0.0
-        self.avoid_until = 0.0
-        self.takes_usage_option: bool | None = None
-        self.reports_cached: set[str] = set()  # dialects in which it has given a cached count
+    def __init__(self, server: Server, now: float, rank: str | None = None) -> None:
+        self.server = server
+        self.rank = rank
+        self.name = server.name if rank is None else f"{server.name}/{rank}"
+        self.labels: dict[str, str] = {}
+        self.born_at = now
+        self.superseded = False  # by one replica per rank
+        self.excluded = False
+        self.health = Health()
+        self.avoid_until = float("-inf")  # others are preferred
+        self.retry_after = float("-inf")  # and no retry goes to it
+
+        self.leases: set[Lease] = set()
+        self.limit: int | None = None
+        self.prefill_tokens = 0.0  # uncached, of our requests that have no token yet
+        self.dispatches = 0  # the pool's count when it last got a request
+
+        self.signals: Signals | None = None
+        self.signals_at = float("-inf")
+        self.inflight_at_scrape = 0
+        self.gpu_usage: float | None = None
+        self.slot_detector = SlotDetector()
+        self.relabel()
 
     @property
-    def is_provider(self) -> bool:
-        return self.engine == "provider"
+    def inflight(self) -> int:
+        return len(self.leases)
 
     @property
-    def is_external(self) -> bool:
-        """A provider, or something behind TLS that hasn't shown itself to be an engine."""
-        return self.is_provider or (self.engine is None and self.origin.scheme == "https")
+    def is_leaving(self) -> bool:
+        return self.superseded or self.server.departed or self.server.endpoint.terminating
 
     @property
-    def wants_usage_injected(self) -> bool:
-        if self.takes_usage_option is False or self.pool.inject_usage == "off":
-            return False
-        return self.pool.inject_usage == "on" or self.engine in ENGINES
+    def state(self) -> str:
+        if self.is_leaving:
+            return "terminating"
+        if self.excluded:
+            return "excluded"
+        if self.server.down:
+            return "starting" if self.server.down == "starting" else "down"
+        return "ejected" if self.health.ejected else "healthy"
 
-    def cached_count(self, dialect: str, input_tokens: int | None, given: int | None) -> int | None:
-        """Older vLLM omits a zero: once a replica has reported a count, an absent one is 0."""
-        if given is not None:
-            self.reports_cached.add(dialect)
-            return given
-        return 0 if input_tokens is not None and dialect in self.reports_cached else None
+    def slots(self, now: float) -> int | None:
+        return self.server.stated_slots or self.slot_detector.cap(now)
+
+    def fresh_signals(self, now: float) -> Signals | None:
+        return self.signals if now - self.signals_at < FRESH_S else None
+
+    def relabel(self) -> None:
+        """A new dict each time: records that are waiting to be written share the old one."""
+        capacity = self.signals.kv_capacity_tokens if self.signals else None
+        found = {"rank": self.rank, "engine_version": self.server.version, "kv_capacity": capacity}
+        known = {name: str(value) for name, value in found.items() if value is not None}
+        self.labels = known | self.server.endpoint.labels
+
+    def take_signals(self, signals: Signals, now: float) -> None:
+        before, elapsed_s = self.signals, now - self.signals_at
+        self.signals, self.signals_at, self.inflight_at_scrape = signals, now, self.inflight
+        if before is not None and _moved(before, signals):
+            self.health.last_counter_move_at = now
+        if before is None or before.kv_capacity_tokens != signals.kv_capacity_tokens:
+            self.relabel()
+        self.slot_detector.observe(before, signals, elapsed_s, now)
+        for lease in self.leases:
+            lease.see(signals)
+
+    def restart(self, now: float) -> None:
+        self.born_at = now
+        self.signals, self.signals_at = None, float("-inf")
+        self.slot_detector = SlotDetector()
+
+
+def counters_reset(before: Signals | None, after: Signals) -> bool:
+    return before is not None and any(new < old for old, new in _counters(before, after))
+
+
+def _moved(before: Signals, after: Signals) -> bool:
+    # A long prompt fills KV memory for a while before it gives a token.
+    filling = (after.kv_usage or 0) > (before.kv_usage or 0)
+    return filling or any(new > old for old, new in _counters(before, after))
+
+
+def _counters(before: Signals, after: Signals) -> list[tuple[int, int]]:
+    pairs = (
+        (before.generated_tokens, after.generated_tokens),
+        (before.prompt_tokens, after.prompt_tokens),
+        (before.steps, after.steps),
+    )
+    return [(old, new) for old, new in pairs if old is not None and new is not None]

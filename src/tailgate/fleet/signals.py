@@ -27,6 +27,7 @@ class Signals:
     prefix_hits: int | None = None  # tokens, or blocks in early vLLM: use the ratio
     prefix_queries: int | None = None
     kv_capacity_tokens: int | None = None
+    steps: int | None = None  # llama.cpp's only counter that moves during a request
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +57,7 @@ _SOURCES: dict[Engine, dict[str, tuple[str, ...]]] = {
         "running": ("requests_processing",),
         "waiting": ("requests_deferred",),
         "generated_tokens": ("tokens_predicted_total",),
+        "steps": ("n_decode_total",),
         "prompt_tokens": ("prompt_tokens_total",),
     },
     "sglang": {

@@ -8,6 +8,7 @@ from fastapi import Depends, FastAPI, HTTPException, Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 
 from tailgate.gateway.relay import Relay
+from tailgate.gateway.status import status_of
 from tailgate.record import Record
 
 # From an Accept header, the content type and the text.
@@ -44,6 +45,10 @@ def admin_app(relay: Relay, exposition: Exposition, lookup: Lookup) -> FastAPI:
     async def metrics(request: Request) -> Response:
         content_type, text = exposition(request.headers.get("accept", ""))
         return StreamingResponse(text, headers={"content-type": content_type})
+
+    @app.get("/status", dependencies=[Depends(require_token)])
+    async def status() -> Response:
+        return JSONResponse(status_of(relay))
 
     @app.get("/requests/{any_id:path}", dependencies=[Depends(require_token)])
     async def requests(any_id: str) -> Response:

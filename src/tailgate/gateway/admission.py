@@ -1,38 +1,71 @@
-"""Whether a request may go upstream at all, and to which pool."""
+"""Waiting for a slot."""
 
-from tailgate.fleet.pool import Pool
-from tailgate.gateway.credentials import matching_key, presented_keys
-from tailgate.gateway.inbound import Inbound
+import asyncio
+from time import monotonic
+
+from tailgate.fleet.lease import Demand, Lease
+from tailgate.fleet.pool import NoReplica, Pool, QueueFull
 from tailgate.gateway.refusal import Refusal
-from tailgate.gateway.routes import Route, forwards
-from tailgate.gateway.services import Services
+
+_TRY_AGAIN = [(b"retry-after", b"1")]
 
 
-def check_head(inbound: Inbound, services: Services) -> None:
-    """Everything that can be refused before the body is read."""
-    if inbound.headers.get(b"upgrade", b"").lower() == b"websocket":
-        raise Refusal(501, "websocket_unsupported", "WebSockets are not relayed; use HTTP")
-    if (accepted := services.secrets.client_keys) is not None:
-        key = matching_key(presented_keys(inbound.headers, inbound.query), accepted)
-        if key is None:
-            why = "the API key is missing or not one of this gateway's client keys"
-            raise Refusal(401, "invalid_api_key", why, [(b"www-authenticate", b"Bearer")])
-        inbound.app = accepted[key] or inbound.app
-    if not any(forwards(pool, inbound.route, inbound.path) for pool in services.settings.pools):
-        raise _not_forwarded(inbound)
+class Admission:
+    """A lease is kept here from the moment it is granted, so no way of ending can lose it."""
+
+    def __init__(self) -> None:
+        self.lease: Lease | None = None
+        self.wait_s = 0.0
+        self._woken: asyncio.Future[None] | None = None
+
+    async def acquire(self, pool: Pool, demand: Demand, deadline: float) -> Lease:
+        self.lease = None
+        began = monotonic()
+        try:
+            waiter = pool.request(demand, began, self._wake)
+        except NoReplica:
+            raise _no_replica(pool, demand) from None
+        except QueueFull:
+            size = pool.settings.routing.queue_size
+            why = f"every replica is at its limit and {size} requests wait (routing.queue_size)"
+            raise _overloaded(pool, "queue_full", why) from None
+        if waiter is not None:
+            self._woken = asyncio.get_running_loop().create_future()
+            patience_s = min(pool.settings.routing.queue_timeout, deadline - began)
+            try:
+                await asyncio.wait([self._woken], timeout=patience_s)
+            finally:
+                pool.queue.remove(waiter)
+                self.wait_s += monotonic() - began
+            if self.lease is None and not self._woken.done():
+                why = f"no slot came free within {patience_s:.3g} s (routing.queue_timeout)"
+                raise _overloaded(pool, "queue_timeout", why)
+        if self.lease is None:
+            raise _no_replica(pool, demand)
+        return self.lease
+
+    def interrupt(self) -> None:
+        if self._woken is not None and not self._woken.done():
+            self._woken.set_result(None)
+
+    def _wake(self, lease: Lease | None) -> None:
+        self.lease = lease
+        self.interrupt()
 
 
-def choose_pool(inbound: Inbound, services: Services) -> Pool:
-    pool = services.fleet.pool_for(inbound.call.asked.model)
-    if not forwards(pool.settings, inbound.route, inbound.path):
-        raise _not_forwarded(inbound)
-    return pool
+def _no_replica(pool: Pool, demand: Demand) -> Refusal:
+    why = f"pool {pool.name} has no replica that takes requests; see /status on the admin port"
+    if demand.only is not None:
+        why = f"replica {demand.only.name} is terminating"
+    return Refusal(503, "no_replica", why, _TRY_AGAIN)
 
 
-def _not_forwarded(inbound: Inbound) -> Refusal:
-    why = f"{inbound.method} {inbound.path[:200]} is not forwarded"
-    if inbound.route is Route.AMBIGUOUS:
-        why += ": a path with dot segments or escaped delimiters matches no `routes`"
-    else:
-        why += "; to allow it, add the path to the pool's `routes`"
-    return Refusal(404, "route_not_allowed", why)
+def _overloaded(pool: Pool, code: str, why: str) -> Refusal:
+    routing = pool.settings.routing
+    details = {
+        "effective_limit": pool.effective_limit,
+        "configured_limit": routing.max_concurrency,
+        "mode": routing.mode,
+    }
+    limits = f"mode {routing.mode} allows {pool.effective_limit} per replica"
+    return Refusal(503, code, f"{why}; {limits}", _TRY_AGAIN, details)

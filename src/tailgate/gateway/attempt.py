@@ -6,7 +6,7 @@ from collections.abc import Callable
 from time import monotonic
 
 from tailgate.config import Timeouts
-from tailgate.fleet.pool import Lease
+from tailgate.fleet.lease import Lease, Result
 from tailgate.gateway.answer import Answer
 from tailgate.gateway.client import Client
 from tailgate.gateway.inbound import Inbound
@@ -56,6 +56,7 @@ class Attempt:
         self.held_body: bytearray | None = None
         self.forwarding = False
         self.failure: str | None = None  # why the body didn't reach its end
+        self.result = Result()
         self._reused = False
         self._transfer: Transfer | None = None
         self._watchdog: asyncio.TimerHandle | None = None
@@ -136,11 +137,12 @@ class Attempt:
             self._client.write(data)
         if (stream := answer.stream) is not None:
             if self.timer.last_at == now:
-                self.replica.last_token_at = now
+                self.replica.health.last_token_at = now
             # A deadline comes nearer only at the first token and at the end of the output.
             phase = stream.over_at or self.timer.first_at
             if phase != self._phase_watched:
                 self._phase_watched = phase
+                self.lease.first_token()
                 self._watch()
 
     def on_end(self) -> None:
@@ -152,7 +154,7 @@ class Attempt:
             self.stop("ended_early")
             return
         if answer.status == 200 and self._inbound.call.dialect and not answer.is_stream:
-            self.replica.last_token_at = now
+            self.replica.health.last_token_at = now
         self.stop(None)
 
     def on_error(self, reason: str) -> None:

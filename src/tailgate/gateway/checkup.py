@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from tailgate.fleet.probe import Fetch, Unreachable, identify
-from tailgate.fleet.replica import Replica
+from tailgate.fleet.server import Server
 from tailgate.wire.chat import CHAT
 from tailgate.wire.reader import Reader
 from tailgate.wire.request import Asked
@@ -22,13 +22,13 @@ _FLAGS = {
 
 @dataclass
 class Checkup:
-    replica: Replica
+    server: Server
     problem: str | None = None
     measured: list[str] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
 
     def note(self, measurement: str, present: bool) -> None:
-        flag = _FLAGS.get(measurement, {}).get(self.replica.engine or "")
+        flag = _FLAGS.get(measurement, {}).get(self.server.engine or "")
         if present:
             self.measured.append(measurement)
         elif flag:
@@ -37,9 +37,9 @@ class Checkup:
             self.advice.append(f"{measurement}: not reported by this engine")
 
 
-async def check_up(replica: Replica, fetch: Fetch, connect_s: float) -> Checkup:
-    checkup = Checkup(replica)
-    if replica.is_provider:
+async def check_up(server: Server, fetch: Fetch, connect_s: float) -> Checkup:
+    checkup = Checkup(server)
+    if server.is_provider:
         checkup.advice.append("a provider is never probed")
         return checkup
     try:
@@ -50,15 +50,15 @@ async def check_up(replica: Replica, fetch: Fetch, connect_s: float) -> Checkup:
 
 
 async def _examine(checkup: Checkup, fetch: Fetch, connect_s: float) -> None:
-    replica = checkup.replica
-    status = (await identify(replica, fetch, connect_s + 3)).status
-    if status in (401, 403) and replica.pool.api_key_env:
+    server = checkup.server
+    status = (await identify(server, fetch, connect_s + 3)).status
+    if status in (401, 403) and server.pool.api_key_env:
         checkup.problem = f"it refuses the key in the pool's api_key_env (status {status})"
     elif status in (401, 403):
         checkup.advice.append("it asks for a key, so no test request was sent; clients' keys pass")
     elif status >= 500:
         checkup.problem = f"/v1/models gave status {status}; it may still be loading the model"
-    elif replica.engine is None or not replica.models:
+    elif server.engine is None or not server.models:
         checkup.advice.append(
             f"/v1/models (status {status}) names no known engine, so no test request was sent. "
             "If it is one, set the pool's `engine`; for token counts on every stream, "
@@ -66,14 +66,14 @@ async def _examine(checkup: Checkup, fetch: Fetch, connect_s: float) -> None:
         )
     else:
         await _try_request(checkup, fetch)
-        metrics = await fetch(replica, "/metrics", _ANSWER_WITHIN_S)
-        checkup.note("engine metrics", f"\n{replica.engine}:".encode() in metrics.body)
+        metrics = await fetch(server, "/metrics", _ANSWER_WITHIN_S)
+        checkup.note("engine metrics", f"\n{server.engine}:".encode() in metrics.body)
 
 
 async def _try_request(checkup: Checkup, fetch: Fetch) -> None:
-    replica = checkup.replica
+    server = checkup.server
     request = {
-        "model": min(replica.models),
+        "model": min(server.models),
         "messages": [{"role": "user", "content": "Say hello. " * 40}],  # more than a cache block
         "max_tokens": 2,
         "stream": True,
@@ -82,7 +82,7 @@ async def _try_request(checkup: Checkup, fetch: Fetch) -> None:
     reader: Reader
     for _ in range(2):  # some engines report cached tokens only when there are some
         body = msgspec.json.encode(request)
-        reply = await fetch(replica, "/v1/chat/completions", _ANSWER_WITHIN_S, body)
+        reply = await fetch(server, "/v1/chat/completions", _ANSWER_WITHIN_S, body)
         reader = CHAT.reader(Asked())
         for _, payload in SseFramer().feed(reply.body):
             if payload:

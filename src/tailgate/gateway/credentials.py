@@ -4,7 +4,7 @@ import hmac
 from collections.abc import Mapping
 from urllib.parse import unquote_to_bytes
 
-from tailgate.fleet.replica import ENGINES, Replica
+from tailgate.fleet.server import ENGINES, Server
 
 _KEY_HEADERS = (b"authorization", b"x-api-key", b"api-key", b"x-goog-api-key")
 _KEY_PARAMETERS = (b"key", b"api-key", b"api_key", b"access_token")
@@ -29,16 +29,16 @@ def without_keys(query: bytes) -> bytes:
     return b"&".join(pair for pair in query.split(b"&") if not _is_key(pair))
 
 
-def key_header(key: bytes, replica: Replica, dialect: str, path: str) -> tuple[bytes, bytes]:
-    name: str = replica.pool.api_key_header
+def key_header(key: bytes, server: Server, dialect: str, path: str) -> tuple[bytes, bytes]:
+    name: str = server.pool.api_key_header
     if name == "auto":
-        name = _usual_header(replica, dialect, path)
+        name = _usual_header(server, dialect, path)
     return name.encode(), b"Bearer " + key if name == "authorization" else key
 
 
-def _usual_header(replica: Replica, dialect: str, path: str) -> str:
-    provider = replica.origin.provider
-    if replica.engine in ENGINES or "/projects/" in path:  # Vertex AI takes OAuth tokens
+def _usual_header(server: Server, dialect: str, path: str) -> str:
+    provider = server.origin.provider
+    if server.engine in ENGINES or "/projects/" in path:  # Vertex AI takes OAuth tokens
         return "authorization"
     if dialect == "anthropic" or provider == "anthropic":
         return "x-api-key"

@@ -1,53 +1,72 @@
 """A request's attempts: where each goes, and whether another follows."""
 
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 
-from tailgate.fleet.pool import Lease, Pool
-from tailgate.gateway.attempt import REJECTING_STATUSES, RETRIED_STATUSES, Attempt
+from tailgate.fleet.lease import Demand, Lease, Result
+from tailgate.fleet.pool import Pool
+from tailgate.fleet.replica import Replica
+from tailgate.gateway.admission import Admission
+from tailgate.gateway.attempt import Attempt
 from tailgate.gateway.client import Client
-from tailgate.gateway.headers import retry_after_s
+from tailgate.gateway.destination import demand_on
 from tailgate.gateway.inbound import Inbound
 from tailgate.gateway.outbound import upstream_request
+from tailgate.gateway.refusal import Refusal
+from tailgate.gateway.results import result_of, why_failed
 from tailgate.gateway.routes import Route
 from tailgate.gateway.services import Services
-from tailgate.wire.usage_injection import blames_injection, with_usage
+from tailgate.wire.responses import RESPONSES
+from tailgate.wire.usage_injection import with_usage
 
-_LONGEST_AVOIDANCE_S = 600.0
+_MOST_ATTEMPTS = 10
+_OUR_DOING = ("usage_rejected", "stale_connection")  # sent again to the same replica
+_OUTSIDE_BUDGET = ("reset", "replica_frozen")  # the first replica's work is gone, not doubled
 
 
 class Dispatch:
-    def __init__(self, services: Services, inbound: Inbound, client: Client, pool: Pool) -> None:
+    def __init__(
+        self, services: Services, inbound: Inbound, client: Client, pool: Pool, only: Replica | None
+    ) -> None:
         self._services = services
         self._inbound = inbound
         self._client = client
         self.pool = pool
+        self.demand = demand_on(pool, inbound)
+        self.demand.only = only
+        self.admission = Admission()
         self.attempts: list[Attempt] = []
         self.reasons: dict[Attempt, str] = {}  # of those that failed before the client got a byte
-        self.wait_s = 0.0
         self.stopped: str | None = None
         self._retries_left = pool.retries
         self._usage_rejected = False
 
     async def run(self, on_first_bytes: Callable[[Attempt], None]) -> None:
-        now = monotonic()
-        self.pool.budget.count_request(now)
-        replica = self.pool.choose(now)
-        assert replica is not None
-        lease: Lease | None = Lease(replica, now)
-        while lease is not None:
+        """Raises Refusal if no attempt could be made."""
+        self.pool.budget.count_request(monotonic())
+        try:
+            while await self._try(self.pool, self.demand, on_first_bytes):
+                if not self._may_retry(self.attempts[-1]):
+                    break
+            else:
+                return
+        except Refusal as refusal:
+            if not (self.attempts or (refusal.code == "no_replica" and self._fallback())):
+                raise
+        if fallback := self._fallback():
             try:
-                attempt = await self._attempt(lease, on_first_bytes)
-            finally:
-                lease.release()
-            lease = self._after(attempt)
+                await self._try(fallback, self._redirect_to(fallback), on_first_bytes)
+            except Refusal:
+                if not self.attempts:
+                    raise
 
-    def stop(self, reason: str) -> bool:
-        """End the current attempt and make no other. False if none has begun."""
+    def stop(self, reason: str) -> None:
+        """End the wait or the attempt under way, and make no other."""
         self.stopped = self.stopped or reason
+        self.admission.interrupt()
         if self.attempts:
             self.attempts[-1].stop(reason)
-        return bool(self.attempts)
 
     @property
     def final(self) -> Attempt | None:
@@ -60,83 +79,116 @@ class Dispatch:
             return next((a for a in answered if self.reasons[a] != "usage_rejected"), last)
         return last
 
-    async def _attempt(self, lease: Lease, on_first_bytes: Callable[[Attempt], None]) -> Attempt:
-        inbound, replica = self._inbound, lease.replica
-        inject = replica.wants_usage_injected and not self._usage_rejected
+    def remember_response(self, attempt: Attempt) -> None:
+        reader = attempt.answer.reader if attempt.answer else None
+        stored = self._inbound.call.dialect is RESPONSES and attempt.lease.demand is self.demand
+        if stored and reader and reader.response_id:
+            self._services.fleet.remember_response(reader.response_id, attempt.replica)
+
+    async def _try(
+        self, pool: Pool, demand: Demand, on_first_bytes: Callable[[Attempt], None]
+    ) -> bool:
+        """One replica's turn. True if it failed in a way that another replica might not."""
+        result, reason = Result(), None
+        try:
+            deadline = self._inbound.at + pool.timeouts.response
+            lease = await self.admission.acquire(pool, demand, deadline)
+            while not self.stopped:
+                attempt = await self._attempt(pool, lease, on_first_bytes)
+                dialect = self._inbound.call.dialect
+                attempt.result = result = result_of(attempt, dialect.name if dialect else None)
+                self._learn(attempt)
+                if self.stopped or (reason := why_failed(attempt)) is None:
+                    return False
+                self.reasons[attempt] = reason
+                if attempt.sent_at is not None and not self._is_repeatable():
+                    return False
+                if reason not in _OUR_DOING:
+                    break
+                self._usage_rejected |= reason == "usage_rejected"
+        except Refusal:
+            if not self.stopped:
+                raise
+        finally:
+            if self.admission.lease is not None:
+                pool.release(self.admission.lease, result, monotonic())
+        if self.stopped:
+            return False
+        demand.tried.add(lease.replica)
+        # One that gives others tokens is busy, not broken, and so may the next one be.
+        busy = lease.replica.health.last_token_at > attempt.started_at
+        return not (reason == "first_token_timeout" and busy)
+
+    async def _attempt(
+        self, pool: Pool, lease: Lease, on_first_bytes: Callable[[Attempt], None]
+    ) -> Attempt:
+        inbound, server = self._inbound, lease.replica.server
+        inbound.call.asked.thinking_summarised |= server.is_provider
+        inject = server.wants_usage_injected and not self._usage_rejected
         body = with_usage(inbound.call, inbound.body) if inject else None
         number = len(self.attempts)
-        timeouts = self.pool.timeouts
         attempt = Attempt(
-            inbound, self._client, lease, timeouts, number, body is not None, on_first_bytes
+            inbound, self._client, lease, pool.deadlines, number, body is not None, on_first_bytes
         )
         request = upstream_request(
             inbound,
-            replica,
+            lease.replica,
             body or inbound.body,
             request_id=attempt.request_id,
             span_id=attempt.span_id,
-            api_key=self._services.secrets.api_keys.get(self.pool.name),
+            api_key=self._services.secrets.api_keys.get(pool.name),
+            own_pool=pool is self.pool,
         )
         request.fresh_connection = "stale_connection" in self.reasons.values()
         self.attempts.append(attempt)
-        done = attempt.start(self._services.upstreams.transport(replica), request)
+        lease.cut = partial(attempt.stop, "replica_frozen")
+        done = attempt.start(self._services.upstreams.transport(server), request)
         del body, request  # a stream can last an hour
         await done
         return attempt
 
-    def _after(self, attempt: Attempt) -> Lease | None:
-        now = monotonic()
-        self._learn(attempt, now)
-        reason = None if attempt.forwarding or self.stopped else _why_failed(attempt)
-        if reason is None:
-            return None
-        self.reasons[attempt] = reason
-        inbound = self._inbound
-        repeatable = inbound.route is Route.INFERENCE or inbound.method in ("GET", "HEAD")
-        if attempt.sent_at is not None and not repeatable:
-            return None
-        if reason in ("usage_rejected", "stale_connection"):  # our doing, not the replica's
-            self._usage_rejected |= reason == "usage_rejected"
-            return Lease(attempt.replica, now)
-        if reason == "first_token_timeout" and attempt.replica.last_token_at > attempt.started_at:
-            return None  # it is busy, not broken, and so may the next one be
-        return self._elsewhere(free=attempt.sent_at is None, now=now)
+    def _is_repeatable(self) -> bool:
+        return self._inbound.route is Route.INFERENCE or self._inbound.method in ("GET", "HEAD")
 
-    def _elsewhere(self, free: bool, now: float) -> Lease | None:
-        if not (self.pool.retries if free else self._retries_left):
-            return None
-        replica = self.pool.choose(now, [attempt.replica for attempt in self.attempts])
-        if replica is None or (replica.avoid_until > now and not free):
-            return None
-        if not free:
-            if not self.pool.budget.spend(now):
-                return None
-            self._retries_left -= 1
-        return Lease(replica, now)
+    def _may_retry(self, failed: Attempt) -> bool:
+        pool, now = self.pool, monotonic()
+        never_sent = failed.sent_at is None
+        allowed = pool.retries if never_sent else self._retries_left
+        if not allowed or len(self.attempts) >= _MOST_ATTEMPTS:
+            return False
+        if not pool.can_retry(self.demand, now, even_if_asked_to_wait=never_sent):
+            return False
+        if never_sent:
+            return True
+        self._retries_left -= 1
+        return self.reasons[failed] in _OUTSIDE_BUDGET or pool.budget.spend(now)
 
-    def _learn(self, attempt: Attempt, now: float) -> None:
-        answer, replica = attempt.answer, attempt.replica
-        if answer is None:
+    def _fallback(self) -> Pool | None:
+        settings = self.pool.settings
+        if settings.fallback is None or settings.observe or self.demand.only is not None:
+            return None
+        if self.stopped or self.demand.prompt is None:
+            return None
+        return self._services.fleet.pool_named(settings.fallback.pool)
+
+    def _redirect_to(self, pool: Pool) -> Demand:
+        fallback = self.pool.settings.fallback
+        assert fallback is not None
+        if fallback.model:
+            self._inbound.rename_model(fallback.model)
+        demand = demand_on(pool, self._inbound)
+        demand.allow_external = fallback.allow_external
+        pool.budget.count_request(monotonic())
+        return demand
+
+    def _learn(self, attempt: Attempt) -> None:
+        self.remember_response(attempt)
+        server = attempt.replica.server
+        if attempt.answer is None or attempt.answer.status != 200:
             return
-        if answer.status in RETRIED_STATUSES and (wait_s := retry_after_s(answer.headers)):
-            replica.avoid_until = now + min(wait_s, _LONGEST_AVOIDANCE_S)
-        if answer.status == 200 and attempt.injected:
-            replica.takes_usage_option = True
-        elif answer.status == 200 and self._usage_rejected:
+        if attempt.injected:
+            server.takes_usage_option = True
+        elif self._usage_rejected:
             before = self.attempts[-2]
-            if before.replica is replica and self.reasons[before] == "usage_rejected":
-                replica.takes_usage_option = False
-
-
-def _why_failed(attempt: Attempt) -> str | None:
-    """None unless another attempt could do better."""
-    answer = attempt.answer
-    if answer is not None and attempt.held_body is not None:
-        if answer.status not in REJECTING_STATUSES:
-            return f"status_{answer.status}"
-        doubtful = not attempt.replica.takes_usage_option
-        return "usage_rejected" if doubtful or blames_injection(bytes(attempt.held_body)) else None
-    failure = attempt.failure
-    if failure == "response_timeout":
-        return None
-    return "reset" if failure == "ended_early" else failure
+            if before.replica is attempt.replica and self.reasons[before] == "usage_rejected":
+                server.takes_usage_option = False

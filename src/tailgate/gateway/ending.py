@@ -48,6 +48,8 @@ def ending_of(attempt: Attempt) -> Ending:
             return OK
     if failure is None:
         return OK
+    if failure == "replica_frozen":
+        return _frozen(attempt)
     if failure in STOPS:
         return STOPS[failure]
     if attempt.forwarding:
@@ -55,3 +57,10 @@ def ending_of(attempt: Attempt) -> Ending:
     why = FAILURES.get(failure, FAILURES["reset"])
     status = 504 if failure == "connect_timeout" else 502
     return Ending("upstream_error", failure, status, f"no answer from the upstream: {why}")
+
+
+def _frozen(attempt: Attempt) -> Ending:
+    """The timeout that the request was heading for, reached early."""
+    outcome: Outcome = "idle_timeout" if attempt.timer.chunks else "first_token_timeout"
+    outcome = outcome if attempt.lease.demand.stream else "response_timeout"
+    return Ending(outcome, "replica_frozen", 504, f"replica {attempt.replica.name} is frozen")

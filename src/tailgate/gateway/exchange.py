@@ -7,12 +7,14 @@ from time import monotonic
 
 from starlette.types import Receive, Scope, Send
 
-from tailgate.gateway.admission import check_head, choose_pool
 from tailgate.gateway.attempt import Attempt
 from tailgate.gateway.client import Client
+from tailgate.gateway.destination import choose_destination
 from tailgate.gateway.dispatch import Dispatch
-from tailgate.gateway.ending import INTERNAL_ERROR, STOPS, Ending, ending_of
+from tailgate.gateway.ending import INTERNAL_ERROR, OK, STOPS, Ending, ending_of
+from tailgate.gateway.gate import check_head
 from tailgate.gateway.inbound import Inbound
+from tailgate.gateway.model_list import merged_model_list
 from tailgate.gateway.recording import build_record
 from tailgate.gateway.refusal import Refusal
 from tailgate.gateway.services import Services
@@ -29,7 +31,7 @@ class Exchange:
     def __init__(self, services: Services, scope: Scope, receive: Receive, send: Send) -> None:
         self._services = services
         self._receive = receive
-        self.inbound = Inbound(scope, services.identities)
+        self.inbound = Inbound(scope, services.identities, services.pseudonyms)
         self._client = Client(send, scope["state"]["connection"])
         self._upload = Upload(services.body_memory, services.settings.limits)
         self._task = asyncio.current_task()
@@ -71,7 +73,9 @@ class Exchange:
         if self._stopped is not None:
             return
         self._stopped = reason
-        if not (self._dispatch and self._dispatch.stop(reason)) and self._task is not None:
+        if self._dispatch is not None:
+            self._dispatch.stop(reason)
+        elif self._task is not None:
             self._task.cancel()
 
     def on_client_lost(self, reason: str) -> None:
@@ -93,21 +97,25 @@ class Exchange:
         declared = inbound.headers.get(b"content-length")
         patience_s = services.settings.timeouts.client
         inbound.take_body(await self._upload.read(self._receive, declared, patience_s))
-        pool = choose_pool(inbound, services)
+        if (models := merged_model_list(inbound, services.fleet)) is not None:
+            self._client.answer(200, models, self._our_headers(None))
+            return OK
+        pool, only = choose_destination(inbound, services.fleet)
         self._client.connection.patience_s = pool.timeouts.client
-        self._dispatch = dispatch = Dispatch(services, inbound, self._client, pool)
+        self._dispatch = dispatch = Dispatch(services, inbound, self._client, pool, only)
         await dispatch.run(self._start_response)
         final = dispatch.final
-        assert final is not None
-        if dispatch.stopped and not final.forwarding:
+        if dispatch.stopped and not (final and final.forwarding):
             return STOPS[dispatch.stopped]
+        assert final is not None
         ending = ending_of(final)
         if ending.status is None and ending.outcome != "cancelled":
             self._pass_on_the_rest(final)
         return ending
 
     def _start_response(self, attempt: Attempt) -> None:
-        assert attempt.answer is not None
+        assert attempt.answer is not None and self._dispatch is not None
+        self._dispatch.remember_response(attempt)
         headers = attempt.answer.forwarded_headers() + self._our_headers(attempt)
         self._client.start(attempt.answer.status, headers)
         self.inbound.drop_body()  # there can be no retry now

@@ -1,20 +1,24 @@
 """A request as the client sent it, and the labels it gave."""
 
+import re
 import time
 from datetime import UTC, datetime
+from urllib.parse import quote, unquote
 
+import msgspec
 from starlette.types import Scope
 
-from tailgate.gateway.identity import Identities
+from tailgate.gateway.identity import Identities, Pseudonyms
 from tailgate.gateway.routes import classify
 from tailgate.gateway.transport.base import Headers
 from tailgate.wire.call import recognise
 
 _LONGEST_LABEL = 256
+_MODEL_IN_PATH = re.compile(rb"(/models/|/deployments/)[^/:]+")
 
 
 class Inbound:
-    def __init__(self, scope: Scope, identities: Identities) -> None:
+    def __init__(self, scope: Scope, identities: Identities, pseudonyms: Pseudonyms) -> None:
         self.at = time.monotonic()
         self.started_at = datetime.now(UTC)
         self.method: str = scope["method"]
@@ -28,6 +32,7 @@ class Inbound:
         self.route = classify(self.method, self.path)
         self.call = recognise(self.method, self.path, b"anthropic-version" in self.headers)
         self.app = self.label(b"x-tailgate-app")
+        self.session = pseudonyms.of(self.label(b"x-session-id"))
         self.body = b""
         self.body_bytes: int | None = None
         self.uploaded_at: float | None = None
@@ -36,6 +41,17 @@ class Inbound:
         self.uploaded_at = time.monotonic()
         self.body, self.body_bytes = body, len(body)
         self.call.read_body(body)
+
+    def rename_model(self, model: str) -> None:
+        """Wherever the client named it: in the path, the body or both."""
+        name = quote(model, safe="@").encode()
+        self.raw_path = _MODEL_IN_PATH.sub(lambda found: found[1] + name, self.raw_path, count=1)
+        self.path = unquote(self.raw_path)
+        fields = self.call.fields
+        if fields is not None and "model" in fields:
+            self.body = msgspec.json.encode({**fields, "model": model})
+        self.call = recognise(self.method, self.path)
+        self.call.read_body(self.body)
 
     def drop_body(self) -> None:
         self.body, self.call.fields = b"", None

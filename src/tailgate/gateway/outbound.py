@@ -1,5 +1,6 @@
 """A client's request as it goes to one replica."""
 
+from tailgate.fleet.probe import RANK_HEADER
 from tailgate.fleet.replica import Replica
 from tailgate.gateway.credentials import CREDENTIAL_HEADERS, key_header, without_keys
 from tailgate.gateway.headers import end_to_end
@@ -23,8 +24,9 @@ def upstream_request(
     request_id: bytes,
     span_id: str,
     api_key: bytes | None,
+    own_pool: bool,
 ) -> UpstreamRequest:
-    identity, query = inbound.identity, inbound.query
+    identity, query, server = inbound.identity, inbound.query, replica.server
     without = list(_REWRITTEN)
     added = [(b"x-request-id", request_id), (b"traceparent", identity.traceparent(span_id))]
     if identity.parent_span_id is None:
@@ -32,21 +34,25 @@ def upstream_request(
     if inbound.call.dialect is not None:  # a compressor would hide tokens, and may batch them
         without.append(b"accept-encoding")
         added.append((b"accept-encoding", b"identity"))
-    if replica.is_external:
+    if server.is_external:
         without += _INTERNAL
     elif inbound.peer:
         hops = [value for name, value in inbound.header_list if name == b"x-forwarded-for"]
         added.append((b"x-forwarded-for", b", ".join([*hops, inbound.peer.encode()])))
-    if api_key is not None:
+    if replica.rank is not None:
+        without.append(RANK_HEADER)
+        added.append((RANK_HEADER, replica.rank.encode()))
+    if api_key is not None or not own_pool:
         without += CREDENTIAL_HEADERS
         query = without_keys(query)
-        added.append(key_header(api_key, replica, inbound.call.error_dialect.name, inbound.path))
+    if api_key is not None:
+        added.append(key_header(api_key, server, inbound.call.error_dialect.name, inbound.path))
     if body or inbound.method in ("POST", "PUT", "PATCH"):
         added.append((b"content-length", b"%d" % len(body)))
     headers = [
-        (b"host", replica.origin.authority.encode()),
+        (b"host", server.origin.authority.encode()),
         *end_to_end(inbound.header_list, inbound.headers, without),
         *added,
     ]
-    target = replica.origin.path_for(inbound.raw_path) + (b"?" + query if query else b"")
+    target = server.origin.path_for(inbound.raw_path) + (b"?" + query if query else b"")
     return UpstreamRequest(inbound.method, target, headers, body)

@@ -36,14 +36,13 @@ def build_record(
         started_at=inbound.started_at,
         gateway=services.name,
         source=inbound.source,
-        pool=dispatch.pool.name if dispatch else None,
         model=asked.model,
         operation=dialect.operation if dialect else "other",
         dialect=dialect.name if dialect else None,
         stream=asked.stream,
         app=inbound.app,
         user=services.pseudonyms.of(inbound.label(b"x-tailgate-user") or asked.user),
-        session=services.pseudonyms.of(inbound.label(b"x-session-id")),
+        session=inbound.session,
         run=inbound.label(b"x-tailgate-run"),
         request_class=inbound.request_class,
         template=inbound.label(b"x-tailgate-template"),
@@ -71,6 +70,8 @@ def build_record(
         total_ms=ms(now - inbound.at),
         transient=extra,
     )
+    if dispatch is not None:
+        _add_demand(record, dispatch, final)
     if dispatch is not None and final is not None:
         _add_attempts(record, extra, dispatch, inbound.at)
         _add_replica(record, extra, final)
@@ -78,6 +79,15 @@ def build_record(
         if final.sent_at is not None and final.answer and final.answer.stream:
             add_token_times(record, extra, final.timer, inbound.at, final.sent_at)
     return record
+
+
+def _add_demand(record: Record, dispatch: Dispatch, final: Attempt | None) -> None:
+    demand = final.lease.demand if final else dispatch.demand
+    pool = final.replica.server.pool if final else dispatch.pool.settings
+    record.pool, record.model, record.mode = pool.name, demand.model, pool.routing.mode
+    record.limit = final.lease.limit if final else dispatch.pool.effective_limit
+    if demand.prompt is not None:
+        record.template, record.prefix = demand.prompt.template, demand.prompt.stored()
 
 
 def _add_attempts(record: Record, extra: Transient, dispatch: Dispatch, start: float) -> None:
@@ -90,11 +100,13 @@ def _add_attempts(record: Record, extra: Transient, dispatch: Dispatch, start: f
     extra.attempts = tuple(
         AttemptSpan(
             span_id=attempt.span_id,
-            pool=attempt.replica.pool.name,
+            pool=attempt.replica.server.pool.name,
             replica=attempt.replica.name,
-            host=attempt.replica.origin.host,
-            port=attempt.replica.origin.port,
-            provider=attempt.replica.origin.provider or attempt.replica.engine or "unknown",
+            host=attempt.replica.server.origin.host,
+            port=attempt.replica.server.origin.port,
+            provider=attempt.replica.server.origin.provider
+            or attempt.replica.server.engine
+            or "unknown",
             start_ms=ms(attempt.started_at - start),
             end_ms=ms(attempt.started_at + attempt.length_s - start),
             status=attempt.answer.status if attempt.answer else None,
@@ -107,8 +119,19 @@ def _add_attempts(record: Record, extra: Transient, dispatch: Dispatch, start: f
 def _add_replica(record: Record, extra: Transient, final: Attempt) -> None:
     record.replica = final.replica.name
     record.replica_labels = final.replica.labels
-    record.inflight = final.lease.inflight
-    extra.model_listed = record.model in final.replica.models
+    extra.model_listed = record.model in final.replica.server.models
+    lease = final.lease
+    record.inflight, record.gpu_usage = lease.inflight, lease.gpu_usage
+    if lease.replica_age_s is not None:
+        record.replica_age_s = round(lease.replica_age_s, 3)
+    if (signals := lease.signals) is not None and lease.signals_age_s is not None:
+        record.engine_running, record.engine_waiting = signals.running, signals.waiting
+        record.kv_usage, record.signals_age_ms = signals.kv_usage, ms(lease.signals_age_s)
+    record.kv_usage_max, record.engine_waiting_max = lease.kv_usage_max, lease.waiting_max
+    record.replica_preemptions = lease.preemptions
+    if (verdict := lease.verdict) is not None:
+        record.miss_reason = verdict.miss_reason
+        record.changed_part, record.changed_offset = verdict.changed_part, verdict.changed_offset
 
 
 def _add_answer(record: Record, extra: Transient, final: Attempt) -> None:
@@ -130,9 +153,7 @@ def _add_answer(record: Record, extra: Transient, final: Attempt) -> None:
     if reader.choices_seen > (record.choices or 1):  # a list of prompts, say
         record.choices = reader.choices_seen
     record.input_tokens = reader.input_tokens
-    record.cached_tokens = final.replica.cached_count(
-        record.dialect or "", reader.input_tokens, reader.cached_tokens
-    )
+    record.cached_tokens = final.result.cached_tokens
     record.cache_write_tokens = reader.cache_write_tokens
     record.output_tokens = reader.output_tokens
     record.reasoning_tokens = reader.reasoning_tokens

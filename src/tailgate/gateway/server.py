@@ -30,7 +30,7 @@ class Gateway:
         self._hurry = asyncio.Event()
 
     async def start(self) -> None:
-        await self.services.fleet.start()
+        await self.services.fleet.start(self.services.settings)
         self.services.loop_lag.start()
         await self.data.open(self.relay)
         await self.admin.open(self._admin_app)

@@ -23,4 +23,5 @@ class Services:
     pseudonyms: Pseudonyms
     loop_lag: LoopLag
     emit: Callable[[Record], None]
+    settings_error: str | None = None  # why the last reload was refused
     body_memory: BodyMemory = field(default_factory=BodyMemory)

@@ -3,14 +3,17 @@
 import asyncio
 import ssl
 from collections.abc import Mapping
+from weakref import WeakKeyDictionary
 
 from tailgate import __version__
-from tailgate.config import Secrets, Settings
-from tailgate.fleet.probe import Reply, Unreachable
-from tailgate.fleet.replica import Replica
+from tailgate.config import Secrets, Settings, UpstreamTls
+from tailgate.fleet.origin import Origin
+from tailgate.fleet.probe import RANK_HEADER, Reply, Unreachable
+from tailgate.fleet.server import Server
 from tailgate.gateway.credentials import key_header
 from tailgate.gateway.transport.base import Headers, Transport, UpstreamRequest
 from tailgate.gateway.transport.egress import client_tls, proxy_for
+from tailgate.gateway.transport.library import LibraryTransport
 from tailgate.gateway.transport.plain import PlainTransport
 
 _LARGEST_REPLY = 8 * 1024 * 1024
@@ -26,58 +29,94 @@ FAILURES = {
 
 
 class Upstreams:
-    def __init__(self, settings: Settings, secrets: Secrets, environ: Mapping[str, str]) -> None:
-        self._secrets = secrets
+    def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
-        self._transports: dict[Replica, Transport] = {}
-        self._tls: dict[str, ssl.SSLContext] = {
-            pool.name: client_tls(pool.tls, pool.name) for pool in settings.pools
-        }
+        self._api_keys: Mapping[str, bytes] = {}
+        self._tls: dict[UpstreamTls | None, ssl.SSLContext] = {}
+        # A transport that is dropped closes its connections once they are idle.
+        self._for_requests: WeakKeyDictionary[Server, Transport] = WeakKeyDictionary()
+        self._for_probes: WeakKeyDictionary[Server, Transport] = WeakKeyDictionary()
 
-    def proxy_for(self, replica: Replica) -> str | None:
-        return proxy_for(replica.origin, self._environ)
+    def configure(self, settings: Settings, secrets: Secrets) -> None:
+        """Reads the certificates anew. Raises ConfigError before anything has changed."""
+        tls = {pool.tls: client_tls(pool.tls, pool.name) for pool in settings.pools if pool.tls}
+        for pool in settings.pools:
+            for replica in pool.replicas:
+                proxy_for(Origin.parse(replica.url), self._environ)
+        self._tls.update(tls.items())
+        self._api_keys = secrets.api_keys
+        self._for_requests.clear()
+        self._for_probes.clear()
 
-    def transport(self, replica: Replica) -> Transport:
-        if (transport := self._transports.get(replica)) is None:
-            proxy = self.proxy_for(replica)
-            if proxy is None and replica.origin.scheme == "http":
-                transport = PlainTransport(replica.origin)
+    def proxy_for(self, server: Server) -> str | None:
+        """Never for a discovered pod, whose address no proxy outside the cluster could reach."""
+        return None if server.discovered else proxy_for(server.origin, self._environ)
+
+    def transport(self, server: Server) -> Transport:
+        return self._transport_in(self._for_requests, server)
+
+    def _transport_in(
+        self, known: WeakKeyDictionary[Server, Transport], server: Server
+    ) -> Transport:
+        if (transport := known.get(server)) is None:
+            proxy, tls = self.proxy_for(server), server.pool.tls
+            if proxy is None and server.origin.scheme == "http":
+                transport = PlainTransport(server.origin)
             else:
-                from tailgate.gateway.transport.library import LibraryTransport
-
-                transport = LibraryTransport(replica.origin, self._tls[replica.pool.name], proxy)
-            self._transports[replica] = transport
+                if tls not in self._tls:
+                    self._tls[tls] = client_tls(tls, server.pool.name)
+                transport = LibraryTransport(server.origin, self._tls[tls], proxy)
+            known[server] = transport
         return transport
 
     async def aclose(self) -> None:
-        for transport in self._transports.values():
+        for transport in (*self._for_requests.values(), *self._for_probes.values()):
             await transport.aclose()
 
     async def fetch(
-        self, replica: Replica, path: str, timeout_s: float, body: bytes | None = None
+        self,
+        server: Server,
+        path: str,
+        timeout_s: float,
+        body: bytes | None = None,
+        rank: str | None = None,
     ) -> Reply:
         headers = [
-            (b"host", replica.origin.authority.encode()),
+            (b"host", server.origin.authority.encode()),
             (b"user-agent", f"tailgate/{__version__}".encode()),
-            (b"connection", b"close"),  # llama.cpp spends a thread on each open connection
         ]
-        if key := self._secrets.api_keys.get(replica.pool.name):
-            headers.append(key_header(key, replica, "chat", path))
+        if key := self._api_keys.get(server.pool.name):
+            headers.append(key_header(key, server, "chat", path))
+        if rank is not None:
+            headers.append((RANK_HEADER, rank.encode()))
         if body is not None:
             headers += [(b"content-type", b"application/json")]
             headers += [(b"content-length", b"%d" % len(body))]
-        target = replica.origin.path_for(path.encode())
-        method = "GET" if body is None else "POST"
-        request = UpstreamRequest(method, target, headers, body or b"", fresh_connection=True)
-        collector = _Collector()
-        transfer = self.transport(replica).send(request, collector)
+        target = server.origin.path_for(path.encode())
+        request = UpstreamRequest("GET" if body is None else "POST", target, headers, body or b"")
+        # llama.cpp spends one of its few threads on each open connection.
+        request.fresh_connection = server.engine in (None, "llamacpp")
+        transport = self._transport_in(self._for_probes, server)
         try:
             async with asyncio.timeout(timeout_s):
-                return await collector.reply
+                try:
+                    return await _collect(transport, request)
+                except Unreachable as error:
+                    if request.fresh_connection or error.refused:
+                        raise
+                request.fresh_connection = True  # the kept one may have been stale
+                return await _collect(transport, request)
         except TimeoutError:
             raise Unreachable(f"no answer within {timeout_s:g} s") from None
-        finally:
-            transfer.close()
+
+
+async def _collect(transport: Transport, request: UpstreamRequest) -> Reply:
+    collector = _Collector()
+    transfer = transport.send(request, collector)
+    try:
+        return await collector.reply
+    finally:
+        transfer.close()
 
 
 class _Collector:
@@ -103,4 +142,4 @@ class _Collector:
 
     def on_error(self, reason: str) -> None:
         if not self.reply.done():
-            self.reply.set_exception(Unreachable(FAILURES[reason]))
+            self.reply.set_exception(Unreachable(FAILURES[reason], reason == "connect_failed"))

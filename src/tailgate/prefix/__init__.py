@@ -1,8 +1,7 @@
 """What prompts share, where they are cached and why one missed, from keyed fingerprints alone."""
 
-from tailgate.prefix.changes import describe_change
 from tailgate.prefix.prompt import Prompt
 from tailgate.prefix.reasons import Verdict
 from tailgate.prefix.tracker import PrefixTracker, Visit
 
-__all__ = ["PrefixTracker", "Prompt", "Verdict", "Visit", "describe_change"]
+__all__ = ["PrefixTracker", "Prompt", "Verdict", "Visit"]

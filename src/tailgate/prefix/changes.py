@@ -115,16 +115,3 @@ def _divergence(prints: Fingerprints, outline: Outline, start: int, end: int) ->
             break
         low = max(start, min(offset, end))
     return (low + high) // 2 - start
-
-
-def describe_change(part: str, offset: int | None) -> str:
-    """A Record's `changed_part` and `changed_offset` in words."""
-    if part == TOOLS_REORDERED:
-        return part
-    name = "system prompt" if part == "system" else part
-    if offset is None:
-        return f"{name} added or removed" if part in HEAD else f"the {part} parameter"
-    if offset <= 16:
-        return f"{name}, at the start"
-    rounded = round(offset, min(-1, 2 - len(str(offset))))
-    return f"{name}, about {rounded:,} bytes in"

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from prometheus_client import ProcessCollector
 from prometheus_client.exposition import choose_encoder
 
-from tailgate.record import GAP_BOUNDS_S, Record
+from tailgate.record import GAP_BOUNDS_S, FleetEvent, Record
 from tailgate.telemetry.label_values import LabelValues
 from tailgate.telemetry.series import (
     Encoder,
@@ -31,6 +31,7 @@ _TOKEN_BOUNDS_S = (
 )
 _OVERHEAD_BOUNDS_S = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 5, 120)
 _COPY = ("pool", "replica", "model")
+_BY_TEMPLATE = ("pool", "template", "model")
 _NONE = "none"
 
 Reading = Iterable[tuple[Labels, float]]
@@ -43,7 +44,8 @@ class Metrics:
         self._families: list[Family] = []
         self._readers: dict[Family, Callable[[], Reading]] = {}
         self._process = ProcessCollector(registry=None)
-        self._models = LabelValues(lambda model: self._drop(model=model))
+        self._models = LabelValues(lambda model: self.drop_series(model=model))
+        self._templates = LabelValues(lambda template: self.drop_series(template=template))
 
         histogram, counter = self._histogram, self._counter
         self._ttft = histogram(
@@ -106,6 +108,25 @@ class Metrics:
             )
             for kind in ("input", "cached", "output")
         }
+        self._template_requests = counter(
+            "tailgate_template_requests_total", "Requests that a replica served.", _BY_TEMPLATE
+        )
+        self._template_tokens = {
+            f"{kind}_tokens": counter(
+                f"tailgate_template_{kind}_tokens_total",
+                f"{kind.title()} tokens of requests whose cached count is known.",
+                _BY_TEMPLATE,
+            )
+            for kind in ("input", "cached")
+        }
+        self._template_misses = counter(
+            "tailgate_template_cache_misses_total",
+            "Requests with less than half of their input cached.",
+            (*_BY_TEMPLATE, "reason"),
+        )
+        self._events = counter(
+            "tailgate_fleet_events_total", "Changes in the fleet.", ("pool", "kind")
+        )
 
     def _histogram(self, name: str, doc: str, labels: Labels, bounds: Iterable[float]) -> Histogram:
         self._families.append(family := Histogram(name, doc, labels, tuple(bounds)))
@@ -159,8 +180,22 @@ class Metrics:
         self._stalls.add(copy, record.stalls)
         for field, tokens in self._tokens.items():
             tokens.add(copy, getattr(record, field))
+        if record.template is not None and record.source == "gateway":
+            template = self._templates.label(record.template, proven, self._clock())
+            self._observe_template(record, (pool, template, model))
 
-    def _drop(self, **wanted: str) -> None:
+    def _observe_template(self, record: Record, key: Labels) -> None:
+        self._template_requests.add(key)
+        if record.cache in ("hit", "miss"):
+            for field, tokens in self._template_tokens.items():
+                tokens.add(key, getattr(record, field))
+        if record.cache == "miss":
+            self._template_misses.add((*key, record.miss_reason or "unknown"))
+
+    def observe_event(self, event: FleetEvent) -> None:
+        self._events.add((event.pool or _NONE, event.kind))
+
+    def drop_series(self, **wanted: str) -> None:
         for family in self._families:
             if wanted.keys() <= set(family.labels):
                 family.drop(lambda labels: wanted.items() <= labels.items())
@@ -182,4 +217,5 @@ class Metrics:
             yield encode_metric(metric, encode)
         if openmetrics:
             yield b"# EOF\n"
-        self._models.remove_idle(self._clock())
+        for values in (self._models, self._templates):
+            values.remove_idle(self._clock())

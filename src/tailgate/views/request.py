@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tailgate.record import Record
-from tailgate.views.text import duration, plain
+from tailgate.views.text import describe_change, duration, plain
 
 _BAR_WIDTH = 32
 
@@ -105,6 +105,13 @@ def _time(ms: float | None) -> str | None:
     return None if ms is None else duration(ms)
 
 
+def _cache(record: Record) -> str:
+    if record.cache != "miss" or record.miss_reason is None:
+        return record.cache if record.cache in ("hit", "miss") else ""
+    where = record.changed_part and describe_change(record.changed_part, record.changed_offset)
+    return f"miss: {record.miss_reason}" + (f" ({where})" if where else "")
+
+
 def _facts(r: Record) -> Iterator[tuple[str, str]]:
     yield "started", f"{r.started_at:%Y-%m-%d %H:%M:%S.%f}"[:-3] + " UTC"
     labels = ", ".join(f"{name}={value}" for name, value in (r.replica_labels or {}).items())
@@ -135,6 +142,7 @@ def _facts(r: Record) -> Iterator[tuple[str, str]]:
             ("finish reason {}", r.finish_reason),
         ),
     )
+    yield "cache", _cache(r)
     yield (
         "pace",
         _listed(
@@ -157,6 +165,12 @@ def _facts(r: Record) -> Iterator[tuple[str, str]]:
         "load",
         _listed(
             ("{} other requests on the replica", r.inflight),
+            ("limit {}", r.limit and f"{r.limit} (mode {r.mode})"),
+            ("engine running {}", r.engine_running),
+            ("waiting {}", r.engine_waiting),
+            ("KV cache {:.0%}", r.kv_usage),
+            ("GPU {:.0%}", r.gpu_usage),
+            ("preemptions {}", r.replica_preemptions or None),
             ("gateway loop lag {}", _time(r.loop_lag_ms)),
         ),
     )

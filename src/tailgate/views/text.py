@@ -12,3 +12,18 @@ def duration(ms: float) -> str:
 def plain(value: object) -> str:
     """With control characters spelled out, so that a name cannot steer the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
+
+
+def describe_change(part: str, offset: int | None) -> str:
+    """A Record's `changed_part` and `changed_offset` in words."""
+    if part == "tools reordered":
+        return part
+    name = "system prompt" if part == "system" else part
+    if offset is None:
+        return (
+            f"{name} added or removed" if part in ("system", "tools") else f"the {part} parameter"
+        )
+    if offset <= 16:
+        return f"{name}, at the start"
+    rounded = round(offset, min(-1, 2 - len(str(offset))))
+    return f"{name}, about {rounded:,} bytes in"

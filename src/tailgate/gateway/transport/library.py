@@ -36,17 +36,33 @@ class LibraryTransport:
             )
 
         self._base = httpx2.URL(f"{origin.scheme}://{origin.authority}")
+        self._new_pool = pool
         self._reusing, self._fresh = pool(None), pool(0)
         self._tasks: set[asyncio.Task[None]] = set()
+        self._idle_timer: asyncio.TimerHandle | None = None
 
     def send(self, request: UpstreamRequest, receiver: Receiver) -> "_Transfer":
         pool = self._fresh if request.fresh_connection else self._reusing
         transfer = _Transfer(pool, self._base, request, receiver)
         self._tasks.add(transfer.task)
-        transfer.task.add_done_callback(self._tasks.discard)
+        transfer.task.add_done_callback(self._on_done)
         return transfer
 
+    def _on_done(self, task: asyncio.Task[None]) -> None:
+        # The library closes idle connections only when it is next used, which may be never.
+        self._tasks.discard(task)
+        if self._idle_timer is not None:
+            self._idle_timer.cancel()
+        self._idle_timer = task.get_loop().call_later(IDLE_CONNECTION_S, self._close_if_idle)
+
+    def _close_if_idle(self) -> None:
+        if not self._tasks:
+            idle, self._reusing = self._reusing, self._new_pool(None)
+            self._closing = asyncio.create_task(idle.aclose())
+
     async def aclose(self) -> None:
+        if self._idle_timer is not None:
+            self._idle_timer.cancel()
         await self._reusing.aclose()
         await self._fresh.aclose()
 

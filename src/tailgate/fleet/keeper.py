@@ -1,0 +1,149 @@
+"""The background work of one pool: discovery, monitors, probes of suspects, and the clock."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from tailgate import config
+from tailgate.fleet import ejection
+from tailgate.fleet.discovery import Discovery, DnsDiscovery, Endpoint, KubernetesDiscovery
+from tailgate.fleet.gpu_watch import GpuWatch
+from tailgate.fleet.membership import Membership
+from tailgate.fleet.monitor import Monitor
+from tailgate.fleet.pool import Pool
+from tailgate.fleet.probe import Fetch, one_token
+from tailgate.fleet.replica import Replica
+from tailgate.fleet.server import Server
+from tailgate.fleet.tasks import Tasks
+
+_TICK_S = 0.25
+_PROBE_WITHIN_S = (2.0, 10.0)  # `timeouts.frozen`, kept between these
+
+
+def discovery_source(settings: config.Discovery) -> Discovery:
+    if settings.kubernetes is not None:
+        return KubernetesDiscovery(**settings.kubernetes.model_dump())
+    assert settings.dns is not None
+    return DnsDiscovery(**settings.dns.model_dump())
+
+
+class Keeper:
+    def __init__(self, pool: Pool, fetch: Fetch, on_gone: Callable[[Replica], None]) -> None:
+        self.pool = pool
+        self.trouble: str | None = None  # with discovery
+        # Kept while no replica lists any, so that an outage doesn't look like an unknown model.
+        self.listed_models: dict[str, dict[str, Any]] = {}
+        self._fetch = fetch
+        self._on_gone = on_gone
+        self._members = Membership(pool)
+        self._tasks = Tasks()
+        self._monitors: dict[Server, Monitor] = {}
+        self._probing: set[Replica] = set()
+        self._discovery: config.Discovery | None = None
+        self._dcgm: config.Dcgm | None = None
+        self._discovered: Sequence[Endpoint] = ()
+        self._has_discovered = asyncio.Event()
+
+    def start(self) -> None:
+        self.apply_settings()
+        self._tasks.start("clock", self._keep_time)
+
+    async def first_look(self) -> None:
+        """Until it is known which replicas there are, and what they are."""
+        if self._discovery is not None:
+            await self._has_discovered.wait()
+        for monitor in list(self._monitors.values()):
+            await monitor.first_look.wait()
+
+    def apply_settings(self) -> None:
+        settings = self.pool.settings
+        if settings.discovery != self._discovery:
+            self._discovery, self.trouble = settings.discovery, None
+            self._tasks.cancel("discovery")
+            if settings.discovery is None:
+                self._discovered = ()
+            else:  # the old replicas serve until the new source has answered
+                source = discovery_source(settings.discovery)
+                self._tasks.start("discovery", partial(source.run, self._publish, self._complain))
+        if settings.dcgm != self._dcgm:
+            self._dcgm = settings.dcgm
+            self._watch_gpus()
+        self._update_members()
+
+    def retire(self) -> None:
+        """The pool is no longer in the settings. Its streams may finish."""
+        self._tasks.cancel("discovery")
+        self._tasks.cancel("gpus")
+        self._discovery = self._dcgm = None
+        self._discovered, self.listed_models = (), {}
+        self._members.clear(monotonic())
+
+    async def stop(self) -> None:
+        await self._tasks.stop()
+
+    def _publish(self, endpoints: Sequence[Endpoint]) -> None:
+        self._discovered = endpoints
+        self._update_members()
+        self._has_discovered.set()
+
+    def _complain(self, trouble: str | None) -> None:
+        self.trouble = trouble
+        self.pool.notify("discovery_failed" if trouble else "discovery_recovered", None, trouble)
+        self._has_discovered.set()
+
+    def _update_members(self) -> None:
+        for server in self._members.update(self._discovered, monotonic()):
+            if not server.is_provider:
+                monitor = Monitor(server, self.pool, self._members, self._fetch, self._list_models)
+                self._monitors[server] = monitor
+                for watch in (monitor.watch_health, monitor.watch_signals, monitor.watch_ranks):
+                    self._tasks.start(server, watch)
+        self._list_models()
+
+    def _list_models(self) -> None:
+        servers = self._members.servers.values()
+        listed = {name: entry for server in servers for name, entry in server.models.items()}
+        self.listed_models = listed or self.listed_models
+
+    def _watch_gpus(self) -> None:
+        self._tasks.cancel("gpus")
+        for replica in self.pool.replicas:
+            replica.gpu_usage = None
+        if self._dcgm is not None:
+            watch = GpuWatch(self.pool, self._dcgm, self._fetch)
+            self._tasks.start("gpus", watch.run)
+            if self._dcgm.discovery is not None:
+                source = discovery_source(self._dcgm.discovery)
+                complain = partial(self.pool.notify, "dcgm_discovery", None)
+                self._tasks.start("gpus", partial(source.run, watch.set_discovered, complain))
+
+    async def _keep_time(self) -> None:
+        pool = self.pool
+        while True:
+            await asyncio.sleep(_TICK_S)
+            now = monotonic()
+            pool.tick(now)
+            for replica in self._members.sweep():
+                if replica.server.departed and (
+                    monitor := self._monitors.pop(replica.server, None)
+                ):
+                    monitor.first_look.set()
+                    self._tasks.cancel(replica.server)
+                self._on_gone(replica)
+            for replica in pool.replicas:
+                ejection.readmit_if_recovered(pool, replica, now)
+                if replica not in self._probing and (why := ejection.suspicion(pool, replica, now)):
+                    self._probing.add(replica)
+                    self._tasks.start(replica.server, partial(self._probe, replica, why))
+
+    async def _probe(self, replica: Replica, reason: str) -> None:
+        shortest, longest = _PROBE_WITHIN_S
+        timeout_s = min(max(ejection.frozen_after_s(self.pool), shortest), longest)
+        began_at = monotonic()
+        try:
+            probe = await one_token(replica.server, replica.rank, self._fetch, timeout_s)
+            ejection.conclude(self.pool, replica, reason, probe, began_at, monotonic())
+        finally:
+            self._probing.discard(replica)

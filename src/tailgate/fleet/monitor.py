@@ -1,0 +1,177 @@
+"""Watching one server: its /health, what it is, and its signals."""
+
+import asyncio
+import contextlib
+import random
+import time
+from collections.abc import Callable
+from dataclasses import fields
+from time import monotonic
+
+from tailgate.fleet.membership import Membership
+from tailgate.fleet.pool import Pool
+from tailgate.fleet.probe import Fetch, Unreachable, identify, pinning_works, read_details
+from tailgate.fleet.replica import counters_reset
+from tailgate.fleet.server import ENGINES, Server
+from tailgate.fleet.signals import Scrape, Signals, parse_signals
+
+HEALTH_EVERY_S = 1.0
+SCRAPE_EVERY_S = 1.0
+_LLAMACPP_SCRAPE_EVERY_S = 2.5  # any faster and it stops noticing clients that have left
+_IDENTIFY_EVERY_S = 30.0  # adapters come and go
+_ANSWER_WITHIN_S = 3.0
+_SCRAPE_WITHIN_S = 10.0  # llama.cpp answers only between batches
+_MISSES_TO_GO_DOWN = 2
+_PINNING_WITHIN_S = 30.0
+
+
+class Monitor:
+    def __init__(
+        self,
+        server: Server,
+        pool: Pool,
+        members: Membership,
+        fetch: Fetch,
+        on_identified: Callable[[], None],
+    ) -> None:
+        self._server = server
+        self._pool = pool
+        self._members = members
+        self._fetch = fetch
+        self._on_identified = on_identified
+        self.first_look = asyncio.Event()
+        self._identify_at = 0.0
+        self._scrape_at = 0.0
+        self._misses = 0
+        self._has_health_route = True
+        self._was_up = False
+        self._was_refused = False
+        self._start_time: float | None = None
+        self._ranks_tested: tuple[str, ...] = ()
+        self._ranks_seen: tuple[str, ...] = ()
+
+    async def watch_health(self) -> None:
+        while True:
+            await self._look()
+            self.first_look.set()
+            await _pause(HEALTH_EVERY_S)
+
+    async def watch_signals(self) -> None:
+        await self.first_look.wait()
+        while True:
+            server = self._server
+            if server.engine in ENGINES and not server.down and monotonic() >= self._scrape_at:
+                with contextlib.suppress(Unreachable):
+                    await self._scrape()
+            await _pause(
+                _LLAMACPP_SCRAPE_EVERY_S if server.engine == "llamacpp" else SCRAPE_EVERY_S
+            )
+
+    async def watch_ranks(self) -> None:
+        while True:
+            await _pause(SCRAPE_EVERY_S / 4 if self._ranks_seen[1:] else SCRAPE_EVERY_S)
+            if (ranks := self._ranks_seen) != self._ranks_tested and not self._server.down:
+                with contextlib.suppress(Unreachable):
+                    await self._test_ranks(ranks)
+
+    async def _look(self) -> None:
+        server = self._server
+        timeout_s = self._pool.timeouts.connect + _ANSWER_WITHIN_S
+        try:
+            down = await self._health(timeout_s)
+        except Unreachable as error:
+            self._misses += 1
+            self._was_refused |= error.refused
+            certain = error.refused or self._misses >= _MISSES_TO_GO_DOWN or server.down
+            down = "unreachable" if certain else None
+        else:
+            self._misses = 0
+            if down is None:
+                await self._on_answer(timeout_s)
+        if down is None or server.down != "starting" or not server.discovered:
+            self._pool.set_down(server, down, monotonic())
+
+    async def _health(self, timeout_s: float) -> str | None:
+        server = self._server
+        if server.is_external or not (self._has_health_route or server.down):
+            return None
+        status = (await self._fetch(server, "/health", timeout_s)).status
+        self._has_health_route = not 400 <= status < 500
+        return f"status_{status}" if status >= 500 and status != 501 else None
+
+    async def _on_answer(self, timeout_s: float) -> None:
+        server = self._server
+        if self._was_refused and self._was_up and self._start_time is None:
+            self._restarted()
+        self._was_refused, self._was_up = False, True
+        if not server.down and monotonic() < self._identify_at:
+            return
+        with contextlib.suppress(Unreachable):
+            reply = await identify(server, self._fetch, timeout_s)
+            await read_details(server, self._fetch, timeout_s)
+            if reply.status < 500:
+                self._identify_at = monotonic() + _IDENTIFY_EVERY_S * (1 + 9 * server.is_external)
+        for replica in self._pool.replicas_of(server):
+            replica.relabel()
+        self._on_identified()
+        self._pool.refresh(monotonic())
+
+    async def _scrape(self) -> None:
+        reply = await self._fetch(self._server, "/metrics", _SCRAPE_WITHIN_S)
+        scrape = parse_signals(reply.body if reply.status == 200 else b"")
+        if scrape.ranks:
+            self._take(scrape, monotonic())
+        else:
+            self._scrape_at = monotonic() + _IDENTIFY_EVERY_S
+
+    def _take(self, scrape: Scrape, now: float) -> None:
+        self._ranks_seen = tuple(sorted(scrape.ranks))
+        readings = [
+            (replica, scrape.ranks.get(replica.rank) if replica.rank else _whole(scrape))
+            for replica in self._pool.replicas_of(self._server)
+        ]
+        started, started_before = scrape.process_start_time, self._start_time
+        self._start_time = started
+        is_new = started and started_before and abs(started - started_before) > 0.001
+        if is_new or any(s and counters_reset(replica.signals, s) for replica, s in readings):
+            self._restarted()
+        for replica, signals in readings:
+            if started:
+                replica.born_at = min(now, now - (time.time() - started))
+            if signals:
+                self._pool.take_signals(replica, signals, now)
+
+    def _restarted(self) -> None:
+        self._server.forget_habits()
+        self._identify_at = self._scrape_at = 0.0
+        for replica in self._pool.replicas_of(self._server):
+            replica.restart(monotonic())
+            self._pool.tracker.restarted(replica.name)
+            self._pool.notify("restarted", replica.name)
+
+    async def _test_ranks(self, ranks: tuple[str, ...]) -> None:
+        works: bool | None = False
+        if len(ranks) > 1:
+            works = await pinning_works(self._server, ranks, self._fetch, _PINNING_WITHIN_S)
+        if works is None:
+            await _pause(_IDENTIFY_EVERY_S)
+        elif not self._server.departed:
+            self._ranks_tested = ranks
+            self._members.set_ranks(self._server, ranks if works else (None,), monotonic())
+
+
+async def _pause(seconds: float) -> None:
+    """A little longer at random, so that a large fleet's probes don't come in step."""
+    await asyncio.sleep(seconds * random.uniform(1, 1.1))
+
+
+def _whole(scrape: Scrape) -> Signals:
+    """The signals of a server whose ranks can't be told apart by the caller."""
+    first, *others = ranks = list(scrape.ranks.values())
+    if not others:
+        return first
+    totals = {}
+    for name in (field.name for field in fields(Signals)):
+        if None not in (values := [getattr(rank, name) for rank in ranks]):
+            totals[name] = max(values) if name == "kv_usage" else sum(values)
+    return Signals(**totals)

@@ -1,0 +1,59 @@
+"""One address that serves models: a pod or a provider. It holds one replica, or one per rank."""
+
+from typing import Any
+
+from tailgate.config import PoolSettings
+from tailgate.fleet.discovery.endpoint import Endpoint
+from tailgate.fleet.origin import Origin
+
+ENGINES = ("vllm", "llamacpp", "sglang")
+
+
+class Server:
+    def __init__(self, pool: PoolSettings, endpoint: Endpoint, discovered: bool = False) -> None:
+        self.pool = pool
+        self.endpoint = endpoint
+        self.discovered = discovered
+        self.name = endpoint.name
+        self.origin = Origin.parse(endpoint.url)
+        self.engine: str | None = None  # None until detected
+        if pool.engine != "auto":
+            self.engine = pool.engine
+        elif self.origin.provider:
+            self.engine = "provider"
+        self.models: dict[str, dict[str, Any]] = {}  # its /v1/models, by ID
+        self.last_model: str | None = None  # of a request that it served
+        self.version: str | None = None
+        self.stated_slots: int | None = None
+        self.down: str | None = None  # why its /health fails, or "starting"
+        self.departed = False
+        self.takes_usage_option: bool | None = None
+        self._reports_cached: set[str] = set()  # by dialect
+
+    @property
+    def is_provider(self) -> bool:
+        return self.engine == "provider"
+
+    @property
+    def is_external(self) -> bool:
+        """A provider, or a listed https:// URL that hasn't shown itself to be an engine."""
+        unknown = self.engine is None and self.origin.scheme == "https" and not self.discovered
+        return self.is_provider or unknown
+
+    @property
+    def wants_usage_injected(self) -> bool:
+        if self.takes_usage_option is False or self.pool.inject_usage == "off":
+            return False
+        return self.pool.inject_usage == "on" or self.engine in ENGINES
+
+    def cached_count(self, dialect: str, input_tokens: int | None, given: int | None) -> int | None:
+        """Older vLLM omits a zero: once a server has reported a count, an absent one is 0."""
+        if given is not None:
+            self._reports_cached.add(dialect)
+            return given
+        return 0 if input_tokens is not None and dialect in self._reports_cached else None
+
+    def forget_habits(self) -> None:
+        """After a restart, which may have changed its flags."""
+        self.takes_usage_option = None
+        self._reports_cached.clear()

@@ -1,0 +1,53 @@
+"""What an attempt's end means: for another attempt, and for the replica's standing."""
+
+from tailgate.fleet.lease import Result
+from tailgate.gateway.attempt import REJECTING_STATUSES, RETRIED_STATUSES, Attempt
+from tailgate.gateway.headers import retry_after_s
+from tailgate.wire.usage_injection import blames_injection
+
+_CONNECT_FAILURES = ("connect_failed", "connect_timeout", "tls_failed", "proxy_failed")
+_CUTS = ("reset", "ended_early", "bad_response")
+_LONGEST_RETRY_AFTER_S = 600.0
+
+
+def why_failed(attempt: Attempt) -> str | None:
+    """None unless the client has nothing yet and another attempt could do better."""
+    answer, failure = attempt.answer, attempt.failure
+    if attempt.forwarding:
+        return None
+    if answer is not None and attempt.held_body is not None:
+        if answer.status not in REJECTING_STATUSES:
+            return f"status_{answer.status}"
+        doubtful = not attempt.replica.server.takes_usage_option
+        return "usage_rejected" if doubtful or blames_injection(bytes(attempt.held_body)) else None
+    if failure == "response_timeout":
+        return None
+    return "reset" if failure == "ended_early" else failure
+
+
+def result_of(attempt: Attempt, dialect: str | None) -> Result:
+    answer, failure = attempt.answer, attempt.failure
+    reader = answer.reader if answer else None
+    if failure in _CONNECT_FAILURES:
+        return Result("unreachable")
+    if answer is not None and answer.status >= 400:
+        return _refused(attempt, answer.status, retry_after_s(answer.headers))
+    if reader and dialect and (attempt.timer.chunks or (failure is None and not reader.failed)):
+        given = reader.input_tokens, reader.cached_tokens
+        cached = attempt.replica.server.cached_count(dialect, *given)
+        return Result("served", reader.input_tokens, cached, reader.output_tokens)
+    if reader and reader.failed:
+        return _refused(attempt, reader.error_status or 500, None)
+    if failure in _CUTS:
+        return Result("error")
+    return Result("declined" if failure is None else "abandoned")
+
+
+def _refused(attempt: Attempt, status: int, wait_s: float | None) -> Result:
+    # llama.cpp answers a body that isn't JSON with a 500, and that is the caller's mistake.
+    understood = attempt.lease.demand.prompt is not None
+    result = Result("error" if understood and status >= 500 and status != 529 else "declined")
+    if status in RETRIED_STATUSES:
+        result.busy = True
+        result.retry_after_s = min(wait_s, _LONGEST_RETRY_AFTER_S) if wait_s else None
+    return result
