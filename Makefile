@@ -29,7 +29,7 @@ lint: .venv/dev.stamp  ## ruff, mypy and the import rules
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 format: .venv/dev.stamp  ## let ruff fix what it can
 	$(BIN)/ruff check --fix-only

@@ -7,6 +7,7 @@ import pytest
 from tailgate.sim import Engine, EngineConfig, Prompt, Request, VirtualClock
 
 SHARED = Path(__file__).resolve().parents[3] / "shared"
+VLLM_CAPTURES = Path(__file__).parents[1] / "captures" / "vllm"
 
 # Round numbers, so that expected times can be worked out by hand: a step takes 10 ms, plus
 # 0.1 ms for each prompt token in it.
@@ -59,7 +60,7 @@ def gaps(times):
 def shared_file(name):
     path = SHARED / name
     if not path.exists():
-        pytest.skip(f"../shared/{name} is absent")
+        pytest.skip(f"needs shared/{name}")
     return path
 
 

@@ -3,7 +3,7 @@ import json
 import openai
 import pytest
 
-from tests.sim.helpers import chat, events, shared_file
+from tests.sim.helpers import VLLM_CAPTURES, chat, events
 
 CHAT = "/v1/chat/completions"
 WITH_USAGE = {"stream": True, "stream_options": {"include_usage": True}}
@@ -50,7 +50,7 @@ def fields(value, path=""):
     ],
 )
 async def test_answers_have_the_fields_of_real_vllms(serve, name, settings):
-    capture = json.loads(shared_file(f"captures/vllm/{name}.json").read_text())
+    capture = json.loads((VLLM_CAPTURES / f"{name}.json").read_text())
     asked, real = capture["request"], "".join(text for _, text in capture["reads"])
     _, client = await serve(model="smol", **settings)
     ours = await client.post(asked["path"], json=asked["body"], headers=asked["headers"])

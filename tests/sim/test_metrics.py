@@ -2,7 +2,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from pytest import approx
 
 from tailgate.sim import render_metrics
-from tests.sim.helpers import blocks, complete, plain_engine, send, shared_file
+from tests.sim.helpers import VLLM_CAPTURES, blocks, complete, plain_engine, send
 
 
 def samples(text):
@@ -50,7 +50,7 @@ def test_a_restart_shows_in_the_start_time_and_the_counters():
 
 
 def test_every_series_exists_in_a_real_vllm_scrape():
-    real = samples(shared_file("captures/vllm/metrics-busy.txt").read_text())
+    real = samples((VLLM_CAPTURES / "metrics-busy.txt").read_text())
     for ours in samples(render_metrics(plain_engine(model="smol"))):
         same_name = [each.labels for each in real if each.name == ours.name]
         if ours.name == "vllm:cache_config_info":
