@@ -135,7 +135,6 @@ class Pool:
             )
         elif lease.visit is not None:
             self.tracker.abandoned(lease.visit)
-        self._router.learn(lease, result, now)
         lease.cut = lease.visit = None
         self._note_health(lease, result, now)
         self._serve_queue(now)
@@ -143,6 +142,7 @@ class Pool:
     def take_signals(self, replica: Replica, signals: Signals, now: float) -> None:
         before, slots = replica.signals, replica.slot_detector.slots
         replica.take_signals(signals, now)
+        self._router.take_signals(replica, signals)
         if before is None or before.kv_capacity_tokens != signals.kv_capacity_tokens:
             self.tracker.set_capacity(replica.name, signals.kv_capacity_tokens)
         if (found := replica.slot_detector.slots) and not slots and not replica.server.stated_slots:
