@@ -1,61 +1,129 @@
-"""Choosing among the replicas that have room. Costs are in prompt tokens to compute."""
+"""Choosing among the replicas that have room: the least load, less what a cache hit saves."""
 
 import hashlib
 import random
 from collections.abc import Sequence
 
-from tailgate.fleet.lease import Demand, Lease, Result
+from tailgate.fleet.hit_worth import (
+    HIT_WEIGHT,
+    Reuse,
+    crowd_discount,
+    discounted_bytes,
+    shared_in_flight,
+)
+from tailgate.fleet.lease import Demand
+from tailgate.fleet.load_cost import LoadCost, request_cost
 from tailgate.fleet.replica import Replica
-from tailgate.prefix import PrefixTracker
+from tailgate.fleet.signals import Signals
+from tailgate.prefix import Lru, PrefixTracker, Prompt
 
-_REQUEST_TOKENS = 500.0
+# What staying put is worth to a conversation, however short: its last answer is cached there too.
+_STAY_REQUESTS = 8
+_MAX_CONVERSATIONS = 20_000
 _MASK = 2**64 - 1
 
 
 class Router:
     def __init__(self, tracker: PrefixTracker) -> None:
         self._tracker = tracker
-        self._random = random.Random()
-        self._seeds: dict[str, int] = {}
+        self._load = LoadCost()
+        self._reuse = Reuse()
+        self._last_replica: Lru[str] = Lru(_MAX_CONVERSATIONS)  # by routing key or session
+        self._multipliers: dict[str, int] = {}
 
     def set_members(self, replicas: Sequence[Replica]) -> None:
         """The replicas that take requests."""
-        self._seeds = {replica.name: _seed(replica.name) for replica in replicas}
+        self._multipliers = {replica.name: _hash(replica.name) | 1 for replica in replicas}
+        self._load.keep_only(replicas)
+
+    def take_signals(self, replica: Replica, signals: Signals) -> None:
+        self._load.take_signals(replica, signals)
 
     def pick(self, policy: str, free: Sequence[Replica], demand: Demand, now: float) -> Replica:
-        if len(free) == 1:
-            return free[0]
         if policy == "random":
-            return self._random.choice(free)
+            return random.choice(free)
         if policy == "round_robin":
             return min(free, key=lambda replica: replica.dispatches)
-        prompt, saved = demand.prompt, dict[str, float]()
-        if policy == "prefix" and prompt is not None:
-            per_token = self._tracker.bytes_per_token
-            warm = self._tracker.warm(prompt, now)
-            saved = {name: size / per_token for name, size in warm.items()}
-            home = self._home(prompt.routing_key, free)
-            saved[home] = saved.get(home, 0) + _REQUEST_TOKENS / 2
-        elif policy == "sticky" and demand.session:
-            saved[self._home(int(demand.session[:16], 16), free)] = 4 * _REQUEST_TOKENS
-        return min(free, key=lambda r: (_load(r, now) - saved.get(r.name, 0), r.dispatches))
+        prompt, per_token = demand.prompt, self._tracker.bytes_per_token
+        size, head = (prompt.size, prompt.prints.head_size) if prompt else (0, 0)
+        per_request = request_cost(head / per_token)
+        loads = self._load.weigh(free, size / per_token, per_request, now)
+        slack = _STAY_REQUESTS * per_request
+        if policy == "prefix" and prompt and size:
+            return self._by_prefix(prompt, free, loads, slack, now)
+        if policy == "sticky" and demand.session:
+            return self._by_session(demand.session, free, loads, slack, (size - head) / per_token)
+        return min(_cheapest(free, loads), key=lambda replica: replica.dispatches)
 
-    def learn(self, lease: Lease, result: Result, now: float) -> None:
-        """Called as each lease ends."""
+    def _by_prefix(
+        self, prompt: Prompt, free: Sequence[Replica], loads: list[float], slack: float, now: float
+    ) -> Replica:
+        key, per_byte = prompt.routing_key, HIT_WEIGHT / self._tracker.bytes_per_token
+        by_name = self._tracker.warm(prompt, now)
+        warm = [by_name.get(replica.name, 0) for replica in free]
+        most, least = max(warm), min(warm)
+        self._reuse.observe(prompt, most, least)
 
-    def _home(self, key: int, replicas: Sequence[Replica]) -> str:
-        return max(
-            replicas, key=lambda r: (self._seeds.get(r.name, 0) ^ key) * 0x9E3779B97F4A7C15 & _MASK
-        ).name
+        # What we haven't seen, another gateway may have, or will: the hash is where we all meet.
+        if trust := self._load.company * self._reuse.confidence:
+            unseen = prompt.size - max(most, prompt.prints.head_size)
+            home = free.index(self._home(key, free))
+            loads[home] -= trust * (slack / 2 + unseen * per_byte)
+
+        if last := self._last_replica.get(key):
+            # Conversations that open alike share a key, and then the longest match tells.
+            overtaken = prompt.checkpoints(most) > prompt.checkpoints(by_name.get(last, 0))
+            stay = warm.index(most) if overtaken else _position(last, free)
+            if stay is not None:
+                others = (lease.demand.prompt for lease in free[stay].leases)
+                sharers = sum(other.routing_key == key for other in others if other)
+                loads[stay] -= slack * crowd_discount(sharers)
+
+        costs = [load - size * per_byte for load, size in zip(loads, warm, strict=True)]
+        best = costs.index(min(costs))
+        if loads[best] > min(loads):  # it wins by its cache, which counts for less in a crowd
+            shared = shared_in_flight(prompt, free[best])
+            worth = {size: discounted_bytes(size, shared) * per_byte for size in set(warm)}
+            costs = [load - worth[size] for load, size in zip(loads, warm, strict=True)]
+        chosen = self._home(key, _cheapest(free, costs))
+        self._last_replica.put(key, chosen.name)
+        return chosen
+
+    def _by_session(
+        self,
+        session: str,
+        free: Sequence[Replica],
+        loads: list[float],
+        slack: float,
+        history: float,
+    ) -> Replica:
+        key = _hash(session)
+        worth = HIT_WEIGHT * history
+        stay = _position(self._last_replica.get(key), free)
+        if stay is None:
+            stay = free.index(self._home(key, free))
+            worth *= self._load.company
+        sharers = sum(lease.demand.session == session for lease in free[stay].leases)
+        loads[stay] -= (slack + worth) * crowd_discount(sharers)
+        chosen = self._home(key, _cheapest(free, loads))
+        self._last_replica.put(key, chosen.name)
+        return chosen
+
+    def _home(self, key: int, replicas: Sequence[Replica]) -> Replica:
+        """Rendezvous hashing: a replica that joins or leaves moves only its own keys."""
+        multipliers = self._multipliers
+        scores = [multipliers.get(replica.name, 0) * key & _MASK for replica in replicas]
+        return replicas[scores.index(max(scores))]
 
 
-def _seed(name: str) -> int:
-    return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest())
+def _cheapest(replicas: Sequence[Replica], costs: list[float]) -> list[Replica]:
+    limit = min(costs) + 1  # sums of floats leave crumbs
+    return [replica for replica, cost in zip(replicas, costs, strict=True) if cost < limit]
 
 
-def _load(replica: Replica, now: float) -> float:
-    requests = replica.inflight
-    if signals := replica.fresh_signals(now):
-        at_engine = (signals.running or 0) + (signals.waiting or 0)
-        requests += max(0, at_engine - replica.inflight_at_scrape)
-    return replica.prefill_tokens + requests * _REQUEST_TOKENS
+def _position(name: str | None, replicas: Sequence[Replica]) -> int | None:
+    return next((n for n, replica in enumerate(replicas) if replica.name == name), None)
+
+
+def _hash(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())

@@ -1,5 +1,6 @@
 """What is left of a prompt once its text is dropped."""
 
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 
 from tailgate.prefix.changes import Change, Precedent, find_change
@@ -18,6 +19,17 @@ class Prompt:
     def stored(self) -> list[tuple[int, str]]:
         """The Record's `prefix`."""
         return self.prints.stored()
+
+    def checkpoints(self, length: int) -> int:
+        """How many fingerprints lie within the first `length` bytes."""
+        return bisect_right(self.prints.offsets, length)
+
+    def shared_bytes(self, other: "Prompt") -> int:
+        """Up to the last fingerprint that both have."""
+        ours, theirs = self.prints.digests, other.prints.digests
+        both = range(min(len(ours), len(theirs)))
+        equal = bisect_left(both, True, key=lambda depth: ours[depth] != theirs[depth])
+        return self.prints.offsets[equal - 1] if equal else 0
 
     def change(self, share: float) -> Change | None:
         """What kept `share` of the prompt from being a prefix of an earlier one, if anything."""

@@ -1,0 +1,159 @@
+"""Real pools in front of simulated engines, on the virtual clock."""
+
+import math
+from dataclasses import dataclass, field
+from random import Random
+
+from tailgate import sim
+from tailgate.config import PoolSettings, Routing, Timeouts
+from tailgate.fleet.discovery.endpoint import Endpoint
+from tailgate.fleet.lease import Demand, Result
+from tailgate.fleet.membership import Membership
+from tailgate.fleet.pool import NoReplica, Pool, QueueFull
+from tailgate.fleet.signals import Signals
+from tailgate.prefix import Prompt
+
+KEY = b"shared by the gateways"
+SCRAPE_EVERY_S = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    prompt: Prompt  # as a gateway reads it
+    tokenized: sim.Prompt  # as an engine does
+    output_tokens: int
+    session: str | None = None
+    stream: bool = True
+
+
+@dataclass(slots=True)
+class Outcome:
+    prompt_tokens: int
+    replica: str | None = None
+    ttft_s: float = math.inf  # stays so for a request that is rejected or fails
+    cached_tokens: int = 0
+
+
+@dataclass
+class VirtualFleet:
+    """Each call goes to a gateway drawn at random. Gateways share nothing but the engines."""
+
+    policy: str
+    config: sim.EngineConfig
+    replicas: int = 8
+    gateways: int = 1
+    seed: int = 0
+    signals: bool = True
+    outcomes: list[Outcome] = field(default_factory=list)
+
+    def __post_init__(self):
+        self.clock = sim.VirtualClock()
+        self.engines = {}
+        self._rng = Random(self.seed)
+        self._open = 0
+        settings = PoolSettings(
+            discovery={"dns": {"name": "engines", "port": 8000}},
+            routing=Routing(policy=self.policy),
+        )
+        self.pools = [Pool(settings, Timeouts(), KEY, _ignore) for _ in range(self.gateways)]
+        self._memberships = [Membership(pool) for pool in self.pools]
+        # Names decide where prefixes hash to, so they change with the seed.
+        self.set_replicas([f"s{self.seed}-r{number}" for number in range(self.replicas)])
+        for pool in self.pools:
+            self.clock.call_later(self._rng.random() * SCRAPE_EVERY_S, self._scrape, pool)
+
+    def set_replicas(self, names):
+        for name in names:
+            if name not in self.engines:
+                self.engines[name] = sim.Engine(self.clock, self.config, name)
+        endpoints = [Endpoint(name, f"http://{name}:8000", {}) for name in names]
+        for pool, membership in zip(self.pools, self._memberships, strict=True):
+            for server in membership.update(endpoints, self.clock.now):
+                pool.set_down(server, None, self.clock.now)
+            membership.sweep()
+
+    def send(self, call, at=None, then=None):
+        """`then` is called when the answer has ended."""
+        outcome = Outcome(call.tokenized.tokens)
+        self.outcomes.append(outcome)
+        self._open += 1
+        self.clock.call_at(self.clock.now if at is None else at, self._arrive, call, outcome, then)
+        return outcome
+
+    def run(self):
+        """Until every call has ended."""
+        while self._open:
+            self.clock.run(self.clock.now + SCRAPE_EVERY_S)
+        return self.outcomes
+
+    def _arrive(self, call, outcome, then):
+        pool, clock, arrived_at = self._rng.choice(self.pools), self.clock, self.clock.now
+
+        def end():
+            self._open -= 1
+            if then:
+                then()
+
+        def start(lease):
+            if lease is None:
+                return end()
+
+            def finish(request):
+                if request.outcome == "ok":
+                    outcome.ttft_s = request.truth.first_token_at - arrived_at
+                    outcome.cached_tokens = request.truth.cached_tokens
+                pool.release(lease, self._result(request), clock.now)
+                end()
+
+            outcome.replica = lease.replica.name
+            request = sim.Request(call.tokenized, call.output_tokens, on_finish=finish)
+            if call.stream:
+                request.on_first_token = lambda _: lease.first_token()
+            return self.engines[outcome.replica].submit(request)
+
+        def time_out(waiter):
+            if waiter in pool.queue:
+                pool.queue.remove(waiter)
+                end()
+
+        demand = Demand(prompt=call.prompt, session=call.session, stream=call.stream)
+        try:
+            if waiter := pool.request(demand, clock.now, start):
+                clock.call_later(pool.settings.routing.queue_timeout, time_out, waiter)
+        except (NoReplica, QueueFull):
+            end()
+
+    def _result(self, request):
+        if request.outcome != "ok":
+            return Result("declined")
+        cached = request.truth.cached_tokens if self.config.prompt_tokens_details else None
+        return Result("served", request.prompt.tokens, cached, request.output_tokens)
+
+    def _scrape(self, pool):
+        now = self.clock.now
+        for replica in pool.replicas if self.signals else ():
+            pool.take_signals(replica, _signals(self.engines[replica.name]), now)
+        pool.tick(now)
+        self.clock.call_later(SCRAPE_EVERY_S, self._scrape, pool)
+
+
+def _signals(engine):
+    """What stock vLLM's /metrics would say."""
+    (stats,) = engine.stats()
+    return Signals(
+        running=stats.running,
+        waiting=stats.waiting,
+        kv_usage=stats.kv_usage,
+        preemptions=stats.preemptions,
+        generated_tokens=stats.generation_tokens,
+        prompt_tokens=stats.prompt_tokens,
+        queue_time_sum=stats.queue_time_sum_s,
+        queue_time_count=stats.queue_time_count,
+        prefix_hits=stats.prefix_cache_hits,
+        prefix_queries=stats.prefix_cache_queries,
+        kv_capacity_tokens=engine.config.kv_blocks * engine.config.block_size,
+    )
+
+
+def _ignore(*event):
+    pass
