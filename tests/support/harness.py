@@ -13,6 +13,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tailgate.cli.wiring import Wiring
 from tailgate.config import Sources
+from tailgate.sim import EngineConfig
+from tailgate.sim.http import running_fleet
 from tests.support.events import CHAT, chat_body
 from tests.support.upstream import Upstream
 from tests.support.waiting import eventually
@@ -85,6 +87,25 @@ class GatewayClient:
     async def metric(self, name, **labels):
         return sum(sample.value for sample in samples(await self.metrics(), name, **labels))
 
+    async def replicas(self):
+        """From /status, by name."""
+        pools = (await self.admin("/status")).json()["pools"]
+        return {replica["name"]: replica for pool in pools for replica in pool["replicas"]}
+
+    async def until_replicas(self, field, expected, seconds=20):
+        """Until `field` of /status has these values, by replica."""
+        found = None
+
+        async def matches():
+            nonlocal found
+            found = {name: replica[field] for name, replica in (await self.replicas()).items()}
+            return found == expected
+
+        try:
+            await eventually(matches, seconds)
+        except AssertionError:
+            raise AssertionError(f"{field} is {found}, not {expected}") from None
+
     async def stored(self, request_id, count=1):
         async def found():
             records = (await self.admin(f"/requests/{request_id}")).json()["records"]
@@ -101,7 +122,10 @@ class InProcess(GatewayClient):
         self.services = self.gateway.services
         self.records = []
         self._taken = 0
-        emit = self.services.emit
+        self.events = []
+        emit, outputs = self.services.emit, self.wiring.outputs
+        report = outputs.emit_event
+        outputs.emit_event = lambda event: (self.events.append(event), report(event))
         self.services.emit = lambda record: (self.records.append(record), emit(record))
 
     async def record(self):
@@ -109,6 +133,9 @@ class InProcess(GatewayClient):
         await eventually(lambda: len(self.records) > self._taken)
         self._taken += 1
         return self.records[self._taken - 1]
+
+    def happened(self, *kinds):
+        return [(e.kind, e.replica, e.reason) for e in self.events if e.kind in kinds]
 
     @property
     def inflight(self):
@@ -121,6 +148,7 @@ class InProcess(GatewayClient):
     async def assert_nothing_left(self):
         await eventually(lambda: not self.gateway.relay.open_requests)
         assert self.inflight == 0
+        assert not any(pool.queue for pool in self.services.fleet.pools)
         assert self.services.body_memory.used == 0
         await eventually(lambda: not _request_tasks())
 
@@ -132,6 +160,7 @@ class InProcess(GatewayClient):
 
 
 def _request_tasks():
+    """Probes of replicas use the last two as well, but only for moments."""
     names = ("RequestResponseCycle.run_asgi", "PlainTransport._connect", "_Transfer._run")
     return [task for task in asyncio.all_tasks() if task.get_coro().__qualname__ in names]
 
@@ -166,6 +195,14 @@ class Harness(contextlib.AsyncExitStack):
         running.connect(running.gateway.data.url, running.gateway.admin.url, verify)
         self.push_async_callback(running.stop)
         return running
+
+    async def simulated(self, count, **config):
+        """Replicas that serve the model `m`."""
+        config = EngineConfig(**{"model": "m", "ttft_ms": 2, "tpot_ms": 2} | config)
+        replicas = await self.enter_async_context(running_fleet(count, config))
+        for replica in replicas:
+            replica.name = replica.url.removeprefix("http://")
+        return replicas
 
     async def pair(self, *args, engine=None, **settings):
         upstream = await self.upstream(*args, engine=engine)

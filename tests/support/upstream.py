@@ -110,7 +110,7 @@ def replies(body, status=200, headers=()):
 class Upstream:
     """The gateway's own probes are answered apart, so `calls` holds relayed requests only."""
 
-    def __init__(self, handler=healthy, engine=None, models=("m",), tls=None):
+    def __init__(self, handler=healthy, engine=None, models=("m",), tls=None, at=None):
         self.handler = handler
         self.calls = []
         self.probes = []
@@ -119,16 +119,16 @@ class Upstream:
             "/health": b"",
         }
         self.open = set()  # connections that have carried a relayed request
-        self.port = 0
+        self.host, self.port = at or ("127.0.0.1", 0)
         self._tls = tls
         self._tasks = set()
 
     async def start(self):
         self._server = await asyncio.start_server(
-            self._serve, "127.0.0.1", self.port, ssl=self._tls, backlog=2048
+            self._serve, self.host, self.port, ssl=self._tls, backlog=2048
         )
         self.port = self._server.sockets[0].getsockname()[1]
-        self.name = f"127.0.0.1:{self.port}"
+        self.name = f"{self.host}:{self.port}"
         self.url = f"{'https' if self._tls else 'http'}://{self.name}"
         return self
 

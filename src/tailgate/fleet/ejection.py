@@ -52,7 +52,7 @@ def conclude(
         health.ejected_at, health.on_trial = now, False
     elif probe is Probe.IMPOSSIBLE and now - health.ejected_at > _TRIAL_AFTER_S:
         health.on_trial = True
-    others_well = any(other.state == "healthy" for other in pool.replicas if other is not replica)
+    others_well = any(r.state == "healthy" and not r.health.verdict for r in pool.replicas)
     if health.ejected is None and others_well and _may_eject(pool, replica):
         health.ejected = reason
         pool.notify("ejected", replica.name, reason)

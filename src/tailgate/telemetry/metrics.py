@@ -156,8 +156,8 @@ class Metrics:
         pool = record.pool or _NONE
         copy = (pool, record.replica or _NONE, model)
         self._requests.add((*copy, record.outcome))
-        for failed in (record.failed_attempts or [])[: (record.attempts or 1) - 1]:
-            self._retries.add((pool, failed.replica, model, failed.reason))
+        for failed in extra.attempts[:-1] if extra else ():
+            self._retries.add((failed.pool, failed.replica, model, failed.failure or "unknown"))
         if not measured or record.outcome == "client_error":
             return
 

@@ -1,0 +1,28 @@
+"""A pool with no I/O behind it."""
+
+from tailgate.config import PoolSettings, Timeouts
+from tailgate.fleet.lease import Demand, Result
+from tailgate.fleet.membership import Membership
+from tailgate.fleet.pool import Pool
+
+
+class Bench:
+    def __init__(self, replicas=1, **settings):
+        urls = [{"url": f"http://r{n}", "name": f"r{n}"} for n in range(replicas)]
+        self.events, self.granted = [], {}
+        self.pool = Pool(PoolSettings(replicas=urls, **settings), Timeouts(), b"k", self._notify)
+        self.members = Membership(self.pool)
+        for server in self.members.update([], 0):
+            self.pool.set_down(server, None, 0)
+        self.replicas = list(self.pool.replicas)
+
+    def _notify(self, kind, replica=None, reason=None):
+        self.events.append((kind, replica, reason))
+
+    def ask(self, name, now=0, **demand):
+        return self.pool.request(
+            Demand(**demand), now, lambda got: self.granted.update({name: got})
+        )
+
+    def end(self, name, now=0, kind="served"):
+        self.pool.release(self.granted[name], Result(kind), now)

@@ -1,0 +1,98 @@
+"""When a replica is suspected, and what a probe's result does."""
+
+import pytest
+
+from tailgate.fleet.ejection import Probe, conclude, readmit_if_recovered, suspicion
+from tailgate.fleet.signals import Signals
+from tests.fleet.pools import Bench
+
+
+def busy(replicas=2, stream=True, **settings):
+    bench = Bench(replicas, **settings)
+    bench.cut = []
+    for replica in bench.replicas:
+        bench.ask(replica.name, only=replica, stream=stream)
+        bench.granted[replica.name].cut = lambda name=replica.name: bench.cut.append(name)
+    return bench, bench.pool, bench.replicas[0]
+
+
+def states(bench):
+    return [replica.state for replica in bench.replicas]
+
+
+def test_silence_counts_only_with_work_and_no_token_anywhere():
+    bench, pool, first = busy()
+    assert [suspicion(pool, first, now) for now in (59, 61)] == [None, "frozen"]
+    first.health.last_token_at = 30
+    assert [suspicion(pool, first, now) for now in (61, 91)] == [None, "frozen"]
+    for now, tokens in ((50, 1), (80, 2)):
+        pool.take_signals(first, Signals(generated_tokens=tokens), now)
+    assert suspicion(pool, first, 91) is None
+    bench.end("r0", 100)
+    assert suspicion(pool, first, 1000) is None
+    bench.ask("again", 1000, only=first)
+    assert suspicion(pool, first, 1001) is None
+
+
+def test_clients_that_give_up_one_after_another_do_not_hide_a_freeze():
+    bench, pool, first = busy()
+    bench.end("r0", 5, "abandoned")
+    for now in range(10, 70, 10):
+        bench.ask(now, now, only=first)
+        bench.end(now, now + 5, "abandoned")
+    assert suspicion(pool, first, 66) == "frozen"
+
+
+def test_a_replica_that_works_for_others_during_the_probe_is_only_busy():
+    bench, pool, first = busy()
+    first.health.last_token_at = 65
+    conclude(pool, first, "frozen", Probe.FAILED, began_at=61, now=71)
+    assert (states(bench), bench.cut) == (["healthy"] * 2, [])
+
+
+@pytest.mark.parametrize(("replicas", "ejected"), [(1, 0), (2, 1), (3, 1), (4, 2)])
+def test_at_most_half_a_pool_is_ejected(replicas, ejected):
+    bench, pool, _ = busy(replicas)
+    for replica in bench.replicas:
+        conclude(pool, replica, "frozen", Probe.FAILED, 61, 71)
+    assert states(bench).count("ejected") == ejected
+    assert sum(kind == "failing" for kind, *_ in bench.events) == replicas - ejected
+
+
+def test_the_last_replicas_requests_are_left_alone():
+    bench, pool, first = busy(1)
+    conclude(pool, first, "frozen", Probe.FAILED, 61, 71)
+    assert bench.cut == []
+
+
+def test_when_every_replica_is_frozen_none_is_emptied_into_another():
+    bench, pool, _ = busy(2)
+    for _ in range(2):
+        for replica in bench.replicas:
+            conclude(pool, replica, "frozen", Probe.FAILED, 61, 71)
+    assert bench.cut == ["r0"]
+
+
+@pytest.mark.parametrize(("counter", "cut"), [(True, ["r0"]), (False, [])])
+def test_unstreamed_calls_are_cut_only_on_the_evidence_of_a_counter(counter, cut):
+    bench, pool, first = busy(stream=False)
+    if counter:
+        pool.take_signals(first, Signals(generated_tokens=5), 70)
+    conclude(pool, first, "frozen", Probe.FAILED, 61, 71)
+    assert (first.state, bench.cut) == ("ejected", cut)
+
+
+def test_one_that_cannot_be_probed_gets_one_request_at_a_time_until_it_gives_a_token():
+    _, pool, first = busy()
+    for now in (71, 90):
+        conclude(pool, first, "frozen", Probe.IMPOSSIBLE, now - 1, now)
+    assert (first.state, first in pool.serving, first.limit) == ("ejected", True, 1)
+    first.health.last_token_at = 95
+    readmit_if_recovered(pool, first, 96)
+    assert (first.state, first.limit) == ("healthy", None)
+
+
+@pytest.mark.parametrize("settings", [{"observe": True}, {"engine": "provider"}])
+def test_observed_pools_and_providers_are_never_suspected(settings):
+    _, pool, first = busy(**settings)
+    assert suspicion(pool, first, 1000) is None

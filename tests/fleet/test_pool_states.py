@@ -1,0 +1,119 @@
+"""After any mix of requests, cancels, failures and changes, every count returns to zero."""
+
+import contextlib
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from tailgate.config import Routing
+from tailgate.fleet.discovery import Endpoint
+from tailgate.fleet.ejection import Probe, conclude
+from tailgate.fleet.lease import Demand, Result
+from tailgate.fleet.pool import NoReplica, QueueFull
+from tests.fleet.pools import Bench
+
+ROUTINGS = st.builds(
+    Routing,
+    policy=st.sampled_from(["prefix", "sticky", "least_load", "round_robin"]),
+    mode=st.sampled_from(["latency", "hybrid", "throughput"]),
+    max_concurrency=st.sampled_from([1, 1, 2, 5]),
+    queue_size=st.sampled_from([0, 3, 100]),
+    exclude=st.sampled_from([(), (), ("r0",)]),
+)
+KINDS = st.sampled_from(["served", "declined", "abandoned", "unreachable", "error"])
+INDEX = st.integers(0, 100)
+
+
+def pick(items, index):
+    return list(items)[index % len(items)]
+
+
+class PoolStates(RuleBasedStateMachine):
+    @initialize(routing=ROUTINGS)
+    def start(self, routing):
+        self.bench = Bench(2, routing=routing)
+        self.pool, self.now, self.leases = self.bench.pool, 0.0, []
+
+    def wake(self, lease):
+        if lease is not None:
+            assert not lease.replica.is_leaving
+            assert lease.limit is None or lease.inflight < lease.limit
+            lease.cut = lambda: self.end(lease, "abandoned")
+            self.leases.append(lease)
+
+    def submit(self, demand):
+        with contextlib.suppress(NoReplica, QueueFull):
+            self.pool.request(demand, self.now, self.wake)
+
+    def end(self, lease, kind):
+        self.leases.remove(lease)
+        for _ in range(2):
+            self.pool.release(lease, Result(kind, 500, 0, busy=kind == "error"), self.now)
+
+    @rule(count=st.integers(1, 5), text=INDEX, batch=st.booleans(), pin=st.none() | INDEX)
+    def request(self, count, text, batch, pin):
+        only = None if pin is None else pick(self.pool.replicas, pin)
+        for _ in range(count):
+            prompt = self.pool.tracker.read("m", [("prompt", [b"%d" % (text % 4) * 2000])])
+            self.submit(Demand("m", prompt, f"{text:024x}", batch=batch, only=only))
+
+    @precondition(lambda self: self.leases)
+    @rule(index=INDEX, kind=KINDS, retry=st.booleans())
+    def finish(self, index, kind, retry):
+        self.end(lease := pick(self.leases, index), kind)
+        if retry:
+            lease.demand.tried.add(lease.replica)
+            self.submit(lease.demand)
+
+    @precondition(lambda self: self.pool.queue)
+    @rule(index=INDEX)
+    def leave_the_queue(self, index):
+        self.pool.queue.remove(pick(self.pool.queue, index))
+
+    @rule(pods=st.dictionaries(st.sampled_from("abc"), st.tuples(st.booleans(), st.booleans())))
+    def discover(self, pods):
+        found = [Endpoint(n, f"http://{n}", {}, ends, str(uid)) for n, (ends, uid) in pods.items()]
+        self.bench.members.update(found, self.now)
+
+    @rule(index=INDEX, down=st.sampled_from([None, None, "unreachable"]), split=st.booleans())
+    def look_at_a_server(self, index, down, split):
+        server = pick(self.bench.members.servers.values(), index)
+        self.pool.set_down(server, down, self.now)
+        self.bench.members.set_ranks(server, ("0", "1") if split else (None,), self.now)
+
+    @rule(index=INDEX, probe=st.sampled_from(Probe))
+    def probe(self, index, probe):
+        self.now += 11
+        conclude(
+            self.pool, pick(self.pool.replicas, index), "frozen", probe, self.now - 1, self.now
+        )
+
+    @rule(routing=ROUTINGS)
+    def reload(self, routing):
+        changed = self.pool.settings.model_copy(update={"routing": routing})
+        self.pool.configure(changed, self.pool.timeouts)
+        self.pool.refresh(self.now)
+
+    @rule()
+    def tick(self):
+        self.now += 0.7
+        self.pool.tick(self.now)
+        self.bench.members.sweep()
+
+    @invariant()
+    def counts_match_the_requests_that_are_open(self):
+        assert sum(replica.inflight for replica in self.pool.replicas) == len(self.leases)
+
+    def teardown(self):
+        if not hasattr(self, "pool"):
+            return
+        while self.leases:
+            self.end(self.leases[0], "served")
+        assert not self.pool.queue
+        for replica in self.pool.replicas:
+            assert (replica.inflight, round(replica.prefill_tokens, 3)) == (0, 0)
+
+
+TestPoolStates = PoolStates.TestCase
+TestPoolStates.settings = settings(max_examples=120, stateful_step_count=40)
