@@ -82,21 +82,21 @@ def _keeping_fixed(wanted: Settings, running: Settings) -> Settings:
     return Settings.model_validate(dict(wanted) | fixed)
 
 
-def _keys_of(section: type[Section]) -> Iterator[Key]:
+def keys_of(section: type[Section]) -> Iterator[Key]:
     for name, definition in section.model_fields.items():
         kinds = (definition.annotation, *get_args(definition.annotation))
         inner = next((k for k in kinds if isinstance(k, type) and issubclass(k, Section)), None)
         if inner is None:
             yield (name,)
         elif name != "pools":
-            yield from ((name, *key) for key in _keys_of(inner))
+            yield from ((name, *key) for key in keys_of(inner))
 
 
 def _variables(environ: Mapping[str, str]) -> Iterator[tuple[str, Key, Any]]:
     # Other TAILGATE_* names are no error: Kubernetes sets some for a Service of that name.
     names = {"TAILGATE_RECORDS": ("records", "url")} | {
         f"TAILGATE_{joint.join(key).upper()}": key
-        for key in _keys_of(Settings)
+        for key in keys_of(Settings)
         for joint in ("_", "__")
     }
     for name, key in names.items():
