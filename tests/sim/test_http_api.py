@@ -155,3 +155,11 @@ async def test_bad_requests_get_vllms_statuses_and_leave_the_engine_serving(serv
     assert (await client.post("/v1/embeddings", json={})).json() == {"detail": "Not Found"}
     assert (await client.post(CHAT, json=chat())).status_code == 200
     assert replica.open_connections == 1
+
+
+async def test_render_gives_the_tokens_that_a_chat_is_charged_for(serve):
+    _, client = await serve()
+    asked = {"messages": [{"role": "user", "content": "Hello there"}], "max_tokens": 1}
+    tokens = (await client.post(f"{CHAT}/render", json=asked)).json()["token_ids"]
+    assert len(tokens) == (await client.post(CHAT, json=asked)).json()["usage"]["prompt_tokens"]
+    assert (await client.post(f"{CHAT}/render", json={"messages": []})).status_code == 400

@@ -1,5 +1,6 @@
 """A prompt as an engine's cache sees it: a length and a chain of block hashes."""
 
+import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
 from hashlib import blake2b
@@ -47,6 +48,11 @@ class Prompt:
         ends = range(block_size, known + 1, block_size)
         blocks = tuple(hash((chain[(end - 1) // tokens_per_id], end)) for end in ends)
         return cls(tokens, blocks, block_size)
+
+
+def token_ids(data: bytes) -> tuple[int, ...]:
+    tokens = count_tokens(data)
+    return struct.unpack(f">{tokens}I", data.ljust(tokens * BYTES_PER_TOKEN))
 
 
 def count_tokens(data: bytes) -> int:

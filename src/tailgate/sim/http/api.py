@@ -16,7 +16,7 @@ from tailgate.sim.http.exchange import Exchange, respond_error, respond_json
 from tailgate.sim.http.paced_clock import PacedClock
 from tailgate.sim.http.params import ChatParams, CompletionParams
 from tailgate.sim.metrics import render_metrics
-from tailgate.sim.prompt import Prompt, count_tokens
+from tailgate.sim.prompt import Prompt, count_tokens, token_ids
 from tailgate.sim.request import ApiError, Request
 
 _TRUTH_ROUTE = "/sim/requests/"
@@ -43,6 +43,8 @@ class Api:
                     self._infer(ChatParams, http, connection, request_id, headers)
                 case "POST", "/v1/completions":
                     self._infer(CompletionParams, http, connection, request_id, headers)
+                case "POST", "/v1/chat/completions/render":
+                    _render(http, connection, headers)
                 case "GET", "/health" | "/ping":
                     connection.respond(200, headers)
                 case "GET", "/metrics":
@@ -132,6 +134,16 @@ class Api:
         self.requests.move_to_end(request_id)
         if len(self.requests) > _REMEMBERED_REQUESTS:
             self.requests.popitem(last=False)
+
+
+def _render(http: HttpRequest, connection: Connection, headers: Headers) -> None:
+    """vllm-router asks for a prompt's tokens, and without them routes by load alone."""
+    try:
+        text = msgspec.json.decode(http.body, type=ChatParams).render()
+    except (msgspec.DecodeError, ValueError, RecursionError) as problem:
+        respond_error(connection, errors.bad_request(str(problem)), headers)
+    else:
+        respond_json(connection, 200, {"token_ids": token_ids(text)}, headers)
 
 
 def _pinned_rank(http: HttpRequest) -> int | None:
