@@ -106,13 +106,14 @@ def over_sockets(args, targets):
     print(f"ideal hit rate {ideal_hit_rate(workload, config):.1%}")
     for load in args.loads:
         case, per_s = f"sockets, load {load:.0%}", load * capacity
-        outcomes, late_s = asyncio.run(routing_sockets.race(trace, per_s, config, args.peer))
-        ours, peers = Score.of(outcomes["tailgate"]), Score.of(outcomes["vllm-router"])
+        runs = asyncio.run(routing_sockets.race(trace, per_s, config, args.peer))
+        ours, peers = Score.of(runs["tailgate"][0]), Score.of(runs["vllm-router"][0])
+        late_ms = max(late_ms for _, late_ms in runs.values())
         blind = replay(workload, config, "round_robin", per_s, 1, args).hit_rate
         print(f"{case}  vllm-router  {peers.describe(peers)}")
         print(f"{case}  tailgate     {ours.describe(peers)}")
-        print(f"{case}  round robin would hit {blind:.1%}; sent up to {late_s * 1e3:.0f} ms late")
-        fair = peers.hit_rate > 1.2 * blind and not peers.failed
+        print(f"{case}  round robin would hit {blind:.1%}; sent up to {late_ms:.0f} ms late")
+        fair = peers.hit_rate > 1.5 * blind and not peers.failed
         targets.check(fair, f"{case}: vllm-router failed requests, or did not route by prefix")
         for percentile, ratio in ours.over(peers).items():
             targets.check(ratio <= 1, f"{case}: {percentile} is {ratio:.3f} of vllm-router's")

@@ -18,7 +18,7 @@ class Score:
         p50, p99 = (times[math.ceil(share * len(times)) - 1] for share in (0.5, 0.99))
         cached = sum(outcome.cached_tokens for outcome in outcomes)
         tokens = sum(outcome.prompt_tokens for outcome in outcomes)
-        return cls(p50, p99, cached / tokens, times.count(math.inf))
+        return cls(p50, p99, cached / (tokens or 1), times.count(math.inf))
 
     def over(self, other):
         return {"P50": self.p50_s / other.p50_s, "P99": self.p99_s / other.p99_s}

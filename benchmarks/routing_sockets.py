@@ -1,25 +1,24 @@
 """`tailgate serve` and vllm-router get the same requests at the same moments, on loopback.
 
-Each has its own `tailgate simulate`. The requests are completions, because vllm-router's
-`cache_aware` doesn't look at a chat's messages.
+Each has its own `tailgate simulate`. vllm-router's `cache_aware` matches token IDs, which it gets
+from a replica's render route.
 """
 
 import asyncio
 import dataclasses
-import json
+import math
 import socket
 import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from time import perf_counter
 
-import aiohttp
 from routing_workloads import REPLICAS
 from virtual_fleet import Outcome
 
-from tailgate.load.prompts import synthesize_prompt
+from tailgate.load.arrivals import Arrival, chat_body, replay
+from tailgate.load.sender import Limits, LoadError, LoadRun
 from tailgate.sim import EngineConfig
 
 TAILGATE = (sys.executable, "-m", "tailgate")
@@ -48,22 +47,19 @@ class Processes(ExitStack):
 
 
 async def race(trace, per_s, config, peer):
-    """Returns each router's outcomes, and how late the latest request left."""
-    session = aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, force_close=True),
-        timeout=aiohttp.ClientTimeout(total=REQUEST_TIMEOUT_S),
-        headers={"content-type": "application/json"},
-    )
-    async with session:
-        with Processes() as processes:
-            started = {
-                "tailgate": start_tailgate(processes, await start_engines(processes, config)),
-                "vllm-router": start_peer(processes, await start_engines(processes, config), peer),
-            }
-            for url, log in started.values():
-                await wait_until_serving(session, url, log)
-            urls = {name: url for name, (url, _) in started.items()}
-            return await send_all(session, urls, trace, per_s)
+    """For each router: its outcomes, and how many milliseconds late a request left at worst."""
+    with Processes() as processes:
+        started = {
+            "tailgate": start_tailgate(processes, await start_engines(processes, config)),
+            "vllm-router": start_peer(processes, await start_engines(processes, config), peer),
+        }
+        for url, log in started.values():
+            await wait_until_serving(url, log)
+        await asyncio.sleep(2)  # for both to find all their replicas
+        duration_s = len(trace) / per_s
+        arrivals = list(replay(trace, model="sim", salt="r", speed=trace[-1].at_s / duration_s))
+        runs = [send(url, arrivals, len(trace), duration_s + 60) for url, _ in started.values()]
+        return dict(zip(started, await asyncio.gather(*runs), strict=True))
 
 
 async def start_engines(processes, config):
@@ -85,7 +81,7 @@ def start_tailgate(processes, engines):
     address = f"{HOST}:{free_port()}"
     flags = ["--listen", address, "--admin-listen", f"{HOST}:0"]
     log = processes.start(*TAILGATE, "serve", *flags, *(f"--upstream={url}" for url in engines))
-    return f"http://{address}/v1/completions", log
+    return f"http://{address}", log
 
 
 def start_peer(processes, engines, command):
@@ -95,7 +91,7 @@ def start_peer(processes, engines, command):
         *("--prometheus-host", HOST, "--prometheus-port", free_port()),
         *("--worker-startup-check-interval", 1, "--worker-urls", *engines),
     )
-    return f"http://{HOST}:{port}/v1/completions", log
+    return f"http://{HOST}:{port}", log
 
 
 def free_port():
@@ -103,48 +99,23 @@ def free_port():
         return listener.getsockname()[1]
 
 
-async def wait_until_serving(session, url, log):
-    deadline = perf_counter() + START_TIMEOUT_S
-    while perf_counter() < deadline:
-        outcome = await complete(session, url, body_of("Hi", 1), Outcome(1), perf_counter())
-        await asyncio.sleep(2)  # also lets it find its other replicas
-        if outcome.ttft_s < START_TIMEOUT_S:
-            return
+async def wait_until_serving(url, log):
+    greeting = Arrival(0, chat_body("sim", "Hi", 1))
+    for _ in range(START_TIMEOUT_S // 2):
+        with suppress(LoadError):
+            (outcome,), _ = await send(url, [greeting], 1, 1)
+            if outcome.ttft_s < math.inf:
+                return
+        await asyncio.sleep(2)
     raise StartError(f"{url} did not answer:\n{log.read_text()[-2000:]}")
 
 
-async def send_all(session, urls, trace, per_s):
-    stretch = len(trace) / per_s / trace[-1].at_s
-    tasks = {name: [] for name in urls}
-    start, late_s = perf_counter() + 1, 0.0
-    for index, request in enumerate(trace):
-        prompt = synthesize_prompt(request, salt="routing", index=index)
-        body = body_of(prompt, max(1, request.output_tokens))
-        due = start + request.at_s * stretch
-        await asyncio.sleep(due - perf_counter())
-        late_s = max(late_s, perf_counter() - due)
-        for name in sorted(urls, reverse=index % 2):  # neither is always first
-            sending = complete(session, urls[name], body, Outcome(request.input_tokens), due)
-            tasks[name].append(asyncio.create_task(sending))
-    return {name: await asyncio.gather(*each) for name, each in tasks.items()}, late_s
-
-
-def body_of(prompt, tokens):
-    body = {"model": "sim", "prompt": prompt, "max_tokens": tokens, "ignore_eos": True}
-    return json.dumps(body | {"stream": True, "stream_options": {"include_usage": True}}).encode()
-
-
-async def complete(session, url, body, outcome, due):
-    """TTFT runs from when the request was due, and counts only if the answer is whole."""
-    first_at = None
-    with suppress(aiohttp.ClientError, TimeoutError):
-        async with session.post(url, data=body) as response:
-            async for line in response.content:
-                if first_at is None and b'"text"' in line:
-                    first_at = perf_counter()
-                if first_at and b'"prompt_tokens"' in line:
-                    usage = json.loads(line.removeprefix(b"data:"))["usage"]
-                    details = usage.get("prompt_tokens_details") or {}
-                    outcome.cached_tokens = details.get("cached_tokens", 0)
-                    outcome.ttft_s = first_at - due
-    return outcome
+async def send(url, arrivals, count, duration_s):
+    limits = Limits(requests=count, duration_s=duration_s, request_timeout_s=REQUEST_TIMEOUT_S)
+    results = await LoadRun(url, run="routing", limits=limits).send(arrivals)
+    outcomes = [
+        Outcome(0) if r.error else Outcome(r.input_tokens, None, r.ttft_ms / 1e3, r.cached_tokens)
+        for r in results
+    ]
+    outcomes += [Outcome(0)] * (count - len(results))
+    return outcomes, max(result.late_ms or 0 for result in results)
