@@ -204,8 +204,7 @@ def fate(engine, prompt, now):
     if half > len(prompt.blocks):
         return None
     cache, block = engine.ranks[0].cache, prompt.blocks[half - 1]
-    cache.reserve((), 0, now)  # lets what is due expire
-    if block in cache._users or block in cache._idle_since:
+    if cache.holds(block, now):
         return "other_replica"
     return LOSSES.get(cache.explain_miss([block])[0])
 

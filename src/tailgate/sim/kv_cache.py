@@ -28,6 +28,10 @@ class KvCache:
     def free(self) -> int:
         return self._empty + len(self._idle_since)
 
+    def holds(self, block: int, now: float) -> bool:
+        self._expire(now)
+        return block in self._users or block in self._idle_since
+
     def reserve(self, prefix: Sequence[int], blocks: int, now: float) -> int | None:
         """Take `blocks` blocks, reusing the cached start of `prefix`.
 
