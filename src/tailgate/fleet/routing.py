@@ -79,12 +79,7 @@ class Router:
                 sharers = sum(other.routing_key == key for other in others if other)
                 loads[stay] -= slack * crowd_discount(sharers)
 
-        costs = [load - size * per_byte for load, size in zip(loads, warm, strict=True)]
-        best = costs.index(min(costs))
-        if loads[best] > min(loads):  # it wins by its cache, which counts for less in a crowd
-            shared = shared_in_flight(prompt, free[best])
-            worth = {size: discounted_bytes(size, shared) * per_byte for size in set(warm)}
-            costs = [load - worth[size] for load, size in zip(loads, warm, strict=True)]
+        costs = loads if most == least else _less_hits(prompt, free, loads, warm, per_byte)
         chosen = self._home(key, _cheapest(free, costs))
         self._last_replica.put(key, chosen.name)
         return chosen
@@ -114,6 +109,19 @@ class Router:
         multipliers = self._multipliers
         scores = [multipliers.get(replica.name, 0) * key & _MASK for replica in replicas]
         return replicas[scores.index(max(scores))]
+
+
+def _less_hits(
+    prompt: Prompt, free: Sequence[Replica], loads: list[float], warm: list[int], per_byte: float
+) -> list[float]:
+    costs = [load - size * per_byte for load, size in zip(loads, warm, strict=True)]
+    best = costs.index(min(costs))
+    if loads[best] == min(loads):
+        return costs
+    # It wins by its cache, which counts for less in a crowd.
+    shared = shared_in_flight(prompt, free[best])
+    worth = {size: discounted_bytes(size, shared) * per_byte for size in set(warm)}
+    return [load - worth[size] for load, size in zip(loads, warm, strict=True)]
 
 
 def _cheapest(replicas: Sequence[Replica], costs: list[float]) -> list[Replica]:

@@ -84,9 +84,8 @@ class WarmIndex:
                 continue
             deeper = holders
             offset, following = _interval(prints, depth)
-            for replica in holders.keys() - found.keys() if found else holders:
-                use = holders[replica]
-                if use.is_warm(since):
+            for replica, use in holders.items():
+                if replica not in found and use.is_warm(since):
                     # One that ended before the next checkpoint is most likely an earlier turn.
                     found[replica] = use.size if use.size < following else offset
         return found

@@ -7,7 +7,7 @@ their JSON layout and cache markers.
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Raw
@@ -46,7 +46,7 @@ _MESSAGE_FIELDS = ("messages", "input", "contents")
 
 
 class _PlainMessage(msgspec.Struct, forbid_unknown_fields=True, gc=False):
-    role: str
+    role: Literal["user", "assistant", "system"]  # decodes without making a string
     content: str
 
 
@@ -57,7 +57,8 @@ _FirstItems = msgspec.defstruct(
 _decode = msgspec.json.decode
 _encode = msgspec.json.encode
 _decode_plain = msgspec.json.Decoder(list[_PlainMessage]).decode
-_decode_objects = msgspec.json.Decoder(list[dict[str, Raw]]).decode
+_decode_items = msgspec.json.Decoder(list[Raw]).decode
+_decode_object = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 def prompt_parts(dialect: str, fields: Mapping[str, Raw]) -> list[Part]:
@@ -115,13 +116,15 @@ def _tools(raw: Raw) -> list[bytes]:
     """Schemas stay JSON: they are slow to decode, and engines render their keys as given."""
     if len(raw) <= _MAX_DECODED:
         with suppress(*_UNREADABLE):
-            return list(map(_tool, _decode_objects(raw)[:MAX_ITEMS]))
+            compact = msgspec.json.format(raw, indent=-1)
+            tools = map(bytes, _decode_items(compact)[:MAX_ITEMS])
+            return list(map(_unmarked, tools) if b'"cache_control"' in compact else tools)
     return list(map(_verbatim, _first_items(raw)))
 
 
-def _tool(tool: dict[str, Raw]) -> bytes:
-    tool.pop("cache_control", None)
-    return msgspec.json.format(_encode(tool), indent=-1)
+def _unmarked(tool: bytes) -> bytes:
+    fields = _decode_object(tool)
+    return _encode(fields) if fields.pop("cache_control", None) else tool
 
 
 def _first_items(raw: Raw) -> Iterator[Raw]:
