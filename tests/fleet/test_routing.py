@@ -209,3 +209,12 @@ def test_a_slow_replica_gets_fewer_requests():
     for n in range(300):
         fleet.send(call(text(2000, n)), n / 15)
     assert spread(fleet.run())[name] < 300 / 8
+
+
+def test_gateways_agree_on_where_each_system_prompt_lives():
+    fleet, rng = fleet_of(gateways=3), Random(1)
+    systems = [text(16_000, n) for n in range(24)]
+    for n in range(400):
+        fleet.send(call(text(400, -n), system=rng.choice(systems)), n / 8)
+    cold = sum(outcome.cached_tokens == 0 for outcome in fleet.run())
+    assert cold <= 1.5 * len(systems)  # each gateway by itself would compute each once

@@ -1,5 +1,6 @@
 """What a cached prefix is worth to a request, in the same tokens as a replica's load."""
 
+import math
 from itertools import islice
 
 from tailgate.fleet.replica import Replica
@@ -15,7 +16,7 @@ _REUSE_WORTH_KEEPING = 0.02  # of bytes
 
 def crowd_discount(sharers: int) -> float:
     """A second copy of a prefix in demand is paid for once, and relieves all who share it."""
-    return 1 / (1 + sharers) ** 2
+    return math.pow(1 + sharers, -1.5)
 
 
 def shared_in_flight(prompt: Prompt, replica: Replica) -> list[int]:

@@ -65,21 +65,25 @@ class Router:
         self._reuse.observe(prompt, most, least)
 
         # What we haven't seen, another gateway may have, or will: the hash is where we all meet.
-        if trust := self._load.company * self._reuse.confidence:
-            unseen = prompt.size - max(most, prompt.prints.head_size)
+        company, head = self._load.company, prompt.prints.head_size
+        if least < (presumed := int(head * company)):
+            home = free.index(self._home(prompt.head_key, free))
+            warm[home] = max(warm[home], presumed)
+        if trust := company * self._reuse.confidence:
+            unseen = prompt.size - max(most, head)
             home = free.index(self._home(key, free))
             loads[home] -= trust * (slack / 2 + unseen * per_byte)
 
         if last := self._last_replica.get(key):
             # Conversations that open alike share a key, and then the longest match tells.
             overtaken = prompt.checkpoints(most) > prompt.checkpoints(by_name.get(last, 0))
-            stay = warm.index(most) if overtaken else _position(last, free)
+            stay = warm.index(max(warm)) if overtaken else _position(last, free)
             if stay is not None:
                 others = (lease.demand.prompt for lease in free[stay].leases)
                 sharers = sum(other.routing_key == key for other in others if other)
                 loads[stay] -= slack * crowd_discount(sharers)
 
-        costs = loads if most == least else _less_hits(prompt, free, loads, warm, per_byte)
+        costs = loads if max(warm) == least else _less_hits(prompt, free, loads, warm, per_byte)
         chosen = self._home(key, _cheapest(free, costs))
         self._last_replica.put(key, chosen.name)
         return chosen

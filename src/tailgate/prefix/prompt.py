@@ -16,6 +16,11 @@ class Prompt:
     prints: Fingerprints
     precedent: Precedent | None
 
+    @property
+    def head_key(self) -> int:
+        """Like `routing_key`, for the system prompt and tools alone. There must be some."""
+        return int.from_bytes(self.prints.digests[self.checkpoints(self.prints.head_size) - 1])
+
     def stored(self) -> list[tuple[int, str]]:
         """The Record's `prefix`."""
         return self.prints.stored()
