@@ -76,7 +76,8 @@ class Router:
 
         if last := self._last_replica.get(key):
             # Conversations that open alike share a key, and then the longest match tells.
-            overtaken = prompt.checkpoints(most) > prompt.checkpoints(by_name.get(last, 0))
+            on_last = max(head, by_name.get(last, 0))
+            overtaken = prompt.checkpoints(most) > prompt.checkpoints(on_last)
             stay = warm.index(max(warm)) if overtaken else _position(last, free)
             if stay is not None:
                 others = (lease.demand.prompt for lease in free[stay].leases)
