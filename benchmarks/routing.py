@@ -60,12 +60,8 @@ def replay(workload, config, policy, per_s, gateways, args):
     outcomes = []
     for seed in range(args.seeds):
         fleet = VirtualFleet(policy, config, REPLICAS, gateways, seed, not args.no_signals)
-        arrivals = workload.arrivals(per_s, seed)
-        if not workload.has_history:  # the seeds share the trace out, which is five times quicker
-            each = len(arrivals) / args.seeds
-            arrivals = arrivals[round(seed * each) : round((seed + 1) * each)]
-        for at, call in arrivals:
-            fleet.send(call, at - arrivals[0][0])
+        for at, call in workload.arrivals(per_s, seed):
+            fleet.send(call, at)
         outcomes += fleet.run()
     return Score.of(outcomes)
 

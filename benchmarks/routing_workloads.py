@@ -20,7 +20,6 @@ SYSTEM = TraceRequest(0, 4 * BLOCK_TOKENS, 0, (-1, -2, -3, -4))
 class Workload:
     times: list[float]
     calls: list[Call]
-    has_history: bool  # a request's fate depends on those long before it
 
     def arrivals(self, per_s, seed):
         """At that mean rate. The seed shuffles the requests that share a timestamp."""
@@ -45,8 +44,7 @@ def build(trace, block_size, system=None):
         tokens = request.input_tokens + (system.input_tokens if system else 0)
         tokenized = sim.Prompt.from_ids(ids, tokens, block_size)
         calls.append(Call(prompt, tokenized, max(1, request.output_tokens), _session(request)))
-    has_history = any(request.block_ids for request in trace)
-    return Workload([request.at_s for request in trace], calls, has_history)
+    return Workload([request.at_s for request in trace], calls)
 
 
 def _text(request, index):
