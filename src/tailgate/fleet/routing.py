@@ -1,6 +1,5 @@
 """Choosing among the replicas that have room: the least load, less what a cache hit saves."""
 
-import hashlib
 import random
 from collections.abc import Sequence
 
@@ -11,6 +10,7 @@ from tailgate.fleet.hit_worth import (
     discounted_bytes,
     shared_in_flight,
 )
+from tailgate.fleet.homes import Homes, stable_hash
 from tailgate.fleet.lease import Demand
 from tailgate.fleet.load_cost import LoadCost, request_cost
 from tailgate.fleet.replica import Replica
@@ -20,7 +20,6 @@ from tailgate.prefix import Lru, PrefixTracker, Prompt
 # What staying put is worth to a conversation, however short: its last answer is cached there too.
 _STAY_REQUESTS = 8
 _MAX_CONVERSATIONS = 20_000
-_MASK = 2**64 - 1
 
 
 class Router:
@@ -29,11 +28,11 @@ class Router:
         self._load = LoadCost()
         self._reuse = Reuse()
         self._last_replica: Lru[str] = Lru(_MAX_CONVERSATIONS)  # by routing key or session
-        self._multipliers: dict[str, int] = {}
+        self._homes = Homes(())
 
     def set_members(self, replicas: Sequence[Replica]) -> None:
         """The replicas that take requests."""
-        self._multipliers = {replica.name: _hash(replica.name) | 1 for replica in replicas}
+        self._homes = Homes(replicas)
         self._load.keep_only(replicas)
 
     def take_signals(self, replica: Replica, signals: Signals) -> None:
@@ -67,11 +66,11 @@ class Router:
         # What we haven't seen, another gateway may have, or will: the hash is where we all meet.
         company, head = self._load.company, prompt.prints.head_size
         if least < (presumed := int(head * company)):
-            home = free.index(self._home(prompt.head_key, free))
+            home = self._homes.position(prompt.head_key, free)
             warm[home] = max(warm[home], presumed)
         if trust := company * self._reuse.confidence:
             unseen = prompt.size - max(most, head)
-            home = free.index(self._home(key, free))
+            home = self._homes.position(key, free)
             loads[home] -= trust * (slack / 2 + unseen * per_byte)
 
         if last := self._last_replica.get(key):
@@ -85,9 +84,7 @@ class Router:
                 loads[stay] -= slack * crowd_discount(sharers)
 
         costs = loads if max(warm) == least else _less_hits(prompt, free, loads, warm, per_byte)
-        chosen = self._home(key, _cheapest(free, costs))
-        self._last_replica.put(key, chosen.name)
-        return chosen
+        return self._settle(key, free, costs)
 
     def _by_session(
         self,
@@ -97,23 +94,21 @@ class Router:
         slack: float,
         history: float,
     ) -> Replica:
-        key = _hash(session)
+        key = stable_hash(session)
         worth = HIT_WEIGHT * history
         stay = _position(self._last_replica.get(key), free)
         if stay is None:
-            stay = free.index(self._home(key, free))
+            stay = self._homes.position(key, free)
             worth *= self._load.company
         sharers = sum(lease.demand.session == session for lease in free[stay].leases)
         loads[stay] -= (slack + worth) * crowd_discount(sharers)
-        chosen = self._home(key, _cheapest(free, loads))
+        return self._settle(key, free, loads)
+
+    def _settle(self, key: int, free: Sequence[Replica], costs: list[float]) -> Replica:
+        cheapest = _cheapest(free, costs)
+        chosen = cheapest[self._homes.position(key, cheapest)]
         self._last_replica.put(key, chosen.name)
         return chosen
-
-    def _home(self, key: int, replicas: Sequence[Replica]) -> Replica:
-        """Rendezvous hashing: a replica that joins or leaves moves only its own keys."""
-        multipliers = self._multipliers
-        scores = [multipliers.get(replica.name, 0) * key & _MASK for replica in replicas]
-        return replicas[scores.index(max(scores))]
 
 
 def _less_hits(
@@ -135,8 +130,5 @@ def _cheapest(replicas: Sequence[Replica], costs: list[float]) -> list[Replica]:
 
 
 def _position(name: str | None, replicas: Sequence[Replica]) -> int | None:
-    return next((n for n, replica in enumerate(replicas) if replica.name == name), None)
-
-
-def _hash(text: str) -> int:
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
+    names = [replica.name for replica in replicas]
+    return names.index(name) if name in names else None

@@ -1,6 +1,7 @@
 """Chained, keyed fingerprints of a prompt's prefixes."""
 
 import hashlib
+import struct
 from array import array
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -100,7 +101,9 @@ class Fingerprinter:
                 offsets += [start + cut for cut in cuts] if start else cuts
                 ranks += (*_GRID_RANKS[: len(cuts) - 1], 0)
                 size += done
-            sizes, hashes = array("q", [*map(len, items)]), array("q", [*map(hash, items)])
+            layout = f"{len(items)}q"  # packing is twice as fast as filling an array from a list
+            sizes = array("q", struct.pack(layout, *map(len, items)))
+            hashes = array("q", struct.pack(layout, *map(hash, items)))
             sections.append(Section(kind, start, size, sizes, hashes))
         routing_key = int.from_bytes(routing.digest())
         return Fingerprints(offsets, digests, ranks, tuple(sections), size, routing_key)

@@ -85,7 +85,9 @@ class WarmIndex:
             deeper = holders
             offset, following = _interval(prints, depth)
             for replica, use in holders.items():
-                if replica not in found and use.is_warm(since):
+                cache = use.cache  # `is_warm`, without a call for each of 100 replicas
+                kept = cache.written - use.written <= cache.capacity and not cache.gone
+                if kept and use.at >= since and replica not in found:
                     # One that ended before the next checkpoint is most likely an earlier turn.
                     found[replica] = use.size if use.size < following else offset
         return found
