@@ -1,6 +1,8 @@
+import asyncio
 import json
 import os
 import signal
+import subprocess
 from contextlib import closing
 
 import pytest
@@ -10,7 +12,8 @@ from tailgate.sim import EngineConfig
 from tailgate.sim.http import running_fleet
 from tailgate.store.writer import StoreWriter
 from tests.support.events import chat_body, token
-from tests.support.process import ANY_PORTS, run
+from tests.support.harness import GatewayClient
+from tests.support.process import ANY_PORTS, COMMAND, run
 from tests.support.records import record
 from tests.support.upstream import streams
 from tests.support.waiting import eventually, free_port
@@ -109,3 +112,22 @@ async def test_explain_shows_stages_and_keeps_names_as_text(tmp_path):
     assert any(line.startswith("decode 1.00 s 25%") for line in lines)
     assert "failed other: status_503 after 97.0 ms" in lines
     assert "app [bold]\\x1b[2J:smile:" in out
+
+
+async def test_a_full_standard_error_does_not_stop_the_gateway(harness):
+    unread, pipe = os.pipe()
+    os.set_blocking(pipe, False)
+    os.write(pipe, b" " * (1 << 20))
+    os.set_blocking(pipe, True)
+    port, upstream = free_port(), await harness.upstream()
+    flags = (*ANY_PORTS, "--listen", f"127.0.0.1:{port}", "--upstream", upstream.url)
+    process = subprocess.Popen([*COMMAND, "serve", *flags], cwd=harness.folder, stderr=pipe)
+    harness.callback(process.kill)
+    client = GatewayClient()
+    client.connect(f"http://127.0.0.1:{port}", None)
+    harness.push_async_callback(client.http.aclose)
+    await eventually(lambda: upstream.probes, 60)
+    assert (await client.send()).status == 200
+    process.terminate()
+    assert await asyncio.to_thread(process.wait, 30) == 0
+    os.close(unread), os.close(pipe)

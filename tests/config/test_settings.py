@@ -79,9 +79,11 @@ def test_flags_override_variables_which_override_the_file(load):
         ("timeouts: {stal: 2s}", "t.yaml: timeouts.stal: unknown key; did you mean stall?"),
         ("timeouts: {stall: soon}", "timeouts.stall: 'soon' is not a duration; write 500ms"),
         ("timeouts: {stall: 0}", "timeouts.stall: must be above zero"),
-        ("timeouts: {stall: true}", "timeouts.stall: True is not a duration"),
+        ("timeouts: {stall: true}", "timeouts.stall: 'true' is not a duration"),
+        ("records: {retention: 6M}", "records.retention: '6M' could be minutes or months"),
+        ("access_log: !!bool maybe", "access_log: Input should be a valid boolean"),
         ("timeouts: 5", "timeouts: must be a section"),
-        ("limits: {body: -1}", "limits.body: -1 is not a size"),
+        ("limits: {body: -1}", "limits.body: '-1' is not a size"),
         ("listen: nowhere", "listen: 'nowhere' is not HOST:PORT"),
         ("listen: 1\nListen: 2", "line 2: not valid YAML: Listen is set twice"),
         ("limits:\n\tbody: 1", "line 2: not valid YAML: indent with spaces"),
@@ -140,3 +142,11 @@ def test_a_secret_in_the_wrong_place_is_refused_without_being_quoted(load, conte
 def test_client_keys_cannot_be_empty_by_accident(load, value):
     with pytest.raises(ConfigError, match="client_keys_env: the variable KEYS"):
         load_secrets(load(POOL % "" + "client_keys_env: KEYS"), {"KEYS": value})
+
+
+def test_values_stay_as_they_were_written(load):
+    labels = "{revision: 1.10, node: 0123, spot: true, since: 2026-01-02}"
+    pools = f"pools: [{{name: 007, replicas: [{{url: 'http://a', labels: {labels}}}]}}]"
+    settings = load(f"{pools}\ntimeouts: {{idle: 010}}")
+    assert (settings.pools[0].name, settings.timeouts.idle) == ("007", 10)
+    assert " ".join(settings.pools[0].replicas[0].labels.values()) == "1.10 0123 true 2026-01-02"

@@ -112,3 +112,23 @@ def test_the_retry_budget_is_a_fifth_of_ten_seconds_with_a_floor():
         budget.count_request(0)
     assert sum(budget.spend(9) for _ in range(1000)) == 200
     assert sum(budget.spend(20) for _ in range(1000)) == 30
+
+
+def test_a_retry_leaves_the_server_whose_rank_failed():
+    bench = Bench(2)
+    bench.members.set_ranks(server := bench.replicas[0].server, ("0", "1", "2"), 0)
+    bench.ask("load", only=bench.replicas[1])
+    bench.ask("retry", tried={bench.pool.replicas_of(server)[0]})
+    assert bench.granted["retry"].replica.name == "r1"
+
+
+def test_a_release_looks_at_few_waiters_however_many_wait(monkeypatch):
+    bench = Bench(3, routing={"max_concurrency": 1})
+    bench.pool.set_down(bench.replicas[0].server, "unreachable", 0)
+    bench.replicas[1].avoid_until = 100
+    for number in range(500):
+        bench.ask(number)
+    looks, eligible = [], bench.pool._eligible
+    monkeypatch.setattr(bench.pool, "_eligible", lambda *a: looks.append(a) or eligible(*a))
+    bench.end(0)
+    assert (len(bench.granted), len(looks)) == (2, 2)

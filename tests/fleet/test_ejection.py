@@ -46,7 +46,7 @@ def test_clients_that_give_up_one_after_another_do_not_hide_a_freeze():
 def test_a_replica_that_works_for_others_during_the_probe_is_only_busy():
     bench, pool, first = busy()
     first.health.last_token_at = 65
-    conclude(pool, first, "frozen", Probe.FAILED, began_at=61, now=71)
+    conclude(pool, first, "frozen", Probe.SILENT, began_at=61, now=71)
     assert (states(bench), bench.cut) == (["healthy"] * 2, [])
 
 
@@ -54,14 +54,14 @@ def test_a_replica_that_works_for_others_during_the_probe_is_only_busy():
 def test_at_most_half_a_pool_is_ejected(replicas, ejected):
     bench, pool, _ = busy(replicas)
     for replica in bench.replicas:
-        conclude(pool, replica, "frozen", Probe.FAILED, 61, 71)
+        conclude(pool, replica, "frozen", Probe.SILENT, 61, 71)
     assert states(bench).count("ejected") == ejected
     assert sum(kind == "failing" for kind, *_ in bench.events) == replicas - ejected
 
 
 def test_the_last_replicas_requests_are_left_alone():
     bench, pool, first = busy(1)
-    conclude(pool, first, "frozen", Probe.FAILED, 61, 71)
+    conclude(pool, first, "frozen", Probe.SILENT, 61, 71)
     assert bench.cut == []
 
 
@@ -69,7 +69,7 @@ def test_when_every_replica_is_frozen_none_is_emptied_into_another():
     bench, pool, _ = busy(2)
     for _ in range(2):
         for replica in bench.replicas:
-            conclude(pool, replica, "frozen", Probe.FAILED, 61, 71)
+            conclude(pool, replica, "frozen", Probe.SILENT, 61, 71)
     assert bench.cut == ["r0"]
 
 
@@ -78,7 +78,7 @@ def test_unstreamed_calls_are_cut_only_on_the_evidence_of_a_counter(counter, cut
     bench, pool, first = busy(stream=False)
     if counter:
         pool.take_signals(first, Signals(generated_tokens=5), 70)
-    conclude(pool, first, "frozen", Probe.FAILED, 61, 71)
+    conclude(pool, first, "frozen", Probe.SILENT, 61, 71)
     assert (first.state, bench.cut) == ("ejected", cut)
 
 
@@ -96,3 +96,39 @@ def test_one_that_cannot_be_probed_gets_one_request_at_a_time_until_it_gives_a_t
 def test_observed_pools_and_providers_are_never_suspected(settings):
     _, pool, first = busy(**settings)
     assert suspicion(pool, first, 1000) is None
+
+
+def test_a_pod_that_has_closed_its_port_may_finish_its_requests():
+    bench, pool, first = busy()
+    pool.set_down(first.server, "unreachable", 1)
+    conclude(pool, first, "frozen", Probe.REFUSED, 61, 61)
+    assert (bench.cut, first.health.ejected) == ([], None)
+
+
+def test_without_a_probe_neither_a_cancel_nor_errors_eject():
+    bench, pool, first = busy()
+    bench.end("r0", 1, "abandoned")
+    for reason in ("frozen", "errors"):
+        conclude(pool, first, reason, Probe.IMPOSSIBLE, 61, 61)
+    assert (first.state, first.avoid_until) == ("healthy", 66)
+
+
+def test_an_engine_that_is_full_and_working_is_not_ejected_for_its_503s():
+    _, pool, first = busy()
+    first.health.last_counter_move_at = 9
+    conclude(pool, first, "errors", Probe.FAILED, 10, 10)
+    assert first.state == "healthy"
+
+
+def test_an_unstreamed_call_does_not_keep_streams_on_a_frozen_replica():
+    bench, pool, first = busy(stream=False)
+    bench.ask("stream", only=first)
+    bench.granted["stream"].cut = lambda: bench.cut.append("stream")
+    conclude(pool, first, "frozen", Probe.SILENT, 61, 71)
+    assert bench.cut == ["stream"]
+
+
+def test_a_lone_frozen_replica_gives_its_requests_up_to_a_fallback():
+    bench, pool, first = busy(1, fallback={"pool": "spare"})
+    conclude(pool, first, "frozen", Probe.SILENT, 61, 71)
+    assert (first.state, bench.cut) == ("failing", ["r0"])

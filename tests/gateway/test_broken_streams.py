@@ -145,3 +145,11 @@ async def test_a_body_cut_short_is_broken_for_the_client_too(harness):
     received = await gateway.send(chat_body(False))
     assert (received.body, received.broken) == (b'{"id":', True)
     assert (await gateway.record()).outcome == "truncated"
+
+
+async def test_one_finished_prompt_of_a_list_does_not_end_the_stream(harness):
+    second = sse({"choices": [{"index": 1, "text": "b", "finish_reason": "stop"}]})
+    _, gateway = await harness.pair(streams(text_chunk("stop"), 2.3, second, events.DONE))
+    body = {"model": "m", "stream": True, "prompt": ["a", "b"]}
+    assert (await gateway.send(body, "/v1/completions")).body.endswith(second + events.DONE)
+    assert (await gateway.record()).choices == 2

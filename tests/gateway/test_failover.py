@@ -27,10 +27,11 @@ async def test_a_rolling_restart_of_all_replicas_fails_no_request(harness):
     await gateway.assert_nothing_left()
 
 
-async def test_killing_one_loses_only_the_streams_it_had_begun_each_visibly(harness):
+@pytest.mark.parametrize("fault", ["crash", "core_crash"])
+async def test_killing_one_loses_only_the_streams_it_had_begun_each_visibly(harness, fault):
     victim, survivor = await harness.simulated(2, slots=5)
     gateway = await harness.gateway(victim, survivor, pool=ROUND_ROBIN)
-    freeze = victim.inject("slow:factor=100")
+    victim.inject("slow:factor=100")
     begun = [asyncio.create_task(gateway.send(ask(str(n), tokens=300))) for n in range(10)]
     await eventually(
         lambda: sum(bool(r.truth.generated_tokens) for r in victim.requests.values()) == 5
@@ -38,13 +39,13 @@ async def test_killing_one_loses_only_the_streams_it_had_begun_each_visibly(harn
     # More than the retry budget allows at once, in the engine's queue.
     queued = [asyncio.create_task(gateway.send(ask(str(n), tokens=2))) for n in range(80)]
     await eventually(lambda: len(victim.requests) == 45)
-    await victim.crash()
-    victim.lift(freeze)
+    victim.inject(fault)
     assert [(r.status, r.broken) for r in await asyncio.gather(*queued)] == [(200, False)] * 80
     for received in await asyncio.gather(*begun):
         lost = received.headers["x-tailgate-replica"] == victim.name
-        assert received.broken == (b'"error"' in received.body) == lost
-    assert [record.outcome for record in gateway.records].count("truncated") == 5
+        assert (b'"error"' in received.body, received.broken) == (lost, lost and fault == "crash")
+    await gateway.assert_nothing_left()
+    assert [record.outcome for record in gateway.records].count("ok") == 85
 
 
 async def test_18_a_frozen_replica_is_named_and_only_a_token_readmits_it(harness):
@@ -150,3 +151,26 @@ async def test_a_retry_goes_where_the_prompt_is_warm(harness):
         await gateway.assert_nothing_left()
         tried = {failed.replica for failed in gateway.records[-1].failed_attempts}
         assert tried == {upstreams[first].name, upstreams[second].name}
+
+
+async def test_one_odd_answer_does_not_end_the_probing(harness):
+    upstream = await harness.upstream(engine="vllm")
+    pages = {"/health": b"", "/metrics": b"vllm:num_requests_running 1\n"}
+    upstream.pages |= pages
+    gateway = await harness.gateway(upstream)
+    await gateway.until_replicas("engine_running", {upstream.name: 1})
+    upstream.pages |= dict.fromkeys(pages, replies({}, 429))
+    upstream.probes.clear()
+    await eventually(lambda: set(pages) <= {call.target for call in upstream.probes})
+    upstream.pages["/metrics"] = b"vllm:num_requests_running 2\n"
+    await gateway.until_replicas("engine_running", {upstream.name: 2})
+    upstream.pages["/health"] = replies({}, 503)
+    await gateway.until_replicas("state", {upstream.name: "down"})
+
+
+async def test_not_ready_until_discovery_has_answered(harness):
+    api = await harness.upstream(replies({}, 403))
+    discovery = {"kubernetes": {"service": "s", "namespace": "n", "api_url": api.url}}
+    gateway = await harness.gateway(pool={"discovery": discovery})
+    assert (await gateway.admin("/readyz")).status_code == 503
+    assert (await gateway.send()).json()["error"]["code"] == "no_replica"

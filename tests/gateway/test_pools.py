@@ -9,6 +9,7 @@ import pytest
 
 from tailgate.config import ConfigError
 from tests.support.events import CHAT, chat_body, chat_stream, token
+from tests.support.traffic import ask
 from tests.support.upstream import replies, streams
 from tests.support.waiting import eventually
 
@@ -78,7 +79,7 @@ async def test_an_outage_is_not_mistaken_for_an_unknown_model(harness):
     first, late = await harness.upstream(models=("a",)), await harness.upstream(models=("b",))
     await late.stop()
     gateway = await harness.gateway(pools=[pool("first", first), pool("late", late)])
-    assert (await gateway.send(chat_body(model="b"))).status == 503
+    assert (await gateway.send(chat_body(model="b"))).status == 502
     await late.start()
     await first.stop()
     await gateway.until_replicas("state", {first.name: "down", late.name: "healthy"})
@@ -192,3 +193,61 @@ async def test_a_stored_response_is_asked_for_where_it_was_made(harness):
         await gateway.send({}, f"/v1/responses/{response_id}/cancel"),
     ]
     assert {r.headers["x-tailgate-replica"] for r in later} == {made.headers["x-tailgate-replica"]}
+
+
+@pytest.mark.parametrize("odd", [b'"\\ud83d"', b"NaN"])
+async def test_json_that_only_lenient_parsers_take_still_finds_its_pool(three_pools, odd):
+    body = b'\xef\xbb\xbf{"model":"oss-20b","messages":[{"content":%b}]}' % odd
+    assert (await three_pools.send(body)).status == 200
+    assert (await three_pools.record()).pool == "oss"
+
+
+async def test_a_form_names_its_model_too(three_pools):
+    form = {"data": {"model": "gpt"}, "files": {"file": b"x" * 100_000}}
+    await three_pools.http.post(f"{three_pools.url}/v1/audio/transcriptions", **form)
+    assert (await three_pools.record()).pool == "outside"
+
+
+async def test_without_a_model_neither_key_nor_data_goes_anywhere_on_a_guess(harness):
+    inside, first, second = [await harness.upstream(replies({})) for _ in range(3)]
+    pools = [
+        pool("first", first, engine="provider", models=["a"]),
+        pool("second", second, engine="provider", models=["b"], routes=["/v1/messages/batches*"]),
+        pool("inside", inside),
+    ]
+    gateway, key = await harness.gateway(pools=pools), {"x-api-key": "MINE"}
+    assert (await gateway.send({}, "/v1/files", key)).json()["error"]["code"] == "ambiguous_pool"
+    await gateway.send(b"{not json", headers=key)
+    await gateway.send({}, "/v1/messages/batches", key)
+    keys = [[call.headers.get("x-api-key") for call in u.calls] for u in (inside, first, second)]
+    assert keys == [[None], [], ["MINE"]]
+
+
+async def test_a_pool_that_cannot_list_its_models_loses_none_to_a_provider(harness):
+    keyed, provider = await harness.upstream(), await harness.upstream()
+    keyed.pages["/v1/models"] = replies({}, 401)
+    pools = [pool("keyed", keyed), pool("outside", provider, engine="provider", models=["gpt-*"])]
+    gateway = await harness.gateway(pools=pools)
+    refused = await gateway.send(chat_body(model="gpt-oss"))
+    assert (refused.status, provider.calls) == (503, [])
+    assert "set its `models`" in refused.json()["error"]["message"]
+    assert (await gateway.send(chat_body(model="qwen"))).status == 200
+
+
+async def test_an_https_url_is_outside_whatever_it_says_it_runs(harness):
+    pools = [
+        {"name": "a", "replicas": ["http://127.0.0.1:1"], "fallback": {"pool": "b"}},
+        {"name": "b", "replicas": ["https://127.0.0.1:1"]},
+    ]
+    with pytest.raises(ConfigError, match="b counts as a provider"):
+        await harness.gateway(pools=pools)
+
+
+async def test_a_miss_on_the_fallback_was_warm_elsewhere(harness):
+    primary, spare = await harness.simulated(2)
+    pools = [pool("a", primary, models=["m"], fallback={"pool": "b"}), pool("b", spare)]
+    gateway = await harness.gateway(pools=pools)
+    await gateway.send(body := ask("a long prompt " * 300))
+    primary.inject("reject:status=503")
+    await gateway.send(body)
+    assert [(await gateway.record()).miss_reason for _ in "ab"] == ["first_seen", "other_replica"]

@@ -8,6 +8,7 @@ import zlib
 import pytest
 
 from tailgate.wire.chat import ChatReader
+from tests.support import events
 from tests.support.events import CHAT, DONE, chat_body, chat_stream, chunk, completion, token
 from tests.support.upstream import SSE, healthy, replies, streams
 
@@ -170,14 +171,14 @@ async def test_a_callers_own_400_does_not_turn_injection_off(harness):
 
 
 def compressed_events(encoding):
-    packer = zlib.compressobj(wbits=31 if encoding == "gzip" else 15)
+    packer = zlib.compressobj(wbits={"gzip": 31, "deflate": 15, "bare deflate": -15}[encoding])
     pieces = [packer.compress(e) + packer.flush(zlib.Z_SYNC_FLUSH) for e in chat_stream()]
     return [*pieces, packer.flush()]
 
 
-@pytest.mark.parametrize("encoding", ["gzip", "deflate"])
+@pytest.mark.parametrize("encoding", ["gzip", "deflate", "bare deflate"])
 async def test_a_compressed_stream_is_relayed_raw_and_measured(harness, encoding):
-    pieces = compressed_events(encoding)
+    pieces, encoding = compressed_events(encoding), encoding.removeprefix("bare ")
     handler = streams(*pieces, headers=[*SSE, ("content-encoding", encoding)])
     upstream, gateway = await harness.pair(handler)
     received = await gateway.send(headers={"accept-encoding": "gzip"})
@@ -242,3 +243,21 @@ async def test_a_chunked_upload_and_100_continue(harness):
     assert upstream.calls[0].body == ODD_BODY
     assert "expect" not in upstream.calls[0].headers
     writer.close()
+
+
+async def test_a_redirect_to_the_replica_leads_back_through_the_gateway(harness):
+    upstream, gateway = await harness.pair()
+    upstream.handler = replies(b"", 307, [("location", upstream.url + CHAT)])
+    assert (await gateway.send(path=f"{CHAT}/")).headers["location"] == CHAT
+    await gateway.record()
+    assert await gateway.metric("gen_ai_server_request_duration_seconds_count") == 0
+
+
+async def test_a_stream_that_ends_before_its_cached_count_is_no_miss(harness):
+    start = events.anthropic_start() + events.anthropic_delta(text="a")
+    counts = {"input_tokens": 1, "cache_read_input_tokens": 9, "output_tokens": 1}
+    end = events.typed("message_delta", delta={"stop_reason": "end_turn"}, usage=counts)
+    upstream, gateway = await harness.pair()
+    for upstream.handler in (streams(start, end), streams(start, then="close")):
+        await gateway.send(path="/v1/messages")
+    assert [(await gateway.record()).cache for _ in range(2)] == ["hit", "unknown"]

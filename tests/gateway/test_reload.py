@@ -1,8 +1,10 @@
 """New settings while the gateway runs."""
 
 import asyncio
+import os
 import signal
 import sqlite3
+import threading
 from contextlib import closing
 
 from tests.support.events import chat_stream, token
@@ -92,3 +94,33 @@ async def test_a_config_map_swap_a_bad_file_and_sighup(harness):
         ("left", first.name),
         *[("settings_rejected", None)] * 2,
     ]
+
+
+async def test_a_replica_that_is_leaving_never_sees_the_new_key(harness):
+    old, new = await harness.upstream(lambda call: call.hang()), await harness.upstream()
+    environ = {"OLD": "sk-old", "NEW": "sk-new"}
+    gateway = await harness.gateway(old, pool={"api_key_env": "OLD"}, environ=environ)
+    _, writer = await gateway.open()
+    await eventually(lambda: old.calls)
+    write_settings(harness.folder, [new], {"api_key_env": "NEW"})
+    gateway.wiring.reload()
+    old.probes.clear()
+    await eventually(lambda: old.probes and new.probes)
+    keys = [{call.headers["authorization"] for call in upstream.probes} for upstream in (old, new)]
+    assert keys == [{"Bearer sk-old"}, {"Bearer sk-new"}]
+    writer.close()
+
+
+async def test_settings_from_a_pipe_hold_and_an_emptied_file_changes_nothing(harness):
+    upstream, guard = await harness.upstream(), "client_keys_env: KEYS"
+    os.mkfifo(pipe := harness.folder / "pipe")
+    (file := harness.folder / "file").write_text(guard)
+    threading.Thread(target=pipe.write_text, args=(guard,), daemon=True).start()
+    for path in (pipe, file):
+        flags = ("--upstream", upstream.url, "--config", path)
+        gateway = await harness.process(*flags, env={"KEYS": "k"})
+        if path is file:
+            file.write_text("")
+        gateway.process.send_signal(signal.SIGHUP)
+        await eventually(lambda g=gateway: "settings rejected" in g.err)
+        assert (await gateway.send()).status == 401

@@ -150,3 +150,13 @@ async def test_a_connection_closed_as_it_is_reused_is_replaced_once(harness):
     assert [(await gateway.send()).status for _ in range(2)] == [200, 200]
     _, second = [await gateway.record() for _ in range(2)]
     assert [failed.reason for failed in second.failed_attempts] == ["stale_connection"]
+
+
+async def test_a_pool_that_never_retries_does_not_resend_either(harness):
+    async def closes_on_reuse(call):
+        if not call.reused:
+            await healthy(call)
+
+    upstream, gateway = await harness.pair(closes_on_reuse, pool={"engine": "provider"})
+    assert [(await gateway.send()).status for _ in range(2)] == [200, 502]
+    assert len(upstream.calls) == 2

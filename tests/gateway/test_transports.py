@@ -158,3 +158,12 @@ async def test_an_endless_head_is_given_up_on(harness):
 
     _, gateway = await harness.pair(endless)
     assert (await gateway.send()).json()["error"]["code"] == "bad_response"
+
+
+@pytest.mark.parametrize("secure", [False, True], ids=["plain", "tls"])
+async def test_a_control_character_in_a_header_is_a_502(harness, secure):
+    authority = Authority(harness.folder)
+    tls = authority.server() if secure else None
+    upstream = await harness.upstream(lambda call: call.reply({}, 200, [("x", "a\x01")]), tls=tls)
+    gateway = await harness.gateway(upstream, pool={"tls": {"ca": authority.ca}})
+    assert (await gateway.send()).json()["error"]["code"] == "bad_response"

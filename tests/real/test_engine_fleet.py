@@ -69,8 +69,9 @@ async def test_its_slots_are_detected_so_the_wait_shows_as_ours(harness, servers
 async def lose_one(gateway, victim, survivor, strike, recover):
     """Only what the victim had begun to answer is lost, and it gets traffic again afterwards."""
     body = ask("Count.", 1500, model=MODEL)
-    reader, writer = await gateway.open(body, headers=[f"x-tailgate-replica: {victim}"])
-    await reader.readuntil(b'"content"')
+    headers = [f"x-tailgate-replica: {victim}", "content-type: application/json"]
+    reader, writer = await gateway.open(body, headers=headers)
+    await asyncio.wait_for(reader.readuntil(b'"content"'), 90)
     async with traffic(gateway, clients=3, tokens=2, model=MODEL) as load:
         await load.until_served_by(victim, survivor)
         strike()

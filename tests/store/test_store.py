@@ -131,3 +131,9 @@ def test_the_fingerprint_key_is_private_and_lasts(tmp_path):
     assert fingerprint_key_beside(store) == fingerprint_key_beside(store)
     assert fingerprint_key_beside(store) != fingerprint_key_beside(tmp_path / "other.db")
     assert stat.S_IMODE((tmp_path / "t.db.key").stat().st_mode) == 0o600
+
+
+@pytest.mark.parametrize("url", [":memory:", "~no-such-user/t.db"])
+def test_a_path_that_names_no_file_is_refused(url):
+    with pytest.raises(StoreError, match=r"^records: "):
+        store_path(url)

@@ -77,6 +77,8 @@ class Call:
         await self.reader.read()
 
     def reset(self):
+        if self.writer.is_closing():
+            return
         linger = struct.pack("ii", 1, 0)
         self.writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
         self.writer.transport.abort()

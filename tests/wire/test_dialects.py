@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tailgate.wire.call import recognise
+from tailgate.wire.excerpt import Excerpt
 from tailgate.wire.reader import Event
 from tailgate.wire.sse import SseFramer
 from tailgate.wire.usage_injection import with_usage
@@ -199,3 +200,17 @@ def test_any_json_is_read_without_error_into_counts_that_can_be_stored(document)
         numbers = [*counts(reader), call.asked.max_tokens, call.asked.choices]
         assert msgspec.convert(numbers, list[int | None]) == numbers
         assert all(0 <= number < 2**63 for number in numbers if number is not None)
+
+
+@pytest.mark.parametrize(
+    ("start", "kind", "failed"),
+    [
+        (b"event: response.created\n", Event.OTHER, False),
+        (b"event: response.output_text.delta\n", Event.TEXT, False),
+        (b"event: error\n", Event.OTHER, True),
+    ],
+)
+def test_an_oversized_event_is_judged_by_its_name(start, kind, failed):
+    reader, _ = read(RESPONSES, b"")
+    excerpt = Excerpt(start + b'data: {"item": {"status": "failed"}, "x": "')
+    assert (reader.read_event(excerpt), reader.failed) == (kind, failed)

@@ -34,8 +34,9 @@ async def report(sources: Sources) -> bool:
         print("Anyone who reaches the admin port can read records: consider admin_token_env.")
     survey = _Survey(upstreams)
     servers = [server for pool in settings.pools for server in await survey.servers_of(pool)]
-    connect_s = settings.timeouts.connect
-    checkups = await asyncio.gather(*(check_up(s, upstreams.fetch, connect_s) for s in servers))
+    checkups = await asyncio.gather(
+        *(check_up(s, upstreams.fetch, settings.timeouts_of(s.pool).connect) for s in servers)
+    )
     await upstreams.aclose()
     for checkup in checkups:
         _print_checkup(checkup)

@@ -10,7 +10,10 @@ POLL_S = 0.5
 
 
 def contents(path: Path) -> bytes | None:
+    """None unless it is a plain file: a pipe can be read only once."""
     try:
+        if not path.is_file():
+            return None
         with path.open("rb") as file:
             return file.read(MAX_FILE_BYTES + 1)
     except OSError:

@@ -13,6 +13,7 @@ import uvloop
 
 from tailgate import __version__
 from tailgate.cli.file_watch import contents, watch_file
+from tailgate.cli.own_log import own_log
 from tailgate.cli.wiring import Wiring
 from tailgate.config import Sources
 from tailgate.fleet.tasks import Tasks
@@ -25,16 +26,15 @@ _OPEN_FILES = 65_536
 
 
 def run_gateway(sources: Sources) -> None:
-    logging.basicConfig(format="%(levelname)s %(name)s: %(message)s", level=logging.WARNING)
-    log.setLevel(logging.INFO)
     sys.setswitchinterval(_THREAD_SWITCH_S)
     _allow_many_sockets()
-    first_read = contents(sources.file) if sources.file else None
-    wiring = Wiring(sources)
-    try:
-        uvloop.run(_serve(wiring, first_read))
-    finally:
-        wiring.outputs.flush_and_close()
+    with own_log():
+        first_read = contents(sources.file) if sources.file else None
+        wiring = Wiring(sources)
+        try:
+            uvloop.run(_serve(wiring, first_read))
+        finally:
+            wiring.outputs.flush_and_close()
 
 
 async def _serve(wiring: Wiring, first_read: bytes | None) -> None:

@@ -14,6 +14,8 @@ _FREE_FORM = ("labels", "prices", "slos")  # their keys are the user's own words
 
 
 class _Loader(yaml.SafeLoader):
+    """Leaves values as text for the schema: YAML would turn 1.10 into 1.1, and 010 into 8."""
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
@@ -23,6 +25,10 @@ class _Loader(yaml.SafeLoader):
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 seen.add(name)
         return super().construct_mapping(node, deep)
+
+
+for _kind in ("bool", "int", "float", "timestamp"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda _, node: node.value)
 
 
 def read_settings_file(path: Path) -> dict[str, Any]:

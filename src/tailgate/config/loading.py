@@ -50,7 +50,12 @@ def load_settings(
     sources: Sources, need_pools: bool = True, running: Settings | None = None
 ) -> Settings:
     """With `running`, the settings that only a restart can change keep its values."""
-    given = read_settings_file(sources.file) if sources.file else {}
+    file = sources.file
+    if running is not None and file and file.exists() and not file.is_file():
+        raise ConfigError(f"{file}: is a pipe or the like, and cannot be read again")
+    given = read_settings_file(file) if file else {}
+    if running is not None and file and not given:  # it would turn every guard off
+        raise ConfigError(f"{file}: is empty")
     origins: dict[Key, str] = {}
     for origin, key, value in (*_variables(sources.environ), *_flags(sources)):
         if key == _UPSTREAMS:

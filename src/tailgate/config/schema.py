@@ -32,10 +32,8 @@ MIB = 1024 * 1024
 
 
 def _keyword(value: Any) -> Any:
-    """YAML reads a bare `on` or `off` as a boolean."""
-    if isinstance(value, bool):
-        return "on" if value else "off"
-    return value.strip().lower() if isinstance(value, str) else value
+    word = value.strip().lower() if isinstance(value, str) else value
+    return {"true": "on", "false": "off"}.get(word, word) if isinstance(word, str) else word
 
 
 def _listed(value: Any) -> Any:
@@ -69,7 +67,7 @@ Scheme = Annotated[Literal["http", "https"], Keyword]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+    model_config = ConfigDict(extra="forbid", frozen=True)
 
     @model_validator(mode="before")
     @classmethod

@@ -15,7 +15,7 @@ class Secrets:
     client_keys: dict[bytes, str | None] | None  # key -> app
     admin_token: bytes | None
     fingerprint_key: bytes | None
-    api_keys: dict[str, bytes]  # by pool
+    api_keys: dict[str, bytes]  # by variable
 
 
 def load_secrets(settings: Settings, environ: Mapping[str, str]) -> Secrets:
@@ -39,7 +39,7 @@ def load_secrets(settings: Settings, environ: Mapping[str, str]) -> Secrets:
         key = read("fingerprint_key_env", settings.fingerprint_key_env, r"(?s).+")
         fingerprint_key = key.encode(errors="surrogateescape")
     api_keys = {
-        pool.name: read(f"pools[{index}].api_key_env", pool.api_key_env).encode()
+        pool.api_key_env: read(f"pools[{index}].api_key_env", pool.api_key_env).encode()
         for index, pool in enumerate(settings.pools)
         if pool.api_key_env
     }

@@ -30,6 +30,8 @@ def _quantity(value: Any, units: dict[str, Any], expected: str) -> float:
 
 
 def parse_duration(value: Any) -> float:
+    if isinstance(value, str) and value.strip().endswith("M"):
+        raise ValueError(f"{value!r} could be minutes or months; write 6m or 180d")
     seconds = _quantity(value, _SECONDS, "a duration; write 500ms, 2s, 15m, 7d or plain seconds")
     return min(seconds, _LONGEST_S)
 

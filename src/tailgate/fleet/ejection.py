@@ -2,15 +2,20 @@
 
 from enum import Enum
 
+from tailgate.fleet.lease import Lease
 from tailgate.fleet.pool import Pool
 from tailgate.fleet.replica import Replica
 
 _TRIAL_AFTER_S = 10.0
+_RECENT_S = 3.0  # longer than the time between scrapes
+_DOUBT_FOR_S = 5.0
 
 
 class Probe(Enum):
     TOKEN = "token"
     FAILED = "failed"
+    SILENT = "silent"
+    REFUSED = "refused"  # as by a pod that is finishing its requests; a dead one resets them
     IMPOSSIBLE = "impossible"  # it wants a key that only clients have, or generates no text
 
 
@@ -19,7 +24,7 @@ def frozen_after_s(pool: Pool) -> float:
 
 
 def suspicion(pool: Pool, replica: Replica, now: float) -> str | None:
-    if pool.settings.observe or replica.server.is_external:
+    if pool.settings.observe or replica.server.is_opaque:
         return None
     if (replica.server.down or replica.is_leaving) and not replica.leases:
         return None
@@ -41,10 +46,11 @@ def conclude(
     health = replica.health
     if probe is Probe.TOKEN:
         health.last_token_at = now
-    # A replica that works for others is only busy, whatever became of the probe.
-    if (health.last_token_at if health.ejected else health.last_progress_at) > began_at:
         readmit_if_recovered(pool, replica, now)
-        health.checked(now, None, _is_busy(replica))
+    if not _is_confirmed(pool, replica, reason, probe, began_at):
+        if reason == "errors" and probe is Probe.IMPOSSIBLE:
+            replica.avoid_until = max(replica.avoid_until, now + _DOUBT_FOR_S)
+        health.checked(now, health.ejected, _is_busy(replica))
         return
     is_news = health.verdict is None
     health.checked(now, reason, _is_busy(replica))
@@ -52,17 +58,32 @@ def conclude(
         health.ejected_at, health.on_trial = now, False
     elif probe is Probe.IMPOSSIBLE and now - health.ejected_at > _TRIAL_AFTER_S:
         health.on_trial = True
-    others_well = any(r.state == "healthy" and not r.health.verdict for r in pool.replicas)
+    others_well = any(other.state == "healthy" for other in pool.replicas)
     if health.ejected is None and others_well and _may_eject(pool, replica):
         health.ejected = reason
         pool.notify("ejected", replica.name, reason)
     elif is_news:
         pool.notify("failing", replica.name, reason)
     pool.refresh(now)
-    if reason == "frozen" and others_well and _is_certain(replica, probe, now):
+    if reason == "frozen" and (others_well or pool.settings.fallback):
         for lease in list(replica.leases):
-            if lease.cut is not None:
+            if lease.cut is not None and _is_lost(lease, probe, now):
                 lease.cut()
+
+
+def _is_confirmed(pool: Pool, replica: Replica, reason: str, probe: Probe, began_at: float) -> bool:
+    health = replica.health
+    if probe is Probe.TOKEN or probe is Probe.REFUSED:
+        return False
+    if health.ejected:
+        return health.last_token_at <= began_at
+    # One that works for others is only busy or full, whatever became of the probe.
+    if health.last_progress_at > began_at - (_RECENT_S if reason == "errors" else 0):
+        return False
+    if probe is Probe.IMPOSSIBLE:  # then nothing tells its faults from a caller's, but a long wait
+        long_ago = began_at - frozen_after_s(pool) / 2
+        return reason == "frozen" and any(lease.granted_at < long_ago for lease in replica.leases)
+    return True
 
 
 def _is_busy(replica: Replica) -> bool:
@@ -75,9 +96,11 @@ def _may_eject(pool: Pool, replica: Replica) -> bool:
     return replica.is_leaving or 2 * (ejected + 1) <= len(members)
 
 
-def _is_certain(replica: Replica, probe: Probe, now: float) -> bool:
+def _is_lost(lease: Lease, probe: Probe, now: float) -> bool:
     """Without a counter, an engine whose slots all write unstreamed answers looks frozen too."""
-    signals = replica.fresh_signals(now)
-    if replica.server.down or (signals and signals.generated_tokens is not None):
+    signals = lease.replica.fresh_signals(now)
+    if signals and signals.generated_tokens is not None:
         return True
-    return probe is Probe.FAILED and all(lease.demand.stream for lease in replica.leases)
+    if probe is Probe.SILENT and (lease.replica.server.down or lease.demand.stream):
+        return True
+    return lease.demand.stream and not lease.has_token

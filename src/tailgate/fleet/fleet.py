@@ -14,6 +14,7 @@ from tailgate.fleet.origin import Origin
 from tailgate.fleet.pool import Pool
 from tailgate.fleet.probe import Fetch
 from tailgate.fleet.replica import Replica
+from tailgate.fleet.server import is_external_pool
 
 _FIRST_LOOK_S = 3.0
 _REMEMBERED_RESPONSES = 100_000
@@ -22,24 +23,29 @@ _REMEMBERED_RESPONSES = 100_000
 Report = Callable[[str, str | None, str | None, str | None], None]
 
 
+class ModelsUnknown(Exception):
+    """Of the pool that it names."""
+
+
 def check_pools(settings: Settings) -> None:
     """The rules that depend on knowing a provider's URL when one sees it."""
-    providers = {pool.name for pool in settings.pools if _is_provider(pool)}
+    external = {pool.name for pool in settings.pools if is_external_pool(pool)}
     fallbacks = {pool.fallback.pool for pool in settings.pools if pool.fallback}
     for index, pool in enumerate(settings.pools):
-        if pool.fallback and pool.fallback.pool in providers and not pool.fallback.allow_external:
+        if pool.fallback and pool.fallback.pool in external and not pool.fallback.allow_external:
             raise ConfigError(
-                f"pools[{index}].fallback.allow_external: {pool.fallback.pool} is a provider; "
-                "set this to true if prompts may leave your network"
+                f"pools[{index}].fallback.allow_external: {pool.fallback.pool} counts as a "
+                "provider; set this to true if prompts may leave your network, or set that "
+                "pool's `engine` if it is your own"
             )
         unreachable = len(settings.pools) > 1 and pool.models is None and pool.name not in fallbacks
-        if pool.name in providers and unreachable:
+        if unreachable and _is_never_asked(pool):
             raise ConfigError(
                 f"pools[{index}].models: a provider is never asked for its models; list them"
             )
 
 
-def _is_provider(pool: PoolSettings) -> bool:
+def _is_never_asked(pool: PoolSettings) -> bool:
     known_host = any(Origin.parse(replica.url).provider for replica in pool.replicas)
     return pool.engine == "provider" or (pool.engine == "auto" and known_host)
 
@@ -53,6 +59,7 @@ class Fleet:
         self._report = report
         self._on_gone = on_gone
         self.keepers: dict[str, Keeper] = {}
+        self._was_ready = False
         self._retired: dict[str, Keeper] = {}
         self._makers: OrderedDict[int, tuple[str, str]] = OrderedDict()
 
@@ -74,15 +81,14 @@ class Fleet:
             timeouts = settings.timeouts_of(wanted)
             if keeper := before.pop(wanted.name, None) or self._retired.pop(wanted.name, None):
                 keeper.pool.configure(wanted, timeouts)
-                keeper.apply_settings()
             else:
                 pool = Pool(wanted, timeouts, self._key, partial(self._notify, wanted.name))
                 keeper = Keeper(pool, self._fetch, self._on_gone)
-                keeper.start()
+            keeper.apply_settings()
             self.keepers[wanted.name] = keeper
         for keeper in before.values():
             keeper.retire()
-        self._retired |= before
+        self._retired = {n: k for n, k in self._retired.items() if k.pool.replicas} | before
 
     async def stop(self) -> None:
         for keeper in (*self.keepers.values(), *self._retired.values()):
@@ -92,14 +98,24 @@ class Fleet:
         return self.keepers[name].pool if name in self.keepers else None
 
     def pool_for(self, model: str) -> Pool | None:
-        """The first that serves it."""
+        """The first that serves it, or else the one whose models aren't known."""
+        unlisted: list[Pool] = []
         for keeper in self.keepers.values():
-            if (globs := keeper.pool.settings.models) is not None:
-                if any(fnmatchcase(model, glob) for glob in globs):
-                    return keeper.pool
-            elif model in keeper.listed_models or len(self.keepers) == 1:
+            settings = keeper.pool.settings
+            if self._serves(keeper, model):
+                if unlisted and is_external_pool(settings):  # it may be meant to stay inside
+                    raise ModelsUnknown(unlisted[0].name)
                 return keeper.pool
-        return None
+            if settings.models is None and not (keeper.listed_models or is_external_pool(settings)):
+                unlisted.append(keeper.pool)
+        if len(unlisted) > 1:
+            raise ModelsUnknown(unlisted[0].name)
+        return unlisted[0] if unlisted else None
+
+    def _serves(self, keeper: Keeper, model: str) -> bool:
+        if (globs := keeper.pool.settings.models) is not None:
+            return any(fnmatchcase(model, glob) for glob in globs)
+        return model in keeper.listed_models or len(self.keepers) == 1
 
     def models(self) -> dict[str, dict[str, Any]]:
         """Every model that a client can ask for by name, with its replica's own description."""
@@ -108,20 +124,15 @@ class Fleet:
             pool = keeper.pool
             named = [glob for glob in pool.settings.models or () if not set(glob) & set("*?[")]
             for name in (*keeper.listed_models, *named):
-                if self.pool_for(name) is pool:
+                if name not in found and self._serves(keeper, name):
                     plain = {"id": name, "object": "model", "created": 0, "owned_by": pool.name}
                     found[name] = plain | keeper.listed_models.get(name, {})
         return found
 
-    def pools_yet_to_list(self) -> list[str]:
-        """Those whose models can't be known, as none of their replicas has answered yet."""
-        return [
-            name
-            for name, keeper in self.keepers.items()
-            if keeper.pool.settings.models is None
-            and not keeper.listed_models
-            and all(replica.server.down for replica in keeper.pool.replicas)
-        ]
+    def is_ready(self) -> bool:
+        """Once every discovery source has answered. A later outage or reload doesn't undo it."""
+        self._was_ready |= all(keeper.knows_replicas for keeper in self.keepers.values())
+        return self._was_ready
 
     def remember_response(self, response_id: str, replica: Replica) -> None:
         self._makers[hash(response_id)] = (replica.server.pool.name, replica.name)

@@ -55,6 +55,8 @@ class GpuWatch:
         for (its_namespace, pod), share in usage.pods.items():
             if pod == server.name and namespace in (None, its_namespace):
                 return share
+        if usage.pods and server.discovered:  # the node's mean would be that of other pods' GPUs
+            return None
         for host in (replica.labels.get("node"), server.origin.host):
             if host in usage.hosts:
                 return usage.hosts[host]

@@ -44,11 +44,14 @@ class Keeper:
         self._discovery: config.Discovery | None = None
         self._dcgm: config.Dcgm | None = None
         self._discovered: Sequence[Endpoint] = ()
-        self._has_discovered = asyncio.Event()
+        self._has_published = False
+        self._has_discovered = asyncio.Event()  # or failed to
+        self._key_variable = pool.settings.api_key_env
+        self._is_retired = self._clock_runs = False
 
-    def start(self) -> None:
-        self.apply_settings()
-        self._tasks.start("clock", self._keep_time)
+    @property
+    def knows_replicas(self) -> bool:
+        return self._discovery is None or self._has_published
 
     async def first_look(self) -> None:
         """Until it is known which replicas there are, and what they are."""
@@ -58,15 +61,20 @@ class Keeper:
             await monitor.first_look.wait()
 
     def apply_settings(self) -> None:
-        settings = self.pool.settings
+        settings, self._is_retired = self.pool.settings, False
+        if not self._clock_runs:
+            self._clock_runs = True
+            self._tasks.start("clock", self._keep_time)
         if settings.discovery != self._discovery:
             self._discovery, self.trouble = settings.discovery, None
             self._tasks.cancel("discovery")
-            if settings.discovery is None:
+            # The old replicas serve until the new source has answered, but not with a new key.
+            if settings.discovery is None or settings.api_key_env != self._key_variable:
                 self._discovered = ()
-            else:  # the old replicas serve until the new source has answered
+            if settings.discovery is not None:
                 source = discovery_source(settings.discovery)
                 self._tasks.start("discovery", partial(source.run, self._publish, self._complain))
+        self._key_variable = settings.api_key_env
         if settings.dcgm != self._dcgm:
             self._dcgm = settings.dcgm
             self._watch_gpus()
@@ -77,6 +85,7 @@ class Keeper:
         self._tasks.cancel("discovery")
         self._tasks.cancel("gpus")
         self._discovery = self._dcgm = None
+        self._is_retired = True
         self._discovered, self.listed_models = (), {}
         self._members.clear(monotonic())
 
@@ -84,7 +93,7 @@ class Keeper:
         await self._tasks.stop()
 
     def _publish(self, endpoints: Sequence[Endpoint]) -> None:
-        self._discovered = endpoints
+        self._discovered, self._has_published = endpoints, True
         self._update_members()
         self._has_discovered.set()
 
@@ -121,7 +130,7 @@ class Keeper:
 
     async def _keep_time(self) -> None:
         pool = self.pool
-        while True:
+        while pool.replicas or not self._is_retired:
             await asyncio.sleep(_TICK_S)
             now = monotonic()
             pool.tick(now)
@@ -137,6 +146,7 @@ class Keeper:
                 if replica not in self._probing and (why := ejection.suspicion(pool, replica, now)):
                     self._probing.add(replica)
                     self._tasks.start(replica.server, partial(self._probe, replica, why))
+        self._clock_runs = False
 
     async def _probe(self, replica: Replica, reason: str) -> None:
         shortest, longest = _PROBE_WITHIN_S

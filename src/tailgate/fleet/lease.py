@@ -19,7 +19,6 @@ class Demand:
     generates: bool = True  # other calls are neither limited nor queued
     only: Replica | None = None  # pinned, or the maker of a stored Response
     rank: str | None = None  # asked for by the client itself
-    allow_external: bool = True
     tried: set[Replica] = field(default_factory=set)
 
 
@@ -50,13 +49,14 @@ class Lease:
         self.verdict: Verdict | None = None
         self.cut: Callable[[], None] | None = None  # ends its attempt when the replica is frozen
         self.prefill_tokens = uncached
+        self.has_token = False
 
         self.inflight = replica.inflight  # the others
         self.limit = replica.limit
         self.signals = signals = replica.signals
         self.signals_age_s = now - replica.signals_at if signals else None
         self.gpu_usage = replica.gpu_usage
-        self.replica_age_s = None if replica.server.is_external else now - replica.born_at
+        self.replica_age_s = None if replica.server.is_opaque else now - replica.born_at
         fresh = replica.fresh_signals(now)
         self.kv_usage_max = fresh.kv_usage if fresh else None
         self.waiting_max = fresh.waiting if fresh else None
@@ -66,7 +66,7 @@ class Lease:
     def first_token(self) -> None:
         """Its prompt no longer stands in other requests' way."""
         self.replica.prefill_tokens = max(0.0, self.replica.prefill_tokens - self.prefill_tokens)
-        self.prefill_tokens = 0.0
+        self.prefill_tokens, self.has_token = 0.0, True
 
     def see(self, signals: Signals) -> None:
         if signals.kv_usage is not None:

@@ -30,7 +30,7 @@ class Membership:
         ]
         for server in joined:
             self.servers[server.name] = server
-            server.down = None if server.is_external else "starting"
+            server.down = None if server.is_opaque else "starting"
             self._add(Replica(server, now))
         pool.refresh(now)
         return joined

@@ -43,7 +43,8 @@ class Monitor:
         self._identify_at = 0.0
         self._scrape_at = 0.0
         self._misses = 0
-        self._has_health_route = True
+        self._health_at = 0.0
+        self._has_had_health = self._has_had_signals = False
         self._was_up = False
         self._was_refused = False
         self._start_time: float | None = None
@@ -93,10 +94,12 @@ class Monitor:
 
     async def _health(self, timeout_s: float) -> str | None:
         server = self._server
-        if server.is_external or not (self._has_health_route or server.down):
+        if server.is_opaque or (monotonic() < self._health_at and not server.down):
             return None
         status = (await self._fetch(server, "/health", timeout_s)).status
-        self._has_health_route = not 400 <= status < 500
+        self._has_had_health |= status != 404
+        if not self._has_had_health:  # no use filling its log with 404s
+            self._health_at = monotonic() + _IDENTIFY_EVERY_S
         return f"status_{status}" if status >= 500 and status != 501 else None
 
     async def _on_answer(self, timeout_s: float) -> None:
@@ -106,11 +109,14 @@ class Monitor:
         self._was_refused, self._was_up = False, True
         if not server.down and monotonic() < self._identify_at:
             return
+        known = (server.engine, server.version, server.stated_slots, set(server.models))
         with contextlib.suppress(Unreachable):
             reply = await identify(server, self._fetch, timeout_s)
             await read_details(server, self._fetch, timeout_s)
             if reply.status < 500:
-                self._identify_at = monotonic() + _IDENTIFY_EVERY_S * (1 + 9 * server.is_external)
+                self._identify_at = monotonic() + _IDENTIFY_EVERY_S * (1 + 9 * server.is_opaque)
+        if known == (server.engine, server.version, server.stated_slots, set(server.models)):
+            return
         for replica in self._pool.replicas_of(server):
             replica.relabel()
         self._on_identified()
@@ -120,12 +126,14 @@ class Monitor:
         reply = await self._fetch(self._server, "/metrics", _SCRAPE_WITHIN_S)
         scrape = parse_signals(reply.body if reply.status == 200 else b"")
         if scrape.ranks:
+            self._has_had_signals = True
             self._take(scrape, monotonic())
-        else:
+        elif not self._has_had_signals:
             self._scrape_at = monotonic() + _IDENTIFY_EVERY_S
 
     def _take(self, scrape: Scrape, now: float) -> None:
-        self._ranks_seen = tuple(sorted(scrape.ranks))
+        # An observed server keeps choosing its own ranks.
+        self._ranks_seen = () if self._pool.settings.observe else tuple(sorted(scrape.ranks))
         readings = [
             (replica, scrape.ranks.get(replica.rank) if replica.rank else _whole(scrape))
             for replica in self._pool.replicas_of(self._server)

@@ -45,6 +45,11 @@ class Origin:
             return client_path
         return self.prefix + client_path
 
+    def relative(self, url: bytes) -> bytes:
+        """A URL on this origin as a path of the gateway's; any other as it is."""
+        base = str(self).encode()
+        return url.removeprefix(base) if re.match(re.escape(base) + rb"/[^/\\]", url) else url
+
     @property
     def provider(self) -> str | None:
         """The GenAI conventions' name for a well-known provider's host."""

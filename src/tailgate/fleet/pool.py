@@ -88,7 +88,8 @@ class Pool:
         self.models_differ = len({frozenset(r.server.models) for r in self.replicas}) > 1
         self._router.set_members(self.serving)
         self._set_limits(now)
-        for waiter in [w for w in self.queue if not self._eligible(w.demand, now)]:
+        particular = (w for w in self.queue if not self.serving or w.demand.only or w.demand.tried)
+        for waiter in [w for w in particular if not self._eligible(w.demand, now)]:
             self.queue.remove(waiter)
             waiter.wake(None)
         self._serve_queue(now)
@@ -168,10 +169,11 @@ class Pool:
             found = [r for r in found if demand.model in r.server.models] or found
         if demand.rank is not None:
             found = [r for r in found if r.rank in (demand.rank, None)] or found
-        if not demand.allow_external:
-            found = [r for r in found if not r.server.is_external]
         if demand.tried:
             found = [r for r in found if r not in demand.tried]
+            # The ranks of one server tend to fail together.
+            tried = {replica.server for replica in demand.tried}
+            found = [r for r in found if r.server not in tried and not r.health.verdict] or found
         if self.settings.observe:
             return found
         willing = [r for r in found if r.avoid_until <= now]
@@ -198,16 +200,23 @@ class Pool:
         return lease
 
     def _serve_queue(self, now: float) -> None:
-        while self.queue:
-            if not any(r.limit is None or len(r.leases) < r.limit for r in self.replicas):
-                return
-            for waiter in self.queue:  # one that needs a particular replica holds nobody up
-                if lease := self._try_grant(self._eligible(waiter.demand, now), waiter.demand, now):
-                    break
-            else:
-                return
+        while self.queue and (served := self._serve_one(now)):
+            waiter, lease = served
             self.queue.serve(waiter)
             waiter.wake(lease)
+
+    def _serve_one(self, now: float) -> tuple[Waiter, Lease] | None:
+        """The first that can be: one that needs a particular replica holds nobody up."""
+        any_room = any(r.limit is None or len(r.leases) < r.limit for r in self.serving)
+        blocked = set()
+        for waiter in self.queue if any_room else self.queue.pinned:
+            demand = waiter.demand
+            needs = (demand.model, demand.rank, demand.only, frozenset(demand.tried))
+            if needs not in blocked:
+                if lease := self._try_grant(self._eligible(demand, now), demand, now):
+                    return waiter, lease
+                blocked.add(needs)
+        return None
 
     def _set_limits(self, now: float) -> None:
         for replica in self.replicas:
@@ -241,14 +250,15 @@ class Pool:
             replica.health.errors += 1
         if result.kind in ("declined", "unreachable", "error"):
             replica.health.work_answered(now_idle=not replica.leases)
-        if result.kind == "unreachable" and not server.is_external:
+        if result.kind == "unreachable" and not server.is_opaque:
             self.set_down(server, "unreachable", now)
 
     def set_down(self, server: Server, reason: str | None, now: float) -> None:
         """None: it is up."""
         was, server.down = server.down, reason
+        went_down = "failing" if self.settings.observe else "ejected"
         if bool(was) != bool(reason):
             for replica in self.replicas_of(server):
                 if was != "starting" and not replica.is_leaving:
-                    self.notify("ejected" if reason else "readmitted", replica.name, reason)
+                    self.notify(went_down if reason else "readmitted", replica.name, reason)
             self.refresh(now)

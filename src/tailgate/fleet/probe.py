@@ -17,9 +17,10 @@ _MOST_MODELS = 10_000
 class Unreachable(Exception):
     """No answer. The message says why, and quotes nothing that the server sent."""
 
-    def __init__(self, why: str, refused: bool = False) -> None:
+    def __init__(self, why: str, refused: bool = False, timed_out: bool = False) -> None:
         super().__init__(why)
         self.refused = refused  # nothing listens there
+        self.timed_out = timed_out
 
 
 @dataclass(frozen=True)
@@ -84,8 +85,10 @@ async def one_token(server: Server, rank: str | None, fetch: Fetch, timeout_s: f
         body = msgspec.json.encode({"model": model, "max_tokens": 1, **prompt})
         try:
             reply = await fetch(server, path, timeout_s, body, rank)
-        except Unreachable:
-            return Probe.FAILED
+        except Unreachable as error:
+            if error.refused:
+                return Probe.REFUSED
+            return Probe.SILENT if error.timed_out else Probe.FAILED
         if reply.status == 200 and b'"choices"' in reply.body:
             return Probe.TOKEN
         if reply.status not in (400, 401, 403, 404, 405, 422, 501):
@@ -99,7 +102,7 @@ async def pinning_works(
     """A server that honours the header refuses a rank it lacks. None: ask again later."""
     real = await one_token(server, ranks[-1], fetch, timeout_s)
     if real is not Probe.TOKEN:
-        return None if real is Probe.FAILED else False
+        return False if real is Probe.IMPOSSIBLE else None
     body = msgspec.json.encode(
         {"model": next(iter(server.models), None), "prompt": "Hi", "max_tokens": 1}
     )

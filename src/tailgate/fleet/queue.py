@@ -22,6 +22,7 @@ class Queue:
         self._retries: dict[Waiter, None] = {}
         self._interactive: dict[Waiter, None] = {}
         self._batch: dict[Waiter, None] = {}
+        self.pinned: dict[Waiter, None] = {}  # also in one of those
         self._overtakes = 0
 
     def __len__(self) -> int:
@@ -40,9 +41,11 @@ class Queue:
         demand = waiter.demand
         line = self._retries if demand.tried else self._batch if demand.batch else self._interactive
         line[waiter] = None
+        if demand.only is not None:
+            self.pinned[waiter] = None
 
     def remove(self, waiter: Waiter) -> None:
-        for line in (self._retries, self._interactive, self._batch):
+        for line in (self._retries, self._interactive, self._batch, self.pinned):
             line.pop(waiter, None)
 
     def serve(self, waiter: Waiter) -> None:

@@ -54,7 +54,9 @@ class Replica:
             return "excluded"
         if self.server.down:
             return "starting" if self.server.down == "starting" else "down"
-        return "ejected" if self.health.ejected else "healthy"
+        if self.health.ejected:
+            return "ejected"
+        return "failing" if self.health.verdict else "healthy"
 
     def slots(self, now: float) -> int | None:
         return self.server.stated_slots or self.slot_detector.cap(now)

@@ -9,6 +9,19 @@ from tailgate.fleet.origin import Origin
 ENGINES = ("vllm", "llamacpp", "sglang")
 
 
+def is_external_pool(pool: PoolSettings) -> bool:
+    return pool.engine == "provider" or any(
+        _is_external(pool, Origin.parse(replica.url)) for replica in pool.replicas
+    )
+
+
+def _is_external(pool: PoolSettings, origin: Origin) -> bool:
+    """By the settings alone: a provider may well run vLLM, and say so."""
+    if pool.engine != "auto":
+        return pool.engine == "provider"
+    return bool(origin.provider) or (origin.scheme == "https" and not (pool.tls and pool.tls.ca))
+
+
 class Server:
     def __init__(self, pool: PoolSettings, endpoint: Endpoint, discovered: bool = False) -> None:
         self.pool = pool
@@ -16,6 +29,9 @@ class Server:
         self.discovered = discovered
         self.name = endpoint.name
         self.origin = Origin.parse(endpoint.url)
+        self.is_external = pool.engine == "provider" or (
+            not discovered and _is_external(pool, self.origin)
+        )
         self.engine: str | None = None  # None until detected
         if pool.engine != "auto":
             self.engine = pool.engine
@@ -35,10 +51,9 @@ class Server:
         return self.engine == "provider"
 
     @property
-    def is_external(self) -> bool:
-        """A provider, or a listed https:// URL that hasn't shown itself to be an engine."""
-        unknown = self.engine is None and self.origin.scheme == "https" and not self.discovered
-        return self.is_provider or unknown
+    def is_opaque(self) -> bool:
+        """Outside, and no engine that we know: its health is not ours to judge."""
+        return self.is_external and self.engine not in ENGINES
 
     @property
     def wants_usage_injected(self) -> bool:

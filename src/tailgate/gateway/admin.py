@@ -39,6 +39,8 @@ def admin_app(relay: Relay, exposition: Exposition, lookup: Lookup) -> FastAPI:
     async def readyz() -> Response:
         if relay.draining:
             return JSONResponse({"status": "draining"}, 503)
+        if not relay.services.fleet.is_ready():  # or a rollout would replace working gateways
+            return JSONResponse({"status": "waiting for discovery"}, 503)
         return JSONResponse({"status": "ok"})
 
     @app.get("/metrics")

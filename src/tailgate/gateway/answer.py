@@ -1,5 +1,6 @@
 """One upstream response on its way through: how its body is read, and which headers go on."""
 
+from tailgate.fleet.origin import Origin
 from tailgate.gateway.headers import end_to_end
 from tailgate.gateway.timing import StreamTimer
 from tailgate.gateway.transport.base import Headers
@@ -25,7 +26,7 @@ class Answer:
         self.headers = dict(headers)
         media_type = self.headers.get(b"content-type", b"").lower()
         encoding = self.headers.get(b"content-encoding", b"").lower()
-        self._inflater = Inflater() if encoding in ENCODINGS else None
+        self._inflater = Inflater(encoding) if encoding in ENCODINGS else None
         readable = self._inflater is not None or encoding in (b"", b"identity")
         succeeded = 200 <= status < 300
         self._is_sse = media_type.startswith(b"text/event-stream")
@@ -87,15 +88,19 @@ class Answer:
         return self.reader is not None and self.reader.failed
 
     @property
-    def can_end_early(self) -> bool:
-        """What was forwarded ends between two events."""
-        return self._reframed and self.stream is not None and not self.stream.framer.mid_event
+    def began_with_server_error(self) -> bool:
+        status = self.reader.error_status if self.stream and self.reader else None
+        return status is not None and (status >= 500 or status == 429)
+
+    @property
+    def is_mid_event(self) -> bool:
+        return self._reframed and self.stream is not None and self.stream.framer.mid_event
 
     def unfinished_bytes(self) -> bytes:
         return self.stream.framer.held if self.stream and self._reframed else b""
 
     def error_event(self, problem: Problem) -> bytes:
-        if not self.can_end_early:
+        if not self._reframed or self.is_mid_event:
             return b""
         if self._is_sse:
             return self._call.error_event(problem)
@@ -108,7 +113,7 @@ class Answer:
         in_body = self.reader.response_id if self.reader else None
         return (in_body or in_header) if given == sent else (in_header or in_body)
 
-    def forwarded_headers(self) -> Headers:
+    def forwarded_headers(self, origin: Origin) -> Headers:
         without = [b"x-request-id"]
         if self.is_stream:
             without.append(b"x-accel-buffering")
@@ -117,4 +122,6 @@ class Answer:
         if self._reframed or self.status in (204, 304) or b"transfer-encoding" in self.headers:
             without.append(b"content-length")
         headers = end_to_end(self._header_list, self.headers, without)
+        if b"location" in self.headers:  # or a client that follows it would bypass the gateway
+            headers = [(n, origin.relative(v) if n == b"location" else v) for n, v in headers]
         return [*headers, (b"x-accel-buffering", b"no")] if self.is_stream else headers

@@ -19,7 +19,7 @@ REJECTING_STATUSES = (400, 422)
 
 _LARGEST_HELD_ANSWER = 256 * 1024
 _LAST_BYTES_WAIT_S = 2.0  # for usage after the finish reason, or for an error's body
-_STALE_WITHIN_S = 1.0
+_STALE_WITHIN_S = 0.5
 
 
 class Attempt:
@@ -115,25 +115,22 @@ class Attempt:
         self.answer = Answer(self._inbound.call, status, headers, self.timer, self.injected)
         if status in RETRIED_STATUSES or (self.injected and status in REJECTING_STATUSES):
             self.held_body = bytearray()
+        if self._client.blocked_since is not None:  # by the response before, on this connection
+            self.pause()
         self._watch()
 
     def on_body(self, data: bytes) -> None:
         now = monotonic()
         answer = self.answer
         assert answer is not None
-        if self.held_body is not None:
-            self.held_body += data
-            if len(self.held_body) <= _LARGEST_HELD_ANSWER:
-                return
-            data, self.held_body = bytes(self.held_body), None
         try:
             data = answer.feed(data, now, self._client.blocked_s(now))
         except InflateError:
             self.stop("bad_response")
             return
+        if not self.forwarding:
+            data = self._hold_or_begin(answer, data)
         if data:
-            if not self.forwarding:
-                self._begin_forwarding()
             self._client.write(data)
         if (stream := answer.stream) is not None:
             if self.timer.last_at == now:
@@ -162,10 +159,20 @@ class Attempt:
         stale = reason == "reset" and self._reused and self.head_at is None and at_once
         self.stop("stale_connection" if stale else reason)
 
-    def _begin_forwarding(self) -> None:
-        self.forwarding = True
-        if self._on_first_bytes is not None:
+    def _hold_or_begin(self, answer: Answer, data: bytes) -> bytes:
+        """What may go to a client that has had nothing yet."""
+        # A dying vLLM tells the streams in its queue with an error event, under status 200.
+        if self.held_body is None and answer.began_with_server_error and not self.timer.chunks:
+            self.held_body = bytearray()
+        if self.held_body is not None:
+            self.held_body += data
+            if len(self.held_body) <= _LARGEST_HELD_ANSWER:
+                return b""
+            data, self.held_body = bytes(self.held_body), None
+        if data and self._on_first_bytes is not None:
             self._on_first_bytes(self)
+            self.forwarding = True
+        return data
 
     def _watch(self) -> None:
         """One timer, set to the nearest deadline. Tokens move deadlines without touching it."""
@@ -186,11 +193,11 @@ class Attempt:
         deadlines = [(self._inbound.at + limits.response + blocked - now, "response_timeout")]
         if self.sent_at is None:
             deadlines.append((self.started_at + limits.connect - now, "connect_timeout"))
-        if self.held_body is not None and self.head_at is not None:
-            deadlines.append((self.head_at + _LAST_BYTES_WAIT_S - now, "idle_timeout"))
-        elif stream and stream.over_at is not None:
+        if stream and stream.over_at is not None:
             wait_s = min(_LAST_BYTES_WAIT_S, limits.idle)
             deadlines.append((stream.over_at + blocked + wait_s - now, "idle_timeout"))
+        elif self.held_body is not None and self.head_at is not None:
+            deadlines.append((self.head_at + _LAST_BYTES_WAIT_S - now, "idle_timeout"))
         elif stream and self.timer.first_at is not None:
             deadlines.append((limits.idle - self.timer.silence_s(now, blocked), "idle_timeout"))
         elif stream or (answer is None and self._inbound.call.asked.stream):

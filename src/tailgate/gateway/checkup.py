@@ -55,7 +55,10 @@ async def _examine(checkup: Checkup, fetch: Fetch, connect_s: float) -> None:
     if status in (401, 403) and server.pool.api_key_env:
         checkup.problem = f"it refuses the key in the pool's api_key_env (status {status})"
     elif status in (401, 403):
-        checkup.advice.append("it asks for a key, so no test request was sent; clients' keys pass")
+        checkup.advice.append(
+            "it asks for a key, so no test request was sent. Clients' keys pass through; "
+            "beside other pools, set this one's `models`"
+        )
     elif status >= 500:
         checkup.problem = f"/v1/models gave status {status}; it may still be loading the model"
     elif server.engine is None or not server.models:

@@ -10,23 +10,26 @@ from tailgate.gateway.transport.base import Headers
 
 
 class Client:
-    __slots__ = ("_blocked_s", "_send", "blocked_since", "connection", "over", "status")
-
     def __init__(self, send: Send, connection: ClientConnection) -> None:
         self._send = send
         self.connection = connection
         self.status: int | None = None
         self.over = False
+        self._chunked = False
         self.blocked_since: float | None = None
         self._blocked_s = 0.0
 
     def start(self, status: int, headers: Headers) -> None:
+        self._push({"type": "http.response.start", "status": status, "headers": headers})
         if not self.over:
             self.status = status
-            self._push({"type": "http.response.start", "status": status, "headers": headers})
+            self._chunked = self.connection.sends_chunks
 
     def write(self, data: bytes) -> None:
-        self._push({"type": "http.response.body", "body": data, "more_body": True})
+        if not self._chunked:
+            self._push({"type": "http.response.body", "body": data, "more_body": True})
+        elif data and not self.over and not (socket := self.connection.transport).is_closing():
+            socket.write(b"%x\r\n%b\r\n" % (len(data), data))  # what `send` would do, for less
 
     def end(self, data: bytes = b"") -> None:
         self._push({"type": "http.response.body", "body": data})

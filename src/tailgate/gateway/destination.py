@@ -1,16 +1,18 @@
 """Which pool a request is for, and what it needs from it."""
 
 import re
+from dataclasses import dataclass
 
-from tailgate.fleet.fleet import Fleet
+from tailgate.fleet.fleet import Fleet, ModelsUnknown
 from tailgate.fleet.lease import Demand
 from tailgate.fleet.pool import Pool
 from tailgate.fleet.probe import RANK_HEADER
 from tailgate.fleet.replica import Replica
+from tailgate.fleet.server import is_external_pool
 from tailgate.gateway.gate import not_forwarded
 from tailgate.gateway.inbound import Inbound
 from tailgate.gateway.refusal import Refusal
-from tailgate.gateway.routes import Route, forwards
+from tailgate.gateway.routes import Route, forwards, is_listed
 from tailgate.wire.prompt import prompt_parts
 from tailgate.wire.request import setting
 from tailgate.wire.responses import RESPONSES
@@ -20,22 +22,41 @@ _NAMED_MODEL = re.compile(r"/models/(.+)")
 _NAMES_SHOWN = 20
 
 
-def choose_destination(inbound: Inbound, fleet: Fleet) -> tuple[Pool, Replica | None]:
-    """The pool, and the one replica that must serve, if there is one."""
+@dataclass(slots=True)
+class Destination:
+    pool: Pool
+    only: Replica | None = None  # the one replica that must serve
+    is_meant: bool = True  # False if it is a guess, which the client's credentials don't follow
+
+
+def choose_destination(inbound: Inbound, fleet: Fleet) -> Destination:
     model = inbound.call.asked.model
     if inbound.route is Route.MODEL_LIST and (named := _NAMED_MODEL.search(inbound.path)):
         model = named[1]
-    pools = fleet.pools if model is None else [_pool_serving(model, fleet)]
-    pools = [pool for pool in pools if forwards(pool.settings, inbound.route, inbound.path)]
+    candidates = fleet.pools if model is None else [_pool_serving(model, fleet)]
+    pools = [pool for pool in candidates if forwards(pool.settings, inbound.route, inbound.path)]
     if not pools:
         raise not_forwarded(inbound)
     if name := inbound.label(b"x-tailgate-replica"):
-        return _pinned(name, pools)
+        return Destination(*_pinned(name, pools))
     if (maker := _maker_of_stored_response(inbound, fleet)) and maker[0] in pools:
-        return maker
-    if len(pools) > 1:  # a body that names no model stays inside the network if it can
-        pools.sort(key=lambda pool: any(r.server.is_external for r in pool.replicas))
-    return pools[0], None
+        return Destination(*maker)
+    return Destination(pools[0]) if len(candidates) == 1 else _without_a_model(inbound, pools)
+
+
+def _without_a_model(inbound: Inbound, pools: list[Pool]) -> Destination:
+    """Nothing says whose key or data this is, so it never goes outside on a guess."""
+    claiming = [pool for pool in pools if is_listed(pool.settings, inbound.path)]
+    if len(claiming) == 1:
+        return Destination(claiming[0])
+    inside = [pool for pool in pools if not is_external_pool(pool.settings)]
+    if inside and (inside == pools or inbound.route is Route.INFERENCE):
+        return Destination(inside[0], is_meant=False)
+    why = (
+        "the request names no model, so its pool is unknown; list its path in one pool's "
+        "`routes`, or send x-tailgate-replica"
+    )
+    raise Refusal(400, "ambiguous_pool", why)
 
 
 def demand_on(pool: Pool, inbound: Inbound) -> Demand:
@@ -56,11 +77,12 @@ def demand_on(pool: Pool, inbound: Inbound) -> Demand:
 
 
 def _pool_serving(model: str, fleet: Fleet) -> Pool:
-    if pool := fleet.pool_for(model):
-        return pool
-    if waiting := fleet.pools_yet_to_list():
-        why = f"no replica of pool {waiting[0]} has answered yet, so its models are unknown"
-        raise Refusal(503, "no_replica", why, [(b"retry-after", b"1")])
+    try:
+        if pool := fleet.pool_for(model):
+            return pool
+    except ModelsUnknown as unknown:
+        why = f"pool {unknown} has not listed its models and may be the one; set its `models`"
+        raise Refusal(503, "no_replica", why, [(b"retry-after", b"1")]) from None
     globs = [glob for pool in fleet.pools for glob in pool.settings.models or ()]
     served = _some(sorted({*fleet.models(), *globs}))
     raise Refusal(404, "model_not_found", f"no pool serves {model!r}; the models are: {served}")

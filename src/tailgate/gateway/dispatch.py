@@ -6,11 +6,10 @@ from time import monotonic
 
 from tailgate.fleet.lease import Demand, Lease, Result
 from tailgate.fleet.pool import Pool
-from tailgate.fleet.replica import Replica
 from tailgate.gateway.admission import Admission
 from tailgate.gateway.attempt import Attempt
 from tailgate.gateway.client import Client
-from tailgate.gateway.destination import demand_on
+from tailgate.gateway.destination import Destination, demand_on
 from tailgate.gateway.inbound import Inbound
 from tailgate.gateway.outbound import upstream_request
 from tailgate.gateway.refusal import Refusal
@@ -21,20 +20,22 @@ from tailgate.wire.responses import RESPONSES
 from tailgate.wire.usage_injection import with_usage
 
 _MOST_ATTEMPTS = 10
-_OUR_DOING = ("usage_rejected", "stale_connection")  # sent again to the same replica
-_OUTSIDE_BUDGET = ("reset", "replica_frozen")  # the first replica's work is gone, not doubled
+# The first replica's work is gone, not doubled.
+_OUTSIDE_BUDGET = ("reset", "stale_connection", "error_event", "replica_frozen")
 
 
 class Dispatch:
     def __init__(
-        self, services: Services, inbound: Inbound, client: Client, pool: Pool, only: Replica | None
+        self, services: Services, inbound: Inbound, client: Client, destination: Destination
     ) -> None:
         self._services = services
         self._inbound = inbound
         self._client = client
-        self.pool = pool
+        self._is_meant_pool = destination.is_meant
+        self.pool = pool = destination.pool
         self.demand = demand_on(pool, inbound)
-        self.demand.only = only
+        self.demand.only = destination.only
+        self.was_warm_before_fallback = False
         self.admission = Admission()
         self.attempts: list[Attempt] = []
         self.reasons: dict[Attempt, str] = {}  # of those that failed before the client got a byte
@@ -103,9 +104,11 @@ class Dispatch:
                 self.reasons[attempt] = reason
                 if attempt.sent_at is not None and not self._is_repeatable():
                     return False
-                if reason not in _OUR_DOING:
+                # These two are our own doing, so the same replica gets the request again.
+                if reason == "usage_rejected":
+                    self._usage_rejected = True
+                elif reason != "stale_connection" or not pool.retries:
                     break
-                self._usage_rejected |= reason == "usage_rejected"
         except Refusal:
             if not self.stopped:
                 raise
@@ -136,8 +139,8 @@ class Dispatch:
             body or inbound.body,
             request_id=attempt.request_id,
             span_id=attempt.span_id,
-            api_key=self._services.secrets.api_keys.get(pool.name),
-            own_pool=pool is self.pool,
+            api_key=self._services.upstreams.key_for(server),
+            with_credentials=pool is self.pool and self._is_meant_pool,
         )
         request.fresh_connection = "stale_connection" in self.reasons.values()
         self.attempts.append(attempt)
@@ -176,10 +179,11 @@ class Dispatch:
         assert fallback is not None
         if fallback.model:
             self._inbound.rename_model(fallback.model)
-        demand = demand_on(pool, self._inbound)
-        demand.allow_external = fallback.allow_external
-        pool.budget.count_request(monotonic())
-        return demand
+        now, prompt = monotonic(), self.demand.prompt
+        warm = max(self.pool.tracker.warm(prompt, now).values(), default=0) if prompt else 0
+        self.was_warm_before_fallback = prompt is not None and 2 * warm >= prompt.size > 0
+        pool.budget.count_request(now)
+        return demand_on(pool, self._inbound)
 
     def _learn(self, attempt: Attempt) -> None:
         self.remember_response(attempt)

@@ -95,14 +95,14 @@ class Exchange:
         services, inbound = self._services, self.inbound
         check_head(inbound, services)
         declared = inbound.headers.get(b"content-length")
-        patience_s = services.settings.timeouts.client
-        inbound.take_body(await self._upload.read(self._receive, declared, patience_s))
+        timeouts = services.settings.timeouts
+        inbound.take_body(await self._upload.read(self._receive, declared, timeouts))
         if (models := merged_model_list(inbound, services.fleet)) is not None:
             self._client.answer(200, models, self._our_headers(None))
             return OK
-        pool, only = choose_destination(inbound, services.fleet)
-        self._client.connection.patience_s = pool.timeouts.client
-        self._dispatch = dispatch = Dispatch(services, inbound, self._client, pool, only)
+        destination = choose_destination(inbound, services.fleet)
+        self._client.connection.patience_s = destination.pool.timeouts.client
+        self._dispatch = dispatch = Dispatch(services, inbound, self._client, destination)
         await dispatch.run(self._start_response)
         final = dispatch.final
         if dispatch.stopped and not (final and final.forwarding):
@@ -116,7 +116,9 @@ class Exchange:
     def _start_response(self, attempt: Attempt) -> None:
         assert attempt.answer is not None and self._dispatch is not None
         self._dispatch.remember_response(attempt)
-        headers = attempt.answer.forwarded_headers() + self._our_headers(attempt)
+        headers = attempt.answer.forwarded_headers(
+            attempt.replica.server.origin
+        ) + self._our_headers(attempt)
         self._client.start(attempt.answer.status, headers)
         self.inbound.drop_body()  # there can be no retry now
         self._upload.release()
@@ -130,7 +132,7 @@ class Exchange:
             client.write(bytes(attempt.held_body))
         if attempt.failure is None:
             client.end(answer.unfinished_bytes())
-        elif answer.said_it_all and (answer.can_end_early or answer.stream is None):
+        elif answer.said_it_all and not answer.is_mid_event:
             client.end()
 
     def _refuse(self, refusal: Refusal) -> None:

@@ -33,8 +33,9 @@ class Identity:
 
     def upstream_request_id(self, attempt: int) -> bytes:
         """Unique, because a repeated ID crashes older vLLM."""
-        suffix = f"-{self.record_id[-8:]}" if self.repeated else ""
-        return f"{self.request_id}{suffix}{f'-{attempt}' if attempt else ''}".encode()
+        if not (self.repeated or attempt):
+            return self.request_id.encode()
+        return f"{self.request_id}-{self.record_id[-8:]}{attempt}".encode()
 
     def traceparent(self, attempt_span_id: str) -> bytes:
         # Naming a span that is never exported would cut the caller's trace in two.

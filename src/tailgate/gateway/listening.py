@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import ssl
+from collections.abc import Callable
 from typing import Any
 
 import uvicorn
@@ -15,8 +16,11 @@ from tailgate.gateway.transport.egress import unusable_pem
 # Google's load balancer keeps an idle connection for 600 s, and must be the one to close it.
 _KEEP_ALIVE_S = 620
 _BACKLOG = 4096
+_TLS_GOODBYE_S = 3.0  # an idle client in a pool never answers ours
 # The kernel would otherwise take megabytes for a client that reads nothing before we notice.
 _MOST_UNSENT_BYTES = 128 * 1024
+
+ProtocolFactory = Callable[[uvicorn.Config, ServerState, dict[str, Any]], asyncio.Protocol]
 
 
 def bind(address: Address, key: str) -> socket.socket:
@@ -52,7 +56,7 @@ def server_tls(settings: Settings) -> ssl.SSLContext | None:
 
 class Port:
     def __init__(
-        self, listener: socket.socket, protocol: Any, tls: ssl.SSLContext | None = None
+        self, listener: socket.socket, protocol: ProtocolFactory, tls: ssl.SSLContext | None = None
     ) -> None:
         self._listener = listener
         self._protocol = protocol
@@ -64,7 +68,7 @@ class Port:
     async def open(self, app: ASGIApp) -> None:
         config = uvicorn.Config(
             app,
-            http=self._protocol,
+            http="httptools",
             ws="none",
             interface="asgi3",
             log_config=None,
@@ -78,6 +82,7 @@ class Port:
             lambda: self._protocol(config, self._state, {}),
             sock=self._listener,
             ssl=self._tls,
+            ssl_shutdown_timeout=_TLS_GOODBYE_S if self._tls else None,
             backlog=_BACKLOG,
         )
 

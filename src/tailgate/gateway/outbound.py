@@ -24,7 +24,7 @@ def upstream_request(
     request_id: bytes,
     span_id: str,
     api_key: bytes | None,
-    own_pool: bool,
+    with_credentials: bool,
 ) -> UpstreamRequest:
     identity, query, server = inbound.identity, inbound.query, replica.server
     without = list(_REWRITTEN)
@@ -42,7 +42,7 @@ def upstream_request(
     if replica.rank is not None:
         without.append(RANK_HEADER)
         added.append((RANK_HEADER, replica.rank.encode()))
-    if api_key is not None or not own_pool:
+    if api_key is not None or not with_credentials:
         without += CREDENTIAL_HEADERS
         query = without_keys(query)
     if api_key is not None:

@@ -76,6 +76,8 @@ def build_record(
         _add_attempts(record, extra, dispatch, inbound.at)
         _add_replica(record, extra, final)
         _add_answer(record, extra, final)
+        if record.miss_reason == "first_seen" and dispatch.was_warm_before_fallback:
+            record.miss_reason = "other_replica"
         if final.sent_at is not None and final.answer and final.answer.stream:
             add_token_times(record, extra, final.timer, inbound.at, final.sent_at)
     return record

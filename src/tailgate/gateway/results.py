@@ -16,6 +16,8 @@ def why_failed(attempt: Attempt) -> str | None:
     if attempt.forwarding:
         return None
     if answer is not None and attempt.held_body is not None:
+        if answer.reported_error:
+            return "error_event"
         if answer.status not in REJECTING_STATUSES:
             return f"status_{answer.status}"
         doubtful = not attempt.replica.server.takes_usage_option
@@ -33,8 +35,11 @@ def result_of(attempt: Attempt, dialect: str | None) -> Result:
     if answer is not None and answer.status >= 400:
         return _refused(attempt, answer.status, retry_after_s(answer.headers))
     if reader and dialect and (attempt.timer.chunks or (failure is None and not reader.failed)):
-        given = reader.input_tokens, reader.cached_tokens
-        cached = attempt.replica.server.cached_count(dialect, *given)
+        cached = reader.cached_tokens
+        if (
+            reader.terminal or failure is None
+        ) and not reader.failed:  # until then, the count may be yet to come
+            cached = attempt.replica.server.cached_count(dialect, reader.input_tokens, cached)
         return Result("served", reader.input_tokens, cached, reader.output_tokens)
     if reader and reader.failed:
         return _refused(attempt, reader.error_status or 500, None)

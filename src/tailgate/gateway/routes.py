@@ -58,4 +58,8 @@ def forwards(pool: PoolSettings, route: Route, path: str) -> bool:
         return True
     if route is Route.REST_OF_API and not pool.api_key_env:
         return True
-    return route is not Route.AMBIGUOUS and any(fnmatchcase(path, glob) for glob in pool.routes)
+    return route is not Route.AMBIGUOUS and is_listed(pool, path)
+
+
+def is_listed(pool: PoolSettings, path: str) -> bool:
+    return any(fnmatchcase(path, glob) for glob in pool.routes)

@@ -6,7 +6,9 @@ import logging
 from collections.abc import Coroutine
 from typing import Any
 
+from uvicorn.config import Config
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.server import ServerState
 
 from tailgate.gateway.admin import Exposition, Lookup, admin_app
 from tailgate.gateway.connection import ClientConnection
@@ -25,9 +27,15 @@ class Gateway:
         self.relay = Relay(services)
         self._admin_app = admin_app(self.relay, exposition, lookup)
         tls = server_tls(settings)
-        self.data = Port(bind(settings.listen, "listen"), ClientConnection, tls)
+        self.data = Port(bind(settings.listen, "listen"), self._new_connection, tls)
         self.admin = Port(bind(settings.admin_listen, "admin_listen"), HttpToolsProtocol)
         self._hurry = asyncio.Event()
+
+    def _new_connection(
+        self, config: Config, server_state: ServerState, app_state: dict[str, Any]
+    ) -> ClientConnection:
+        patience_s = self.services.settings.timeouts.client
+        return ClientConnection(config, server_state, app_state, patience_s)
 
     async def start(self) -> None:
         await self.services.fleet.start(self.services.settings)

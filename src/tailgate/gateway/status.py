@@ -55,6 +55,6 @@ def _replica(replica: Replica, now: float) -> dict[str, Any]:
         "engine_waiting": signals.waiting,
         "kv_usage": signals.kv_usage,
         "gpu_usage": replica.gpu_usage,
-        "replica_age_s": None if server.is_external else round(now - replica.born_at, 1),
+        "replica_age_s": None if server.is_opaque else round(now - replica.born_at, 1),
         "signals_age_ms": round((now - replica.signals_at) * 1000) if replica.signals else None,
     }

@@ -1,10 +1,11 @@
 """Receiving a request's body, within the limits."""
 
 import asyncio
+from time import monotonic
 
 from starlette.types import Receive
 
-from tailgate.config import Limits
+from tailgate.config import Limits, Timeouts
 from tailgate.gateway.refusal import Refusal
 
 
@@ -25,16 +26,19 @@ class Upload:
         self._limits = limits
         self._held = 0
 
-    async def read(self, receive: Receive, declared: bytes | None, patience_s: float) -> bytes:
+    async def read(self, receive: Receive, declared: bytes | None, timeouts: Timeouts) -> bytes:
         if declared is not None:
             self._check_size(int(declared))
         pieces = []
+        deadline = monotonic() + timeouts.response
         while True:
+            left_s = deadline - monotonic()
             try:
-                async with asyncio.timeout(patience_s):
+                async with asyncio.timeout(min(timeouts.client, left_s)):
                     message = await receive()
             except TimeoutError:
-                why = f"no part of the body arrived for {patience_s:g} s (timeouts.client)"
+                key = "client" if timeouts.client < left_s else "response"
+                why = f"the request body did not arrive within timeouts.{key}"
                 raise Refusal(408, "upload_timeout", why) from None
             if message["type"] != "http.request":
                 raise ClientLeft

@@ -31,7 +31,7 @@ FAILURES = {
 class Upstreams:
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
-        self._api_keys: Mapping[str, bytes] = {}
+        self._api_keys: dict[str | None, bytes] = {}
         self._tls: dict[UpstreamTls | None, ssl.SSLContext] = {}
         # A transport that is dropped closes its connections once they are idle.
         self._for_requests: WeakKeyDictionary[Server, Transport] = WeakKeyDictionary()
@@ -44,9 +44,13 @@ class Upstreams:
             for replica in pool.replicas:
                 proxy_for(Origin.parse(replica.url), self._environ)
         self._tls.update(tls.items())
-        self._api_keys = secrets.api_keys
+        self._api_keys.update(secrets.api_keys.items())
         self._for_requests.clear()
         self._for_probes.clear()
+
+    def key_for(self, server: Server) -> bytes | None:
+        """By the settings that it joined under: one that is leaving never gets a newer key."""
+        return self._api_keys.get(server.pool.api_key_env)
 
     def proxy_for(self, server: Server) -> str | None:
         """Never for a discovered pod, whose address no proxy outside the cluster could reach."""
@@ -85,7 +89,7 @@ class Upstreams:
             (b"host", server.origin.authority.encode()),
             (b"user-agent", f"tailgate/{__version__}".encode()),
         ]
-        if key := self._api_keys.get(server.pool.name):
+        if key := self.key_for(server):
             headers.append(key_header(key, server, "chat", path))
         if rank is not None:
             headers.append((RANK_HEADER, rank.encode()))
@@ -107,7 +111,7 @@ class Upstreams:
                 request.fresh_connection = True  # the kept one may have been stale
                 return await _collect(transport, request)
         except TimeoutError:
-            raise Unreachable(f"no answer within {timeout_s:g} s") from None
+            raise Unreachable(f"no answer within {timeout_s:g} s", timed_out=True) from None
 
 
 async def _collect(transport: Transport, request: UpstreamRequest) -> Reply:

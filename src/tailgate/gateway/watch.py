@@ -62,7 +62,7 @@ class StreamWatch:
         self._remove_usage = remove_usage
         self._owes_line_feed = False
         self.blind = False  # measuring failed, so nothing is known about how the stream ends
-        self.over_at: float | None = None  # when the output ended, well or badly
+        self.over_at: float | None = None  # when the output ended, less the time blocked until then
 
     def feed(self, data: bytes, now: float, blocked: float) -> bytes:
         if self._owes_line_feed:  # the read before ended in the CR of a removed event
@@ -97,7 +97,7 @@ class StreamWatch:
             elif kind is Event.UNSEEN_WORK:
                 self._timer.unseen_work(now)
             if (reader.finished or reader.terminal or reader.failed) and self.over_at is None:
-                self.over_at = now
+                self.over_at = now - blocked
                 self._timer.end_of_output(now, blocked)
         except Exception as error:
             self.blind = True

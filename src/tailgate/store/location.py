@@ -13,7 +13,12 @@ def store_path(url: str) -> Path:
     if "://" in path:  # not quoted: it may hold a password
         scheme = path.partition("://")[0]
         raise StoreError(f"records: {scheme}:// is not supported; give the path of a SQLite file")
-    return Path(path).expanduser()
+    if path == ":memory:":
+        raise StoreError("records: must be a file, as other processes read it")
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise StoreError(f"records: {path}: there is no such user") from None
 
 
 def check_usable(store: Path) -> None:

@@ -20,7 +20,11 @@ def access_line(record: Record) -> bytes:
 
 
 def write_access_log(descriptor: int, records: Sequence[Record]) -> None:
+    write_all(descriptor, b"".join(map(access_line, records)))
+
+
+def write_all(descriptor: int, data: bytes) -> None:
     # Not sys.stdout: a thread stuck in a full pipe would hold its lock while Python exits.
-    unwritten = memoryview(b"".join(map(access_line, records)))
+    unwritten = memoryview(data)
     while unwritten:
         unwritten = unwritten[os.write(descriptor, unwritten) :]

@@ -149,7 +149,7 @@ class Metrics:
 
     def observe(self, record: Record) -> None:
         extra = record.transient
-        measured = record.dialect is not None
+        measured = record.dialect is not None and not 300 <= (record.status or 0) < 400
         vouched = extra is not None and extra.model_listed
         proven = measured and record.outcome == "ok"
         model = self._models.label(record.model, proven, self._clock(), vouched)

@@ -44,7 +44,11 @@ def tracing_from_environment() -> Tracing | None:
     if protocol != "grpc" and not endpoint.startswith(("http://", "https://")):
         raise ConfigError("OTEL_EXPORTER_OTLP_ENDPOINT: must start with http:// or https://")
     sampler = _variable("OTEL_TRACES_SAMPLER").lower() or "parentbased_always_on"
-    shown = urlsplit(endpoint if "://" in endpoint else f"//{endpoint}").netloc.rpartition("@")[2]
+    try:
+        address = urlsplit(endpoint if "://" in endpoint else f"//{endpoint}").netloc
+    except ValueError:
+        raise ConfigError("OTEL_EXPORTER_OTLP_ENDPOINT: is not a URL") from None
+    shown = address.rpartition("@")[2]
     return Tracing(protocol, shown, _ratio(sampler), sampler.startswith("parentbased_"))
 
 

@@ -11,7 +11,7 @@ from tailgate.wire.completions import COMPLETIONS
 from tailgate.wire.dialect import Dialect, Problem
 from tailgate.wire.embeddings import EMBEDDINGS
 from tailgate.wire.gemini import GEMINI
-from tailgate.wire.request import Asked, Fields, count_images, setting, split_fields
+from tailgate.wire.request import Asked, Fields, count_images, model_in_form, setting, split_fields
 from tailgate.wire.responses import RESPONSES
 from tailgate.wire.values import text
 
@@ -40,6 +40,8 @@ class Call:
     def read_body(self, body: bytes) -> None:
         self.fields = split_fields(body) if body else None
         if self.fields is None:
+            if body.startswith(b"--"):
+                self.asked.model = self.asked.model or model_in_form(body)
             return
         from_path = self.asked
         if self.dialect is None:

@@ -8,7 +8,7 @@ from tailgate.wire.values import Json
 EDGE_BYTES = 64 * 1024
 
 # Inside a JSON string every quote is escaped, so these match real keys only.
-_FIRST = re.compile(rb'"(type|id|model|responseId|modelVersion)"\s*:\s*"([^"\\]{1,256})"')
+_FIRST = re.compile(rb'"(type|id|status|model|responseId|modelVersion)"\s*:\s*"([^"\\]{1,256})"')
 _LAST = re.compile(rb'"(finish_reason|stop_reason|finishReason)"\s*:\s*"([^"\\]{1,40})"')
 _OBJECT = re.compile(rb'"(usage|usageMetadata|metrics|timings)"\s*:\s*(?=\{)')
 _EVENT_NAME = re.compile(rb"event: ?([\w.]{1,80})")

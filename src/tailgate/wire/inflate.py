@@ -12,10 +12,15 @@ class InflateError(Exception):
 
 
 class Inflater:
-    def __init__(self) -> None:
+    def __init__(self, encoding: bytes) -> None:
         self._member = zlib.decompressobj(_GZIP_OR_ZLIB)
+        self._may_be_bare = encoding == b"deflate"  # some servers leave out zlib's wrapper
 
     def feed(self, data: bytes) -> bytes:
+        if self._may_be_bare and data:
+            self._may_be_bare = False
+            if data[0] & 0x0F != zlib.DEFLATED:
+                self._member = zlib.decompressobj(-zlib.MAX_WBITS)
         plain = bytearray()
         while data:
             if self._member.eof:  # some servers compress each event as a gzip member of its own

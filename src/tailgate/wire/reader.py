@@ -9,7 +9,11 @@ from tailgate.wire.framing import END_MARKER
 from tailgate.wire.request import Asked
 from tailgate.wire.values import Json, count, identifier, load, mapping, milliseconds, text
 
+_MOST_CHOICES = 65_536
 _STATUS_OF_ERROR = {
+    "internal_error": 500,
+    "api_error": 500,
+    "server_error": 500,
     "rate_limit_error": 429,
     "rate_limit_exceeded": 429,
     "insufficient_quota": 429,
@@ -54,8 +58,11 @@ class Reader(ABC):
 
     def read_event(self, payload: bytes | Excerpt) -> Event:
         if isinstance(payload, Excerpt):
-            self._read_excerpt(payload.fields())
-            return Event.OTHER if self.terminal else Event.TEXT
+            self._read_excerpt(fields := payload.fields())
+            name = fields.get("type", "")
+            self.failed |= name == "error"
+            repeats = name.startswith("response.") and not name.endswith((".delta", "_image"))
+            return Event.OTHER if repeats or self.failed else Event.TEXT
         if payload.startswith(END_MARKER):
             self.terminal = True
             return Event.OTHER
@@ -91,7 +98,7 @@ class Reader(ABC):
         self.model = self.model or text(model)
 
     def _see_choice(self, index: Any, finish_reason: str | None) -> None:
-        choice = min(count(index) or 0, 1024)
+        choice = min(count(index) or 0, _MOST_CHOICES)
         self._choices_seen.add(choice)
         if finish_reason:
             self.finish_reason = finish_reason

@@ -1,5 +1,6 @@
 """What a request body asks for, read without decoding the prompt."""
 
+import json
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,9 @@ _EMPTY = re.compile(rb"null|false|\[\s*\]|\{\s*\}")
 _IMAGE = re.compile(
     rb'"(?:type"\s*:\s*"(?:image_url|input_image|image)"|mime_?[tT]ype"\s*:\s*"image/)'
 )
+_FORM_MODEL = re.compile(rb'; name="model"\r\n(?:[^\r]+\r\n)*\r\n([^\r]{1,256})\r\n--')
+_FORM_EDGE = 16 * 1024
+_LARGEST_LENIENT_BODY = 8 * 1024 * 1024
 _LARGEST_SETTING = 256 * 1024
 
 
@@ -40,7 +44,20 @@ def split_fields(body: bytes) -> Fields | None:
     try:
         return _decode_fields(body)
     except (ValueError, RecursionError):
+        if len(body) > _LARGEST_LENIENT_BODY:
+            return None
+    # Engines take a BOM, NaN, and the half of an emoji that JavaScript leaves when it cuts text.
+    try:
+        document = json.loads(body.decode("utf-8-sig"))
+        return {name: msgspec.Raw(json.dumps(v).encode()) for name, v in document.items()}
+    except (ValueError, RecursionError, AttributeError):
         return None
+
+
+def model_in_form(body: bytes) -> str | None:
+    """Of a multipart upload, such as audio. The field comes before the file or after it."""
+    found = _FORM_MODEL.search(body[:_FORM_EDGE]) or _FORM_MODEL.search(body[-_FORM_EDGE:])
+    return found[1].decode(errors="replace") if found else None
 
 
 def setting(fields: Fields, *names: str) -> Any:

@@ -44,6 +44,10 @@ def _error_body(problem: Problem) -> Json:
     return openai.error_body(problem) | flat
 
 
+def _is_event(fields: Json) -> bool:
+    return str(fields.get("type")).startswith("response.")
+
+
 class ResponsesReader(Reader):
     def _read_event(self, event: Json) -> Event:
         name = event.get("type")
@@ -78,7 +82,7 @@ class ResponsesReader(Reader):
             self.reasoning_tokens = count(written.get("reasoning_tokens"))
 
     def _read_excerpt(self, fields: Json) -> None:
-        self._read_document(fields)
+        self._read_document(fields | {"status": None} if _is_event(fields) else fields)
         self._end_on(fields.get("type", ""))
 
     def _end_on(self, name: str) -> None:

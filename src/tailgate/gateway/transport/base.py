@@ -1,5 +1,6 @@
 """What the relay needs from a transport."""
 
+import socket
 import ssl
 from dataclasses import dataclass
 from typing import Protocol
@@ -8,6 +9,13 @@ Headers = list[tuple[bytes, bytes]]
 
 # Engines close an idle connection after 5 s. Staying well below avoids writing into that close.
 IDLE_CONNECTION_S = 3.0
+
+# A node that dies resets nothing, and NAT forgets a connection that is silent while a model thinks.
+KEEP_ALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
+    (socket.IPPROTO_TCP, getattr(socket, name), value)
+    for name, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 3))
+    if hasattr(socket, name)
+]
 
 
 @dataclass(slots=True)

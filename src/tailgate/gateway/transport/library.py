@@ -1,7 +1,8 @@
 """TLS and egress proxies, left to httpx2: no code of ours handles a credential on the wire."""
 
 import asyncio
-import socket
+import logging
+import re
 import ssl
 from typing import Any
 
@@ -10,17 +11,14 @@ import httpx2
 from tailgate.fleet.origin import Origin
 from tailgate.gateway.transport.base import (
     IDLE_CONNECTION_S,
+    KEEP_ALIVE,
     Receiver,
     UpstreamRequest,
     connect_failure,
 )
 
-# NAT gateways forget a connection that stays silent while a model thinks.
-_KEEP_ALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
-    (socket.IPPROTO_TCP, getattr(socket, name), 60)
-    for name in ("TCP_KEEPIDLE", "TCP_KEEPINTVL")
-    if hasattr(socket, name)
-]
+log = logging.getLogger(__name__)
+_UNSENDABLE = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 
 
 class LibraryTransport:
@@ -32,7 +30,7 @@ class LibraryTransport:
                 keepalive_expiry=IDLE_CONNECTION_S,
             )
             return httpx2.AsyncHTTPTransport(
-                verify=tls, limits=limits, proxy=proxy, socket_options=_KEEP_ALIVE
+                verify=tls, limits=limits, proxy=proxy, socket_options=KEEP_ALIVE
             )
 
         self._base = httpx2.URL(f"{origin.scheme}://{origin.authority}")
@@ -123,6 +121,8 @@ class _Transfer:
                 self._receiver.on_end()
 
     async def _deliver(self, response: httpx2.Response) -> None:
+        if any(_UNSENDABLE.search(value) for _, value in response.headers.raw):
+            raise httpx2.DecodingError("a control character in a header")
         if not self._over:
             headers = [(name.lower(), value) for name, value in response.headers.raw]
             self._receiver.on_head(response.status_code, headers)
@@ -145,4 +145,8 @@ class _Transfer:
     def _name(self, error: Exception) -> str:
         if isinstance(error, httpx2.ProxyError):
             return "proxy_failed"
+        if isinstance(error, httpx2.DecodingError):
+            return "bad_response"
+        if not isinstance(error, httpx2.HTTPError | OSError):
+            log.error("relaying a response failed with %s", type(error).__name__)
         return "reset" if self._sent else connect_failure(error)

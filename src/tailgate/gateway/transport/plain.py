@@ -7,7 +7,13 @@ from typing import cast
 import httptools
 
 from tailgate.fleet.origin import Origin
-from tailgate.gateway.transport.base import IDLE_CONNECTION_S, Headers, Receiver, UpstreamRequest
+from tailgate.gateway.transport.base import (
+    IDLE_CONNECTION_S,
+    KEEP_ALIVE,
+    Headers,
+    Receiver,
+    UpstreamRequest,
+)
 
 _MOST_BYTES_WITHOUT_BODY = 256 * 1024  # the head, or trailers
 _JOIN_BELOW_BYTES = 64 * 1024
@@ -141,6 +147,8 @@ class _Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.socket = cast(asyncio.Transport, transport)
+        for option in KEEP_ALIVE:
+            transport.get_extra_info("socket").setsockopt(*option)
 
     def data_received(self, data: bytes) -> None:
         transfer = self._transfer
