@@ -23,7 +23,7 @@ test: .venv/dev.stamp  ## all tests; those that need an absent real part skip
 
 test-vllm: .venv/dev.stamp  ## the engine tests against real vLLM, on the CPU
 	@$(INSTALL_PART) model vllm
-	TAILGATE_TEST_ENGINE=vllm REQUIRE_REAL_PARTS=1 $(BIN)/pytest tests/real/test_engine.py $(ARGS)
+	TAILGATE_TEST_ENGINE=vllm REQUIRE_REAL_PARTS=1 $(BIN)/pytest tests/real/test_engine*.py $(ARGS)
 
 lint: .venv/dev.stamp  ## ruff, mypy and the import rules
 	$(BIN)/ruff check

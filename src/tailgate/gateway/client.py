@@ -58,7 +58,9 @@ class Client:
         return self._blocked_s if since is None else self._blocked_s + now - since
 
     def _push(self, message: Message) -> None:
-        if self.over or self.connection.transport.is_closing():
+        if self.connection.transport.is_closing():
+            self.abort()
+        if self.over:
             return
         # On a ClientConnection `send` never suspends, so one step runs it to its end.
         try:
