@@ -135,6 +135,7 @@ async def test_if_none_is_healthy_all_are_tried(harness):
     upstream.pages["/health"] = replies({}, 500)
     gateway = await harness.gateway(upstream)
     assert not (await gateway.replicas())[upstream.name]["healthy"]
+    assert gateway.happened("failing") == [("failing", upstream.name, "status_500")]
     assert (await gateway.send()).status == 200
 
 

@@ -14,7 +14,10 @@ def check(
     records: options.Records = None,
     access_log: options.AccessLog = None,
 ) -> None:
-    """Validate the settings, probe each replica and list every outbound destination."""
+    """Check the settings and the replicas.
+
+    Also names the engine flags that would add measurements, and every outbound destination.
+    """
     import asyncio
 
     from tailgate.cli.check_report import report

@@ -2,12 +2,15 @@
 
 import json
 import sys
+import time
 from typing import Annotated
 
 import typer
 
 from tailgate.cli import options
 from tailgate.config import Sources, load_settings
+
+_WRITTEN_WITHIN_S = 0.5  # a request that has just ended is still in the gateway's batch
 
 
 def explain(
@@ -25,7 +28,9 @@ def explain(
 
     settings = load_settings(Sources(config, records=records), need_pools=False)
     store = store_path(settings.records.url)
-    found = find_by_id(store, any_id.strip())
+    deadline = time.monotonic() + _WRITTEN_WITHIN_S
+    while not (found := find_by_id(store, any_id.strip())) and time.monotonic() < deadline:
+        time.sleep(0.05)
     if not found:
         print(
             f"tailgate: no record in {store} has the ID {any_id!r}. A record appears within 2 s "

@@ -106,6 +106,9 @@ class Monitor:
         server = self._server
         if self._was_refused and self._was_up and self._start_time is None:
             self._restarted()
+        elif self._was_refused and not self._was_up:
+            for replica in self._pool.replicas_of(server):
+                replica.born_at = monotonic()
         self._was_refused, self._was_up = False, True
         if not server.down and monotonic() < self._identify_at:
             return

@@ -256,9 +256,13 @@ class Pool:
     def set_down(self, server: Server, reason: str | None, now: float) -> None:
         """None: it is up."""
         was, server.down = server.down, reason
-        went_down = "failing" if self.settings.observe else "ejected"
-        if bool(was) != bool(reason):
-            for replica in self.replicas_of(server):
-                if was != "starting" and not replica.is_leaving:
-                    self.notify(went_down if reason else "readmitted", replica.name, reason)
-            self.refresh(now)
+        if was == "starting":
+            kind = "failing" if reason else None
+        elif bool(was) != bool(reason):
+            kind = ("failing" if self.settings.observe else "ejected") if reason else "readmitted"
+        else:
+            return
+        for replica in self.replicas_of(server):
+            if kind and not replica.is_leaving:
+                self.notify(kind, replica.name, reason)
+        self.refresh(now)
