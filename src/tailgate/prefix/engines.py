@@ -77,7 +77,8 @@ class Engines:
 
     @property
     def bytes_per_token(self) -> float:
-        return self._bytes / self._tokens
+        # Beyond these, the tokens aren't the text's: images, a stored Response, or made-up usage.
+        return min(max(self._bytes / self._tokens, 0.5), 16.0)
 
     @property
     def block_tokens(self) -> int:
