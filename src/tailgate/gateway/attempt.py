@@ -25,7 +25,7 @@ _STALE_WITHIN_S = 0.5
 class Attempt:
     """Forwards the response as it comes, unless it is an error that a retry might spare the client.
 
-    `on_first_bytes` is called just before the client gets anything.
+    `on_first_bytes` starts the client's response with them.
     """
 
     def __init__(
@@ -36,12 +36,12 @@ class Attempt:
         timeouts: Timeouts,
         number: int,
         injected: bool,
-        on_first_bytes: Callable[["Attempt"], None],
+        on_first_bytes: "OnFirstBytes",
     ) -> None:
         self._inbound = inbound
         self._client = client
         self._timeouts = timeouts
-        self._on_first_bytes: Callable[[Attempt], None] | None = on_first_bytes
+        self._on_first_bytes: OnFirstBytes | None = on_first_bytes
         self.lease = lease
         self.replica = lease.replica
         self.injected = injected
@@ -128,10 +128,10 @@ class Attempt:
         except InflateError:
             self.stop("bad_response")
             return
-        if not self.forwarding:
-            data = self._hold_or_begin(answer, data)
-        if data:
+        if self.forwarding:
             self._client.write(data)
+        else:
+            self._hold_or_begin(answer, data)
         if (stream := answer.stream) is not None:
             if self.timer.last_at == now:
                 self.replica.health.last_token_at = now
@@ -159,20 +159,18 @@ class Attempt:
         stale = reason == "reset" and self._reused and self.head_at is None and at_once
         self.stop("stale_connection" if stale else reason)
 
-    def _hold_or_begin(self, answer: Answer, data: bytes) -> bytes:
-        """What may go to a client that has had nothing yet."""
+    def _hold_or_begin(self, answer: Answer, data: bytes) -> None:
         # A dying vLLM tells the streams in its queue with an error event, under status 200.
         if self.held_body is None and answer.began_with_server_error and not self.timer.chunks:
             self.held_body = bytearray()
         if self.held_body is not None:
             self.held_body += data
             if len(self.held_body) <= _LARGEST_HELD_ANSWER:
-                return b""
+                return
             data, self.held_body = bytes(self.held_body), None
         if data and self._on_first_bytes is not None:
-            self._on_first_bytes(self)
             self.forwarding = True
-        return data
+            self._on_first_bytes(self, data)
 
     def _watch(self) -> None:
         """One timer, set to the nearest deadline. Tokens move deadlines without touching it."""
@@ -204,3 +202,6 @@ class Attempt:
             left_s = self.started_at + limits.first_token + blocked - now
             deadlines.append((left_s, "first_token_timeout"))
         return min(deadlines)
+
+
+OnFirstBytes = Callable[[Attempt, bytes], None]

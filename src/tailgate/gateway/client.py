@@ -8,6 +8,8 @@ from starlette.types import Message, Send
 from tailgate.gateway.connection import ClientConnection
 from tailgate.gateway.transport.base import Headers
 
+_CHUNK = b"%x\r\n%b\r\n"
+
 
 class Client:
     def __init__(self, send: Send, connection: ClientConnection) -> None:
@@ -19,17 +21,26 @@ class Client:
         self.blocked_since: float | None = None
         self._blocked_s = 0.0
 
-    def start(self, status: int, headers: Headers) -> None:
-        self._push({"type": "http.response.start", "status": status, "headers": headers})
-        if not self.over:
-            self.status = status
-            self._chunked = self.connection.sends_chunks
+    def start(self, status: int, headers: Headers, first: bytes = b"") -> None:
+        """The head and a stream's first bytes leave together, and so wake the client once."""
+        with self.connection.catching_writes() as head:
+            self._push({"type": "http.response.start", "status": status, "headers": headers})
+        if self.over:
+            return
+        self.status, self._chunked = status, self.connection.sends_chunks
+        if self._chunked and first:
+            self.connection.transport.write(head.getvalue() + _CHUNK % (len(first), first))
+        else:
+            self.connection.transport.write(head.getvalue())
+            self.write(first)
 
     def write(self, data: bytes) -> None:
+        if not data:
+            return
         if not self._chunked:
             self._push({"type": "http.response.body", "body": data, "more_body": True})
-        elif data and not self.over and not (socket := self.connection.transport).is_closing():
-            socket.write(b"%x\r\n%b\r\n" % (len(data), data))  # what `send` would do, for less
+        elif not self.over and not (socket := self.connection.transport).is_closing():
+            socket.write(_CHUNK % (len(data), data))  # what `send` would do, for less
 
     def end(self, data: bytes = b"") -> None:
         self._push({"type": "http.response.body", "body": data})

@@ -4,8 +4,10 @@ Writes never wait here. The listener hears that the client is behind, and stops 
 """
 
 import asyncio
-from collections.abc import Callable
-from typing import Any, Protocol
+import contextlib
+import io
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol, cast
 
 import httptools
 from uvicorn.config import Config
@@ -51,6 +53,15 @@ class ClientConnection(HttpToolsProtocol):
         """Close once what was written has left, without ending the response."""
         self._answering.disconnected = True  # or uvicorn logs the unfinished response as a bug
         self.transport.close()
+
+    @contextlib.contextmanager
+    def catching_writes(self) -> Iterator[io.BytesIO]:
+        """What uvicorn writes meanwhile goes to this buffer, and not to the client."""
+        self._answering.transport = cast(asyncio.Transport, caught := io.BytesIO())
+        try:
+            yield caught
+        finally:
+            self._answering.transport = self.transport
 
     @property
     def sends_chunks(self) -> bool:

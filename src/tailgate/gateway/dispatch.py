@@ -1,13 +1,12 @@
 """A request's attempts: where each goes, and whether another follows."""
 
-from collections.abc import Callable
 from functools import partial
 from time import monotonic
 
 from tailgate.fleet.lease import Demand, Lease, Result
 from tailgate.fleet.pool import Pool
 from tailgate.gateway.admission import Admission
-from tailgate.gateway.attempt import Attempt
+from tailgate.gateway.attempt import Attempt, OnFirstBytes
 from tailgate.gateway.client import Client
 from tailgate.gateway.destination import Destination, demand_on
 from tailgate.gateway.inbound import Inbound
@@ -43,7 +42,7 @@ class Dispatch:
         self._retries_left = pool.retries
         self._usage_rejected = False
 
-    async def run(self, on_first_bytes: Callable[[Attempt], None]) -> None:
+    async def run(self, on_first_bytes: OnFirstBytes) -> None:
         """Raises Refusal if no attempt could be made."""
         self.pool.budget.count_request(monotonic())
         try:
@@ -86,9 +85,7 @@ class Dispatch:
         if stored and reader and reader.response_id:
             self._services.fleet.remember_response(reader.response_id, attempt.replica)
 
-    async def _try(
-        self, pool: Pool, demand: Demand, on_first_bytes: Callable[[Attempt], None]
-    ) -> bool:
+    async def _try(self, pool: Pool, demand: Demand, on_first_bytes: OnFirstBytes) -> bool:
         """One replica's turn. True if it failed in a way that another replica might not."""
         result, reason = Result(), None
         try:
@@ -122,9 +119,7 @@ class Dispatch:
         busy = lease.replica.health.last_token_at > attempt.started_at
         return not (reason == "first_token_timeout" and busy)
 
-    async def _attempt(
-        self, pool: Pool, lease: Lease, on_first_bytes: Callable[[Attempt], None]
-    ) -> Attempt:
+    async def _attempt(self, pool: Pool, lease: Lease, on_first_bytes: OnFirstBytes) -> Attempt:
         inbound, server = self._inbound, lease.replica.server
         inbound.call.asked.thinking_summarised |= server.is_provider
         inject = server.wants_usage_injected and not self._usage_rejected

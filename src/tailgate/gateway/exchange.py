@@ -113,13 +113,13 @@ class Exchange:
             self._pass_on_the_rest(final)
         return ending
 
-    def _start_response(self, attempt: Attempt) -> None:
+    def _start_response(self, attempt: Attempt, first: bytes) -> None:
         assert attempt.answer is not None and self._dispatch is not None
         self._dispatch.remember_response(attempt)
         headers = attempt.answer.forwarded_headers(
             attempt.replica.server.origin
         ) + self._our_headers(attempt)
-        self._client.start(attempt.answer.status, headers)
+        self._client.start(attempt.answer.status, headers, first)
         self.inbound.drop_body()  # there can be no retry now
         self._upload.release()
 
@@ -127,9 +127,7 @@ class Exchange:
         answer, client = attempt.answer, self._client
         assert answer is not None
         if not attempt.forwarding:
-            self._start_response(attempt)
-        if attempt.held_body:
-            client.write(bytes(attempt.held_body))
+            self._start_response(attempt, bytes(attempt.held_body or b""))
         if attempt.failure is None:
             client.end(answer.unfinished_bytes())
         elif answer.said_it_all and not answer.is_mid_event:

@@ -9,6 +9,7 @@ from tailgate.record import GAP_BOUNDS_S
 from tailgate.wire.reader import Event
 
 LONGEST_GAPS = 8
+_SUMMARY = Event.SUMMARY  # an enum member is slow to look up on every token
 _FOLD_AT = 4096  # gaps kept one by one; the median of a longer stream is that of an even sample
 
 
@@ -31,7 +32,7 @@ class StreamTimer:
         self.saw_reasoning = False
         self.saw_summary = False
         self.longest: list[tuple[float, float]] = []  # a heap of (gap, when it began)
-        self._shortest_kept = -1.0
+        self._notable_above = -1.0
         self._blocked_at_last = 0.0
         self._unseen_since: float | None = None
         self._gaps = array("d")
@@ -53,23 +54,23 @@ class StreamTimer:
             if self._unseen_since is not None and now - self._unseen_since > self._stall_s:
                 self.held_s = now - self._unseen_since
         else:
-            gap = self.silence_s(now, blocked)
+            gap = self.silence_s(now, blocked) if blocked else now - self.last_at
             if now != self.last_at:
                 self.reads += 1
             self._gaps.append(gap)
-            if gap > self._shortest_kept or gap > self._stall_s:
-                self._note_long(gap, excused=kind is Event.TOOL_CALL or kind is Event.SUMMARY)
+            if gap > self._notable_above:
+                self._note_long(gap, excused=kind is Event.TOOL_CALL or kind is _SUMMARY)
             if len(self._gaps) == _FOLD_AT:
                 self._fold()
         self.chunks += 1
         self.last_at = now
         self._blocked_at_last = blocked
         self._unseen_since = None
-        if kind > Event.SUMMARY:
+        if kind > _SUMMARY:
             self.answer_chunks += 1
             if self.first_answer_at is None:
                 self.first_answer_at = now
-        elif kind is Event.SUMMARY:
+        elif kind is _SUMMARY:
             self.saw_summary = True
             self._unseen_since = now
         else:
@@ -98,7 +99,7 @@ class StreamTimer:
             heapq.heappush(self.longest, (gap, self.last_at))
         else:
             heapq.heappushpop(self.longest, (gap, self.last_at))
-            self._shortest_kept = self.longest[0][0]
+            self._notable_above = min(self.longest[0][0], self._stall_s)
 
     def _fold(self) -> None:
         ordered = sorted(self._gaps)

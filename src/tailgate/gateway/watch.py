@@ -1,16 +1,19 @@
 """Watching a response body pass: what to forward, and what it says. No I/O and no clock."""
 
 import logging
+from collections.abc import Callable
 
 from tailgate.gateway.timing import StreamTimer
 from tailgate.wire.excerpt import Excerpt
-from tailgate.wire.framing import Framer
+from tailgate.wire.framing import Frame, Framer
 from tailgate.wire.inflate import InflateError, Inflater
+from tailgate.wire.lookalike import lookalikes_of
 from tailgate.wire.reader import Event, Reader
 
 log = logging.getLogger(__name__)
 _LARGEST_WHOLE_BODY = 256 * 1024  # parsing more would hold up other streams
 _FIRST_TOKEN_KIND = Event.REASONING
+_LESSONS = 8  # in a row without a lookalike; some servers number or pad every event
 
 
 def _report(error: Exception) -> None:
@@ -61,10 +64,18 @@ class StreamWatch:
         self._timer = timer
         self._remove_usage = remove_usage
         self._owes_line_feed = False
+        self._is_lookalike: Callable[[bytes], bool] | None = None
+        self._last_kind = Event.OTHER
+        self._lessons_left = _LESSONS
         self.blind = False  # measuring failed, so nothing is known about how the stream ends
         self.over_at: float | None = None  # when the output ended, less the time blocked until then
 
     def feed(self, data: bytes, now: float, blocked: float) -> bytes:
+        if self._is_lookalike is not None and self._is_lookalike(data):
+            self._timer.token(self._last_kind, now, blocked)
+            self._lessons_left = _LESSONS
+            return data
+        self._is_lookalike = None
         if self._owes_line_feed:  # the read before ended in the CR of a removed event
             self._owes_line_feed = False
             data = data.removeprefix(b"\n")
@@ -78,7 +89,17 @@ class StreamWatch:
                 )
             else:
                 forward.append(raw)
+        if frames and self._lessons_left and self._timer.chunks > 1:
+            self._learn_shape(frames[-1])
         return b"".join(forward)
+
+    def _learn_shape(self, last: Frame) -> None:
+        raw, payload = last
+        between_events = not (self.framer.held or self.framer.mid_event)
+        is_token = type(payload) is bytes and self._last_kind >= _FIRST_TOKEN_KIND
+        if is_token and between_events and self.over_at is None and not self.blind:
+            self._lessons_left -= 1
+            self._is_lookalike = lookalikes_of(raw)
 
     def read_unterminated(self, now: float, blocked: float) -> None:
         if payload := self.framer.payload(self.framer.held):
@@ -90,7 +111,7 @@ class StreamWatch:
             return False
         reader = self._reader
         try:
-            kind = reader.read_event(payload)
+            self._last_kind = kind = reader.read_event(payload)
             if kind >= _FIRST_TOKEN_KIND:
                 self._timer.token(kind, now, blocked)
                 self.over_at = None

@@ -1,7 +1,7 @@
 """Records to Prometheus metrics. Used from the event loop's thread only."""
 
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 
 from prometheus_client import ProcessCollector
 from prometheus_client.exposition import choose_encoder
@@ -14,6 +14,7 @@ from tailgate.telemetry.series import (
     Histogram,
     Labels,
     encode_metric,
+    in_turns,
     render_family,
 )
 
@@ -203,16 +204,15 @@ class Metrics:
     def exposition(self, accept: str) -> tuple[str, AsyncIterator[bytes]]:
         """The content type that `accept` asks for, and the text in pieces."""
         encode, content_type = choose_encoder(accept)
-        return content_type, self._render(encode, "openmetrics" in content_type)
+        return content_type, in_turns(self._render(encode, "openmetrics" in content_type))
 
-    async def _render(self, encode: Encoder, openmetrics: bool) -> AsyncIterator[bytes]:
+    def _render(self, encode: Encoder, openmetrics: bool) -> Iterator[bytes]:
         for family in self._families:
             if read := self._readers.get(family):
                 family.series = {}
                 for key, value in read():
                     family.add(key, value)
-            async for piece in render_family(family, encode):
-                yield piece
+            yield from render_family(family, encode)
         for metric in self._process.collect():
             yield encode_metric(metric, encode)
         if openmetrics:

@@ -2,7 +2,7 @@
 
 import asyncio
 from bisect import bisect_left
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal
@@ -127,14 +127,26 @@ def encode_metric(metric: Metric, encode: Encoder) -> bytes:
     return encode(_Slice(metric)).removesuffix(_OPENMETRICS_END)
 
 
-async def render_family(family: Family, encode: Encoder) -> AsyncIterator[bytes]:
-    """Yields to the loop between slices: rendered at once, a fleet would stall every stream."""
-    header = encode_metric(family.new_metric(), encode)
-    yield header
-    keys = family.label_sets()
-    while keys:
+def render_family(family: Family, encode: Encoder) -> Iterator[bytes]:
+    """In slices of bounded work. Only the first has the family's header."""
+    keys, header = family.label_sets(), b""
+    while True:
         metric = family.new_metric()
         while keys and len(metric.samples) < _LINES_PER_SLICE:
             family.write(keys.pop(), metric)
         yield encode_metric(metric, encode).removeprefix(header)
-        await asyncio.sleep(0)
+        if not keys:
+            return
+        header = header or encode_metric(family.new_metric(), encode)
+
+
+async def in_turns(pieces: Iterable[bytes]) -> AsyncIterator[bytes]:
+    """Yields to the loop now and then: rendered at once, a fleet would stall every stream."""
+    gathered = b""
+    for piece in pieces:
+        gathered += piece
+        if gathered.count(b"\n") >= _LINES_PER_SLICE:
+            yield gathered
+            gathered = b""
+            await asyncio.sleep(0)
+    yield gathered
