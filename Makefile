@@ -3,10 +3,10 @@ BIN := .venv/bin
 INSTALL_PART := PYTHON=$(PYTHON) bash scripts/install-part.sh
 export PATH := $(PATH):$(CURDIR)/.parts/bin
 
-.PHONY: help install demo engine test test-vllm lint format bench
+.PHONY: help install demo engine test test-vllm lint format bench bench-routing
 
 help:  ## list these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-10s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-14s %s\n", $$1, $$2}' Makefile
 
 install: .venv/package.stamp  ## install the tailgate command into .venv
 
@@ -38,6 +38,10 @@ format: .venv/dev.stamp  ## let ruff fix what it can
 bench: .venv/dev.stamp  ## overhead beside vllm-router and a direct connection
 	@$(INSTALL_PART) router
 	@$(BIN)/python -m benchmarks.overhead $(ARGS)
+
+bench-routing: .venv/dev.stamp  ## the routing policies on public traces: TRACES=folder
+	@$(INSTALL_PART) router
+	@$(BIN)/python benchmarks/routing.py --traces $(TRACES) --peer .parts/bin/vllm-router $(ARGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

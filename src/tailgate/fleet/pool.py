@@ -185,7 +185,8 @@ class Pool:
         if not eligible:
             return None
         policy = "random" if self.settings.observe else self.settings.routing.policy
-        replica = self._router.pick(policy, eligible, demand, now)
+        alone = len(self.replicas) == 1
+        replica = eligible[0] if alone else self._router.pick(policy, eligible, demand, now)
         visit, uncached = None, 0.0
         if demand.prompt is not None:
             visit = self.tracker.dispatched(demand.prompt, replica.name, now)
