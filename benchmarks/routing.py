@@ -122,7 +122,7 @@ def parse_arguments():
     parser.add_argument("--only", nargs="+", choices=parts, help="default: all")
     parser.add_argument("--quick", action="store_true", help="70%% load, 1 seed, fewer requests")
     parser.add_argument("--seeds", type=int, help="default: 5")
-    parser.add_argument("--traces", type=Path, default=traces, help="default: ../shared/traces")
+    parser.add_argument("--traces", type=Path, default=traces, help="default: %(default)s")
     parser.add_argument("--peer", default="vllm-router", help="the vllm-router command")
     parser.add_argument("--engine", choices=ENGINES, default="default")
     parser.add_argument("--no-signals", action="store_true", help="on the virtual clock")

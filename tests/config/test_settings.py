@@ -47,6 +47,7 @@ def test_a_file_is_read_with_its_units_and_a_pool_overrides_single_timeouts(load
         CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", " \t\n\n"),
+        CLEAN.replace(" ", "\xa0"),
         "---\n" + CLEAN.rstrip(),
         CLEAN.replace("listen", "Listen").replace("vllm", "vLLM").replace("1MiB", "1 mib"),
         CLEAN.replace("inject_usage", "inject-usage"),

@@ -61,6 +61,7 @@ def _decode(path: Path, content: bytes) -> str:
 
 
 def _parse(path: Path, source: str) -> Any:
+    source = source.replace("\xa0", " ")  # as pasted from a web page
     # YAML takes a tab for indentation even at the end of a line.
     source = "\n".join(line.rstrip(" \t\r\x1a") for line in source.split("\n"))
     try:
