@@ -14,7 +14,8 @@ from pathlib import Path
 import httpx2
 import yaml
 
-from tests.real.netns import Daemon, add_address, free_ports, require
+from tests.real.netns import Daemon, add_address, require
+from tests.support.waiting import free_ports
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 NAMESPACE = "default"

@@ -2,10 +2,8 @@
 
 import os
 import shutil
-import socket
 import subprocess
 import time
-from contextlib import ExitStack
 
 import pytest
 
@@ -22,14 +20,6 @@ def add_address(address):
     """Lets servers listen on a 192.0.2.x address."""
     require("ip")
     subprocess.run(["ip", "address", "replace", f"{address}/32", "dev", "lo"], check=True)
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
-        for one in sockets:
-            one.bind(("127.0.0.1", 0))
-        return [one.getsockname()[1] for one in sockets]
 
 
 class Daemon:

@@ -2,6 +2,7 @@ import asyncio
 import inspect
 import socket
 import time
+from contextlib import ExitStack
 
 
 async def eventually(check, seconds=15):
@@ -17,6 +18,11 @@ async def eventually(check, seconds=15):
         await asyncio.sleep(0.01)
 
 
+def free_ports(count):
+    with ExitStack() as held:
+        sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in sockets]
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    return free_ports(1)[0]

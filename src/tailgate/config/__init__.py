@@ -15,7 +15,7 @@ from tailgate.config.schema import (
     UpstreamTls,
 )
 from tailgate.config.secrets import Secrets, load_secrets
-from tailgate.config.units import Address
+from tailgate.config.units import Address, host_port
 
 __all__ = [
     "Address",
@@ -32,6 +32,7 @@ __all__ = [
     "Sources",
     "Timeouts",
     "UpstreamTls",
+    "host_port",
     "load_secrets",
     "load_settings",
 ]

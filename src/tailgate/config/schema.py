@@ -26,6 +26,7 @@ from tailgate.config.units import (
     Timeout,
     Url,
     VariableName,
+    host_port,
 )
 
 MIB = 1024 * 1024
@@ -139,7 +140,7 @@ class ReplicaSettings(Section):
     def known_as(self) -> str:
         url = urlsplit(self.url)
         port = url.port or (443 if url.scheme == "https" else 80)
-        return self.name or str(Address(url.hostname or "", port))
+        return self.name or host_port(url.hostname or "", port)
 
 
 class KubernetesDiscovery(Section):

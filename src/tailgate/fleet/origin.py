@@ -23,6 +23,7 @@ class Origin:
     authority: str  # for the Host header
     prefix: bytes
     ended_in_v1: bool
+    provider: str | None  # the GenAI conventions' name for a well-known provider's host
 
     @classmethod
     def parse(cls, url: str) -> Self:
@@ -30,8 +31,10 @@ class Origin:
         path = parts.path.rstrip("/")
         port = parts.port or (443 if parts.scheme == "https" else 80)
         prefix = path.removesuffix("/v1")
+        host = parts.hostname or ""
+        provider = next((name for known, name in _PROVIDERS if known.fullmatch(host)), None)
         return cls(
-            parts.scheme, parts.hostname or "", port, parts.netloc, prefix.encode(), prefix != path
+            parts.scheme, host, port, parts.netloc, prefix.encode(), prefix != path, provider
         )
 
     def __str__(self) -> str:
@@ -49,8 +52,3 @@ class Origin:
         """A URL on this origin as a path of the gateway's; any other as it is."""
         base = str(self).encode()
         return url.removeprefix(base) if re.match(re.escape(base) + rb"/[^/\\]", url) else url
-
-    @property
-    def provider(self) -> str | None:
-        """The GenAI conventions' name for a well-known provider's host."""
-        return next((name for host, name in _PROVIDERS if host.fullmatch(self.host)), None)

@@ -28,6 +28,9 @@ class Reply:
     status: int
     body: bytes
 
+    def has_metrics_of(self, engine: str) -> bool:
+        return f"\n{engine}:".encode() in b"\n" + self.body
+
     def json(self) -> dict[str, Any]:
         try:
             return msgspec.json.decode(self.body, type=dict[str, Any])
@@ -58,8 +61,8 @@ async def identify(server: Server, fetch: Fetch, timeout_s: float) -> Reply:
         owners = [entry.get("owned_by") for entry in server.models.values()]
         server.engine = next((engine for engine in ENGINES if engine in owners), None)
     if server.engine is None and reply.status < 500:
-        page = b"\n" + (await fetch(server, "/metrics", timeout_s)).body  # needs no key
-        server.engine = next((e for e in ENGINES if f"\n{e}:".encode() in page), None)
+        page = await fetch(server, "/metrics", timeout_s)  # needs no key
+        server.engine = next(filter(page.has_metrics_of, ENGINES), None)
     return reply
 
 

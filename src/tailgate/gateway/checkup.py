@@ -7,7 +7,6 @@ import msgspec
 from tailgate.fleet.probe import Fetch, Unreachable, identify
 from tailgate.fleet.server import Server
 from tailgate.wire.chat import CHAT
-from tailgate.wire.reader import Reader
 from tailgate.wire.request import Asked
 from tailgate.wire.sse import SseFramer
 
@@ -70,7 +69,7 @@ async def _examine(checkup: Checkup, fetch: Fetch, connect_s: float) -> None:
     else:
         await _try_request(checkup, fetch)
         metrics = await fetch(server, "/metrics", _ANSWER_WITHIN_S)
-        checkup.note("engine metrics", f"\n{server.engine}:".encode() in metrics.body)
+        checkup.note("engine metrics", metrics.has_metrics_of(server.engine))
 
 
 async def _try_request(checkup: Checkup, fetch: Fetch) -> None:
@@ -82,9 +81,8 @@ async def _try_request(checkup: Checkup, fetch: Fetch) -> None:
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-    reader: Reader
+    body = msgspec.json.encode(request)
     for _ in range(2):  # some engines report cached tokens only when there are some
-        body = msgspec.json.encode(request)
         reply = await fetch(server, "/v1/chat/completions", _ANSWER_WITHIN_S, body)
         reader = CHAT.reader(Asked())
         for _, payload in SseFramer().feed(reply.body):

@@ -3,8 +3,9 @@
 import asyncio
 import socket
 
+from tailgate.config import host_port
 from tailgate.fleet.discovery.backoff import Backoff
-from tailgate.fleet.discovery.endpoint import DiscoveryError, Endpoint, Publish, Trouble, host_port
+from tailgate.fleet.discovery.endpoint import DiscoveryError, Endpoint, Publish, Trouble
 from tailgate.fleet.discovery.reporter import Reporter
 
 LOOKUP_TIMEOUT_S = 15.0

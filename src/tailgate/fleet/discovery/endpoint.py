@@ -35,7 +35,3 @@ class Discovery(Protocol):
 
         A failure publishes nothing. `trouble` gets a sentence about it, and None once it is over.
         """
-
-
-def host_port(host: str, port: int | str) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -13,7 +13,8 @@ from typing import TypeVar
 import httpx2
 import msgspec
 
-from tailgate.fleet.discovery.endpoint import DiscoveryError, host_port
+from tailgate.config import host_port
+from tailgate.fleet.discovery.endpoint import DiscoveryError
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 REQUEST_TIMEOUT_S = 10.0

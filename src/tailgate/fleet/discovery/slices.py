@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
-from tailgate.fleet.discovery.endpoint import DiscoveryError, host_port
+from tailgate.config import host_port
+from tailgate.fleet.discovery.endpoint import DiscoveryError
 
 
 class Metadata(msgspec.Struct, rename="camel"):
