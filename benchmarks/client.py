@@ -3,29 +3,32 @@
 import asyncio
 import json
 import re
+import secrets
 import time
 from dataclasses import dataclass, field
 
 import httptools
 
-from tailgate.sim.answers import word
+from benchmarks.captured import answer
+from benchmarks.processes import HOST, BrokenRun
 
-PROMPT = "Summarise this claim for the file. " * 58  # 2 kB
+KEY = f"sk-{secrets.token_hex(16)}"  # LiteLLM wants one, so every route is sent it
 _CARRIES_TOKEN = re.compile(rb'"content":"[^"]')
-
-
-class BrokenRun(Exception):
-    """Something was lost or refused, so the figures would mean nothing."""
 
 
 @dataclass
 class Reply:
+    seed: int
     tokens: int
     sent_at: float = field(default_factory=time.perf_counter)
     status: int | None = None
-    first_token_at: float | None = None
     ended_at: float | None = None
     pieces: list = field(default_factory=list)
+    read_at: list = field(default_factory=list)  # from the first token on
+
+    @property
+    def first_token_at(self):
+        return self.read_at[0]
 
     @property
     def ttft_ms(self):
@@ -39,8 +42,8 @@ class Reply:
         events = [json.loads(line[6:]) for line in body.splitlines() if line.startswith(b"data: {")]
         deltas = [choice["delta"] for event in events for choice in event["choices"]]
         text = "".join(delta.get("content") or "" for delta in deltas)
-        if text != "".join(map(word, range(self.tokens))):
-            raise BrokenRun(f"a stream of {self.tokens} tokens read {text!r}")
+        if text != (expected := answer(self.seed, self.tokens)):
+            raise BrokenRun(f"a stream read {text!r} in place of {expected!r}")
 
 
 class Connection(asyncio.Protocol):
@@ -48,7 +51,7 @@ class Connection(asyncio.Protocol):
 
     @classmethod
     async def open(cls, port):
-        _, self = await asyncio.get_running_loop().create_connection(cls, "127.0.0.1", port)
+        _, self = await asyncio.get_running_loop().create_connection(cls, HOST, port)
         return self
 
     def __init__(self):
@@ -56,19 +59,16 @@ class Connection(asyncio.Protocol):
         self._ended = None
         self._parser = httptools.HttpResponseParser(self)
 
-    async def stream(self, tokens):
+    async def stream(self, seed, tokens, body, headers=""):
         if self._transport.is_closing():
             raise BrokenRun("an idle connection was closed")
-        messages = [{"role": "user", "content": PROMPT}]
-        request = {"model": "sim", "messages": messages, "stream": True}
-        body = json.dumps(request | {"max_tokens": tokens, "ignore_eos": True}).encode()
         head = (
-            b"POST /v1/chat/completions HTTP/1.1\r\nhost: 127.0.0.1\r\n"
-            b"content-type: application/json\r\ncontent-length: %d\r\n\r\n" % len(body)
+            f"POST /v1/chat/completions HTTP/1.1\r\nhost: {HOST}\r\nauthorization: Bearer {KEY}\r\n"
+            f"{headers}content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
         )
         self._ended = asyncio.get_running_loop().create_future()
-        self.reply = Reply(tokens)
-        self._transport.write(head + body)
+        self.reply = Reply(seed, tokens)
+        self._transport.writelines((head.encode(), body))
         await self._ended
         return self.reply
 
@@ -83,13 +83,13 @@ class Connection(asyncio.Protocol):
             self._ended.set_exception(BrokenRun("a connection closed before its stream ended"))
 
     def data_received(self, data):
+        now = time.perf_counter()
         self._parser.feed_data(data)
+        if self.reply.read_at or _CARRIES_TOKEN.search(data):
+            self.reply.read_at.append(now)
 
     def on_body(self, piece):
-        reply = self.reply
-        if reply.first_token_at is None and _CARRIES_TOKEN.search(piece):
-            reply.first_token_at = time.perf_counter()
-        reply.pieces.append(piece)
+        self.reply.pieces.append(piece)
 
     def on_message_complete(self):
         self.reply.status = self._parser.get_status_code()

@@ -6,7 +6,6 @@ broken.
 
 import argparse
 import asyncio
-import itertools
 import multiprocessing
 import os
 import platform
@@ -19,12 +18,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median, quantiles
 
-import httpx2
 import uvloop
 
-from benchmarks.client import BrokenRun, Connection
+from benchmarks.gaps import lengths_ms, streams_during
 from benchmarks.large_store import build_store, cut_back, last_row, slow_request_in
-from benchmarks.stack import _TAILGATE_COMMAND, Stack, _free_ports
+from benchmarks.processes import TAILGATE_COMMAND, BrokenRun
+from benchmarks.routes import TAILGATE
+from benchmarks.stack import Stack
 
 REPORT_UNDER_S = 15
 REPORT_UNDER_MB = 2000
@@ -32,7 +32,7 @@ EXPLAIN_UNDER_S = 1.5
 MOST_GROWTH = 1.5  # of the time per record, from a tenth of the records to all
 TOKEN_MS = 25
 ADDED_GAP_UNDER_MS = TOKEN_MS
-_STREAMS, _TOKENS = 20, 40
+_STREAMS = 20
 _QUIET_S = 5
 
 
@@ -54,7 +54,7 @@ class Disturbance:
 def timed(*arguments):
     with tempfile.TemporaryFile("w+") as output:
         began = time.perf_counter()
-        command = [*_TAILGATE_COMMAND, *map(str, arguments)]
+        command = [*TAILGATE_COMMAND, *map(str, arguments)]
         process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=output)
         _, status, usage = os.wait4(process.pid, 0)
         wall_s = time.perf_counter() - began
@@ -81,59 +81,17 @@ def repeated(command, store, runs):
     return Usage(wall_s, cpu_s, max(u.peak_mb for u in usages))
 
 
-class TimingConnection(Connection):
-    def on_body(self, piece):
-        now = time.perf_counter()
-        if self.reply.first_token_at is not None:
-            self.note_gap((now - self._last_at) * 1000)
-        self._last_at = now
-        super().on_body(piece)
-
-
-class GatewayOnStore(Stack):
-    def __init__(self, store):
-        super().__init__(TOKEN_MS, TOKEN_MS)
-        self._store = store
-
-    async def _start(self):
-        self._folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
-        self._http = await self.enter_async_context(httpx2.AsyncClient(trust_env=False))
-        engine, self._port, self._admin = _free_ports(3)
-        simulate = [*_TAILGATE_COMMAND, "simulate", "--flat", "--port", engine, *self._pace]
-        serve = [
-            *(*_TAILGATE_COMMAND, "serve", "--upstream", f"http://127.0.0.1:{engine}"),
-            *("--listen", f"127.0.0.1:{self._port}", "--admin-listen", f"127.0.0.1:{self._admin}"),
-            *("--records", self._store.resolve()),
-        ]
-        await self._run(simulate, engine)
-        await self._run(serve, self._port, {"TAILGATE_RECORDS_RETENTION": "3650d"})
-
-    async def gaps_during(self, work):
-        """What steady streams saw meanwhile, and how many there were."""
-        gaps, counts = [], itertools.count()
-
-        async def stream_on():
-            connection = await TimingConnection.open(self._port)
-            connection.note_gap = gaps.append
-            while not working.done():
-                (await connection.stream(_TOKENS)).verify()
-                next(counts)
-            connection.close()
-
-        working = asyncio.ensure_future(work)
-        await asyncio.gather(working, *(stream_on() for _ in range(_STREAMS)))
-        return gaps, next(counts)
-
-
 async def disturbance(store):
-    async with GatewayOnStore(store) as gateway:
+    with Stack() as stack:
+        gateway = stack.route(TAILGATE, stack.replay(TOKEN_MS, TOKEN_MS), store=store)
         before = last_row(store)
-        quiet, sent = await gateway.gaps_during(asyncio.sleep(_QUIET_S))
+        quiet = await streams_during(gateway, _STREAMS, asyncio.sleep(_QUIET_S))
         commands = asyncio.to_thread(lambda: (report(store), explain(store)))
-        busy, more = await gateway.gaps_during(commands)
+        busy = await streams_during(gateway, _STREAMS, commands)
         await asyncio.sleep(2)  # within which a record must be visible
-        lost = sent + more - (last_row(store) - before)
-        return Disturbance(quiet, busy, lost, Path(f"{store}-wal").stat().st_size / 1e6)
+        lost = gateway.requests - (last_row(store) - before)
+        log_mb = Path(f"{store}-wal").stat().st_size / 1e6
+        return Disturbance(lengths_ms(quiet), lengths_ms(busy), lost, log_mb)
 
 
 def p99(values):

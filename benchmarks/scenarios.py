@@ -1,55 +1,61 @@
-"""The loads. Each yields (measure, route, value) for one run."""
+"""The loads of the overhead benchmark. Each yields (measure, route, value) for one run."""
 
 import asyncio
 import statistics
 
-from benchmarks.client import BrokenRun
+from benchmarks.peers import LITELLM
+from benchmarks.processes import BrokenRun
+from benchmarks.routes import DIRECT
+
+OPEN_STREAMS = 2000
+# One core doesn't carry LiteLLM through the whole of a load.
+LITELLM_STREAMS, LITELLM_REQUESTS_EACH = 10, 10
 
 
-async def _drive(route, connections, requests_each, tokens):
+async def drive(route, connections, requests_each, **request):
     async def one_after_another(connection):
-        return [await route.stream(connection, tokens) for _ in range(requests_each)]
+        return [await route.stream(connection, **request) for _ in range(requests_each)]
 
     async with route.connections(connections) as opened:
         batches = await asyncio.gather(*map(one_after_another, opened))
     return [reply for batch in batches for reply in batch]
 
 
-async def _with_cpu_us(stack, route, **load):
-    before = route.cpu_s() if route.proxy else None
-    replies = await _drive(route, **load)
-    await stack.settle()
-    cpu_us = (route.cpu_s() - before) * 1e6 if route.proxy else None
+async def with_cpu_us(route, **load):
+    before = route.proxy.cpu_s() if route.proxy else None
+    replies = await drive(route, **load)
+    await route.settle()
+    cpu_us = (route.proxy.cpu_s() - before) * 1e6 if route.proxy else None
     for reply in replies:
         reply.verify()
     return replies, cpu_us
 
 
-async def warm_up(stack, routes):
+async def warm_up(routes):
     for route in routes:
-        await _with_cpu_us(stack, route, connections=50, requests_each=1, tokens=1)
+        await with_cpu_us(route, connections=50, requests_each=1, tokens=1)
 
 
-async def busy_streams(stack, routes, streams=100, tokens=200):
+async def busy_streams(routes, tokens=200):
     for route in routes:
-        replies, cpu_us = await _with_cpu_us(
-            stack, route, connections=streams, requests_each=1, tokens=tokens
+        streams = LITELLM_STREAMS if route.name == LITELLM else 100
+        replies, cpu_us = await with_cpu_us(
+            route, connections=streams, requests_each=1, tokens=tokens
         )
         yield "stream_s", route, statistics.median(r.ended_at - r.sent_at for r in replies)
         if route.proxy:
             yield "cpu_us_per_token", route, cpu_us / (streams * tokens)
 
 
-async def short_requests(stack, routes):
+async def short_requests(routes):
     for route in routes:
         if route.proxy:
-            replies, cpu_us = await _with_cpu_us(
-                stack, route, connections=10, requests_each=200, tokens=1
-            )
+            each = LITELLM_REQUESTS_EACH if route.name == LITELLM else 200
+            replies, cpu_us = await with_cpu_us(route, connections=10, requests_each=each, tokens=1)
             yield "cpu_us_per_request", route, cpu_us / len(replies)
 
 
-async def quiet_requests(stack, routes, requests=60):
+async def quiet_requests(routes, requests=60):
     """One request at a time, taking turns, so that all routes meet the same noise."""
     replies = {route.name: [] for route in routes}
     for _ in range(requests):
@@ -59,27 +65,27 @@ async def quiet_requests(stack, routes, requests=60):
                 reply = await route.stream(connection, tokens=2)
             reply.verify()
             replies[route.name].append(reply)
-    await stack.settle()
     ttft_ms = {name: statistics.median(r.ttft_ms for r in seen) for name, seen in replies.items()}
     for route in routes:
+        await route.settle()
         yield "ttft_ms", route, ttft_ms[route.name]
         if route.proxy:
-            yield "added_ttft_ms", route, ttft_ms[route.name] - ttft_ms[stack.direct.name]
+            yield "added_ttft_ms", route, ttft_ms[route.name] - ttft_ms[DIRECT]
 
 
-async def open_streams(stack, routes, streams=1000, tokens=8):
+async def open_streams(routes, streams=OPEN_STREAMS, tokens=6):
     for route in routes:
         if not route.proxy:
             continue
-        load = asyncio.create_task(_drive(route, streams, requests_each=1, tokens=tokens))
+        load = asyncio.create_task(drive(route, streams, requests_each=1, tokens=tokens))
         peak_mb = 0
         while not load.done():
-            peak_mb = max(peak_mb, route.resident_mb())
+            peak_mb = max(peak_mb, route.proxy.resident_mb())
             await asyncio.wait([load], timeout=0.1)
         replies = load.result()
-        await stack.settle()
+        await route.settle()
         for reply in replies:
             reply.verify()
         if max(r.first_token_at for r in replies) > min(r.ended_at for r in replies):
             raise BrokenRun(f"{route.name} never had all {streams} streams open at once")
-        yield "resident_mb", route, max(peak_mb, route.resident_mb())
+        yield "resident_mb", route, max(peak_mb, route.proxy.resident_mb())

@@ -5,8 +5,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from benchmarks.client import BrokenRun
 from benchmarks.large_store import tiled
+from benchmarks.processes import BrokenRun
 from benchmarks.report_speed import Disturbance, Usage, judge, timed
 from tests.support.records import record
 
