@@ -83,3 +83,24 @@ async def test_300_megabytes_pass_in_bounded_memory(harness, kind):
     expected = ("truncated", None) if kind == "endless line" else ("ok", 5)
     assert (record["outcome"], record["input_tokens"]) == expected
     writer.close()
+
+
+async def test_large_bodies_leave_room_for_small_ones(harness):
+    limits = {"body": "8MiB", "buffered": "16MiB"}
+    upstream, gateway = await harness.pair(lambda call: call.hang(), limits=limits)
+    _, first = await gateway.open(b" " * 8 * MEGABYTE)
+    _, second = await gateway.open(b" " * 7 * MEGABYTE)
+    await eventually(lambda: len(upstream.calls) == 2)
+    assert (await gateway.send(b" " * (MEGABYTE // 2))).status == 503
+    _, small = await gateway.open()
+    await eventually(lambda: len(upstream.calls) == 3)
+    for writer in (first, second, small):
+        writer.close()
+
+
+async def test_an_upload_that_drips_a_byte_at_a_time_ends_at_the_client_timeout(harness):
+    _, gateway = await harness.pair(timeouts={"client": "300ms"})
+    reader, writer = await gateway.open(b"{", length=100_000)
+    await eventually(lambda: writer.write(b" ") or gateway.records)
+    assert b"timeouts.client" in await reader.readuntil(b"}}")
+    writer.close()

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tailgate.gateway.connection import MAX_HEAD_BYTES
+from tailgate.gateway.intake import MAX_HEAD_BYTES
 from tests.support.events import CHAT, DONE, chat_body, token
 from tests.support.tls import Authority
 from tests.support.upstream import healthy
@@ -45,7 +45,7 @@ async def test_a_trailer_does_not_become_a_header(harness):
 async def test_a_head_that_is_too_long_or_never_ends_is_given_up_on(harness):
     _, gateway = await harness.pair(timeouts={"client": "1s"})
     port = int(gateway.url.rpartition(":")[2])
-    for padding, answer in ((MAX_HEAD_BYTES, b"HTTP/1.1 431"), (1, b"")):
+    for padding, answer in ((MAX_HEAD_BYTES, b"HTTP/1.1 431"), (1, b"HTTP/1.1 408")):
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
         writer.write(b"GET /health HTTP/1.1\r\nx: " + b"a" * padding)
         assert await asyncio.wait_for(reader.read(12), 20) == answer

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 from tailgate.cli.fleet_metrics import add_fleet_metrics
 from tailgate.cli.outputs import Outputs
+from tailgate.cli.port_metrics import add_port_metrics
 from tailgate.config import ConfigError, Secrets, Settings, Sources, load_secrets, load_settings
 from tailgate.fleet.fleet import Fleet, check_pools
 from tailgate.fleet.replica import Replica
@@ -52,6 +53,7 @@ class Wiring:
         )
         self.gateway = Gateway(self.services, outputs.metrics.exposition, outputs.lookup)
         add_fleet_metrics(outputs.metrics, self.gateway.relay)
+        add_port_metrics(outputs.metrics, self.gateway)
 
     def reload(self) -> None:
         """All of the new settings, or none of them."""

@@ -102,6 +102,7 @@ class Shutdown(Section):
 class Limits(Section):
     body: Size = 64 * MIB
     buffered: Size = 512 * MIB
+    connections: int = Field(8192, ge=1)
 
 
 class RecordSettings(Section):

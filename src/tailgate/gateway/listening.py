@@ -4,23 +4,22 @@ import asyncio
 import socket
 import ssl
 from collections.abc import Callable
-from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.server import ServerState
 
 from tailgate.config import Address, ConfigError, Settings
+from tailgate.gateway.connection import ClientConnection
+from tailgate.gateway.handshakes import TlsServer
+from tailgate.gateway.occupancy import Occupancy
 from tailgate.gateway.transport.egress import unusable_pem
 
 # Google's load balancer keeps an idle connection for 600 s, and must be the one to close it.
 _KEEP_ALIVE_S = 620
 _BACKLOG = 4096
-_TLS_GOODBYE_S = 3.0  # an idle client in a pool never answers ours
 # The kernel would otherwise take megabytes for a client that reads nothing before we notice.
 _MOST_UNSENT_BYTES = 128 * 1024
-
-ProtocolFactory = Callable[[uvicorn.Config, ServerState, dict[str, Any]], asyncio.Protocol]
 
 
 def bind(address: Address, key: str) -> socket.socket:
@@ -56,13 +55,20 @@ def server_tls(settings: Settings) -> ssl.SSLContext | None:
 
 class Port:
     def __init__(
-        self, listener: socket.socket, protocol: ProtocolFactory, tls: ssl.SSLContext | None = None
+        self,
+        listener: socket.socket,
+        protocol: type[ClientConnection],
+        occupancy: Occupancy,
+        patience_s: Callable[[], float],
+        tls: ssl.SSLContext | None = None,
     ) -> None:
         self._listener = listener
         self._protocol = protocol
+        self.occupancy = occupancy
+        self._patience_s = patience_s
         self._tls = tls
         self._state = ServerState()
-        self._server: asyncio.Server | None = None
+        self._server: asyncio.Server | TlsServer | None = None
         self.url = f"{'https' if tls else 'http'}://{Address(*listener.getsockname()[:2])}"
 
     async def open(self, app: ASGIApp) -> None:
@@ -78,13 +84,17 @@ class Port:
             timeout_keep_alive=_KEEP_ALIVE_S,
         )
         config.load()
-        self._server = await asyncio.get_running_loop().create_server(
-            lambda: self._protocol(config, self._state, {}),
-            sock=self._listener,
-            ssl=self._tls,
-            ssl_shutdown_timeout=_TLS_GOODBYE_S if self._tls else None,
-            backlog=_BACKLOG,
-        )
+
+        def connection() -> ClientConnection:
+            return self._protocol(config, self._state, {}, self.occupancy, self._patience_s())
+
+        if self._tls is not None:
+            self._server = TlsServer(self._listener, connection, self._tls, self.occupancy)
+        else:
+            loop = asyncio.get_running_loop()
+            self._server = await loop.create_server(
+                connection, sock=self._listener, backlog=_BACKLOG
+            )
 
     def retire_connections(self, within_s: float) -> None:
         """Each connection's next response is its last, so clients move to another gateway."""

@@ -7,18 +7,16 @@ from collections.abc import Coroutine
 from functools import partial
 from typing import Any
 
-from uvicorn.config import Config
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
-from uvicorn.server import ServerState
-
 from tailgate.gateway.admin import Exposition, Lookup, admin_app
-from tailgate.gateway.connection import ClientConnection
+from tailgate.gateway.connection import AdminConnection, ClientConnection
 from tailgate.gateway.listening import Port, bind, server_tls
+from tailgate.gateway.occupancy import Occupancy
 from tailgate.gateway.relay import Relay
 from tailgate.gateway.services import Services
 from tailgate.gateway.warmup import send_warmup
 
 log = logging.getLogger(__name__)
+ADMIN_CONNECTIONS = 128
 _LAST_BYTES_S = 1.0
 
 
@@ -30,15 +28,19 @@ class Gateway:
         self.relay = Relay(services)
         self._admin_app = admin_app(self.relay, exposition, lookup)
         tls = server_tls(settings)
-        self.data = Port(bind(settings.listen, "listen"), self._new_connection, tls)
-        self.admin = Port(bind(settings.admin_listen, "admin_listen"), HttpToolsProtocol)
+        clients = Occupancy(lambda: services.settings.limits.connections)
+        if clients.limit < settings.limits.connections:
+            why = "limits.connections is %d, but the limit on open files (ulimit -n) allows only %d"
+            log.warning(why, settings.limits.connections, clients.limit)
+        data, admin = bind(settings.listen, "listen"), bind(settings.admin_listen, "admin_listen")
+        self.data = Port(data, ClientConnection, clients, self._patience_s, tls)
+        operators = Occupancy(lambda: ADMIN_CONNECTIONS)
+        operators.most_without_a_place = min(operators.most_without_a_place, ADMIN_CONNECTIONS)
+        self.admin = Port(admin, AdminConnection, operators, self._patience_s)
         self._hurry = asyncio.Event()
 
-    def _new_connection(
-        self, config: Config, server_state: ServerState, app_state: dict[str, Any]
-    ) -> ClientConnection:
-        patience_s = self.services.settings.timeouts.client
-        return ClientConnection(config, server_state, app_state, patience_s)
+    def _patience_s(self) -> float:
+        return self.services.settings.timeouts.client
 
     async def start(self) -> None:
         await self.services.fleet.start(self.services.settings)

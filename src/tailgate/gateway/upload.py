@@ -1,12 +1,17 @@
 """Receiving a request's body, within the limits."""
 
 import asyncio
+import io
 from time import monotonic
 
 from starlette.types import Receive
 
 from tailgate.config import Limits, Timeouts
 from tailgate.gateway.refusal import Refusal
+
+SLOWEST_BYTES_PER_S = 1024
+SMALL_BODY_BYTES = 256 * 1024
+_KEPT_FOR_SMALL_BODIES = 1 / 16  # of limits.buffered, so that a few large ones can't shut all out
 
 
 class ClientLeft(Exception):
@@ -29,23 +34,30 @@ class Upload:
     async def read(self, receive: Receive, declared: bytes | None, timeouts: Timeouts) -> bytes:
         if declared is not None:
             self._check_size(int(declared))
-        pieces = []
-        deadline = monotonic() + timeouts.response
+        body: io.BytesIO | None = None  # grows in place: a join would copy it all in one turn
+        now = monotonic()
+        due, deadline = now + timeouts.client, now + timeouts.response
         while True:
-            left_s = deadline - monotonic()
             try:
-                async with asyncio.timeout(min(timeouts.client, left_s)):
+                async with asyncio.timeout(min(due, deadline) - now):
                     message = await receive()
             except TimeoutError:
-                key = "client" if timeouts.client < left_s else "response"
+                key = "client" if due < deadline else "response"
                 why = f"the request body did not arrive within timeouts.{key}"
                 raise Refusal(408, "upload_timeout", why) from None
             if message["type"] != "http.request":
                 raise ClientLeft
-            self._take(len(message["body"]))
-            pieces.append(message["body"])
+            piece: bytes = message["body"]
+            self._take(len(piece))
+            if body is None:
+                if not message["more_body"]:
+                    return piece
+                body = io.BytesIO()
+            body.write(piece)
             if not message["more_body"]:
-                return b"".join(pieces)
+                return body.getvalue()
+            now = monotonic()
+            due = min(now + timeouts.client, due + len(piece) / SLOWEST_BYTES_PER_S)
 
     def release(self) -> None:
         self._memory.used -= self._held
@@ -60,7 +72,10 @@ class Upload:
 
     def _take(self, size: int) -> None:
         self._check_size(self._held + size)
-        if self._memory.used + size > self._limits.buffered:
+        room = self._limits.buffered
+        if self._held + size > SMALL_BODY_BYTES:
+            room = max(room - int(room * _KEPT_FOR_SMALL_BODIES), min(self._limits.body, room))
+        if self._memory.used + size > room:
             why = "too many large request bodies are being held (limits.buffered); try again"
             raise Refusal(503, "buffer_full", why, [(b"retry-after", b"1")])
         self._memory.used += size

@@ -1,0 +1,191 @@
+"""What a port does with too many connections, and with heads that are too large or too many."""
+
+import asyncio
+
+import anthropic
+import openai
+import pytest
+
+from tailgate.gateway import handshakes, intake, occupancy, server
+from tests.support.bare import Bare, get
+from tests.support.events import CHAT, DONE, chat_body, chat_stream
+from tests.support.tls import Authority
+from tests.support.upstream import streams
+from tests.support.waiting import eventually
+
+UNKNOWN = get("/unknown")  # answered at once, but no probe
+POST = b"POST %b HTTP/1.1\r\ncontent-length: 2\r\n\r\n{}" % CHAT.encode()
+
+
+def refused(gateway, reason, port="data"):
+    return gateway.metric("tailgate_connections_refused_total", port=port, reason=reason)
+
+
+async def full_gateway(harness, **settings):
+    """Its two places are taken by streams, which end when the event is set."""
+    go_on = asyncio.Event()
+    upstream, gateway = await harness.pair(
+        streams(go_on, *chat_stream()), limits={"connections": 2}, **settings
+    )
+    held = [await Bare.open(harness, gateway.url, POST) for _ in range(2)]
+    await eventually(lambda: len(upstream.calls) == 2)
+    return gateway, held, go_on
+
+
+async def test_past_the_limit_sdks_get_a_503_and_probes_still_pass(harness):
+    gateway, held, go_on = await full_gateway(harness)
+    ask = {"model": "m", "max_tokens": 1, "messages": [{"role": "user", "content": "x" * 4**11}]}
+    options = {"base_url": gateway.url + "/v1", "api_key": "k", "max_retries": 0}
+    async with openai.AsyncOpenAI(**options) as one, anthropic.AsyncAnthropic(**options) as other:
+        for call in (one.chat.completions.create, other.messages.create):
+            with pytest.raises(Exception, match=r"limits\.connections") as caught:
+                await call(**ask)
+            assert caught.value.status_code == 503
+            assert caught.value.response.headers["retry-after"] == "1"
+    probe = await Bare.open(harness, gateway.url, get("/health"))
+    assert (await probe.status(), await probe.rest()) == (200, b"")
+    assert await refused(gateway, "too_many_connections") == 2
+    assert await gateway.metric("tailgate_connections", port="data") == 2
+    go_on.set()
+    for stream in held:
+        await stream.reader.readuntil(DONE)
+
+
+async def test_the_connection_idle_the_longest_gives_way_but_not_to_a_silent_one(harness):
+    _, gateway = await harness.pair(limits={"connections": 2})
+    first, second = [await Bare.open(harness, gateway.url) for _ in range(2)]
+    for connection in (second, first):
+        connection.writer.write(get())
+        assert await connection.status() == 200
+        await asyncio.sleep(0.01)
+    newcomer = await Bare.open(harness, gateway.url)
+    await eventually(lambda: len(gateway.client_connections) == 3)
+    assert await refused(gateway, "gave_way") == 0
+    newcomer.writer.write(UNKNOWN)
+    assert (await newcomer.status(), await second.rest()) == (404, b"")
+    first.writer.write(get())
+    assert await first.status() == 200
+
+
+@pytest.mark.parametrize("sent", [b"", b"\r\n", b"GET / HTTP/1.1\r\nx: "])
+async def test_one_that_owes_a_head_gives_way_after_its_grace(harness, monkeypatch, sent):
+    _, gateway = await harness.pair(limits={"connections": 1})
+    monkeypatch.setattr(intake, "HEAD_GRACE_S", 60)
+    slow = await Bare.open(harness, gateway.url, sent)
+    assert await (await Bare.open(harness, gateway.url, UNKNOWN)).status() == 503
+    monkeypatch.setattr(intake, "HEAD_GRACE_S", 0)
+    assert await (await Bare.open(harness, gateway.url, UNKNOWN)).status() == 404
+    assert await slow.rest() == b""
+
+
+async def test_a_reload_raises_the_limit(harness):
+    gateway, _, go_on = await full_gateway(harness)
+    gateway.config.write_text(
+        gateway.config.read_text().replace("connections: 2", "connections: 3")
+    )
+    gateway.wiring.reload()
+    assert await (await Bare.open(harness, gateway.url, UNKNOWN)).status() == 404
+    assert await gateway.metric("tailgate_connection_limit", port="data") == 3
+    go_on.set()
+
+
+async def test_a_full_admin_port_still_answers_probes(harness, monkeypatch):
+    monkeypatch.setattr(server, "ADMIN_CONNECTIONS", 3)
+    monkeypatch.setattr(intake, "HEAD_GRACE_S", 60)
+    _, gateway = await harness.pair()
+    for _ in range(10):
+        await Bare.open(harness, gateway.admin_url, b"GET /metr")
+    await eventually(lambda: len(gateway.gateway.admin._state.connections) == 6)
+    paths = ("/healthz", "/readyz", "/status")
+    assert [(await gateway.admin(path)).status_code for path in paths] == [200, 200, 503]
+
+
+@pytest.mark.parametrize("port", ["url", "admin_url"])
+async def test_a_head_passes_up_to_its_limits_and_no_further(harness, port):
+    _, gateway = await harness.pair()
+    path = "/health" if port == "url" else "/healthz"
+    for lines, status in (
+        (["a: b"] * (intake.MAX_HEADERS - 1), 200),
+        (["a: b"] * intake.MAX_HEADERS, 431),
+        (["a: " + "b" * (intake.MAX_HEAD_BYTES - 100)], 200),
+        (["a: " + "b" * intake.MAX_HEAD_BYTES], 431),
+        (["no colon"], 400),
+    ):
+        connection = await Bare.open(harness, getattr(gateway, port), get(path, *lines))
+        assert await connection.status() == status
+
+
+async def test_large_heads_together_are_limited_and_idle_ones_make_room(harness, monkeypatch):
+    monkeypatch.setattr(occupancy, "MOST_HELD_BYTES", 250_000)
+    upstream, gateway = await harness.pair(lambda call: call.hang())
+    padding = b"\r\nx: " + b"a" * 30_000
+    large = POST.replace(b"\r\n", padding + b"\r\n", 1)
+    idle = await Bare.open(harness, gateway.url, get("/health", "x: " + "a" * 200_000))
+    assert await idle.status() == 200
+    for count in range(1, 9):
+        await Bare.open(harness, gateway.url, large)
+        await eventually(lambda count=count: len(upstream.calls) == count)
+    assert await idle.rest() == b""
+    for sent in (large, b"GET / HTTP/1.1" + padding):
+        assert await (await Bare.open(harness, gateway.url, sent)).status() == 503
+    assert await (await Bare.open(harness, gateway.url, UNKNOWN)).status() == 404
+    assert await refused(gateway, "heads_full") == 2
+
+
+async def test_a_pipelining_flood_gets_its_first_answers_and_then_a_close(harness):
+    _, gateway = await harness.pair()
+    answers = await (await Bare.open(harness, gateway.url, get() * 1000)).rest()
+    assert answers.count(b"HTTP/1.1 200") == intake.MOST_PIPELINED + 1
+    assert answers.endswith(b'connection: close\r\n\r\n{"status":"ok"}')
+    assert await refused(gateway, "too_many_pipelined") == 1
+
+
+async def test_garbage_behind_a_request_does_not_get_into_its_stream(harness):
+    gateway, (stream, _), go_on = await full_gateway(harness)
+    stream.writer.write(b"\x00 not HTTP\r\n\r\n")
+    await eventually(lambda: refused(gateway, "bad_request"))
+    go_on.set()
+    answer = await stream.rest()
+    assert (answer.count(b"HTTP/1.1"), answer.endswith(DONE + b"\r\n0\r\n\r\n")) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("rest", "status"),
+    [(b"zz\r\n", 400), (b"0\r\n" + b"a: b\r\n" * 600, 431)],
+    ids=["chunk", "trailers"],
+)
+async def test_a_bad_chunk_or_a_flood_of_trailers_ends_the_request(harness, rest, status):
+    upstream, gateway = await harness.pair()
+    reader, writer = await gateway.open(b"1\r\n{\r\n", length="chunked")
+    await eventually(lambda: gateway.gateway.relay.open_requests)
+    writer.write(rest)
+    assert (await reader.read()).startswith(b"HTTP/1.1 %d" % status)
+    assert ((await gateway.record()).outcome, upstream.calls) == ("cancelled", [])
+    await gateway.assert_nothing_left()
+    writer.close()
+
+
+async def test_a_client_that_asks_on_without_reading_gets_a_last_answer(harness):
+    _, gateway = await harness.pair()
+    client = await Bare.open(harness, gateway.url)
+    client.writer.transport.pause_reading()
+    (connection,) = await eventually(lambda: gateway.client_connections)
+    connection.transport.write(b" " * 16_000_000)  # in place of earlier, unread answers
+    client.writer.write(get() * 2)
+    await eventually(connection.transport.is_closing)
+    client.writer.transport.resume_reading()
+    assert (await client.rest()).count(b"HTTP/1.1 200") == 1
+
+
+async def test_unfinished_handshakes_are_bounded_in_number_and_time(harness, monkeypatch):
+    monkeypatch.setattr(occupancy, "MOST_WITHOUT_A_PLACE", 4)
+    authority = Authority(harness.folder)
+    upstream = await harness.upstream()
+    tls = {"cert": authority.cert, "key": authority.key}
+    gateway = await harness.gateway(upstream, tls=tls, verify=authority.client())
+    stuck = [await Bare.open(harness, gateway.url, b"\x16\x03\x01") for _ in range(10)]
+    assert [await connection.rest() for connection in stuck[:6]] == [b""] * 6
+    assert (await gateway.send(chat_body())).body.endswith(DONE)
+    monkeypatch.setattr(handshakes, "HANDSHAKE_S", 0.05)
+    assert await (await Bare.open(harness, gateway.url)).rest() == b""
+    assert await refused(gateway, "handshake_unfinished") == 8
