@@ -44,7 +44,7 @@ class Outputs:
         self._spans: Batcher[Record] | None = None
         if tracing is not None:
             send = SpanSender(tracing, name).send
-            self._spans = Batcher("spans", send, capacity=4096, batch_size=64, interval_s=1.0)
+            self._spans = Batcher("spans", send, capacity=4096, interval_s=1.0)
         self._log = Batcher("access_log", partial(write_access_log, _STANDARD_OUTPUT))
         self.metrics.read_at_scrape(
             "tailgate_dropped_total",

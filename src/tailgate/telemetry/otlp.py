@@ -2,8 +2,9 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 from urllib.parse import urlsplit
 
 from tailgate import __version__
@@ -74,31 +75,45 @@ class SpanSender:
     def __init__(self, tracing: Tracing, gateway: str) -> None:
         # Imported here: the SDK and gRPC cost memory that a gateway without tracing can keep.
         from opentelemetry.sdk.resources import Resource
-        from opentelemetry.sdk.trace.export import SpanExporter
 
-        self._exporter: SpanExporter
-        if tracing.protocol == "grpc":
-            from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as grpc
-
-            self._exporter = grpc.OTLPSpanExporter()
-        else:
-            from opentelemetry.exporter.otlp.proto.http import trace_exporter as http
-
-            self._exporter = http.OTLPSpanExporter()
+        self._export = _grpc_export() if tracing.protocol == "grpc" else _http_export()
         # They log each retry; the batcher reports a failing collector once a minute.
         logging.getLogger("opentelemetry").setLevel(logging.CRITICAL)
         self._endpoint = tracing.endpoint
-        resource = Resource.create()
-        ours = {"service.version": __version__, "service.instance.id": gateway}
-        self._resource = Resource(ours).merge(resource)
-        if str(resource.attributes["service.name"]).startswith("unknown_service"):
-            self._resource = self._resource.merge(Resource({"service.name": "tailgate"}))
+        self._resource: dict[str, Any] = {
+            "service.version": __version__,
+            "service.instance.id": gateway,
+            **Resource.create().attributes,
+        }
+        if self._resource["service.name"].startswith("unknown_service"):
+            self._resource["service.name"] = "tailgate"
 
     def send(self, records: Sequence[Record]) -> None:
-        from opentelemetry.sdk.trace.export import SpanExportResult
+        from tailgate.telemetry.spans import export_request
 
-        from tailgate.telemetry.spans import spans_of
-
-        spans = [span for record in records for span in spans_of(record, self._resource)]
-        if self._exporter.export(spans) is not SpanExportResult.SUCCESS:
+        if not self._export(export_request(self._resource, records)):
             raise ConnectionError(f"the collector at {self._endpoint} did not take them")
+
+
+# The official exporters read the settings, hold the credentials and retry. They have no public way
+# to send spans that are already encoded, so pyproject.toml holds them to one minor release.
+
+
+def _http_export() -> Callable[[bytes], bool]:
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+
+    client = OTLPSpanExporter()._client
+    return lambda request: client.export(request).success
+
+
+def _grpc_export() -> Callable[[bytes], bool]:
+    from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
+    from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+    from opentelemetry.sdk.trace.export import SpanExportResult
+
+    class Exporter(OTLPSpanExporter):
+        def _translate_data(self, data: Any) -> Any:
+            return ExportTraceServiceRequest.FromString(*data)
+
+    export: Callable[[Any], SpanExportResult] = Exporter().export
+    return lambda request: export([request]) is SpanExportResult.SUCCESS

@@ -1,19 +1,28 @@
-"""A Record as OpenTelemetry spans: one SERVER span, and a CLIENT span for each attempt."""
+"""A Record as OTLP spans: one SERVER span, and a CLIENT span for each attempt."""
 
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
-from typing import Any
+from functools import cache
+from operator import attrgetter, itemgetter
 
-from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import Event, ReadableSpan
-from opentelemetry.sdk.util.instrumentation import InstrumentationScope
-from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags, TraceState
+from opentelemetry.trace import TraceState
 
 from tailgate import __version__
 from tailgate.record import AttemptSpan, Record, Transient, format_time
+from tailgate.telemetry.protobuf import Value, attributes, fixed32, fixed64, integer, sized, text
 
-_SCOPE = InstrumentationScope("tailgate", __version__)
-_SAMPLED = TraceFlags(TraceFlags.SAMPLED)
-_FINE, _FAILED = Status(StatusCode.UNSET), Status(StatusCode.ERROR)
+Attributes = list[tuple[str, Value | None]]
+
+# Field numbers and constants of OTLP's trace.proto.
+_TRACE_ID, _SPAN_ID, _TRACE_STATE, _PARENT_ID, _NAME, _KIND, _START, _END = range(1, 9)
+_ATTRIBUTES, _EVENTS, _STATUS, _FLAGS = 9, 11, 15, 16
+_EVENT_TIME, _EVENT_NAME, _EVENT_ATTRIBUTES = 1, 2, 3
+_HEADING, _CONTENT = 1, 2  # ResourceSpans has a resource and scopes; ScopeSpans a scope and spans
+_SERVER, _CLIENT = integer(_KIND, 2), integer(_KIND, 3)
+_FINE, _FAILED = sized(_STATUS, b""), sized(_STATUS, integer(3, 2))
+_LOCAL_PARENT, _REMOTE_PARENT = fixed32(_FLAGS, 0x100), fixed32(_FLAGS, 0x300)
+_SCOPE = sized(_HEADING, text(1, "tailgate") + text(2, __version__))
+
 _NOT_SERVER_ERRORS = ("ok", "client_error", "cancelled")
 
 # The semantic conventions package has these as deprecated, and some under older names.
@@ -41,81 +50,93 @@ _OURS = (
     *("tpot_ms", "finish_ms", "max_gap_ms", "stalls", "held_ms", "client_blocked_ms"),
     *("loop_lag_ms", "inflight", "engine_running", "engine_waiting", "kv_usage"),
 )
-_ATTRIBUTES = _CONVENTIONS | {field: f"tailgate.{field}" for field in _OURS}
+_NAMES = _CONVENTIONS | {field: f"tailgate.{field}" for field in _OURS}
+_values_of = attrgetter(*_NAMES)
 
 
-def spans_of(record: Record, resource: Resource) -> list[ReadableSpan]:
+def export_request(resource: Mapping[str, Value], records: Iterable[Record]) -> bytes:
+    """An ExportTraceServiceRequest."""
+    spans = b"".join([sized(_CONTENT, span) for record in records for span in _spans_of(record)])
+    heading = sized(_HEADING, attributes(1, list(resource.items())))
+    return sized(1, heading + sized(_CONTENT, _SCOPE + spans))
+
+
+def _spans_of(record: Record) -> list[bytes]:
     extra = record.transient
     if extra is None or record.trace_id is None:
         return []
-    trace_id = int(record.trace_id, 16)
-    state = TraceState.from_header([extra.tracestate]) if extra.tracestate else None
+    trace = sized(_TRACE_ID, bytes.fromhex(record.trace_id))
+    if extra.tracestate:
+        trace += text(_TRACE_STATE, TraceState.from_header([extra.tracestate]).to_header())
     start_ns = round(record.started_at.timestamp() * 1e6) * 1000
-
-    def at(ms: float) -> int:
-        return start_ns + round(ms * 1e6)
-
-    def context(span_id: str, remote: bool = False) -> SpanContext:
-        return SpanContext(trace_id, int(span_id, 16), remote, _SAMPLED, state)
-
-    attributes = _request_attributes(record, extra)
+    server_id, parent_id = bytes.fromhex(extra.span_id), extra.parent_span_id
     name = " ".join(filter(None, (record.operation, record.model))) if record.dialect else None
-    server = ReadableSpan(
-        name or extra.method,
-        context(extra.span_id),
-        context(extra.parent_span_id, remote=True) if extra.parent_span_id else None,
-        resource,
-        attributes,
-        [Event(event, details, at(ms)) for ms, event, details in _events(record, extra)],
-        kind=SpanKind.SERVER,
-        status=_FAILED if "error.type" in attributes else _FINE,
-        start_time=start_ns,
-        end_time=at(record.total_ms or 0),
-        instrumentation_scope=_SCOPE,
-    )
-    return [server] + [
-        ReadableSpan(
-            extra.method,
-            context(attempt.span_id),
-            server.context,
-            resource,
-            _attempt_attributes(attempt, number, extra.method),
-            kind=SpanKind.CLIENT,
-            status=_FAILED if attempt.failure else _FINE,
-            start_time=at(attempt.start_ms),
-            end_time=at(attempt.end_ms),
-            instrumentation_scope=_SCOPE,
-        )
-        for number, attempt in enumerate(extra.attempts)
+    error = _error_type(record)
+    server = [
+        trace,
+        sized(_SPAN_ID, server_id),
+        sized(_PARENT_ID, bytes.fromhex(parent_id)) if parent_id else b"",
+        text(_NAME, name or extra.method),
+        _SERVER,
+        fixed64(_START, start_ns),
+        fixed64(_END, start_ns + round((record.total_ms or 0) * 1e6)),
+        attributes(_ATTRIBUTES, _request_attributes(record, extra, error)),
+        *[
+            sized(_EVENTS, fixed64(_EVENT_TIME, start_ns + round(ms * 1e6)) + event)
+            for ms, event in _events(record, extra)
+        ],
+        _FAILED if error else _FINE,
+        _REMOTE_PARENT if parent_id else _LOCAL_PARENT,
     ]
+    spans = [b"".join(server)]
+    for number, attempt in enumerate(extra.attempts):
+        client = [
+            trace,
+            sized(_SPAN_ID, bytes.fromhex(attempt.span_id)),
+            sized(_PARENT_ID, server_id),
+            text(_NAME, extra.method),
+            _CLIENT,
+            fixed64(_START, start_ns + round(attempt.start_ms * 1e6)),
+            fixed64(_END, start_ns + round(attempt.end_ms * 1e6)),
+            attributes(_ATTRIBUTES, _attempt_attributes(attempt, number, extra.method)),
+            _FAILED if attempt.failure else _FINE,
+            _LOCAL_PARENT,
+        ]
+        spans.append(b"".join(client))
+    return spans
 
 
-def _request_attributes(record: Record, extra: Transient) -> dict[str, Any]:
-    attributes: dict[str, Any] = {
-        name: value
-        for field, name in _ATTRIBUTES.items()
-        if (value := getattr(record, field)) is not None
-        and (record.dialect or not name.startswith("gen_ai."))
-    }
-    attributes["http.request.method"] = extra.method
-    if record.dialect and extra.attempts:
-        attributes["gen_ai.provider.name"] = extra.attempts[-1].provider
-    if extra.response_id:
-        attributes["gen_ai.response.id"] = extra.response_id
-    if extra.response_model:
-        attributes["gen_ai.response.model"] = extra.response_model
+def _error_type(record: Record) -> str | None:
+    refused_for_cause = record.outcome == "rejected" and (record.status or 0) < 500
+    return None if record.outcome in _NOT_SERVER_ERRORS or refused_for_cause else record.outcome
+
+
+def _request_attributes(record: Record, extra: Transient, error: str | None) -> Attributes:
+    pairs: Attributes = list(zip(_NAMES.values(), _values_of(record), strict=True))
+    if not record.dialect:
+        pairs = [(name, value) for name, value in pairs if not name.startswith("gen_ai.")]
+    elif extra.attempts:
+        pairs.append(("gen_ai.provider.name", extra.attempts[-1].provider))
+    pairs += (
+        ("http.request.method", extra.method),
+        ("gen_ai.response.id", extra.response_id),
+        ("gen_ai.response.model", extra.response_model),
+        ("error.type", error),
+    )
     if record.finish_reason:
-        attributes["gen_ai.response.finish_reasons"] = (record.finish_reason,)
+        pairs.append(("gen_ai.response.finish_reasons", (record.finish_reason,)))
     if record.ttft_ms is not None:
         first_token = record.started_at + timedelta(milliseconds=record.ttft_ms)
-        attributes["langfuse.observation.completion_start_time"] = format_time(first_token)
-    refused_for_cause = record.outcome == "rejected" and (record.status or 0) < 500
-    if record.outcome not in _NOT_SERVER_ERRORS and not refused_for_cause:
-        attributes["error.type"] = record.outcome
-    return attributes
+        pairs.append(("langfuse.observation.completion_start_time", format_time(first_token)))
+    return pairs
 
 
-def _events(record: Record, extra: Transient) -> list[tuple[float, str, dict[str, float] | None]]:
+@cache
+def _event(name: str) -> bytes:
+    return text(_EVENT_NAME, name)
+
+
+def _events(record: Record, extra: Transient) -> list[tuple[float, bytes]]:
     last_token = None if record.ttft_ms is None else record.ttft_ms + (record.decode_ms or 0)
     moments = (
         (record.upload_ms, "body_received"),
@@ -124,22 +145,23 @@ def _events(record: Record, extra: Transient) -> list[tuple[float, str, dict[str
         (record.first_answer_ms if record.first_answer_ms != record.ttft_ms else None, "answer"),
         (last_token, "last_token"),
     )
-    events: list[tuple[float, str, dict[str, float] | None]]
-    events = [(ms, name, None) for ms, name in moments if ms is not None]
-    longest = sorted(record.gaps or (), key=lambda gap: -gap[1])[: record.stalls or 0]
-    events += [(at_ms, "stall", {"tailgate.gap_ms": ms}) for at_ms, ms in longest]
-    return sorted(events, key=lambda event: event[0])
+    events = [(ms, _event(name)) for ms, name in moments if ms is not None]
+    if record.stalls and record.gaps:
+        events += [
+            (at_ms, _event("stall") + attributes(_EVENT_ATTRIBUTES, [("tailgate.gap_ms", ms)]))
+            for at_ms, ms in sorted(record.gaps, key=itemgetter(1), reverse=True)[: record.stalls]
+        ]
+    return sorted(events, key=itemgetter(0))
 
 
-def _attempt_attributes(attempt: AttemptSpan, number: int, method: str) -> dict[str, Any]:
-    attributes = {
-        "http.request.method": method,
-        "http.request.resend_count": number or None,
-        "http.response.status_code": attempt.status,
-        "server.address": attempt.host,
-        "server.port": attempt.port,
-        "error.type": attempt.failure,
-        "tailgate.pool": attempt.pool,
-        "tailgate.replica": attempt.replica,
-    }
-    return {name: value for name, value in attributes.items() if value is not None}
+def _attempt_attributes(attempt: AttemptSpan, number: int, method: str) -> Attributes:
+    return [
+        ("http.request.method", method),
+        ("http.request.resend_count", number or None),
+        ("http.response.status_code", attempt.status),
+        ("server.address", attempt.host),
+        ("server.port", attempt.port),
+        ("error.type", attempt.failure),
+        ("tailgate.pool", attempt.pool),
+        ("tailgate.replica", attempt.replica),
+    ]

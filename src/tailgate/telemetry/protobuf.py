@@ -1,0 +1,90 @@
+"""The few protobuf fields that a span needs, written directly.
+
+The SDK builds three message objects for each attribute, which took a third of a request's CPU.
+A message is its fields one after another, so those that repeat are encoded once.
+"""
+
+from functools import lru_cache
+from struct import Struct
+
+Value = bool | int | float | str | tuple[str, ...]
+
+_VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5
+_pack_double = Struct("<d").pack
+_pack_fixed64 = Struct("<BQ").pack
+_pack_fixed32 = Struct("<I").pack
+_ONE_BYTE = [bytes([number]) for number in range(0x80)]
+_REMEMBERED = 4096
+
+# Field numbers of KeyValue, ArrayValue and AnyValue.
+_KEY, _VALUE, _ITEM = 1, 2, 1
+_STRING, _BOOL, _INT, _DOUBLE, _ARRAY = 1, 2, 3, 4, 5
+
+
+def _varint(number: int) -> bytes:
+    if number < 0x80:
+        return _ONE_BYTE[number]
+    return (number & 0x7F | 0x80).to_bytes() + _varint(number >> 7)
+
+
+def sized(field: int, data: bytes) -> bytes:
+    """Bytes, text or a message, in a field numbered below 16."""
+    size = len(data)
+    return (
+        _ONE_BYTE[field << 3 | _SIZED] + (_ONE_BYTE[size] if size < 0x80 else _varint(size)) + data
+    )
+
+
+def text(field: int, value: str) -> bytes:
+    return sized(field, value.encode(errors="replace"))
+
+
+def integer(field: int, value: int) -> bytes:
+    return _varint(field << 3 | _VARINT) + _varint(value % 2**64)
+
+
+def fixed32(field: int, value: int) -> bytes:
+    return _varint(field << 3 | _FIXED32) + _pack_fixed32(value)
+
+
+def fixed64(field: int, value: int) -> bytes:
+    """In a field numbered below 16."""
+    return _pack_fixed64(field << 3 | _FIXED64, value)
+
+
+def attributes(field: int, pairs: list[tuple[str, Value | None]]) -> bytes:
+    """Those that have a value, as a repeated KeyValue."""
+    return b"".join(
+        [
+            _before_double(field, key) + _pack_double(value)
+            if type(value) is float
+            else _attribute(field, key, value)
+            for key, value in pairs
+            if value is not None
+        ]
+    )
+
+
+@lru_cache(_REMEMBERED, typed=True)
+def _attribute(field: int, key: str, value: Value) -> bytes:
+    return sized(field, _key(key) + sized(_VALUE, _any_value(value)))
+
+
+@lru_cache(_REMEMBERED)
+def _before_double(field: int, key: str) -> bytes:
+    return _attribute(field, key, 0.0)[:-8]
+
+
+@lru_cache(_REMEMBERED)
+def _key(key: str) -> bytes:
+    return text(_KEY, key)
+
+
+def _any_value(value: Value) -> bytes:
+    if isinstance(value, str):
+        return text(_STRING, value)
+    if isinstance(value, int):
+        return integer(_BOOL if isinstance(value, bool) else _INT, value)
+    if isinstance(value, float):
+        return _ONE_BYTE[_DOUBLE << 3 | _FIXED64] + _pack_double(value)
+    return sized(_ARRAY, b"".join(sized(_ITEM, _any_value(item)) for item in value))
