@@ -1,5 +1,6 @@
 import json
 from itertools import pairwise
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -119,7 +120,9 @@ EVENTS = st.one_of(
 @settings(max_examples=300)
 @given(st.lists(EVENTS, min_size=4, max_size=12))
 def test_events_taken_as_lookalikes_read_as_they_would_be_parsed(reads):
-    assert watched(reads) == watched([b"".join(reads)])
+    with mock.patch("tailgate.gateway.watch.shape_of", return_value=None):
+        parsed = watched(reads)
+    assert watched(reads) == watched([b"".join(reads)]) == parsed
 
 
 def test_lookalikes_are_not_parsed(monkeypatch):

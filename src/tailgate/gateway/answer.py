@@ -73,6 +73,10 @@ class Answer:
             self.stream.read_unterminated(now, blocked)
 
     @property
+    def is_compressed(self) -> bool:
+        return self._inflater is not None
+
+    @property
     def is_measured_stream(self) -> bool:
         return self.stream is not None and not self.stream.blind
 

@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable
+from math import inf
 from time import monotonic
 
 from tailgate.config import Timeouts
@@ -11,6 +12,7 @@ from tailgate.gateway.answer import Answer
 from tailgate.gateway.client import Client
 from tailgate.gateway.inbound import Inbound
 from tailgate.gateway.timing import StreamTimer
+from tailgate.gateway.token_lane import TokenLane
 from tailgate.gateway.transport.base import Headers, Transfer, Transport, UpstreamRequest
 from tailgate.wire.inflate import InflateError
 
@@ -20,6 +22,7 @@ REJECTING_STATUSES = (400, 422)
 _LARGEST_HELD_ANSWER = 256 * 1024
 _LAST_BYTES_WAIT_S = 2.0  # for usage after the finish reason, or for an error's body
 _STALE_WITHIN_S = 0.5
+_TIMER_STEP_S = 0.001
 
 
 class Attempt:
@@ -60,6 +63,7 @@ class Attempt:
         self._reused = False
         self._transfer: Transfer | None = None
         self._watchdog: asyncio.TimerHandle | None = None
+        self._watchdog_due = inf
         self._phase_watched: object = None
         self._done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -119,28 +123,35 @@ class Attempt:
             self.pause()
         self._watch()
 
-    def on_body(self, data: bytes) -> None:
+    def on_body(self, data: bytes) -> TokenLane | None:
         now = monotonic()
-        answer = self.answer
+        answer, client = self.answer, self._client
         assert answer is not None
+        blocked = client.blocked_s(now)
         try:
-            data = answer.feed(data, now, self._client.blocked_s(now))
+            data = answer.feed(data, now, blocked)
         except InflateError:
             self.stop("bad_response")
-            return
+            return None
         if self.forwarding:
-            self._client.write(data)
+            client.write(data)
         else:
             self._hold_or_begin(answer, data)
-        if (stream := answer.stream) is not None:
-            if self.timer.last_at == now:
-                self.replica.health.last_token_at = now
-            # A deadline comes nearer only at the first token and at the end of the output.
-            phase = stream.over_at or self.timer.first_at
-            if phase != self._phase_watched:
-                self._phase_watched = phase
-                self.lease.first_token()
-                self._watch()
+        if (stream := answer.stream) is None:
+            return None
+        health = self.replica.health
+        if self.timer.last_at == now:
+            health.last_token_at = now
+        # A deadline comes nearer only at the first token and at the end of the output.
+        phase = stream.over_at or self.timer.first_at
+        if phase != self._phase_watched:
+            self._phase_watched = phase
+            self.lease.first_token()
+            self._watch()
+        if (shape := stream.next_shape) and client.takes_chunks and not answer.is_compressed:
+            socket = client.connection.transport
+            return TokenLane(shape, stream.last_kind, self.timer, blocked, health, socket)
+        return None
 
     def on_end(self) -> None:
         now = monotonic()
@@ -173,16 +184,22 @@ class Attempt:
             self._on_first_bytes(self, data)
 
     def _watch(self) -> None:
-        """One timer, set to the nearest deadline. Tokens move deadlines without touching it."""
-        if self._watchdog is not None:
-            self._watchdog.cancel()
+        """One timer, due by the nearest deadline. Tokens move deadlines without touching it."""
         if self.ended_at is not None or self._client.blocked_since is not None:
             return
-        left_s, reason = self._nearest_deadline(monotonic())
+        now = monotonic()
+        left_s, reason = self._nearest_deadline(now)
         if left_s <= 0:
             self.stop(reason)
-        else:
-            self._watchdog = asyncio.get_running_loop().call_later(left_s + 0.001, self._watch)
+        elif now + left_s < self._watchdog_due - _TIMER_STEP_S:
+            if self._watchdog is not None:
+                self._watchdog.cancel()
+            self._watchdog_due = now + left_s
+            self._watchdog = self._done.get_loop().call_later(left_s + _TIMER_STEP_S, self._on_due)
+
+    def _on_due(self) -> None:
+        self._watchdog_due = inf
+        self._watch()
 
     def _nearest_deadline(self, now: float) -> tuple[float, str]:
         limits, answer = self._timeouts, self.answer

@@ -42,6 +42,11 @@ class Client:
         elif not self.over and not (socket := self.connection.transport).is_closing():
             socket.write(_CHUNK % (len(data), data))  # what `send` would do, for less
 
+    @property
+    def takes_chunks(self) -> bool:
+        """Whether a whole chunk may be written straight to the connection."""
+        return self._chunked and not self.over and self.blocked_since is None
+
     def end(self, data: bytes = b"") -> None:
         self._push({"type": "http.response.body", "body": data})
         self.over = True

@@ -6,7 +6,7 @@ from tailgate.gateway.inbound import Inbound
 
 
 def ms(seconds: float) -> float:
-    return round(seconds * 1000, 3)
+    return round(seconds * 1e6) / 1000  # rounding to places is several times slower
 
 
 def early_stages(

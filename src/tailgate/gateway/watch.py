@@ -1,14 +1,14 @@
 """Watching a response body pass: what to forward, and what it says. No I/O and no clock."""
 
 import logging
-from collections.abc import Callable
 
 from tailgate.gateway.timing import StreamTimer
 from tailgate.wire.excerpt import Excerpt
-from tailgate.wire.framing import Frame, Framer
+from tailgate.wire.framing import Framer
 from tailgate.wire.inflate import InflateError, Inflater
-from tailgate.wire.lookalike import lookalikes_of
+from tailgate.wire.lookalike import Shape, shape_of
 from tailgate.wire.reader import Event, Reader
+from tailgate.wire.sse import SseFramer
 
 log = logging.getLogger(__name__)
 _LARGEST_WHOLE_BODY = 256 * 1024  # parsing more would hold up other streams
@@ -64,18 +64,14 @@ class StreamWatch:
         self._timer = timer
         self._remove_usage = remove_usage
         self._owes_line_feed = False
-        self._is_lookalike: Callable[[bytes], bool] | None = None
-        self._last_kind = Event.OTHER
+        self._shape: Shape | None = None  # of the last event, if that was a token
+        self._chunks_at_lesson = 0
         self._lessons_left = _LESSONS
+        self.last_kind = Event.OTHER
         self.blind = False  # measuring failed, so nothing is known about how the stream ends
         self.over_at: float | None = None  # when the output ended, less the time blocked until then
 
     def feed(self, data: bytes, now: float, blocked: float) -> bytes:
-        if self._is_lookalike is not None and self._is_lookalike(data):
-            self._timer.token(self._last_kind, now, blocked)
-            self._lessons_left = _LESSONS
-            return data
-        self._is_lookalike = None
         if self._owes_line_feed:  # the read before ended in the CR of a removed event
             self._owes_line_feed = False
             data = data.removeprefix(b"\n")
@@ -83,23 +79,37 @@ class StreamWatch:
         frames = self.framer.feed(data)
         for frame in frames:
             raw, payload = frame
+            if self._shape is not None:
+                if self._shape.fits(raw):
+                    self._timer.token(self.last_kind, now, blocked)
+                    forward.append(raw)
+                    continue
+                self._forget_shape()
             if payload and self._read(payload, now, blocked) and self._remove_usage:
                 self._owes_line_feed = (
                     frame is frames[-1] and raw.endswith(b"\r") and not self.framer.held
                 )
-            else:
-                forward.append(raw)
-        if frames and self._lessons_left and self._timer.chunks > 1:
-            self._learn_shape(frames[-1])
+                continue
+            forward.append(raw)
+            if self._timer.chunks > 1 and self._lessons_left and type(payload) is bytes:
+                self._learn_shape(raw)
         return b"".join(forward)
 
-    def _learn_shape(self, last: Frame) -> None:
-        raw, payload = last
-        between_events = not (self.framer.held or self.framer.mid_event)
-        is_token = type(payload) is bytes and self._last_kind >= _FIRST_TOKEN_KIND
-        if is_token and between_events and self.over_at is None and not self.blind:
+    @property
+    def next_shape(self) -> Shape | None:
+        """A next read of this shape needs timing and forwarding, and nothing else."""
+        return None if self._shape is None or self.framer.held else self._shape
+
+    def _learn_shape(self, event: bytes) -> None:
+        is_token = self.last_kind >= _FIRST_TOKEN_KIND and self.over_at is None and not self.blind
+        if is_token and isinstance(self.framer, SseFramer):
             self._lessons_left -= 1
-            self._is_lookalike = lookalikes_of(raw)
+            self._shape, self._chunks_at_lesson = shape_of(event), self._timer.chunks
+
+    def _forget_shape(self) -> None:
+        self._shape = None
+        if self._timer.chunks > self._chunks_at_lesson:  # it was of use
+            self._lessons_left = _LESSONS
 
     def read_unterminated(self, now: float, blocked: float) -> None:
         if payload := self.framer.payload(self.framer.held):
@@ -111,7 +121,7 @@ class StreamWatch:
             return False
         reader = self._reader
         try:
-            self._last_kind = kind = reader.read_event(payload)
+            self.last_kind = kind = reader.read_event(payload)
             if kind >= _FIRST_TOKEN_KIND:
                 self._timer.token(kind, now, blocked)
                 self.over_at = None

@@ -3,7 +3,7 @@
 import asyncio
 import errno
 import re
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Mapping
 from time import perf_counter
 
 import aiohttp
@@ -14,7 +14,7 @@ from tailgate.load.plain_http import ConnectFailed
 from tailgate.load.result import ErrorKind, Result
 from tailgate.wire.chat import CHAT
 from tailgate.wire.dialect import Dialect
-from tailgate.wire.lookalike import lookalikes_of
+from tailgate.wire.lookalike import Shape, shape_of
 from tailgate.wire.reader import Event
 from tailgate.wire.request import Asked
 from tailgate.wire.sse import SseFramer
@@ -36,7 +36,7 @@ class ChatStream:
         self._framer = SseFramer()
         self._refused: ErrorKind | None = None
         self._gateway_ms: float | None = None
-        self._is_lookalike: Callable[[bytes], bool] | None = None
+        self._shape: Shape | None = None
         self._lessons_left = _LESSONS
         self._token_events = 0
         self._saw_reasoning = False
@@ -96,11 +96,11 @@ class ChatStream:
         return self._refused is None
 
     def on_body(self, data: bytes, now: float) -> None:
-        if self._is_lookalike is not None and self._is_lookalike(data):
+        if self._shape is not None and self._shape.fits(data):
             self._last_token_at = now
             self._lessons_left = _LESSONS
             return
-        self._is_lookalike = None
+        self._shape = None
         result = self._result
         if self._gateway_ms is not None:  # the gateway's stages end at the first byte of the body
             waited_ms = self._since_due_ms(now) - (result.late_ms or 0)
@@ -120,7 +120,7 @@ class ChatStream:
         elif last_token and self._lessons_left and self._token_events > 1:
             self._lessons_left -= 1
             if not (self._framer.held or self._framer.mid_event):
-                self._is_lookalike = lookalikes_of(last_token)
+                self._shape = shape_of(last_token)
 
     def _verdict(self, otherwise: ErrorKind | None) -> ErrorKind | None:
         """What the response said of itself counts for more than how its connection ended."""

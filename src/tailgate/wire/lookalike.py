@@ -1,27 +1,36 @@
 """Knowing a token event without parsing it: most differ from the one before only in their text."""
 
 import re
-from collections.abc import Callable
+from typing import NamedTuple
 
-_TEXT = rb'(?:[^"\\\x00-\x1f]|\\[^\r\n])+'
-_TOKEN = re.compile(rb'"(?:content|text|reasoning|reasoning_content|thinking)": ?"(%b)"' % _TEXT)
-_LONGEST_EVENT = 2048
-_is_text = re.compile(_TEXT).fullmatch
+_PLAIN = rb'[^"\\\x00-\x1f]*'
+_TEXT = rb"%b(?:\\[^\r\n]%b)*" % (_PLAIN, _PLAIN)
+_TOKEN = re.compile(
+    rb'"(?:content|text|reasoning|reasoning_content|thinking)": ?"(?!")(%b)"' % _TEXT
+)
+LONGEST_EVENT = 2048
+is_text = re.compile(_TEXT).fullmatch
 
 
-def lookalikes_of(event: bytes) -> Callable[[bytes], bool] | None:
-    """A test for bytes that are this whole event again, with another text that isn't empty."""
-    found = _TOKEN.search(event) if len(event) <= _LONGEST_EVENT else None
-    if found is None or not event.endswith(b"\n\n"):
-        return None
-    before, after = event[: found.start(1)], event[found.end(1) :]
-    start, from_end = len(before), len(after)
+class Shape(NamedTuple):
+    """A whole event, less the text of its token."""
 
-    def is_lookalike(data: bytes) -> bool:
+    before: bytes
+    after: bytes
+
+    def fits(self, event: bytes) -> bool:
+        """Whether it is this event again, with any text that isn't empty."""
+        start, end = len(self.before), len(event) - len(self.after)
         return (
-            data.startswith(before)
-            and data.endswith(after)
-            and _is_text(data, start, len(data) - from_end) is not None
+            start < end
+            and event.startswith(self.before)
+            and event.endswith(self.after)
+            and is_text(event, start, end) is not None
         )
 
-    return is_lookalike
+
+def shape_of(event: bytes) -> Shape | None:
+    found = _TOKEN.search(event) if len(event) <= LONGEST_EVENT else None
+    if found is None or not event.endswith(b"\n\n"):
+        return None
+    return Shape(event[: found.start(1)], event[found.end(1) :])

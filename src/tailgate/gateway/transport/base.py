@@ -27,6 +27,16 @@ class UpstreamRequest:
     fresh_connection: bool = False  # opened for this request, and closed after it
 
 
+class Lane(Protocol):
+    """A transport may offer it the reads that follow, while they begin where a chunk does.
+
+    That ends with the first read that it leaves, or with a pause.
+    """
+
+    def take(self, read: bytes) -> bool:
+        """True if the read was one whole chunk, and has been dealt with."""
+
+
 class Receiver(Protocol):
     """Called in this order, only the first from within `send`. The last two end the call."""
 
@@ -34,7 +44,7 @@ class Receiver(Protocol):
     def on_head(self, status: int, headers: Headers) -> None:
         """Names are in lower case."""
 
-    def on_body(self, data: bytes) -> None: ...
+    def on_body(self, data: bytes) -> Lane | None: ...
     def on_end(self) -> None: ...
     def on_error(self, reason: str) -> None: ...
 

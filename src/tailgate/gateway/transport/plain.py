@@ -11,6 +11,7 @@ from tailgate.gateway.transport.base import (
     IDLE_CONNECTION_S,
     KEEP_ALIVE,
     Headers,
+    Lane,
     Receiver,
     UpstreamRequest,
 )
@@ -84,6 +85,7 @@ class _Transfer:
 
     def pause(self) -> None:
         if self.connection is not None:
+            self.connection.lane = None
             self.connection.socket.pause_reading()
 
     def resume(self) -> None:
@@ -104,6 +106,7 @@ class _Connection(asyncio.Protocol):
     socket: asyncio.Transport
 
     def __init__(self, owner: PlainTransport) -> None:
+        self.lane: Lane | None = None
         self._owner = owner
         self._transfer: _Transfer | None = None
         self._pieces: list[bytes] = []
@@ -140,7 +143,7 @@ class _Connection(asyncio.Protocol):
         self.socket.abort()
 
     def _detach(self) -> _Transfer | None:
-        transfer, self._transfer = self._transfer, None
+        transfer, self._transfer, self.lane = self._transfer, None, None
         if transfer is not None:
             transfer.connection = None
         return transfer
@@ -151,7 +154,11 @@ class _Connection(asyncio.Protocol):
             transport.get_extra_info("socket").setsockopt(*option)
 
     def data_received(self, data: bytes) -> None:
-        transfer = self._transfer
+        if (lane := self.lane) is None or not lane.take(data):
+            self._parse(data)
+
+    def _parse(self, data: bytes) -> None:
+        transfer, self.lane = self._transfer, None
         if transfer is None or self._parser is None:
             self.drop()
             return
@@ -168,7 +175,10 @@ class _Connection(asyncio.Protocol):
             pieces.clear()
             self._bytes_without_body = 0
             if self._transfer is transfer:
-                transfer.receiver.on_body(body)
+                lane = transfer.receiver.on_body(body)
+                # A line end that follows an event and is not part of the body closes a chunk.
+                if lane and body.endswith(b"\n\n") and data.endswith(b"\n\n\r\n"):
+                    self.lane = lane if self._transfer is transfer else None
         else:
             self._bytes_without_body += len(data)
             broken |= self._bytes_without_body > _MOST_BYTES_WITHOUT_BODY
