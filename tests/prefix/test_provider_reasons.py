@@ -44,6 +44,11 @@ def serve(tracker, body, now, cached=0, written=2000, lasts=0, tokens=2002):
         (CHAT, 300),
         (CHAT | {"prompt_cache_retention": "24h"}, 86_400),
         (CHAT | {"prompt_cache_options": {"ttl": "30m"}}, 1800),
+        (CHAT | {"model": "gpt-5.4-mini"}, 300),
+        (CHAT | {"model": "gpt-5.5-2026-04-23"}, 86_400),
+        (CHAT | {"model": "gpt-5.6-sol"}, 1800),
+        (CHAT | {"model": "gpt-6-luna", "prompt_cache_retention": "24h"}, 1800),
+        (CHAT | {"model": "gpt-35-turbo"}, 300),
     ],
 )
 def test_expired_follows_the_ttl_asked_for_from_the_start_of_the_last_answer(body, ttl):
@@ -51,6 +56,14 @@ def test_expired_follows_the_ttl_asked_for_from_the_start_of_the_last_answer(bod
     assert serve(tracker, body, 0) == "first_seen"
     assert serve(tracker, body, ttl - 1, lasts=100) == "unknown"
     assert serve(tracker, body, 2 * ttl) == "expired"
+
+
+def test_openai_caches_nothing_in_explicit_mode_without_a_breakpoint():
+    tracker, body = PrefixTracker(KEY), CHAT | {"prompt_cache_options": {"mode": "explicit"}}
+    assert [serve(tracker, body, now) for now in (0, 10)] == ["no_breakpoint"] * 2
+    block = {"type": "text", "text": SYSTEM, "prompt_cache_breakpoint": {"mode": "explicit"}}
+    marked = body | {"messages": [{"role": "user", "content": [block]}]}
+    assert not read_cache_request("chat", fields_of(marked)).needs_breakpoints
 
 
 def test_a_shorter_ttl_is_learnt():

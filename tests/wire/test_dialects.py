@@ -10,6 +10,7 @@ from tailgate.wire.excerpt import Excerpt
 from tailgate.wire.reader import Event
 from tailgate.wire.sse import SseFramer
 from tailgate.wire.usage_injection import with_usage
+from tailgate.wire.warming import warming_body
 from tests.support import events
 from tests.support.events import CHAT, chunk, sse, typed
 
@@ -124,6 +125,7 @@ def test_the_switches_of_a_request(path, body, expected):
         (GEMINI, sse(events.gemini({"text": "a", "thought": True})), Event.SUMMARY),
         (GEMINI, sse(events.gemini({"functionCall": {"name": "f"}})), Event.TOOL_CALL),
         (GEMINI, sse(events.gemini({"text": "", "thoughtSignature": "s"})), Event.OTHER),
+        (GEMINI, sse(events.gemini({"toolCall": {"id": "1"}})), Event.UNSEEN_WORK),
     ],
 )
 def test_which_events_carry_a_token(path, event, kind):
@@ -143,6 +145,41 @@ def test_gemini_output_includes_thoughts():
     used |= {"candidatesTokenCount": 5, "thoughtsTokenCount": 30}
     reader, _ = read(GEMINI, sse(events.gemini({"text": "a"}, finish="STOP", **used)))
     assert (counts(reader), reader.finished) == ((9, 4, None, 35, 30), True)
+
+
+@pytest.mark.parametrize(
+    ("given", "reason"),
+    [(1, "STOP"), (2, "MAX_TOKENS"), (10, "OTHER"), (0, None), ("FINISH_REASON_UNSPECIFIED", None)],
+)
+def test_gemini_finish_reasons_as_numbers_and_unspecified(given, reason):
+    reader, _ = read(GEMINI, sse({"candidates": [{"finishReason": given}]}))
+    assert (reader.finish_reason, reader.finished) == (reason, reason is not None)
+
+
+@pytest.mark.parametrize(
+    ("more", "output", "reasoning"),
+    [
+        ({"total_tokens": 105}, 96, 93),  # Gemini's /v1beta/openai
+        ({"total_tokens": 105, "completion_tokens_details": {"reasoning_tokens": 93}}, 96, 93),
+        ({"total_tokens": 12, "completion_tokens_details": {"reasoning_tokens": 2}}, 3, 2),
+        ({"total_tokens": 105, "completion_tokens_details": {"reasoning_tokens": 0}}, 3, 0),
+        ({"total_tokens": 12}, 3, None),
+    ],
+)
+def test_output_includes_reasoning_that_only_the_total_counts(more, output, reasoning):
+    reader, _ = read(CHAT, events.usage(9, 3, **more))
+    assert (reader.output_tokens, reader.reasoning_tokens) == (output, reasoning)
+
+
+@pytest.mark.parametrize(
+    ("model", "limit"),
+    [
+        *((name, "max_completion_tokens") for name in ("gpt-5-mini", "gpt-6.1-sol", "o3")),
+        *((name, "max_tokens") for name in ("gpt-4.1", "gpt-oss-120b", "olmo", None, 5)),
+    ],
+)
+def test_a_warm_up_is_limited_by_the_field_that_its_model_takes(model, limit):
+    assert set(json.loads(warming_body(CHAT, {"model": model}, None))) == {"model", limit}
 
 
 def test_a_blocked_gemini_prompt_is_a_finished_answer():
@@ -167,6 +204,11 @@ def test_an_incomplete_response_names_its_reason():
         (GEMINI, sse({"error": {"code": 503}}), 503),
         (CHAT, sse({"object": "error", "code": 400}), 400),
         (CHAT, chunk("error"), None),
+        (RESPONSES, typed("error", error={"type": "too_many_requests"}), 429),
+        (RESPONSES, typed("error", code="no_capacity"), 429),
+        (RESPONSES, typed("error", code="context_length_exceeded"), 400),
+        (MESSAGES, typed("error", error={"type": "invalid_request_error"}), 400),
+        (MESSAGES, typed("error", error={"type": "timeout_error"}), 504),
     ],
 )
 def test_errors_inside_a_stream(path, event, status):

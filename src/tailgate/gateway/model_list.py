@@ -23,6 +23,8 @@ def merged_model_list(inbound: Inbound, fleet: Fleet) -> bytes | None:
     if not others and first.settings.models is None and not first.models_differ:
         return None
     entries = list(fleet.models().values())
+    if b"x-goog-api-key" in inbound.headers:
+        return msgspec.json.encode({"models": [{"name": f"models/{e['id']}"} for e in entries]})
     if inbound.call.error_dialect is not ANTHROPIC:
         return msgspec.json.encode({"object": "list", "data": entries})
     names = [entry["id"] for entry in entries] or [None]

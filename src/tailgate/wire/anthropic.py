@@ -71,6 +71,9 @@ class AnthropicReader(Reader):
                 self._read_ending(mapping(event.get("delta")).get("stop_reason"), event)
             case "message_stop":
                 self.terminal = True
+                # vLLM ends an aborted request with a count of its output, and no stop reason.
+                if self.finish_reason is None and self.output_tokens is not None:
+                    self._abort()
         return Event.OTHER
 
     def _token_in(self, delta: Json) -> Event:

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from tailgate.wire.openai_models import gpt_version
 from tailgate.wire.request import Fields, setting
 from tailgate.wire.values import mapping
 
@@ -28,10 +29,7 @@ class CacheRequest:
 
 def read_cache_request(dialect: str, fields: Fields) -> CacheRequest:
     if dialect != "anthropic":
-        asked = mapping(setting(fields, "prompt_cache_options")).get("ttl")
-        ttl_s = _TTLS_S.get(str(asked or setting(fields, "prompt_cache_retention")), _USUAL_TTL_S)
-        key = hash(bytes(fields.get("prompt_cache_key", b"")))
-        return CacheRequest(False, 2048 if dialect == "gemini" else 1024, None, ttl_s, key=key)
+        return _automatic(dialect, fields)
     tools, system, messages = (bytes(fields.get(n, b"")) for n in ("tools", "system", "messages"))
     body_ttl_s = _last_ttl_s(messages)
     if at_top := mapping(setting(fields, "cache_control")):
@@ -43,6 +41,21 @@ def read_cache_request(dialect: str, fields: Fields) -> CacheRequest:
     return CacheRequest(
         True, 1024, head_ttl_s, body_ttl_s, system_ttl_s is not None, most_blocks, marks_end
     )
+
+
+def _automatic(dialect: str, fields: Fields) -> CacheRequest:
+    options = mapping(setting(fields, "prompt_cache_options"))
+    if options.get("mode") == "explicit" and not any(
+        b'"prompt_cache_breakpoint"' in bytes(raw) for raw in fields.values()
+    ):
+        return CacheRequest(True, 1024, None, None)
+    version = gpt_version(setting(fields, "model"))
+    usual = "30m" if version >= (5, 6) else "24h" if version == (5, 5) else None
+    # From 5.6 on, the retention is only an upper limit beside the options' TTL.
+    retention = None if version >= (5, 6) else setting(fields, "prompt_cache_retention")
+    ttl_s = _TTLS_S.get(str(options.get("ttl") or retention or usual), _USUAL_TTL_S)
+    key = hash(bytes(fields.get("prompt_cache_key", b"")))
+    return CacheRequest(False, 2048 if dialect == "gemini" else 1024, None, ttl_s, key=key)
 
 
 def _last_ttl_s(part: bytes) -> float | None:

@@ -16,6 +16,10 @@ _STATUS_NAMES = {
     501: "UNIMPLEMENTED",
     504: "DEADLINE_EXCEEDED",
 }
+# Google's generated REST clients ask for enums as numbers. Past these, the Gemini API and Vertex AI
+# may number them differently.
+_FINISH_REASONS = {1: "STOP", 2: "MAX_TOKENS", 3: "SAFETY", 4: "RECITATION"}
+_BLOCK_REASONS = {1: "SAFETY"}
 _UNDERSCORE = re.compile(r"_([a-z])")
 
 
@@ -30,7 +34,8 @@ def _camel_keys(value: Any) -> Json:
 def _read_request(fields: Fields) -> Asked:
     config = _camel_keys(setting(fields, "generationConfig", "generation_config"))
     thinking = _camel_keys(config.get("thinkingConfig"))
-    level = effort_level(thinking.get("thinkingLevel"))
+    given = thinking.get("thinkingLevel")
+    level = None if given == "THINKING_LEVEL_UNSPECIFIED" else effort_level(given)
     if level is None and (budget := thinking.get("thinkingBudget")) is not None:
         level = "off" if budget == 0 else "on"
     return Asked(
@@ -57,12 +62,19 @@ def _error_body(problem: Problem) -> Json:
     }
 
 
+def _reason(value: Any, by_number: dict[int, str]) -> str | None:
+    if type(value) is int:
+        return by_number.get(value, "OTHER") if value else None
+    return None if value == "FINISH_REASON_UNSPECIFIED" else word(value)
+
+
 def _token_in(part: Json) -> Event:
     if part.get("functionCall") or part.get("executableCode"):
         return Event.TOOL_CALL
     if part.get("text") or part.get("inlineData"):
         return Event.SUMMARY if part.get("thought") else Event.TEXT
-    return Event.UNSEEN_WORK if part.get("codeExecutionResult") else Event.OTHER
+    ran_tool = part.get("codeExecutionResult") or part.get("toolCall") or part.get("toolResponse")
+    return Event.UNSEEN_WORK if ran_tool else Event.OTHER
 
 
 class GeminiReader(Reader):
@@ -73,8 +85,10 @@ class GeminiReader(Reader):
         for candidate in mappings(event.get("candidates")):
             for part in mappings(mapping(candidate.get("content")).get("parts")):
                 kind = max(kind, _token_in(part))
-            self._see_choice(candidate.get("index"), word(candidate.get("finishReason")))
-        if blocked := word(mapping(event.get("promptFeedback")).get("blockReason")):
+            reason = _reason(candidate.get("finishReason"), _FINISH_REASONS)
+            self._see_choice(candidate.get("index"), reason)
+        feedback = mapping(event.get("promptFeedback"))
+        if feedback and (blocked := _reason(feedback.get("blockReason"), _BLOCK_REASONS)):
             self.finish_reason, self.finished = blocked, True
         usage = mapping(event.get("usageMetadata"))
         if (prompt := count(usage.get("promptTokenCount"))) is not None:

@@ -57,6 +57,19 @@ def is_structured(response_format: Any) -> bool:
     return mapping(response_format).get("type") not in (None, "text")
 
 
+def _output_and_reasoning(usage: Json) -> tuple[int | None, int | None]:
+    output, total = count(usage.get("completion_tokens")), count(usage.get("total_tokens"))
+    details = mapping(usage.get("completion_tokens_details"))
+    reasoning = count(usage.get("reasoning_tokens", details.get("reasoning_tokens")))
+    if output is None or total is None or not (prompt := count(usage.get("prompt_tokens"))):
+        return output, reasoning
+    # Gemini's copy of this API counts reasoning in the total, and not in the completion.
+    left_out = total - prompt - output
+    if left_out > 0 and reasoning in (None, left_out):
+        return output + left_out, left_out
+    return output, reasoning
+
+
 class ChoicesReader(Reader):
     """Chat, completions and embeddings: a list of choices, with usage beside it."""
 
@@ -95,27 +108,28 @@ class ChoicesReader(Reader):
         self._see_choice(index, (word(reason) or "other") if reason else None)
         if reason == "error":
             self._fail(None)
+        elif reason == "abort":
+            self._abort()
 
     def _read_excerpt(self, fields: Json) -> None:
         self._read_event({**fields, "choices": [{"finish_reason": fields.get("finish_reason")}]})
 
     def _read_usage(self, usage: Json, per_choice: bool) -> None:
         prompt = mapping(usage.get("prompt_tokens_details"))
-        output = count(usage.get("completion_tokens"))
+        output, reasoning = _output_and_reasoning(usage)
         # llama.cpp sends usage as each choice ends, and counts that choice alone.
         if per_choice and output is not None:
             output += self._output_before
             if len(self._choices_finished) > self._finished_at_last_usage and not self.finished:
                 self._finished_at_last_usage = len(self._choices_finished)
                 self._output_before = output
-        reasoning = mapping(usage.get("completion_tokens_details")).get("reasoning_tokens")
         for name, value in (
             ("input_tokens", usage.get("prompt_tokens")),
             ("output_tokens", output),
             ("cached_tokens", prompt.get("cached_tokens")),
             ("cache_write_tokens", prompt.get("created_cache_tokens")),
             ("cache_write_tokens", prompt.get("cache_write_tokens")),
-            ("reasoning_tokens", usage.get("reasoning_tokens", reasoning)),
+            ("reasoning_tokens", reasoning),
         ):
             if (tokens := count(value)) is not None:
                 setattr(self, name, tokens)

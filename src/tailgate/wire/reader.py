@@ -11,14 +11,20 @@ from tailgate.wire.values import Json, count, identifier, load, mapping, millise
 
 _MOST_CHOICES = 65_536
 _STATUS_OF_ERROR = {
-    "internal_error": 500,
-    "api_error": 500,
-    "server_error": 500,
+    "invalid_request_error": 400,
+    "invalid_prompt": 400,
+    "context_length_exceeded": 400,
     "rate_limit_error": 429,
     "rate_limit_exceeded": 429,
     "insufficient_quota": 429,
-    "overloaded_error": 529,
+    "too_many_requests": 429,  # Azure
+    "no_capacity": 429,  # Azure
+    "internal_error": 500,
+    "api_error": 500,
+    "server_error": 500,
     "server_is_overloaded": 503,
+    "timeout_error": 504,
+    "overloaded_error": 529,
 }
 
 
@@ -65,6 +71,9 @@ class Reader(ABC):
             return Event.OTHER if repeats or self.failed else Event.TEXT
         if payload.startswith(END_MARKER):
             self.terminal = True
+            # vLLM 0.32 leaves out the finish reason of a request that it aborts in its queue.
+            if self.output_tokens == 0 and self.finish_reason is None:
+                self._abort()
             return Event.OTHER
         event = load(payload)
         if type(event) is not dict:
@@ -116,6 +125,11 @@ class Reader(ABC):
             self.prefill_ms = milliseconds(metrics.get("time_to_first_token_ms"))
         elif timings := mapping(holder.get("timings")):  # llama.cpp
             self.prefill_ms = milliseconds(timings.get("prompt_ms"))
+
+    def _abort(self) -> None:
+        """The engine gave the request up, as it does when it is paused or stopped."""
+        self.failed = True
+        self.error_status = self.error_status or 503
 
     def _fail(self, error: Any) -> None:
         self.failed = True

@@ -71,6 +71,8 @@ class ResponsesReader(Reader):
             self.finish_reason = why or status
             if status == "failed":
                 self._fail(document.get("error"))
+            elif status == "cancelled":
+                self._abort()
         self._read_engine_times(document)
         if usage := mapping(document.get("usage")):
             given = mapping(usage.get("input_tokens_details"))

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from tailgate.wire.openai_models import refuses_max_tokens
 from tailgate.wire.values import count, mapping
 
 ANTHROPIC_VERSION = "2023-06-01"
@@ -20,7 +21,9 @@ def warming_body(route: str, body: dict[str, Any], default_model: str | None) ->
         short["model"] = default_model
     if route.endswith("/responses"):
         short["max_output_tokens"] = _LEAST_WITH_REASONING
-    elif "max_completion_tokens" in body:
+    elif "max_completion_tokens" in body or (
+        route.endswith("/chat/completions") and refuses_max_tokens(short.get("model"))
+    ):
         short["max_completion_tokens"] = _LEAST_WITH_REASONING
     elif not route.endswith("/embeddings"):
         # Anthropic wants room for the thinking budget, and changing that would void the cache.
