@@ -2,20 +2,20 @@
 
 import asyncio
 import contextlib
-from collections import OrderedDict
 from collections.abc import Callable
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
-from tailgate.config import ConfigError, PoolSettings, Settings
+from tailgate.config import ConfigError, Settings
 from tailgate.fleet.keeper import Keeper
 from tailgate.fleet.origin import Origin
 from tailgate.fleet.pool import Pool
 from tailgate.fleet.probe import Fetch
 from tailgate.fleet.replica import Replica
-from tailgate.fleet.server import is_external_pool
+from tailgate.fleet.server import is_external_pool, is_provider
 from tailgate.fleet.warmup import Send
+from tailgate.prefix import Lru
 
 _FIRST_LOOK_S = 3.0
 _REMEMBERED_RESPONSES = 100_000
@@ -40,15 +40,13 @@ def check_pools(settings: Settings) -> None:
                 "pool's `engine` if it is your own"
             )
         unreachable = len(settings.pools) > 1 and pool.models is None and pool.name not in fallbacks
-        if unreachable and _is_never_asked(pool):
+        never_asked = pool.engine == "provider" or any(
+            is_provider(pool, Origin.parse(replica.url)) for replica in pool.replicas
+        )
+        if unreachable and never_asked:
             raise ConfigError(
                 f"pools[{index}].models: a provider is never asked for its models; list them"
             )
-
-
-def _is_never_asked(pool: PoolSettings) -> bool:
-    known_host = any(Origin.parse(replica.url).provider for replica in pool.replicas)
-    return pool.engine == "provider" or (pool.engine == "auto" and known_host)
 
 
 class Fleet:
@@ -63,7 +61,7 @@ class Fleet:
         self.keepers: dict[str, Keeper] = {}
         self._was_ready = False
         self._retired: dict[str, Keeper] = {}
-        self._makers: OrderedDict[int, tuple[str, str]] = OrderedDict()
+        self._makers: Lru[tuple[str, str, str]] = Lru(_REMEMBERED_RESPONSES)
 
     @property
     def pools(self) -> list[Pool]:
@@ -138,17 +136,16 @@ class Fleet:
         return self._was_ready
 
     def remember_response(self, response_id: str, replica: Replica) -> None:
-        self._makers[hash(response_id)] = (replica.server.pool.name, replica.name)
-        if len(self._makers) > _REMEMBERED_RESPONSES:
-            self._makers.popitem(last=False)
+        server = replica.server
+        self._makers.put(hash(response_id), (server.pool.name, server.name, replica.name))
 
     def maker_of(self, response_id: str) -> tuple[Pool, Replica] | None:
-        pool_name, name = self._makers.get(hash(response_id), ("", ""))
-        pool = self.pool_named(pool_name)
-        for replica in pool.replicas if pool else ():
-            if pool and replica.name == name and not replica.is_leaving:
-                return pool, replica
-        return None
+        """Its server keeps a Response, also when that server's ranks are split or joined."""
+        pool_name, server, name = self._makers.get(hash(response_id)) or ("", "", "")
+        if (pool := self.pool_named(pool_name)) is None:
+            return None
+        ranks = [r for r in pool.replicas if r.server.name == server and not r.is_leaving]
+        return (pool, next((r for r in ranks if r.name == name), ranks[0])) if ranks else None
 
     def _notify(
         self, pool: str, kind: str, replica: str | None = None, reason: str | None = None

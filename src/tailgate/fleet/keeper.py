@@ -14,6 +14,7 @@ from tailgate.fleet.membership import Membership
 from tailgate.fleet.monitor import Monitor
 from tailgate.fleet.pool import Pool
 from tailgate.fleet.probe import Fetch, one_token
+from tailgate.fleet.ranks import RankWatch
 from tailgate.fleet.replica import Replica
 from tailgate.fleet.server import Server
 from tailgate.fleet.tasks import Tasks
@@ -119,9 +120,10 @@ class Keeper:
     def _update_members(self) -> None:
         for server in self._members.update(self._discovered, monotonic()):
             if not server.is_provider:
-                monitor = Monitor(server, self.pool, self._members, self._fetch, self._list_models)
+                ranks = RankWatch(server, self._members, self._fetch)
+                monitor = Monitor(server, self.pool, ranks, self._fetch, self._list_models)
                 self._monitors[server] = monitor
-                for watch in (monitor.watch_health, monitor.watch_signals, monitor.watch_ranks):
+                for watch in (monitor.watch_health, monitor.watch_signals, ranks.run):
                     self._tasks.start(server, watch)
         self._list_models()
 

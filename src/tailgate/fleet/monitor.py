@@ -2,18 +2,17 @@
 
 import asyncio
 import contextlib
-import random
 import time
 from collections.abc import Callable
-from dataclasses import fields
 from time import monotonic
 
-from tailgate.fleet.membership import Membership
 from tailgate.fleet.pool import Pool
-from tailgate.fleet.probe import Fetch, Unreachable, identify, pinning_works, read_details
+from tailgate.fleet.probe import Fetch, Unreachable, identify, read_details
+from tailgate.fleet.ranks import RankWatch
 from tailgate.fleet.replica import counters_reset
 from tailgate.fleet.server import ENGINES, Server
-from tailgate.fleet.signals import Scrape, Signals, parse_signals
+from tailgate.fleet.signals import Scrape, parse_signals
+from tailgate.fleet.tasks import pause
 
 HEALTH_EVERY_S = 1.0
 SCRAPE_EVERY_S = 1.0
@@ -22,7 +21,7 @@ _IDENTIFY_EVERY_S = 30.0  # adapters come and go
 _ANSWER_WITHIN_S = 3.0
 _SCRAPE_WITHIN_S = 10.0  # llama.cpp answers only between batches
 _MISSES_TO_GO_DOWN = 2
-_PINNING_WITHIN_S = 30.0
+_SGLANG_HEALTH_WITHIN_S = 25.0  # it waits up to 20 s for a token
 
 
 class Monitor:
@@ -30,13 +29,13 @@ class Monitor:
         self,
         server: Server,
         pool: Pool,
-        members: Membership,
+        ranks: RankWatch,
         fetch: Fetch,
         on_identified: Callable[[], None],
     ) -> None:
         self._server = server
         self._pool = pool
-        self._members = members
+        self._ranks = ranks
         self._fetch = fetch
         self._on_identified = on_identified
         self.first_look = asyncio.Event()
@@ -48,14 +47,13 @@ class Monitor:
         self._was_up = False
         self._was_refused = False
         self._start_time: float | None = None
-        self._ranks_tested: tuple[str, ...] = ()
-        self._ranks_seen: tuple[str, ...] = ()
+        self._has_ready_route = True
 
     async def watch_health(self) -> None:
         while True:
             await self._look()
             self.first_look.set()
-            await _pause(HEALTH_EVERY_S)
+            await pause(HEALTH_EVERY_S)
 
     async def watch_signals(self) -> None:
         await self.first_look.wait()
@@ -64,16 +62,7 @@ class Monitor:
             if server.engine in ENGINES and not server.down and monotonic() >= self._scrape_at:
                 with contextlib.suppress(Unreachable):
                     await self._scrape()
-            await _pause(
-                _LLAMACPP_SCRAPE_EVERY_S if server.engine == "llamacpp" else SCRAPE_EVERY_S
-            )
-
-    async def watch_ranks(self) -> None:
-        while True:
-            await _pause(SCRAPE_EVERY_S / 4 if self._ranks_seen[1:] else SCRAPE_EVERY_S)
-            if (ranks := self._ranks_seen) != self._ranks_tested and not self._server.down:
-                with contextlib.suppress(Unreachable):
-                    await self._test_ranks(ranks)
+            await pause(_LLAMACPP_SCRAPE_EVERY_S if server.engine == "llamacpp" else SCRAPE_EVERY_S)
 
     async def _look(self) -> None:
         server = self._server
@@ -97,11 +86,25 @@ class Monitor:
         server = self._server
         if server.is_opaque or (monotonic() < self._health_at and not server.down):
             return None
-        status = (await self._fetch(server, "/health", timeout_s)).status
+        if server.engine == "sglang":
+            status = await self._sglang_health(timeout_s)
+        else:
+            status = (await self._fetch(server, "/health", timeout_s)).status
         self._has_had_health |= status != 404
         if not self._has_had_health:  # no use filling its log with 404s
             self._health_at = monotonic() + _IDENTIFY_EVERY_S
         return f"status_{status}" if status >= 500 and status != 501 else None
+
+    async def _sglang_health(self, timeout_s: float) -> int:
+        """Its /health generates a token, and so waits behind a long prompt. Its /ready doesn't."""
+        server = self._server
+        if self._has_ready_route:
+            status = (await self._fetch(server, "/ready", timeout_s)).status
+            self._has_ready_route = status in (200, 503)
+            # Only a /health that passes takes back the 503 that one that failed has left there.
+            if status == 200 or (status == 503 and not server.down):
+                return status
+        return (await self._fetch(server, "/health", _SGLANG_HEALTH_WITHIN_S)).status
 
     async def _on_answer(self, timeout_s: float) -> None:
         server = self._server
@@ -143,10 +146,9 @@ class Monitor:
             self._scrape_at = monotonic() + _IDENTIFY_EVERY_S
 
     def _take(self, scrape: Scrape, now: float) -> None:
-        # An observed server keeps choosing its own ranks.
-        self._ranks_seen = () if self._pool.settings.observe else tuple(sorted(scrape.ranks))
+        self._ranks.see(scrape.ranks)
         readings = [
-            (replica, scrape.ranks.get(replica.rank) if replica.rank else _whole(scrape))
+            (replica, scrape.ranks.get(replica.rank) if replica.rank else scrape.total())
             for replica in self._pool.replicas_of(self._server)
         ]
         started, started_before = scrape.process_start_time, self._start_time
@@ -168,30 +170,3 @@ class Monitor:
             self._pool.tracker.restarted(replica.name)
             self._pool.notify("restarted", replica.name)
         self._pool.refresh(monotonic())
-
-    async def _test_ranks(self, ranks: tuple[str, ...]) -> None:
-        works: bool | None = False
-        if len(ranks) > 1:
-            works = await pinning_works(self._server, ranks, self._fetch, _PINNING_WITHIN_S)
-        if works is None:
-            await _pause(_IDENTIFY_EVERY_S)
-        elif not self._server.departed:
-            self._ranks_tested = ranks
-            self._members.set_ranks(self._server, ranks if works else (None,), monotonic())
-
-
-async def _pause(seconds: float) -> None:
-    """A little longer at random, so that a large fleet's probes don't come in step."""
-    await asyncio.sleep(seconds * random.uniform(1, 1.1))
-
-
-def _whole(scrape: Scrape) -> Signals:
-    """The signals of a server whose ranks can't be told apart by the caller."""
-    first, *others = ranks = list(scrape.ranks.values())
-    if not others:
-        return first
-    totals = {}
-    for name in (field.name for field in fields(Signals)):
-        if None not in (values := [getattr(rank, name) for rank in ranks]):
-            totals[name] = max(values) if name == "kv_usage" else sum(values)
-    return Signals(**totals)

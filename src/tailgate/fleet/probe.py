@@ -103,7 +103,9 @@ async def pinning_works(
     server: Server, ranks: Sequence[str], fetch: Fetch, timeout_s: float
 ) -> bool | None:
     """A server that honours the header refuses a rank it lacks. None: ask again later."""
-    real = await one_token(server, ranks[-1], fetch, timeout_s)
+    # On a later node of several, the header counts from 0 and the metrics don't. Then this fails.
+    highest = max(ranks, key=lambda rank: (len(rank), rank))
+    real = await one_token(server, highest, fetch, timeout_s)
     if real is not Probe.TOKEN:
         return False if real is Probe.IMPOSSIBLE else None
     body = msgspec.json.encode(

@@ -1,5 +1,6 @@
 """One address that serves models: a pod or a provider. It holds one replica, or one per rank."""
 
+from collections import Counter
 from typing import Any
 
 from tailgate.config import PoolSettings
@@ -7,6 +8,10 @@ from tailgate.fleet.discovery.endpoint import Endpoint
 from tailgate.fleet.origin import Origin
 
 ENGINES = ("vllm", "llamacpp", "sglang")
+
+
+def is_provider(pool: PoolSettings, origin: Origin) -> bool:
+    return pool.engine == "provider" or (pool.engine == "auto" and origin.provider is not None)
 
 
 def is_external_pool(pool: PoolSettings) -> bool:
@@ -17,9 +22,8 @@ def is_external_pool(pool: PoolSettings) -> bool:
 
 def _is_external(pool: PoolSettings, origin: Origin) -> bool:
     """By the settings alone: a provider may well run vLLM, and say so."""
-    if pool.engine != "auto":
-        return pool.engine == "provider"
-    return bool(origin.provider) or (origin.scheme == "https" and not (pool.tls and pool.tls.ca))
+    public = origin.scheme == "https" and not (pool.tls and pool.tls.ca)
+    return is_provider(pool, origin) or (pool.engine == "auto" and public)
 
 
 class Server:
@@ -32,10 +36,8 @@ class Server:
         self.is_external = pool.engine == "provider" or (
             not discovered and _is_external(pool, self.origin)
         )
-        self.engine: str | None = None  # None until detected
-        if pool.engine != "auto":
-            self.engine = pool.engine
-        elif self.origin.provider:
+        self.engine: str | None = None if pool.engine == "auto" else pool.engine  # until detected
+        if is_provider(pool, self.origin):
             self.engine = "provider"
         self.models: dict[str, dict[str, Any]] = {}  # its /v1/models, by ID
         self.last_model: str | None = None  # of a request that it served
@@ -44,6 +46,7 @@ class Server:
         self.down: str | None = None  # why its /health fails, or "starting"
         self.departed = False
         self.takes_usage_option: bool | None = None
+        self.answers: Counter[str] = Counter()  # by dialect
         self._reports_cached: set[str] = set()  # by dialect
 
     @property
@@ -66,7 +69,8 @@ class Server:
         return self.is_opaque or (self.engine is None and dialect == "anthropic")
 
     def cached_count(self, dialect: str, input_tokens: int | None, given: int | None) -> int | None:
-        """Older vLLM omits a zero: once a server has reported a count, an absent one is 0."""
+        """Of each whole answer. Older vLLM omits a zero: after one count, an absent one is 0."""
+        self.answers[dialect] += 1
         if given is not None:
             self._reports_cached.add(dialect)
             return given
@@ -75,4 +79,5 @@ class Server:
     def forget_habits(self) -> None:
         """After a restart, which may have changed its flags."""
         self.takes_usage_option = None
+        self.answers.clear()
         self._reports_cached.clear()

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal
 
 from tailgate.fleet.exposition import Sample, SeriesPicker
@@ -35,6 +35,17 @@ class Scrape:
     engine: Engine | None
     ranks: dict[str, Signals]  # by vLLM's `engine` label
     process_start_time: float | None  # Unix seconds
+
+    def total(self) -> Signals:
+        """For a server whose ranks can't be told apart by the caller."""
+        first, *others = ranks = list(self.ranks.values())
+        if not others:
+            return first
+        totals = {}
+        for name in (field.name for field in fields(Signals)):
+            if None not in (values := [getattr(rank, name) for rank in ranks]):
+                totals[name] = max(values) if name == "kv_usage" else sum(values)
+        return Signals(**totals)
 
 
 # The metrics that can supply each signal, best first. Some releases export an old and a new name

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 from collections.abc import Awaitable, Callable, Hashable
 
 log = logging.getLogger(__name__)
@@ -29,6 +30,11 @@ class Tasks:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks, timeout=0.1)  # a library may swallow one cancellation
+
+
+async def pause(seconds: float) -> None:
+    """A little longer at random, so that a large fleet's probes don't come in step."""
+    await asyncio.sleep(seconds * random.uniform(1, 1.1))
 
 
 async def _until_done(work: Callable[[], Awaitable[None]]) -> None:
