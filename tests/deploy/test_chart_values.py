@@ -52,6 +52,10 @@ WRONG = [
     ({"autoscaling": {"enabled": True, "minReplicas": 9}}, "autoscaling.minReplicas"),
     ({"tracing": {"cloudTrace": True, "endpoint": "http://c:4318"}}, "tracing.cloudTrace"),
     ({"loadBalancer": {"kind": "ingress", "ingress": {"className": "gce"}}}, "ingress.className"),
+    (
+        {"loadBalancer": {"kind": "ingress", "ingress": {"className": "gce-regional-external"}}},
+        "gce-regional-external opens your models",
+    ),
     ({"loadBalancer": {"gateway": {"parentRefs": [{"name": "g"}]}}}, "gateway.parentRefs"),
 ]
 
@@ -123,6 +127,17 @@ def test_the_load_balancer_outlasts_every_response_and_the_pod_outlasts_its_lag(
     assert pre_stop >= 60
     assert backend["connectionDraining"]["drainingTimeoutSec"] >= last_stream_ends
     assert last_stream_ends + 10 <= pod["terminationGracePeriodSeconds"] < 600
+
+
+def test_an_internal_ingress_with_tls_gives_up_plain_http():
+    def allows_http(**ingress):
+        objects = render(loadBalancer={"kind": "ingress", "ingress": ingress})
+        annotations = objects["Ingress", "tailgate"]["metadata"]["annotations"]
+        return annotations.get("kubernetes.io/ingress.allow-http") != "false"
+
+    reserved = {"kubernetes.io/ingress.regional-static-ip-name": "mine"}
+    assert not allows_http(tlsSecret="tls")
+    assert allows_http() and allows_http(tlsSecret="tls", annotations=reserved)
 
 
 def test_monitoring_follows_what_the_cluster_has():

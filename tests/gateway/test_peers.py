@@ -8,6 +8,7 @@ from google import genai
 from tailgate.fleet import monitor, ranks
 from tests.support import events
 from tests.support.events import CHAT, DONE, chat_body, chunk, token, typed, usage
+from tests.support.process import run
 from tests.support.upstream import replies, streams
 from tests.support.waiting import eventually
 
@@ -106,6 +107,15 @@ async def test_an_sglang_without_ready_is_asked_for_it_once(harness, brisk):
     await eventually(lambda: asked(upstream, "/health") >= 4)
     assert asked(upstream, "/ready") == 1
     await gateway.until_replicas("state", {upstream.name: "healthy"})
+
+
+async def test_check_names_the_flag_that_hides_vllms_signals(harness):
+    upstream = await harness.upstream(engine="vllm")
+    upstream.pages["/metrics"] = b"vllm:websocket_connections_active 0\n"
+    upstream.pages[CHAT] = streams(*events.chat_stream())
+    ports = ("--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0")
+    done = await run(harness.folder, "check", "--upstream", upstream.url, *ports)
+    assert "engine metrics: start the engine without --disable-log-stats" in done.out
 
 
 async def data_parallel(harness, version, labels, rank_count):

@@ -6,16 +6,26 @@ import msgspec
 
 from tailgate.fleet.probe import Fetch, Unreachable, identify
 from tailgate.fleet.server import Server
+from tailgate.fleet.signals import parse_signals
 from tailgate.wire.chat import CHAT
 from tailgate.wire.request import Asked
 from tailgate.wire.sse import SseFramer
 
 _ANSWER_WITHIN_S = 30.0
+# An engine that is given a flag it doesn't know won't start.
+_PER_REQUEST = {"vllm": "with --enable-per-request-metrics (vLLM 0.25 or later)"}
 _FLAGS = {
-    "cached tokens": {"vllm": "--enable-prompt-tokens-details", "sglang": "--enable-cache-report"},
-    "queue time": {"vllm": "--enable-per-request-metrics"},
-    "prefill time": {"vllm": "--enable-per-request-metrics"},
-    "engine metrics": {"llamacpp": "--metrics", "sglang": "--enable-metrics"},
+    "cached tokens": {
+        "vllm": "with --enable-prompt-tokens-details",
+        "sglang": "with --enable-cache-report",
+    },
+    "queue time": _PER_REQUEST,
+    "prefill time": _PER_REQUEST,
+    "engine metrics": {
+        "vllm": "without --disable-log-stats",
+        "llamacpp": "with --metrics",
+        "sglang": "with --enable-metrics",
+    },
 }
 
 
@@ -31,7 +41,7 @@ class Checkup:
         if present:
             self.measured.append(measurement)
         elif flag:
-            self.advice.append(f"{measurement}: start the engine with {flag}")
+            self.advice.append(f"{measurement}: start the engine {flag}")
         else:
             self.advice.append(f"{measurement}: not reported by this engine")
 
@@ -69,7 +79,7 @@ async def _examine(checkup: Checkup, fetch: Fetch, connect_s: float) -> None:
     else:
         await _try_request(checkup, fetch)
         metrics = await fetch(server, "/metrics", _ANSWER_WITHIN_S)
-        checkup.note("engine metrics", metrics.has_metrics_of(server.engine))
+        checkup.note("engine metrics", bool(parse_signals(metrics.body).ranks))
 
 
 async def _try_request(checkup: Checkup, fetch: Fetch) -> None:

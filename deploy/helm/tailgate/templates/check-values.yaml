@@ -75,7 +75,7 @@
     {{- fail "loadBalancer.gateway.parentRefs: needs loadBalancer.kind=gateway" }}
   {{- else if and .hostnames (eq .kind "none") }}
     {{- fail "loadBalancer.hostnames: needs loadBalancer.kind=gateway or ingress" }}
-  {{- else if and (eq .kind "ingress") (eq .ingress.className "gce") (not $guarded) }}
-    {{- fail (print "loadBalancer.ingress.className: gce opens your models to the internet; " $guard) }}
+  {{- else if and (eq .kind "ingress") (has .ingress.className (list "gce" "gce-regional-external")) (not $guarded) }}
+    {{- fail (print "loadBalancer.ingress.className: " .ingress.className " opens your models to the internet; " $guard) }}
   {{- end }}
 {{- end }}

@@ -17,9 +17,15 @@ spec:
 {{- /* GKE takes its own classes from an annotation, and ignores the field. */}}
 {{- $gce := hasPrefix "gce" .ingress.className }}
 {{- $class := ternary (dict "kubernetes.io/ingress.class" .ingress.className) dict $gce }}
+{{- $annotations := merge $class .ingress.annotations }}
+{{- /* GKE builds no internal balancer for both HTTP and HTTPS, unless it has a reserved address. */}}
+{{- $reserved := hasKey $annotations "kubernetes.io/ingress.regional-static-ip-name" }}
+{{- if and (eq .ingress.className "gce-internal") .ingress.tlsSecret (not $reserved) }}
+  {{- $annotations = merge $annotations (dict "kubernetes.io/ingress.allow-http" "false") }}
+{{- end }}
 apiVersion: networking.k8s.io/v1
 kind: Ingress
-{{ include "tailgate.metadata" (dict "root" $ "annotations" (merge $class .ingress.annotations)) }}
+{{ include "tailgate.metadata" (dict "root" $ "annotations" $annotations) }}
 spec:
   {{- if not $gce }}
   ingressClassName: {{ quote .ingress.className }}
