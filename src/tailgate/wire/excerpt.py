@@ -2,18 +2,23 @@
 
 import json
 import re
+from collections.abc import Iterator
 
 from tailgate.wire.values import Json
 
 EDGE_BYTES = 64 * 1024
 
-# Inside a JSON string every quote is escaped, so these match real keys only.
-_FIRST = re.compile(rb'"(type|id|status|model|responseId|modelVersion)"\s*:\s*"([^"\\]{1,256})"')
-_LAST = re.compile(rb'"(finish_reason|stop_reason|finishReason)"\s*:\s*"([^"\\]{1,40})"')
-_OBJECT = re.compile(rb'"(usage|usageMetadata|metrics|timings)"\s*:\s*(?=\{)')
+_NAME = re.compile(rb'"(type|id|status|model|responseId|modelVersion)"\s*:\s*"([^"\\]{1,256})"')
+_ENDING = re.compile(
+    rb'"(?:(finish_reason|stop_reason|finishReason)"\s*:\s*"([^"\\]{1,40})"'
+    rb'|(usage|usageMetadata|metrics|timings)"\s*:\s*(?=\{))'
+)
+_IN_A_CHOICE = (b"finish_reason", b"finishReason")
+_CHOICE_DEPTH = 3
 _EVENT_NAME = re.compile(rb"event: ?([\w.]{1,80})")
+_WRAPPING_EVENTS = ("response.", "message_start")  # their facts stand one level further down
 _LARGEST_OBJECT = 4096
-_MOST_OBJECTS = 8
+_MOST_LOOKS = 512  # at each end
 
 
 class Excerpt:
@@ -27,19 +32,66 @@ class Excerpt:
         self._tail = (self._tail + data[-EDGE_BYTES:])[-EDGE_BYTES:]
 
     def fields(self) -> Json:
-        """Identity, finish reason and usage, at whatever depth they stand."""
+        """Identity, finish reason and usage.
+
+        Each counts only at the depth where the APIs put it. Further down are a tool's arguments,
+        which are content and may use the same keys.
+        """
         found: Json = {}
         if name := _EVENT_NAME.match(self._head):
             found["type"] = name[1].decode()
-        for key, value in _FIRST.findall(self._head):
-            found.setdefault(key.decode(), value.decode(errors="replace"))
-        for edge in (self._head, self._tail):
-            for key, value in _LAST.findall(edge):
-                found[key.decode()] = value.decode(errors="replace")
-            for match in list(_OBJECT.finditer(edge))[-_MOST_OBJECTS:]:
-                source = edge[match.end() : match.end() + _LARGEST_OBJECT].decode(errors="replace")
-                try:
-                    found[match[1].decode()] = json.JSONDecoder().raw_decode(source)[0]
-                except (ValueError, RecursionError):
-                    continue
-        return found
+        # What stands before the first brace is framing: a field's name, or an array's bracket.
+        head = _without_escaped_quotes(self._head[max(0, self._head.find(b"{")) :])
+        tail = _without_escaped_quotes(self._tail)
+        for depth, match in _from_start(head, _NAME):
+            if 0 < depth <= _top(found):
+                found.setdefault(match[1].decode(), match[2].decode(errors="replace"))
+        objects = {}
+        for depth, match in (*_from_start(head, _ENDING), *_from_end(tail, _ENDING)):
+            if not 0 < depth <= (_CHOICE_DEPTH if match[1] in _IN_A_CHOICE else _top(found)):
+                continue
+            if match[1]:
+                found[match[1].decode()] = match[2].decode(errors="replace")
+            else:
+                objects[match[3].decode()] = match
+        return found | {key: _object_after(match) for key, match in objects.items()}
+
+
+def _top(found: Json) -> int:
+    return 2 if found.get("type", "").startswith(_WRAPPING_EVENTS) else 1
+
+
+def _without_escaped_quotes(text: bytes) -> bytes:
+    """Every quote that is left begins or ends a string."""
+    return text.replace(b"\\\\", b"\\/").replace(b'\\"', b"\\/")
+
+
+def _from_start(head: bytes, key: re.Pattern[bytes]) -> Iterator[tuple[int, re.Match[bytes]]]:
+    depth = position = 0
+    for match in list(key.finditer(head))[:_MOST_LOOKS]:
+        depth += _brackets_opened(head[position : match.start()])
+        position = match.start()
+        yield depth, match
+
+
+def _from_end(tail: bytes, key: re.Pattern[bytes]) -> list[tuple[int, re.Match[bytes]]]:
+    """A tail may begin inside a string, so its depths are counted back from the document's end."""
+    depth, position, keys = 0, len(tail), []
+    for match in reversed(list(key.finditer(tail))[-_MOST_LOOKS:]):
+        depth -= _brackets_opened(tail[match.start() : position])
+        position = match.start()
+        keys.append((depth, match))
+    return keys[::-1]
+
+
+def _brackets_opened(text: bytes) -> int:
+    text = b"".join(text.split(b'"')[::2])  # less its strings
+    return text.count(b"{") + text.count(b"[") - text.count(b"}") - text.count(b"]")
+
+
+def _object_after(match: re.Match[bytes]) -> Json | None:
+    source = match.string[match.end() : match.end() + _LARGEST_OBJECT].decode(errors="replace")
+    try:
+        return dict(json.JSONDecoder().raw_decode(source)[0])
+    except (ValueError, RecursionError):
+        return None
