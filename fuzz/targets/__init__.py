@@ -1,0 +1,12 @@
+"""A target is a module with `seeds()` and `check(case)`, which raises if a property is broken."""
+
+from importlib import import_module
+
+NAMES = (
+    *("sse", "json_array", "request", "reader", "inflate"),
+    *("answer", "transport", "lane", "metrics"),
+)
+
+
+def load(name):
+    return import_module(f"{__name__}.{name}")

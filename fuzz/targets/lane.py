@@ -1,0 +1,96 @@
+"""A chunked stream from the plain transport through an attempt, and so through the token lane."""
+
+import asyncio
+import random
+import time
+from types import SimpleNamespace
+
+from fuzz import fake_network, full_reading, oracles, samples
+from fuzz.case import Case
+from tailgate.config import Timeouts
+from tailgate.fleet.health import Health
+from tailgate.fleet.origin import Origin
+from tailgate.gateway.attempt import Attempt
+from tailgate.gateway.transport.base import UpstreamRequest
+from tailgate.gateway.transport.plain import PlainTransport
+from tailgate.wire.call import recognise
+
+_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+_TIMEOUTS = Timeouts()
+
+
+def seeds():
+    for number, (route, stream) in enumerate(samples.least_streams() * 4):
+        yield Case(stream, route + len(samples.PATHS) * number, number)
+
+
+def check(case):
+    path, injected, chunking, reading = case.choose(
+        samples.PATHS, (True, False), *[(_as_they_are, _some_cut, _some_joined)] * 2
+    )
+    call = recognise("POST", path)
+    call.read_body(b'{"stream":true}')
+    injected = injected and call.dialect.usage_on_request
+    expected, kept, events = full_reading.read_stream(call, case.data, injected)
+    rng = random.Random(case.cutting)
+    chunks = [oracles.chunk(piece) for piece in chunking(events, rng) if piece]
+    reads = [_HEAD, *reading([*chunks, oracles.chunk(b"")], rng)]
+
+    attempt, written = fake_network.run(_relay(call, injected, reads))
+    assert attempt.failure in (None, "ended_early")
+    unsent = (attempt.held_body or b"") + attempt.answer.unfinished_bytes()
+    assert oracles.unchunked(written) + unsent == kept
+    assert full_reading.findings(attempt.answer.reader, attempt.timer) == expected
+
+
+def _as_they_are(pieces, rng):
+    return pieces
+
+
+def _some_cut(pieces, rng):
+    cut = []
+    for piece in pieces:
+        at = rng.choice((0, 0, 0, 0, -1, -2, -3, -4, 2, 4, rng.randint(0, len(piece))))
+        cut += [piece[:at], piece[at:]]
+    return cut
+
+
+def _some_joined(pieces, rng):
+    joined = [b""]
+    for piece in _some_cut(pieces, rng):
+        joined += [joined.pop() + piece if rng.random() < 0.2 else piece]
+    return joined
+
+
+class _Client:
+    blocked_since = None
+    takes_chunks = False
+
+    def __init__(self):
+        self.connection = SimpleNamespace(transport=fake_network.FakeSocket(None))
+
+    def start(self, attempt, first):
+        self.takes_chunks = True
+        self.write(first)
+
+    def write(self, data):
+        self.connection.transport.write(oracles.chunk(data) if data else b"")
+
+    def blocked_s(self, now):
+        return 0.0
+
+
+async def _relay(call, injected, reads):
+    client, identity = _Client(), SimpleNamespace(upstream_request_id=bytes)
+    inbound = SimpleNamespace(call=call, at=time.monotonic(), identity=identity)
+    lease = SimpleNamespace(replica=SimpleNamespace(health=Health()), first_token=lambda: None)
+    attempt = Attempt(inbound, client, lease, _TIMEOUTS, 1, injected, client.start)
+    transport = PlainTransport(Origin.parse("http://replica"))
+    done = attempt.start(transport, UpstreamRequest("POST", b"/", [], b""))
+    await asyncio.sleep(0)
+    for read in filter(None, reads):
+        asyncio.get_running_loop().sockets[-1].receive(read)
+    assert done.done()
+    await transport.aclose()
+    await asyncio.sleep(0)
+    return attempt, client.connection.transport.written
