@@ -19,6 +19,8 @@ from tailgate.gateway.transport.base import (
 
 log = logging.getLogger(__name__)
 _UNSENDABLE = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+# The library has one exception for a response that is cut off and one that is malformed.
+_CUT_OFF = re.compile(r"Server disconnected|peer (unexpectedly )?closed")
 
 
 class LibraryTransport:
@@ -145,7 +147,8 @@ class _Transfer:
     def _name(self, error: Exception) -> str:
         if isinstance(error, httpx2.ProxyError):
             return "proxy_failed"
-        if isinstance(error, httpx2.DecodingError):
+        malformed = isinstance(error, httpx2.RemoteProtocolError) and not _CUT_OFF.match(str(error))
+        if self._sent and (malformed or isinstance(error, httpx2.DecodingError)):
             return "bad_response"
         if not isinstance(error, httpx2.HTTPError | OSError):
             log.error("relaying a response failed with %s", type(error).__name__)
