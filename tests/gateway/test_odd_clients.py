@@ -71,6 +71,15 @@ async def test_leaving_is_noticed_with_a_second_request_in_the_pipeline(harness)
     await gateway.assert_nothing_left()
 
 
+@pytest.mark.parametrize("size", [70_000, 1_000_000])
+async def test_leaving_is_noticed_after_a_large_body(harness, size):
+    upstream, gateway = await harness.pair(lambda call: call.hang())
+    _, writer = await gateway.open(chat_body(padding="x" * size))
+    await eventually(lambda: upstream.calls)
+    writer.close()
+    assert (await gateway.record()).outcome == "cancelled"
+
+
 async def test_a_client_that_is_already_behind_slows_its_next_response_too(harness):
     sent = []
 

@@ -171,6 +171,8 @@ class Intake(HttpToolsProtocol):
         self._in_request = False
         if self._pieces:
             self._pass_on_body()
+        if self.flow.read_paused and not self.pipeline:
+            self.flow.resume_reading()  # after a large last piece, or we'd miss the client leaving
         if self._timers and "request" in self._timers:  # it was refused, and has been discarded
             self._start_timer("request", self.timeout_keep_alive, self.transport.close)
         if self._plain_head is None:
