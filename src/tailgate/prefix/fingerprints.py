@@ -4,7 +4,7 @@ import hashlib
 import struct
 from array import array
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Generator, Iterator, Sequence
 
 import msgspec
 
@@ -18,6 +18,7 @@ MAX_BYTES = 2 << 20
 MAX_STORED = 32
 # Past the block that all prompts of a trace may begin with, within most first turns.
 ROUTING_BYTES = 4096
+_STEP_BYTES = 256 * 1024
 
 # Checkpoints, counted from the start of each part so that a long system prompt doesn't blur what
 # follows it: every 32 bytes up to 256, then four to each doubling.
@@ -73,6 +74,21 @@ class Fingerprinter:
         return keyed.digest()
 
     def read(self, model: str, parts: Sequence[Part]) -> Fingerprints:
+        found: list[Fingerprints] = []
+        for _ in self._read(model, parts, found):
+            pass
+        return found[0]
+
+    def read_in_steps(
+        self, model: str, parts: Sequence[Part]
+    ) -> Generator[None, None, Fingerprints]:
+        """Yields after each stretch of hashing that is long enough to matter."""
+        found: list[Fingerprints] = []
+        yield from self._read(model, parts, found)
+        return found[0]
+
+    def _read(self, model: str, parts: Sequence[Part], found: list[Fingerprints]) -> Iterator[None]:
+        """The result goes in `found`, since catching a generator's costs a microsecond."""
         chain = self._keyed.copy()
         update, digest = chain.update, chain.digest
         update(model.encode(errors="replace"))
@@ -90,7 +106,9 @@ class Fingerprinter:
                 routing = chain.copy()
                 routing.update(items[0][:ROUTING_BYTES])
             if kind not in HEAD and kind not in BODY:
-                update(data)  # a parameter voids what follows it, and takes no room
+                for at in range(0, len(data), _STEP_BYTES):
+                    update(data[at : at + _STEP_BYTES])  # it voids what follows, and takes no room
+                    yield
             elif data:
                 cuts = (*_GRID[: bisect_left(_GRID, len(data))], len(data))
                 done = 0
@@ -98,6 +116,8 @@ class Fingerprinter:
                     update(data[done:cut])
                     digests.append(digest())
                     done = cut
+                    if cut > _STEP_BYTES:
+                        yield
                 offsets += [start + cut for cut in cuts] if start else cuts
                 ranks += (*_GRID_RANKS[: len(cuts) - 1], 0)
                 size += done
@@ -106,4 +126,4 @@ class Fingerprinter:
             hashes = array("q", struct.pack(layout, *map(hash, items)))
             sections.append(Section(kind, start, size, sizes, hashes))
         routing_key = int.from_bytes(routing.digest())
-        return Fingerprints(offsets, digests, ranks, tuple(sections), size, routing_key)
+        found.append(Fingerprints(offsets, digests, ranks, tuple(sections), size, routing_key))

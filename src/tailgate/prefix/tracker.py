@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tailgate.prefix.changes import Precedents
 from tailgate.prefix.engines import Engines
-from tailgate.prefix.fingerprints import HEAD, Fingerprinter, Part
+from tailgate.prefix.fingerprints import HEAD, Fingerprinter, Fingerprints, Part
 from tailgate.prefix.index import Use, WarmIndex
 from tailgate.prefix.prompt import Prompt
 from tailgate.prefix.provided import USUAL_TTL_S, CacheRequest, Providers
@@ -62,8 +62,15 @@ class PrefixTracker:
         """Of recent prompts, to turn warm bytes into tokens."""
         return self._engines.bytes_per_token
 
-    def read(self, model: str, parts: Sequence[Part], template: str | None = None) -> Prompt:
-        prints = self._fingerprinter.read(model, parts)
+    def read(
+        self,
+        model: str,
+        parts: Sequence[Part],
+        template: str | None = None,
+        prints: Fingerprints | None = None,
+    ) -> Prompt:
+        """`prints` are those of this model and these parts, if they have been taken already."""
+        prints = prints or self._fingerprinter.read(model, parts)
         if not template:
             items = dict(parts)
             system = b"".join(items.get("system", ()))

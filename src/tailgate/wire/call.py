@@ -38,17 +38,21 @@ class Call:
     fields: Fields | None = None  # None until the body is read, or if it is no JSON object
 
     def read_body(self, body: bytes) -> None:
-        self.fields = split_fields(body) if body else None
-        if self.fields is None:
+        self.read_fields(split_fields(body) if body else None, body)
+        if self.dialect is not None and self.fields is not None:
+            self.asked.images = count_images(body)
+
+    def read_fields(self, fields: Fields | None, body: bytes) -> None:
+        self.fields = fields
+        if fields is None:
             if body.startswith(b"--"):
                 self.asked.model = self.asked.model or model_in_form(body)
             return
         from_path = self.asked
         if self.dialect is None:
-            from_path.model = from_path.model or text(setting(self.fields, "model"))
+            from_path.model = from_path.model or text(setting(fields, "model"))
             return
-        self.asked = self.dialect.read_request(self.fields)
-        self.asked.images = count_images(body)
+        self.asked = self.dialect.read_request(fields)
         self.asked.model = from_path.model or self.asked.model
         if from_path.stream is not None:
             self.asked.stream = from_path.stream

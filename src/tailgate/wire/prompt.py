@@ -18,21 +18,20 @@ Part = tuple[str, list[bytes]]
 MAX_BYTES = 2 << 20  # read from one part
 MAX_ITEMS = 2048  # messages or tools
 _MAX_BLOCKS = 256  # in one message; a longer list is taken whole, which is cheaper
-_MAX_DECODED = 1 << 20  # decoding can take 25 times the memory of the JSON
+MAX_DECODED = 1 << 20  # decoding can take 25 times the memory of the JSON
 _MEDIA_BYTES = 4096  # an image costs about as many tokens as this much text
 _MEDIA_KEYS = frozenset(
     ("image_url", "input_audio", "audio_url", "video_url", "file", "file_data", "source")
 ) | {"inlineData", "inline_data"}
-_NULL = Raw(b"null")
+NULL = Raw(b"null")
 _SYSTEM_ROLES = (b"system\n", b"developer\n")
-_UNREADABLE = (msgspec.MsgspecError, ValueError, RecursionError)
+UNREADABLE = (msgspec.MsgspecError, ValueError, RecursionError)
 
 # The chat templates of Qwen and gpt-oss put the system prompt ahead of the tools.
 _TEMPLATE_PARAMETERS = ("cache_salt", "chat_template", "chat_template_kwargs")
 _FIELD_ORDER = {
     "chat": (*_TEMPLATE_PARAMETERS, "reasoning_effort", "tools", "functions", "messages"),
     "completions": ("cache_salt", "prompt"),
-    "embeddings": ("cache_salt", "input"),
     "responses": (*_TEMPLATE_PARAMETERS, "reasoning", "instructions", "tools", "input"),
     "anthropic": ("cache_salt", "tools", "system", "tool_choice", "thinking", "messages"),
     "gemini": (
@@ -40,9 +39,18 @@ _FIELD_ORDER = {
         *("tools", "contents"),
     ),
 }
-_TOOL_FIELDS = ("tools", "functions")
-_SYSTEM_FIELDS = ("system", "instructions", "systemInstruction", "system_instruction")
-_MESSAGE_FIELDS = ("messages", "input", "contents")
+_KIND_OF_FIELD = {
+    **dict.fromkeys(("tools", "functions"), "tools"),
+    **dict.fromkeys(
+        ("system", "instructions", "systemInstruction", "system_instruction"), "system"
+    ),
+    **dict.fromkeys(("messages", "input", "contents"), "messages"),
+}
+# By dialect, its fields in order and the kind of part that each gives.
+KINDS = {
+    dialect: [(name, _KIND_OF_FIELD.get(name, name)) for name in names]
+    for dialect, names in _FIELD_ORDER.items()
+} | {"embeddings": [("cache_salt", "cache_salt"), ("input", "prompt")]}
 
 
 class _PlainMessage(msgspec.Struct, forbid_unknown_fields=True, gc=False):
@@ -64,20 +72,28 @@ _decode_object = msgspec.json.Decoder(dict[str, Raw]).decode
 def prompt_parts(dialect: str, fields: Mapping[str, Raw]) -> list[Part]:
     """Each kind of part appears at most once and is never empty. No input makes this raise."""
     parts: dict[str, list[bytes]] = {}
-    for name in _FIELD_ORDER.get(dialect, ()):
-        raw = fields.get(name)
-        if raw is None or raw == _NULL:
-            continue
-        if dialect in ("completions", "embeddings") and name != "cache_salt":
-            parts["prompt"] = [_whole(raw, _prompt)]
-        elif name in _TOOL_FIELDS:
-            parts["tools"] = _tools(raw)
-        elif name in _SYSTEM_FIELDS:
-            parts["system"] = [_whole(raw, _system)]
-        elif name in _MESSAGE_FIELDS:
-            parts["messages"] = _messages(raw)
-        else:
-            parts[name] = [_whole(raw, _sorted_json)]
+    for name, kind in KINDS.get(dialect, ()):
+        if name in fields and (raw := fields[name]) != NULL:
+            parts[kind] = items_of(kind, raw)
+    return in_order(parts)
+
+
+def items_of(kind: str, raw: Raw) -> list[bytes]:
+    if kind == "messages":
+        return _messages(raw)
+    if kind == "tools":
+        return _tools(raw)
+    return [_whole(raw, {"prompt": _prompt, "system": _system}.get(kind, _sorted_json))]
+
+
+def one_item(kind: str, raw: Raw) -> bytes:
+    """A message or a tool, as it reads in its list."""
+    if kind == "messages":
+        return _whole(raw, _message)
+    return _tools(Raw(b"[%b]" % bytes(raw)))[0]
+
+
+def in_order(parts: dict[str, list[bytes]]) -> list[Part]:
     return [(kind, items) for kind, items in _with_system_lifted(parts) if any(items)]
 
 
@@ -100,11 +116,19 @@ def _with_system_lifted(parts: dict[str, list[bytes]]) -> list[Part]:
     return ordered
 
 
+def plain_messages(raw: Raw) -> list[bytes] | None:
+    """The usual shape, at half the cost. None if any message is more than a role and a text."""
+    try:
+        return [f"{m.role}\n{m.content}".encode() for m in _decode_plain(raw)[:MAX_ITEMS]]
+    except UNREADABLE:
+        return None
+
+
 def _messages(raw: Raw) -> list[bytes]:
-    if len(raw) <= _MAX_DECODED:
-        with suppress(*_UNREADABLE):  # the usual shape, at half the cost
-            return [f"{m.role}\n{m.content}".encode() for m in _decode_plain(raw)[:MAX_ITEMS]]
-        with suppress(*_UNREADABLE):  # one bad message must not change how the others read
+    if len(raw) <= MAX_DECODED:
+        if (plain := plain_messages(raw)) is not None:
+            return plain
+        with suppress(*UNREADABLE):  # one bad message must not change how the others read
             value = _decode(raw)
             if type(value) is not list:
                 value = [{"role": "user", "content": value}]
@@ -114,12 +138,12 @@ def _messages(raw: Raw) -> list[bytes]:
 
 def _tools(raw: Raw) -> list[bytes]:
     """Schemas stay JSON: they are slow to decode, and engines render their keys as given."""
-    if len(raw) <= _MAX_DECODED:
-        with suppress(*_UNREADABLE):
+    if len(raw) <= MAX_DECODED:
+        with suppress(*UNREADABLE):
             compact = msgspec.json.format(raw, indent=-1)
             tools = map(bytes, _decode_items(compact)[:MAX_ITEMS])
             return list(map(_unmarked, tools) if b'"cache_control"' in compact else tools)
-    return list(map(_verbatim, _first_items(raw)))
+    return list(map(verbatim, _first_items(raw)))
 
 
 def _unmarked(tool: bytes) -> bytes:
@@ -130,7 +154,7 @@ def _unmarked(tool: bytes) -> bytes:
 def _first_items(raw: Raw) -> Iterator[Raw]:
     try:
         items = msgspec.structs.astuple(_decode(raw, type=_FirstItems))
-    except _UNREADABLE:
+    except UNREADABLE:
         items = (raw,)
     room = MAX_BYTES
     for item in items:
@@ -141,13 +165,13 @@ def _first_items(raw: Raw) -> Iterator[Raw]:
 
 
 def _whole(raw: Raw, render: Callable[[Any], bytes]) -> bytes:
-    if len(raw) <= _MAX_DECODED:
-        with suppress(*_UNREADABLE):
+    if len(raw) <= MAX_DECODED:
+        with suppress(*UNREADABLE):
             return render(_decode(raw))
-    return _verbatim(raw)
+    return verbatim(raw)
 
 
-def _verbatim(raw: Raw) -> bytes:
+def verbatim(raw: Raw) -> bytes:
     return bytes(memoryview(raw)[:MAX_BYTES])
 
 

@@ -11,6 +11,8 @@ from tailgate.wire.values import load
 
 Fields = dict[str, msgspec.Raw]
 
+MOST_FIELDS = 1024  # a body with more is relayed unread
+
 _decode_fields = msgspec.json.Decoder(Fields).decode
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _EMPTY = re.compile(rb"null|false|\[\s*\]|\{\s*\}")
@@ -19,7 +21,6 @@ _IMAGE = re.compile(
 )
 _FORM_MODEL = re.compile(rb'; name="model"\r\n(?:[^\r]+\r\n)*\r\n([^\r]{1,256})\r\n--')
 _FORM_EDGE = 16 * 1024
-_LARGEST_LENIENT_BODY = 8 * 1024 * 1024
 _LARGEST_SETTING = 256 * 1024
 
 
@@ -39,18 +40,21 @@ class Asked:
     thinking_summarised: bool = False
 
 
-def split_fields(body: bytes) -> Fields | None:
+def split_fields(body: bytes, lenient: bool = True) -> Fields | None:
     """The top-level fields as views of the body, or None unless it is a JSON object."""
     try:
-        return _decode_fields(body)
+        fields = _decode_fields(body)
+        return fields if len(fields) <= MOST_FIELDS else None
     except (ValueError, RecursionError):
-        if len(body) > _LARGEST_LENIENT_BODY:
+        if not lenient:
             return None
     # Engines take a BOM, NaN, and the half of an emoji that JavaScript leaves when it cuts text.
     try:
         document = json.loads(body.decode("utf-8-sig"))
+        if len(document) > MOST_FIELDS:
+            return None
         return {name: msgspec.Raw(json.dumps(v).encode()) for name, v in document.items()}
-    except (ValueError, RecursionError, AttributeError):
+    except (ValueError, RecursionError, AttributeError, TypeError):
         return None
 
 
@@ -74,7 +78,9 @@ def filled(fields: Fields, *names: str) -> bool:
 
 
 def count_images(body: bytes) -> int:
-    return len(_IMAGE.findall(body)) if b'"image' in body or b'_image"' in body else 0
+    if b"image" in body and (b'"image' in body or b'_image"' in body):
+        return len(_IMAGE.findall(body))
+    return 0
 
 
 def effort_level(effort: Any) -> str | None:
