@@ -71,10 +71,12 @@ async def test_leaving_is_noticed_with_a_second_request_in_the_pipeline(harness)
     await gateway.assert_nothing_left()
 
 
-@pytest.mark.parametrize("size", [70_000, 1_000_000])
-async def test_leaving_is_noticed_after_a_large_body(harness, size):
+async def test_leaving_is_noticed_after_a_body_that_ends_in_a_large_read(harness):
     upstream, gateway = await harness.pair(lambda call: call.hang())
-    _, writer = await gateway.open(chat_body(padding="x" * size))
+    _, writer = await gateway.open(b"", length=100_000)
+    await eventually(lambda: gateway.gateway.relay.open_requests)
+    (connection,) = gateway.client_connections
+    connection.data_received(b" " * 100_000)  # the kernel would choose its own sizes
     await eventually(lambda: upstream.calls)
     writer.close()
     assert (await gateway.record()).outcome == "cancelled"
