@@ -237,6 +237,7 @@ async def test_a_stream_that_ends_with_its_connection_and_its_time_per_token(loa
         ("replay", "--since 1h", "--since is for --records, not for Zipf traffic"),
         ("replay", "--trace t --rate 9", "--rate is for --prompts or Zipf traffic"),
         ("replay", "--trace t --prompts p", "only one of --trace and --prompts"),
+        ("replay", "--prompts ok.jsonl --html ok.jsonl", "already uses that file"),
         ("replay", "--trace bad.jsonl", "bad.jsonl: line 2: "),
         ("replay", "--prompts bad.jsonl", "bad.jsonl, line 2: "),
     ],
@@ -246,6 +247,7 @@ async def test_bad_input_is_named_before_any_load(
 ):
     monkeypatch.chdir(tmp_path)
     good = {"timestamp": 0, "input_length": 1, "output_length": 1, "hash_ids": [], "prompt": "p"}
+    (tmp_path / "ok.jsonl").write_text(json.dumps(good))
     (tmp_path / "bad.jsonl").write_text(json.dumps(good) + '\n{"timestamp": \n')
     upstream = await scripted()
     ran = await load(test, upstream, flags)

@@ -181,6 +181,7 @@ def test_points_and_the_slowest_link_where_the_caller_says(store):
 def test_bad_files_are_named_and_nothing_is_overwritten(store, tmp_path):
     for flags, message in (
         (("--html", store), "already uses that file"),
+        (("--html", f"{store}.key"), "already uses that file"),
         (("--html", tmp_path), "is a folder"),
         (("--html", tmp_path / "no" / "r.html"), "cannot be written"),
         (("--html", "--json"), "needs a file name"),
@@ -193,3 +194,10 @@ def test_bad_files_are_named_and_nothing_is_overwritten(store, tmp_path):
     (tmp_path / "notes.txt").write_text("no store" * 100)
     with pytest.raises(StoreError, match=r"notes\.txt"):
         run(tmp_path / "notes.txt")
+
+
+def test_a_key_to_the_names_that_replaces_a_file_is_private_too(store, tmp_path):
+    (key := tmp_path / "key.json").touch()
+    key.chmod(0o644)
+    run(store, "--aggregate-only", "--names", key)
+    assert stat.S_IMODE(key.stat().st_mode) == 0o600

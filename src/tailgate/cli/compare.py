@@ -2,17 +2,20 @@
 
 import re
 from datetime import UTC, datetime
-from functools import cache, partial
 from typing import Annotated
 
 import msgspec
 import typer
 
-from tailgate.cli import filters, options
+from tailgate.cli.filters import Filters
+from tailgate.cli.flag_groups import with_flag_groups
+from tailgate.cli.store_flags import StoreFlags
 from tailgate.config import ConfigError
 
 
+@with_flag_groups
 def compare(
+    *,
     a: Annotated[
         str,
         typer.Argument(
@@ -26,33 +29,21 @@ def compare(
         str, typer.Option(metavar="PERCENT", help="The smallest change that counts.")
     ] = "5%",
     as_json: Annotated[bool, typer.Option("--json", help="Print the comparison as JSON.")] = False,
-    records: options.Records = None,
-    config: options.Config = None,
-    since: filters.Since = None,
-    until: filters.Until = None,
-    tz: filters.Zone = None,
-    model: filters.Model = None,
-    app: filters.App = None,
-    template: filters.Template = None,
-    replica: filters.Replica = None,
-    run: filters.Run = None,
+    source: StoreFlags,
+    filters: Filters,
 ) -> None:
     """Say whether B is slower than A, beyond chance. Exits with 1 if it is worse."""
     from tailgate.cli.compare_sides import read_side
     from tailgate.diagnosis import comparison
     from tailgate.views.comparison import print_comparison
 
-    least, zone, now = _share(min_change), filters.zone_of(tz), datetime.now(UTC)
-    shared = filters.selection_of(
-        since, until, tz, model=model, app=app, template=template, replica=replica, run=run
-    )
-    store = cache(partial(filters.store_of, config, records))  # two files need none
-    before, after = (read_side(text, shared, zone, now, store) for text in (a, b))
+    least, shared, now = _share(min_change), filters.selection(), datetime.now(UTC)
+    before, after = (read_side(text, shared, filters.zone, now, source) for text in (a, b))
     result = comparison.compare(before, after, least)
     if as_json:
         print(msgspec.json.format(msgspec.json.encode(result)).decode())
     else:
-        print_comparison(result, (a, b), zone)
+        print_comparison(result, (a, b), filters.zone)
     raise typer.Exit(int(result.verdict == "worse"))
 
 

@@ -2,19 +2,18 @@
 
 import os
 import re
-from collections.abc import Callable
 from dataclasses import replace
-from datetime import UTC, datetime, tzinfo
+from datetime import datetime, tzinfo
 from pathlib import Path
 
 import polars as pl
 
+from tailgate.cli.store_flags import StoreFlags
 from tailgate.config import ConfigError
 from tailgate.diagnosis.comparison import COMPARED_COLUMNS
 from tailgate.store.importing.log import read_log
 from tailgate.store.importing.readers import Hints
 from tailgate.store.moments import parse_period
-from tailgate.store.records import RecordStore
 from tailgate.store.selection import Selection
 
 _SELECTED = ("run", "replica", "model", "app", "template", "pool")  # the store filters by these
@@ -25,20 +24,22 @@ _TERM = re.compile(r"\s*(\w+)\s*(!?=)\s*(.*?)\s*", re.S)
 
 
 def read_side(
-    text: str, shared: Selection, zone: tzinfo, now: datetime, store: Callable[[], RecordStore]
+    text: str, shared: Selection, zone: tzinfo, now: datetime, source: StoreFlags
 ) -> pl.DataFrame:
     """Raises ConfigError, also if there are no such requests."""
     if os.path.lexists(text):
         try:
-            frames = read_log(Path(text), Hints(zone=zone, needs_tokens=False)).frames
+            log = read_log(Path(text), Hints(zone=zone, needs_tokens=False))
         except ConfigError as error:
             advice = " (a flag of `tailgate import`: import the file, then compare by filter)"
             raise ConfigError(f"{error}{advice if ' --' in str(error) else ''}") from None
-        parts = [frame.select(_COLUMNS).filter(True, *_tests(shared)) for frame in frames]
-        frame, place = pl.concat(parts) if parts else pl.DataFrame(), "this file"
+        frame, place = log.frame(shared, _COLUMNS), "this file"
     elif "=" in text:
         selection, tests = _parse_filters(text, shared, zone, now)
-        frame, place = store().frame(selection, _COLUMNS).filter(True, *tests), store().name
+        frame, place = (
+            source.store.frame(selection, _COLUMNS).filter(True, *tests),
+            source.store.name,
+        )
     else:
         raise ConfigError(f"{text!r} is neither a file nor a filter such as run=NAME")
     if frame.is_empty():
@@ -74,12 +75,3 @@ def _parse_filters(
         **{key: value for key, value in equal.items() if key in _SELECTED} | shared.equal,
     )
     return selection, [*tests, *(pl.col(key) == value for key, value in equal.items())]
-
-
-def _tests(selection: Selection) -> list[pl.Expr]:
-    tests = [pl.col(key) == value for key, value in selection.equal.items()]
-    if selection.since:
-        tests.append(pl.col("started_at") >= selection.since.astimezone(UTC))
-    if selection.until:
-        tests.append(pl.col("started_at") < selection.until.astimezone(UTC))
-    return tests

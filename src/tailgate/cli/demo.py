@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from tailgate.cli.demonstration.scenarios import CAUSES
+from tailgate.cli.flag_errors import reading_flag
 from tailgate.config import ConfigError
 from tailgate.config.units import parse_duration
 from tailgate.store.location import is_postgres, store_path
@@ -32,10 +33,8 @@ def demo(
     cause = fault.strip().lower().replace("-", "_")
     if cause not in CAUSES:
         raise ConfigError(f"--fault: {fault[:60]!r} is none of {', '.join(CAUSES)}")
-    try:
+    with reading_flag("--duration"):
         seconds = parse_duration(duration)
-    except ValueError as error:
-        raise ConfigError(f"--duration: {error}") from None
     if not _SHORTEST_S <= seconds <= _LONGEST_S:
         raise ConfigError(f"--duration: must be from {_SHORTEST_S}s to {_LONGEST_S // 60}m")
     if is_postgres(records):

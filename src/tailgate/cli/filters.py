@@ -1,18 +1,14 @@
-"""The flags of every command that reads records."""
+"""The flags that choose records."""
 
-import shlex
+from dataclasses import dataclass
 from datetime import UTC, datetime, tzinfo
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from tailgate.config import ConfigError, Sources, load_settings
+from tailgate.cli.flag_errors import reading_flag
 from tailgate.store.moments import parse_period, parse_zone
 from tailgate.store.selection import Selection
-
-if TYPE_CHECKING:
-    from tailgate.store.records import RecordStore
 
 Since = Annotated[
     str | None, typer.Option(metavar="TIME", help="From then: 2h (ago), 10:40, 2026-03-01T10:40.")
@@ -29,30 +25,35 @@ Replica = Annotated[str | None, typer.Option(metavar="NAME", help="Only this rep
 Run = Annotated[str | None, typer.Option(metavar="NAME", help="Only this run.")]
 
 
-def selection_of(
-    since: str | None, until: str | None, tz: str | None, **equal: str | None
-) -> Selection:
-    start, end = parse_period(since, until, zone_of(tz), datetime.now(UTC), ("--since", "--until"))
-    return Selection(since=start, until=end, **equal)
+@dataclass(frozen=True, kw_only=True)
+class Filters:
+    since: Since = None
+    until: Until = None
+    tz: Zone = None
+    model: Model = None
+    app: App = None
+    template: Template = None
+    replica: Replica = None
+    run: Run = None
+
+    @property
+    def zone(self) -> tzinfo:
+        return zone_of(self.tz)
+
+    def selection(self) -> Selection:
+        names = ("--since", "--until")
+        since, until = parse_period(self.since, self.until, self.zone, datetime.now(UTC), names)
+        return Selection(
+            since=since,
+            until=until,
+            model=self.model,
+            app=self.app,
+            template=self.template,
+            replica=self.replica,
+            run=self.run,
+        )
 
 
 def zone_of(tz: str | None) -> tzinfo:
-    try:
+    with reading_flag("--tz"):
         return parse_zone(tz)
-    except ConfigError as error:
-        raise ConfigError(f"--tz: {error}") from None
-
-
-def store_of(config: Path | None, records: str | None) -> "RecordStore":
-    from tailgate.store.records import RecordStore
-
-    settings = load_settings(Sources(config, records=records), need_pools=False)
-    return RecordStore(settings.records.url)
-
-
-def command_line(command: str, *arguments: str, **flags: object) -> str:
-    """One to suggest, ready to paste. Flags that are None are left out."""
-    given = [word for name, value in flags.items() if value for word in (f"--{name}", str(value))]
-    if any(argument.startswith("-") for argument in arguments):
-        return shlex.join(["tailgate", command, *given, "--", *arguments])
-    return shlex.join(["tailgate", command, *arguments, *given])

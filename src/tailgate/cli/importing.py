@@ -1,24 +1,26 @@
 """`tailgate import`."""
 
-import shlex
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from tailgate.cli import filters, options
-from tailgate.config import ConfigError, Sources, load_settings
+from tailgate.cli.filters import zone_of
+from tailgate.cli.flag_groups import with_flag_groups
+from tailgate.cli.store_flags import StoreFlags, command_line
+from tailgate.config import ConfigError
 
 _LABELS = ("model", "app", "replica", "pool", "run")
 
 
+@with_flag_groups
 def import_records(
+    *,
     file: Annotated[
         Path,
         typer.Argument(metavar="FILE", help="CSV, JSON Lines, JSON, Parquet or OTLP JSON; or .gz."),
     ],
-    records: options.Records = None,
-    config: options.Config = None,
+    source: StoreFlags,
     maps: Annotated[
         list[str] | None,
         typer.Option(
@@ -60,15 +62,13 @@ def import_records(
     from tailgate.store.importing.columns import parse_maps
     from tailgate.store.importing.log import read_log
     from tailgate.store.importing.readers import Hints
-    from tailgate.store.records import RecordStore
     from tailgate.views.importing import print_added, print_reading
 
-    settings = load_settings(Sources(config, records=records), need_pools=False)
-    store = RecordStore(settings.records.url)
+    settings, store = source.settings, source.store
     hints = Hints(
         maps=parse_maps(maps or ()),
         labels=dict(map(_label, labels or ())),
-        zone=filters.zone_of(tz) if tz else None,
+        zone=zone_of(tz) if tz else None,
         date_order=date_order,
         decimal=decimal,
         encoding=encoding,
@@ -80,11 +80,9 @@ def import_records(
         return
     store.add([])  # makes the store, beside which the key is kept
     added = add_log(log, store, fingerprinter(settings) if log.names_people else None)
-    where = ["--config", str(config)] if config else []
-    if records:
-        where += ["--records", "URL" if "://" in records else records]  # it may hold a password
     print_added(log, added, store.name, settings.records.retention)
-    print(f"Next: {shlex.join(['tailgate', 'report', *where])}")
+    records = "URL" if "://" in (source.records or "") else source.records  # it may hold a password
+    print(f"Next: {command_line('report', config=source.config, records=records)}")
 
 
 def _label(flag: str) -> tuple[str, str]:

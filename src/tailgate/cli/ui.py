@@ -3,19 +3,25 @@
 import os
 import signal
 import socket
+from dataclasses import asdict
 from functools import partial
 from typing import Annotated, Any
 
 import typer
 
-from tailgate.cli import filters, options
-from tailgate.config import Address, ConfigError, Settings, Sources, load_secrets, load_settings
+from tailgate.cli.filters import Filters
+from tailgate.cli.flag_errors import reading_flag
+from tailgate.cli.flag_groups import with_flag_groups
+from tailgate.cli.store_flags import StoreFlags
+from tailgate.config import Address, ConfigError, Settings, load_secrets
 from tailgate.config.units import parse_address
 
 _LAST_PAGES_S = 2
 
 
+@with_flag_groups
 def ui(
+    *,
     listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where.")] = "127.0.0.1:8090",
     token_env: Annotated[
         str | None,
@@ -26,37 +32,24 @@ def ui(
     allow_unauthenticated: Annotated[
         bool, typer.Option("--allow-unauthenticated", help="Serve beyond loopback with no token.")
     ] = False,
-    since: filters.Since = None,
-    until: filters.Until = None,
-    tz: filters.Zone = None,
-    model: filters.Model = None,
-    app: filters.App = None,
-    template: filters.Template = None,
-    replica: filters.Replica = None,
-    run: filters.Run = None,
-    records: options.Records = None,
-    config: options.Config = None,
+    filters: Filters,
+    source: StoreFlags,
 ) -> None:
     """Serve the report in a browser, with filters and search."""
-    try:
+    with reading_flag("--listen"):
         address = parse_address(listen)
-    except ValueError as error:
-        raise ConfigError(f"--listen: {error}") from None
-    settings = load_settings(Sources(config, records=records), need_pools=False)
+    settings = source.settings
     token = _token(settings, token_env, address, allow_unauthenticated)
-    given = {"since": since, "until": until, "tz": tz, "model": model, "app": app}
-    given |= {"template": template, "replica": replica, "run": run}
-    filters.selection_of(**given)
+    filters.selection()  # refuses a bad one now, and not on each page
 
     from tailgate.cli.fingerprints import fingerprint_of
     from tailgate.gateway.listening import bind
-    from tailgate.store.records import RecordStore
     from tailgate.views.ui.access import Access
     from tailgate.views.ui.app import ui_app
     from tailgate.views.ui.pages import Pages
 
-    pages = Pages(RecordStore(settings.records.url), partial(fingerprint_of, settings), settings)
-    defaults = {name: value for name, value in given.items() if value}
+    pages = Pages(source.store, partial(fingerprint_of, settings), settings)
+    defaults = {name: value for name, value in asdict(filters).items() if value}
     site = ui_app(pages, Access(token, address.is_loopback), defaults)
     with bind(address, "listen") as listener:
         guard = "; it asks for the token" if token else ""

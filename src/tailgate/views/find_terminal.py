@@ -1,5 +1,7 @@
 """What `find` found, in the terminal."""
 
+from collections.abc import Callable
+
 from rich.console import Console
 from rich.text import Text
 
@@ -11,7 +13,7 @@ _HEADINGS = ("started", "total", "TTFT", "tokens", "replica", "request")
 _NUMBERS = range(1, 4)
 
 
-def print_found(found: Found, next_command: str) -> None:
+def print_found(found: Found, explain_command: Callable[[str], str]) -> None:
     """Aligned by hand: a table would crop or fold the IDs, which are there to be copied."""
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
     console.print(plain(found.summary))
@@ -33,7 +35,8 @@ def print_found(found: Found, next_command: str) -> None:
             app = f" (app {plain(match.record.app)})" if match.record.app else ""
             indent = " " * (widths[0] + 2)
             console.print(Text.assemble(indent, (plain(", ".join(match.marks)), "yellow"), app))
-    console.print(Text.assemble("\nWhy the slowest was slow:\n  ", (plain(next_command), "bold")))
+    command = explain_command(found.matches[0].record.record_id)
+    console.print(Text.assemble("\nWhy the slowest was slow:\n  ", (plain(command), "bold")))
 
 
 def _cells(found: Found) -> list[tuple[str, ...]]:

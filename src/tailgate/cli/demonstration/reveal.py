@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tailgate.cli.demonstration.scenarios import Scenario, replica_name
-from tailgate.cli.filters import command_line
+from tailgate.cli.store_flags import command_line
 from tailgate.views.report import Report
 
 

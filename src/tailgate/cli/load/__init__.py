@@ -2,7 +2,7 @@
 
 import typer
 
-from tailgate.cli.load.common import with_common_options
+from tailgate.cli.flag_groups import with_flag_groups
 from tailgate.cli.load.replay import replay
 from tailgate.cli.load.synthetic import cold, sweep, ttl
 
@@ -12,4 +12,4 @@ load = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (cold, ttl, replay, sweep):
-    load.command()(with_common_options(command))
+    load.command()(with_flag_groups(command))

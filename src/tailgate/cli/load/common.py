@@ -1,20 +1,18 @@
 """The flags that all load tests take, and the reading of their values."""
 
-import functools
-import inspect
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
+from tailgate.cli.flag_errors import reading_flag
 from tailgate.config import ConfigError
 from tailgate.config.units import parse_duration
+from tailgate.load.bounds import LONGEST_RUN_S, MOST_REQUESTS
 
-MOST_REQUESTS = 1_000_000
-LONGEST_RUN_S = 86_400.0
 _MOST_TOKENS = 2_000_000
 
 
@@ -69,26 +67,9 @@ class Common:
         return self.api or named
 
 
-def with_common_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Typer sees the fields of Common in place of the command's first parameter."""
-
-    @functools.wraps(command, assigned=("__name__", "__doc__"))
-    def wrapped(**given: Any) -> None:
-        common = Common(**{field.name: given.pop(field.name) for field in fields(Common)})
-        command(common, **given)
-
-    url, model, *shared = inspect.signature(Common).parameters.values()
-    _, *own = inspect.signature(command).parameters.values()
-    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (url, model, *own, *shared)]
-    vars(wrapped)["__signature__"] = inspect.Signature(parameters)
-    return wrapped
-
-
 def seconds(flag: str, text: str, or_zero: bool = False) -> float:
-    try:
+    with reading_flag(flag):
         value = parse_duration(text)
-    except ValueError as error:
-        raise ConfigError(f"{flag}: {error}") from None
     if not (0 < value <= LONGEST_RUN_S or (or_zero and value == 0)):
         raise ConfigError(f"{flag}: {text!r} must be above zero and at most 24h")
     return value

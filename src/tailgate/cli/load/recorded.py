@@ -1,26 +1,21 @@
-"""Reads the records or the trace that a replay is made from."""
+"""Reads the records that a replay is made from, in a store or an export."""
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Self
 
 import polars as pl
 
-from tailgate.cli.filters import store_of
-from tailgate.cli.load.common import LONGEST_RUN_S, MOST_REQUESTS
+from tailgate.cli.store_flags import StoreFlags
 from tailgate.config import ConfigError
-from tailgate.frame import SCHEMA
-from tailgate.load.traces import TraceError, read_trace
+from tailgate.load.bounds import Bounds
 from tailgate.load.workloads.from_records import (
     NEEDED_COLUMNS,
     can_be_replayed,
     figures_of,
     workload_from_records,
 )
-from tailgate.load.workloads.from_trace import shapes_from_trace
 from tailgate.load.workloads.planned import Scale, Workload
 from tailgate.store.rows import from_row
 from tailgate.store.selection import Selection
@@ -31,55 +26,10 @@ _TEST_SOURCES = ("load", "warmup")
 _Read = Callable[[Selection, tuple[str, ...]], pl.DataFrame]
 
 
-@dataclass(frozen=True)
-class Bounds:
-    requests: int = MOST_REQUESTS
-    duration_s: float = 300.0
-    tokens: float = 10e6
-
-    @classmethod
-    def of(cls, requests: int | None, duration_s: float | None) -> Self:
-        """The defaults hold only for a user who set no bound."""
-        if requests is None and duration_s is None:
-            return cls()
-        return cls(requests or MOST_REQUESTS, duration_s or LONGEST_RUN_S, math.inf)
-
-    def cut(self, workload: Workload, available: int) -> Workload:
-        kept, tokens = 0, 0
-        for request in workload.requests[: self.requests]:
-            tokens += request.input_tokens + request.output_tokens
-            if kept and (tokens > self.tokens or request.at_s > self.duration_s):
-                break
-            kept += 1
-        source = workload.source
-        if kept < available:
-            source += f", the first {kept:,} of {available:,} (--requests or --duration sets that)"
-        return replace(workload, source=source, requests=workload.requests[:kept])
-
-
-def trace_workload(path: Path, scale: Scale, bounds: Bounds) -> Workload:
-    try:
-        trace = read_trace(path)
-    except TraceError as error:
-        raise ConfigError(str(error)) from None
-    in_time = [request for request in trace if request.at_s <= bounds.duration_s * scale.speed]
-    workload = Workload(path.name, shapes_from_trace(in_time[: bounds.requests], scale))
-    if not any(request.block_ids for request in trace):
-        workload.warnings.append(
-            "The trace doesn't say what prompts share, so none share anything."
-        )
-    return bounds.cut(workload, len(trace))
-
-
 def records_workload(
-    records: str | None,
-    config: Path | None,
-    selection: Selection,
-    model: str,
-    scale: Scale,
-    bounds: Bounds,
+    flags: StoreFlags, selection: Selection, model: str, scale: Scale, bounds: Bounds
 ) -> Workload:
-    name, read = _open(records, config)
+    name, read = _open(flags)
     # A light reading finds the period, so that a week of fingerprints isn't read for five minutes.
     outline = read(selection, ("started_at", "source", "model"))
     if selection.model is None and (outline["model"] == model).any():
@@ -95,6 +45,7 @@ def records_workload(
     end = starts[0] + timedelta(seconds=min(bounds.duration_s * scale.speed, 1e9), microseconds=1)
     period = replace(selection, since=starts[0], until=min(end, selection.until or end))
     frame = read(period, NEEDED_COLUMNS).filter(wanted)
+    frame = frame.with_columns(pl.col("record_id").fill_null(""))  # a foreign log has none yet
     found = list(
         filter(can_be_replayed, map(from_row, frame.head(bounds.requests).iter_rows(named=True)))
     )
@@ -114,15 +65,14 @@ def records_workload(
     return replace(workload, original=figures_of(found[: len(workload.requests)]))
 
 
-def _open(records: str | None, config: Path | None) -> tuple[str, _Read]:
+def _open(flags: StoreFlags) -> tuple[str, _Read]:
+    records = flags.records
     if records is None or "://" in records or not records.lower().endswith(_EXPORTS):
-        store = store_of(config, records)
-        return store.name, store.frame
+        return flags.store.name, flags.store.frame
 
     from tailgate.store.importing.log import read_log
     from tailgate.store.importing.readers import Hints
 
-    needed = {name: SCHEMA[name] for name in (*NEEDED_COLUMNS, "app", "template", "replica", "run")}
     try:
         log = read_log(Path(records), Hints())
     except ConfigError as error:
@@ -130,14 +80,4 @@ def _open(records: str | None, config: Path | None) -> tuple[str, _Read]:
         raise ConfigError(f"{error}{hint if ' --' in str(error) else ''}") from None
     if log.rows and not log.has_times:
         raise ConfigError(f"{records}: has no start times, so its arrivals can't be replayed")
-    frames = [frame.select(needed.keys()).cast(pl.Schema(needed)) for frame in log.frames]
-    whole = pl.concat([pl.DataFrame(schema=needed), *frames]).sort("started_at")
-    whole = whole.with_columns(pl.col("record_id").fill_null(""))
-
-    def read(selection: Selection, columns: tuple[str, ...]) -> pl.DataFrame:
-        tests = [pl.col(name) == value for name, value in selection.equal.items()]
-        tests += [pl.col("started_at") >= selection.since] if selection.since else []
-        tests += [pl.col("started_at") < selection.until] if selection.until else []
-        return whole.filter(pl.lit(True), *tests).select(columns)
-
-    return records, read
+    return records, log.frame

@@ -10,7 +10,9 @@ from tailgate.cli import filters, options
 from tailgate.cli.load import common as flags
 from tailgate.cli.load.common import Common, count_option, text_option
 from tailgate.cli.load.synthetic import PREFIX_TOKENS
+from tailgate.cli.store_flags import StoreFlags
 from tailgate.config import ConfigError
+from tailgate.load.bounds import LONGEST_RUN_S, Bounds
 
 _ZIPF_S = 30.0
 _RECORDED = ("speed", "input_scale", "output_scale")
@@ -29,7 +31,7 @@ def _number(text: str) -> Any:
 
 
 def replay(
-    common: Common,
+    *,
     context: typer.Context,
     records: Annotated[
         str | None, text_option("PATH_OR_URL", "Replay a store of records, or an export.")
@@ -67,11 +69,13 @@ def replay(
         flags.tokens_option("Zipf: of an answer [default: 64]. Prompts: a limit [1024]."),
     ] = None,
     seed: flags.Seed = 0,
+    common: Common,
 ) -> None:
     """Open-loop traffic shaped like production."""
-    from tailgate.cli.load.recorded import Bounds, records_workload, trace_workload
+    from tailgate.cli.load.recorded import records_workload
     from tailgate.cli.load.running import run_test
     from tailgate.load.experiments.replay import Replay
+    from tailgate.load.workloads.from_trace import trace_workload
     from tailgate.load.workloads.own_prompts import PromptFile
     from tailgate.load.workloads.planned import Scale
     from tailgate.load.workloads.shape import Lengths
@@ -92,12 +96,14 @@ def replay(
             min(limits, default=usually), "lower --rate or --duration"
         )
 
+    inputs = [trace, prompts]
     if records or config:
-        selection = filters.selection_of(
-            since, until, tz, model=from_model, app=app, template=template, replica=replica, run=run
-        )
+        source = StoreFlags(records, config)
+        inputs += source.files
+        names = {"app": app, "template": template, "replica": replica, "run": run}
+        chosen = filters.Filters(since=since, until=until, tz=tz, model=from_model, **names)
         bounds = Bounds.of(requests, duration_s)
-        workload = records_workload(records, config, selection, common.model, scale, bounds)
+        workload = records_workload(source, chosen.selection(), common.model, scale, bounds)
     elif trace:
         workload = trace_workload(trace, scale, Bounds.of(requests, duration_s))
     elif prompts:
@@ -114,9 +120,9 @@ def replay(
             lengths=Lengths(prefix_tokens, question_tokens, output_tokens or 64),
             seed=seed,
         )
-        if workload.requests[-1].at_s > flags.LONGEST_RUN_S:
+        if workload.requests[-1].at_s > LONGEST_RUN_S:
             raise ConfigError("a run may last 24h; raise --rate or lower --requests")
-    run_test(Replay(workload), common)
+    run_test(Replay(workload), common, inputs)
 
 
 def _check_flags(context: typer.Context, sources: dict[str, object]) -> None:

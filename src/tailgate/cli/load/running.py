@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import typer
 import uvloop
 
 from tailgate.cli.load.common import Common, seconds, share
+from tailgate.cli.output_files import check_outputs, write_output
 from tailgate.config import ConfigError
 from tailgate.fleet.origin import Origin
 from tailgate.gateway.transport.egress import proxy_for
@@ -29,10 +31,9 @@ _REDRAW_S = 0.5
 _SLOW_TRIAL_S = 10.0
 
 
-def run_test(experiment: Experiment, common: Common) -> None:
+def run_test(experiment: Experiment, common: Common, inputs: Iterable[Path | None] = ()) -> None:
     test = LoadTest(experiment, _target(common), _choices(common))
-    if common.html:
-        _check_writable(common.html)
+    check_outputs({"--html": common.html}, inputs)
     print(plan_in_words(plan := test.plan()), file=sys.stderr, flush=True)
     if common.dry_run:
         if common.as_json:
@@ -100,17 +101,8 @@ def _choices(common: Common) -> Choices:
     )
 
 
-def _check_writable(path: Path) -> None:
-    """Before the run, whose results would otherwise be paid for and lost."""
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise ConfigError(f"--html: {path} cannot be written; name a file in a folder that exists")
-
-
 def _write_page(path: Path, document: dict[str, object]) -> None:
     from tailgate.views.load.page import load_page
 
-    try:
-        path.write_text(load_page(document), encoding="utf-8")
-    except OSError as error:
-        raise ConfigError(f"--html: {path} cannot be written ({error.strerror})") from None
+    write_output(path, load_page(document))
     print(f"Wrote {plain(path)}", file=sys.stderr)

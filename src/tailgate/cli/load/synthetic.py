@@ -12,11 +12,10 @@ from tailgate.config import ConfigError
 # Above the 1,024 tokens that providers need to cache, and within a context of 2,048.
 PREFIX_TOKENS = 1500
 _COLD_PREFIXES = 100
-_TTL_SETUP_S = 600.0
 
 
 def cold(
-    common: Common,
+    *,
     requests: Annotated[int | None, count_option("How many prefixes. [default: 100]")] = None,
     warm: Annotated[
         bool, typer.Option("--warm", help="Send each a second time, to show the gap.")
@@ -31,6 +30,7 @@ def cold(
     prefix_tokens: flags.PrefixTokens = PREFIX_TOKENS,
     question_tokens: flags.QuestionTokens = 32,
     output_tokens: flags.OutputTokens = 8,
+    common: Common,
 ) -> None:
     """The uncached floor: each prefix once, spaced out."""
     from tailgate.cli.load.running import run_test
@@ -50,12 +50,13 @@ def cold(
 
 
 def ttl(
-    common: Common,
+    *,
     intervals: Annotated[str, text_option("TIMES", "Idle times to try.")] = "1s,30s,2m,4m,6m",
     repeats: Annotated[int, count_option("Probes for each.", most=1000)] = 3,
     prefix_tokens: flags.PrefixTokens = PREFIX_TOKENS,
     question_tokens: flags.QuestionTokens = 32,
     output_tokens: flags.OutputTokens = 4,
+    common: Common,
 ) -> None:
     """How long an idle prefix stays cached."""
     from tailgate.cli.load.running import run_test
@@ -66,13 +67,12 @@ def ttl(
         intervals_s=flags.listed("--intervals", intervals, partial(flags.seconds, or_zero=True)),
         repeats=repeats,
         lengths=Lengths(prefix_tokens, question_tokens, output_tokens),
-        setup_s=_TTL_SETUP_S,
     )
     run_test(experiment, common)
 
 
 def sweep(
-    common: Common,
+    *,
     up_to: Annotated[
         int | None, count_option("Double the load up to so many at once. [default: 64]", 2, 10_000)
     ] = None,
@@ -88,6 +88,7 @@ def sweep(
     question_tokens: flags.QuestionTokens = 256,
     output_tokens: flags.OutputTokens = 64,
     seed: flags.Seed = 0,
+    common: Common,
 ) -> None:
     """Throughput against P99 as concurrency grows, and the knee."""
     from tailgate.cli.load.running import run_test

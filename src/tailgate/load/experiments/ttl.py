@@ -17,6 +17,7 @@ from tailgate.load.result import Result
 from tailgate.load.workloads.shape import Lengths, Shape
 from tailgate.wire.values import Json
 
+_SETUP_S = 600.0  # for the first requests, which go one after another
 _HEADROOM = 1.5  # of the last cold request's time
 _CLEARLY_FASTER = 0.75  # a warm first token against a cold one, if timing is to tell them apart
 
@@ -32,9 +33,7 @@ class _Probe:
 class Ttl(Experiment):
     name = "ttl"
 
-    def __init__(
-        self, *, intervals_s: Sequence[float], repeats: int, lengths: Lengths, setup_s: float
-    ) -> None:
+    def __init__(self, *, intervals_s: Sequence[float], repeats: int, lengths: Lengths) -> None:
         # The longest wait starts first. No wait at all shows what a hit looks like.
         self._intervals_s = sorted({0.0, *intervals_s})
         self._probes = [
@@ -44,7 +43,7 @@ class Ttl(Experiment):
         ]
         self.requests = [shape for probe in self._probes for shape in (probe.first, probe.again)]
         self.trial = lengths.request()
-        self.duration_s = max(intervals_s) + setup_s
+        self.duration_s = max(intervals_s) + _SETUP_S
         self.description = (
             f"{len(self._probes)} prefixes of {lengths.prefix:,} tokens, each sent again after "
             f"up to {max(intervals_s):g} s"

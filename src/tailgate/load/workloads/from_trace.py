@@ -1,10 +1,27 @@
 """A public trace's lengths, times and shared blocks."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
-from tailgate.load.traces import BLOCK_TOKENS, TraceRequest
-from tailgate.load.workloads.planned import Scale
+from tailgate.config import ConfigError
+from tailgate.load.bounds import Bounds
+from tailgate.load.traces import BLOCK_TOKENS, TraceError, TraceRequest, read_trace
+from tailgate.load.workloads.planned import Scale, Workload
 from tailgate.load.workloads.shape import Shape
+
+
+def trace_workload(path: Path, scale: Scale, bounds: Bounds) -> Workload:
+    try:
+        trace = read_trace(path)
+    except TraceError as error:
+        raise ConfigError(str(error)) from None
+    in_time = [request for request in trace if request.at_s <= bounds.duration_s * scale.speed]
+    workload = Workload(path.name, shapes_from_trace(in_time[: bounds.requests], scale))
+    if not any(request.block_ids for request in trace):
+        workload.warnings.append(
+            "The trace doesn't say what prompts share, so none share anything."
+        )
+    return bounds.cut(workload, len(trace))
 
 
 def shapes_from_trace(trace: Iterable[TraceRequest], scale: Scale) -> list[Shape]:

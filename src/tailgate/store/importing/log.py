@@ -1,15 +1,19 @@
 """A whole file, read and checked."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 
 import polars as pl
 
 from tailgate.config import ConfigError
+from tailgate.frame import SCHEMA
 from tailgate.record import COLUMNS
+from tailgate.store.frame_selection import is_selected
 from tailgate.store.importing.cells import SOURCES, Reader, known_texts
 from tailgate.store.importing.columns import Column, choose_columns, could_be_used, map_flag
 from tailgate.store.importing.deriving import (
@@ -24,6 +28,7 @@ from tailgate.store.importing.names import MOMENTS, PEOPLE
 from tailgate.store.importing.problems import LogError, Remarks, shown
 from tailgate.store.importing.readers import Hints, cells_of, make_readers
 from tailgate.store.importing.table import LINE, Chunks, Table
+from tailgate.store.selection import Selection
 
 _ALWAYS_MEANT = ("started_at", "total_ms", "ttft_ms", "input_tokens", "output_tokens")
 
@@ -53,6 +58,13 @@ class Log:
     @property
     def names_people(self) -> bool:
         return not (self.is_whole_export or self.columns.keys().isdisjoint(PEOPLE))
+
+    def frame(self, selection: Selection, columns: Sequence[str]) -> pl.DataFrame:
+        """As a store would give it: oldest first."""
+        chunks = chain([pl.DataFrame(schema=SCHEMA)], self.frames)
+        read = list(dict.fromkeys((*columns, "started_at")))
+        found = pl.concat(chunk.filter(is_selected(selection)).select(read) for chunk in chunks)
+        return found.sort("started_at", maintain_order=True).select(columns)
 
 
 def read_log(path: Path, hints: Hints, skip_flag: str | None = None) -> Log:
