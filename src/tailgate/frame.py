@@ -7,7 +7,7 @@ from typing import Any, get_args, get_type_hints
 import msgspec
 import polars as pl
 
-from tailgate.record import COLUMNS, JSON_COLUMNS, Record
+from tailgate.record import COLUMNS, JSON_COLUMNS, SYNTHETIC_SOURCES, Record
 
 _TYPES: dict[Any, pl.DataType] = {
     bool: pl.Boolean(),
@@ -22,6 +22,15 @@ def _column_type(hint: Any) -> pl.DataType:
 
 
 SCHEMA = {name: _column_type(get_type_hints(Record)[name]) for name in COLUMNS}
+
+OK = pl.col("outcome") == "ok"
+SYNTHETIC = pl.col("source").is_in(SYNTHETIC_SOURCES).fill_null(False)
+SECONDS = pl.col("started_at").dt.epoch("us") / 1e6
+UNCACHED = (pl.col("input_tokens") - pl.col("cached_tokens").fill_null(0)).clip(0)
+CACHE_KNOWN = (pl.col("input_tokens") > 0) & pl.col("cached_tokens").is_not_null()
+# `record.cache_result`'s rule, for the requests of which CACHE_KNOWN holds.
+MOSTLY_CACHED = 2 * pl.col("cached_tokens") >= pl.col("input_tokens")
+HIT_OR_MISS = pl.when(MOSTLY_CACHED).then(pl.lit("hit")).otherwise(pl.lit("miss"))
 
 
 def to_frame(records: Iterable[Record]) -> pl.DataFrame:

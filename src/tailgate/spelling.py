@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import NamedTuple
 
+CSV_DELIMITERS = ",;\t|"
 UNIX_UNITS = {10: 1, 13: 10**3, 16: 10**6, 19: 10**9}  # per second, by the number of digits
 
 _UNMISTAKABLE = ("%Y %m %d", "%Y %b %d", "%d %b %Y", "%b %d %Y", "%b %d %y")
@@ -48,6 +49,11 @@ def text_encoding(start: bytes) -> str:
     if b"\0" in start[:2]:
         return "utf-16-be" if start[0] == 0 else "utf-16-le"
     return "utf-8"
+
+
+def name_key(name: str) -> str:
+    """The same for OutputTokens, output_tokens and Output Tokens."""
+    return "".join(filter(str.isalnum, name)).lower()
 
 
 def is_fingerprint(name: str | None) -> bool:

@@ -12,10 +12,9 @@ from tailgate.fleet.probe import Fetch, Unreachable, identify, pinning_works
 from tailgate.fleet.server import ENGINES, Server
 from tailgate.fleet.signals import Signals, parse_signals
 from tailgate.load.warm import Target, WarmError
-from tailgate.load.warm_evidence import Counters
+from tailgate.load.warm_evidence import COUNTER_LAG_S, Counters
 
 _PROBE_WITHIN_S = 10.0
-_COUNTER_LAG_S = 0.2
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class _Direct:
         return reply.status, reply.body
 
     async def counters(self) -> Counters | None:
-        await asyncio.sleep(_COUNTER_LAG_S)
+        await asyncio.sleep(COUNTER_LAG_S)
         ranks = await self.signals()
         signals = ranks.get(self.rank or next(iter(ranks), ""))
         if signals is None or signals.prefix_hits is None or signals.prefix_queries is None:

@@ -1,11 +1,10 @@
-"""What `tailgate warm` does and prints."""
+"""Finds the replicas that `tailgate warm` was asked for, and warms them."""
 
 import json
 import re
 import ssl
 import sys
 from collections import Counter
-from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -24,12 +23,8 @@ from tailgate.gateway.upstreams import Upstreams
 from tailgate.load.warm import Target, WarmError, assign, warm_all
 from tailgate.load.warm_evidence import Verdict
 from tailgate.load.warm_gateway import GatewayAccess
-from tailgate.views.text import counted, duration, plain
-
-_COLD_HINT = (
-    "A replica stays cold if prefix caching is off, the requests don't all fit in its cache, or a "
-    "prompt is under one block (a provider's minimum; for Anthropic, without cache_control)."
-)
+from tailgate.views.text import counted, plain
+from tailgate.views.warming import print_warmed
 
 
 @dataclass(frozen=True)
@@ -66,14 +61,14 @@ async def run_plan(plan: Plan) -> bool:
         verdicts = await _warm(plan, targets, requests)
     results = Counter(verdict.result for verdict in verdicts)
     ok = not (results["cold"] or results["failed"]) and results["skipped"] < len(verdicts)
+    replicas = [
+        {"pool": target.pool, "replica": target.replica, **asdict(verdict)}
+        for target, verdict in zip(targets, verdicts, strict=True)
+    ]
     if plan.as_json:
-        replicas = [
-            {"pool": target.pool, "replica": target.replica, **asdict(verdict)}
-            for target, verdict in zip(targets, verdicts, strict=True)
-        ]
         print(json.dumps({"ok": ok, "requests": len(requests), "replicas": replicas}, indent=2))
     else:
-        _print_table(targets, verdicts)
+        print_warmed(replicas)
     return ok
 
 
@@ -165,18 +160,3 @@ def _secret(plan: Plan, flag: str, variable: str | None) -> str | None:
     if not re.fullmatch(r"[!-~]+", value):
         raise ConfigError(f"{flag}: must name an environment variable that holds one key")
     return value
-
-
-def _print_table(targets: Sequence[Target], verdicts: Sequence[Verdict]) -> None:
-    rows = [("pool", "replica", "result", "first", "repeat", "")]
-    for target, verdict in zip(targets, verdicts, strict=True):
-        first, repeat = (duration(ms) if ms else "" for ms in (verdict.first_ms, verdict.repeat_ms))
-        rows.append((target.pool, target.replica, verdict.result, first, repeat, verdict.detail))
-    cells = [[plain(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
-    results = Counter(verdict.result for verdict in verdicts)
-    print(f"\n{', '.join(f'{count} {result}' for result, count in results.items())}.")
-    if results["cold"]:
-        print(_COLD_HINT)

@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from tailgate.diagnosis.requests import mostly, typical
+from tailgate.diagnosis.arrays import mostly, typical
 from tailgate.diagnosis.results import BlindSpot
 from tailgate.diagnosis.scene import Scene
 

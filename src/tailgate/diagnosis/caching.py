@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from tailgate.diagnosis.requests import Flags, Floats, Requests, known
+from tailgate.diagnosis.arrays import Flags, Floats, known
+from tailgate.diagnosis.requests import Requests
 
 MOST_PREFIXES = 100_000  # records whose fingerprints are worth reading
 _LOST = ("prefix_changed", "evicted", "expired", "other_replica", "replica_restarted")

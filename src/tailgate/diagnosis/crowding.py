@@ -4,8 +4,9 @@ from functools import cached_property
 
 import numpy as np
 
+from tailgate.diagnosis.arrays import Flags, Floats, Rows, known, typical
 from tailgate.diagnosis.expected import Expected
-from tailgate.diagnosis.requests import Flags, Floats, Requests, Rows, known, typical
+from tailgate.diagnosis.requests import Requests
 from tailgate.diagnosis.timeline import Coverage
 
 _LONG_PROMPT_TIMES = 4

@@ -5,9 +5,10 @@ from enum import IntEnum
 import numpy as np
 import polars as pl
 
+from tailgate.diagnosis.arrays import Flags, Floats, Rows, known, typical
 from tailgate.diagnosis.expected import Expected
 from tailgate.diagnosis.fitting import spread
-from tailgate.diagnosis.requests import Flags, Floats, Requests, Rows, known, typical
+from tailgate.diagnosis.requests import Requests
 
 # These times are absolute, as they are about people and not about engines.
 NOTICED_MS = 50.0

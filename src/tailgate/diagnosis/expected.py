@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tailgate.diagnosis.arrays import Flags, Floats, Rows, evenly, known, typical
 from tailgate.diagnosis.caching import CacheUse
 from tailgate.diagnosis.fitting import fit
-from tailgate.diagnosis.requests import Flags, Floats, Requests, Rows, evenly, known, typical
+from tailgate.diagnosis.requests import Requests
 
 FEWEST_TO_FIT = 12
 _MOST_TO_FIT = 3000

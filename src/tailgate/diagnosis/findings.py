@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tailgate.diagnosis.arrays import Floats, Rows, typical
 from tailgate.diagnosis.causes import (
     decode,
     failures,
@@ -20,7 +21,6 @@ from tailgate.diagnosis.causes.case import Account, Case
 from tailgate.diagnosis.causes.names import Cause
 from tailgate.diagnosis.delays import Symptom
 from tailgate.diagnosis.places import named_group, shared_labels, standing_out, stretch
-from tailgate.diagnosis.requests import Floats, Rows, typical
 from tailgate.diagnosis.results import Finding, Where
 from tailgate.diagnosis.scene import Scene
 

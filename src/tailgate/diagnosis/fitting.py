@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tailgate.diagnosis.requests import Floats
+from tailgate.diagnosis.arrays import Floats
 
 _LOW_QUANTILE = 0.15
 _OUTLIER_ABOVE = 1.7

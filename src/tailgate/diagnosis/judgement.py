@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from tailgate.diagnosis import significance
+from tailgate.diagnosis.arrays import Flags, Rows, known, typical
 from tailgate.diagnosis.causes import workload
 from tailgate.diagnosis.causes.case import Case
 from tailgate.diagnosis.causes.names import Cause
 from tailgate.diagnosis.delays import LONG_SILENCE_MS
 from tailgate.diagnosis.findings import by_place, narrowed
-from tailgate.diagnosis.requests import Flags, Rows, known, typical
 from tailgate.diagnosis.results import Where
 from tailgate.diagnosis.roots import name_causes
 from tailgate.diagnosis.scene import Scene

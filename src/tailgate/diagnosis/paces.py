@@ -5,11 +5,12 @@ import warnings
 import numpy as np
 import polars as pl
 
+from tailgate.diagnosis.arrays import Flags, Floats, Rows, evenly, known, typical
 from tailgate.diagnosis.crowding import Crowding
 from tailgate.diagnosis.delays import Delays, Symptom
 from tailgate.diagnosis.expected import FEWEST_TO_FIT, Expected
 from tailgate.diagnosis.fitting import fit
-from tailgate.diagnosis.requests import Flags, Floats, Requests, Rows, evenly, known, typical
+from tailgate.diagnosis.requests import Requests
 
 SLOWER_FROM = 1.2
 _FEWEST_TOKENS = 4

@@ -4,13 +4,12 @@ import json
 
 import numpy as np
 
-from tailgate.diagnosis.requests import Flags, Requests, Rows
+from tailgate.diagnosis.arrays import Flags, Rows
+from tailgate.diagnosis.requests import Requests
 from tailgate.diagnosis.timeline import best_run
 
 _COVERS = 0.7
 _TIMES_THE_REST = 3
-# These say what a replica is running, or change as it runs, and not where it is.
-_NOT_A_PLACE = ("rank",)
 
 
 def standing_out(codes: Rows, rows: Rows, most: int | None = None) -> list[int]:
@@ -55,7 +54,7 @@ def shared_labels(requests: Requests, replicas: list[int]) -> dict[str, str]:
     return {
         key: value
         for key, value in first.items()
-        if key not in _NOT_A_PLACE
+        if key != "rank"  # it is no place: every server has the same ranks
         and {name for name, own in labels.items() if own.get(key) == value} == chosen
         and len(labels) > len(chosen)
     }

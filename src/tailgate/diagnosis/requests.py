@@ -6,38 +6,12 @@ from typing import cast
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
-Flags = NDArray[np.bool_]
-Rows = NDArray[np.intp]
+from tailgate.diagnosis.arrays import Flags, Floats, Rows, known, typical
 
 _BYTES_PER_TOKEN = 4
-_ENOUGH_FOR_A_QUANTILE = 100_000
 OVERLOAD_REFUSALS = ("queue_full", "queue_timeout", "buffer_full", "no_replica")
 ENDS_IN_TOOL_CALL = pl.col("finish_reason").str.contains("tool|function")
-
-
-def known(values: Floats, otherwise: Floats | float = 0.0) -> Floats:
-    return np.where(np.isnan(values), otherwise, values)
-
-
-def typical(values: Floats, quantile: float = 0.5, otherwise: float = np.nan) -> float:
-    values = values[~np.isnan(values)]
-    if len(values) > _ENOUGH_FOR_A_QUANTILE:
-        values = values[np.random.default_rng(0).integers(len(values), size=_ENOUGH_FOR_A_QUANTILE)]
-    return float(np.quantile(values, quantile)) if len(values) else otherwise
-
-
-def mostly(flags: Flags, share: float = 0.5) -> bool:
-    return bool(len(flags) and flags.mean() >= share)
-
-
-def evenly(rows: Rows, most: int) -> Rows:
-    """A sample that keeps the order."""
-    if len(rows) <= most:
-        return rows
-    return rows[np.sort(np.random.default_rng(0).choice(len(rows), most, replace=False))]
 
 
 class Requests:
@@ -97,6 +71,15 @@ class Requests:
             return None, 0.0
         value, count = counts.sort("_n", name, descending=[True, False]).row(0)
         return str(value), count / len(rows)
+
+    def shared_by(self, rows: Rows, *keys: str) -> dict[str, str]:
+        """Of these fields, the values that most of the rows have."""
+        found = {key: self.commonest(key, rows) for key in keys}
+        return {
+            key: value
+            for key, (value, share) in found.items()
+            if value and value != "none" and share >= 0.7
+        }
 
     @property
     def replica(self) -> Rows:

@@ -34,7 +34,7 @@ class Where:
 class Finding:
     cause: str
     kind: Kind
-    stage: str  # workload, gateway, queue, prefill or decode
+    stage: str  # workload, gateway, queue, prefill, decode or unknown
     where: Where
     share: float  # of the slow requests, 0 to 1
     requests: int

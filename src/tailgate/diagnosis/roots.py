@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tailgate.diagnosis.arrays import Flags, Floats, Rows
 from tailgate.diagnosis.causes import (
     decode,
     failures,
@@ -13,7 +14,6 @@ from tailgate.diagnosis.causes import (
     queueing,
 )
 from tailgate.diagnosis.causes.names import Cause, Marks
-from tailgate.diagnosis.requests import Flags, Floats, Rows
 from tailgate.diagnosis.scene import Scene
 from tailgate.diagnosis.timeline import Coverage, episodes
 

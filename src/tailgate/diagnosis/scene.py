@@ -6,12 +6,13 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
+from tailgate.diagnosis.arrays import Floats, Rows, evenly
 from tailgate.diagnosis.caching import cache_use
 from tailgate.diagnosis.crowding import Crowding
 from tailgate.diagnosis.delays import Delays
 from tailgate.diagnosis.expected import expect
 from tailgate.diagnosis.paces import Paces
-from tailgate.diagnosis.requests import Floats, Requests, Rows, evenly
+from tailgate.diagnosis.requests import Requests
 from tailgate.diagnosis.timeline import Coverage
 from tailgate.record import FleetEvent
 

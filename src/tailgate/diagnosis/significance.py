@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from tailgate.diagnosis.arrays import Flags, Rows, mostly, typical
 from tailgate.diagnosis.causes.names import Cause, Marks
 from tailgate.diagnosis.delays import LONG_SILENCE_MS
 from tailgate.diagnosis.places import stretch
-from tailgate.diagnosis.requests import Flags, Rows, mostly, typical
 from tailgate.diagnosis.scene import Scene
 from tailgate.diagnosis.timeline import best_run, episodes
 

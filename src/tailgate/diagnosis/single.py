@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
+from tailgate.diagnosis.arrays import known
 from tailgate.diagnosis.blind_spots import blind_spots
 from tailgate.diagnosis.causes.case import Case
 from tailgate.diagnosis.causes.names import Cause
@@ -12,7 +13,6 @@ from tailgate.diagnosis.delays import NOTICED_MS
 from tailgate.diagnosis.expected import FEWEST_TO_FIT
 from tailgate.diagnosis.findings import finding
 from tailgate.diagnosis.judgement import Judgement
-from tailgate.diagnosis.requests import known
 from tailgate.diagnosis.results import Explanation, Finding, Where
 from tailgate.diagnosis.words import counted, duration
 

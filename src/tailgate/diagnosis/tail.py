@@ -1,4 +1,4 @@
-"""Why the slow requests of a period were slow."""
+"""The ways in: `diagnose` for a period's slow requests, and `explain` for one of them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -6,11 +6,12 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
+from tailgate.diagnosis.arrays import Rows, typical
 from tailgate.diagnosis.blind_spots import blind_spots
 from tailgate.diagnosis.causes.names import Cause
 from tailgate.diagnosis.findings import finding
 from tailgate.diagnosis.judgement import Judgement
-from tailgate.diagnosis.requests import OVERLOAD_REFUSALS, Rows, typical
+from tailgate.diagnosis.requests import OVERLOAD_REFUSALS
 from tailgate.diagnosis.results import BlindSpot, Diagnosis, Explanation, Finding, HealthyLine
 from tailgate.diagnosis.scene import Scene
 from tailgate.diagnosis.single import explain_one
@@ -30,16 +31,8 @@ NEEDED_COLUMNS = (
     *("output_tokens", "reasoning_tokens", "miss_reason", "changed_part", "changed_offset"),
     *("upload_ms", "gateway_ms", "wait_ms", "retry_ms", "connect_ms", "queue_ms", "prefill_ms"),
     *("ttft_ms", "first_answer_ms", "tpot_ms", "chunks", "reads", "max_gap_ms", "gaps", "stalls"),
-    *(
-        "median_gap_ms",
-        "held_ms",
-        "client_blocked_ms",
-        "loop_lag_ms",
-        "total_ms",
-        "inflight",
-        "limit",
-        "mode",
-    ),
+    *("median_gap_ms", "held_ms", "client_blocked_ms", "loop_lag_ms", "total_ms"),
+    *("inflight", "limit", "mode"),
     *("engine_running", "engine_waiting", "kv_usage", "gpu_usage", "replica_age_s"),
     *("signals_age_ms", "kv_usage_max", "engine_waiting_max", "replica_preemptions"),
 )

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tailgate.diagnosis.requests import Floats, Rows
+from tailgate.diagnosis.arrays import Floats, Rows
 
 _APART_MS = 2.0**36  # over two years; puts each group on its own stretch of one time axis
 

@@ -12,7 +12,6 @@ from tailgate.load.arrivals import Arrival
 from tailgate.load.plain_connection import BrokenResponse
 from tailgate.load.plain_http import ConnectFailed
 from tailgate.load.result import ErrorKind, Result
-from tailgate.wire.chat import CHAT
 from tailgate.wire.dialect import Dialect
 from tailgate.wire.lookalike import Shape, shape_of
 from tailgate.wire.reader import Event
@@ -26,9 +25,7 @@ _STAGE = re.compile(r"\b(?:upload|gateway|wait|retry|connect|upstream);dur=(\d+(
 class ChatStream:
     """Fills in `result` as it goes, so that a cancelled request keeps what is known."""
 
-    def __init__(
-        self, arrival: Arrival, result: Result, due: float, dialect: Dialect = CHAT
-    ) -> None:
+    def __init__(self, arrival: Arrival, result: Result, due: float, dialect: Dialect) -> None:
         self._arrival = arrival
         self._result = result
         self._due = due

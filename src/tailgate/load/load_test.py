@@ -24,13 +24,13 @@ _SHORT_ANSWERS = 0.8  # of the tokens asked for
 
 @dataclass(frozen=True, kw_only=True)
 class Choices:
-    label: str | None = None
-    api_is_a_guess: bool = True
-    ignore_eos: bool | None = None
-    timeout_s: float = 300.0
-    in_flight: int = 1000
-    hit_rate: float | None = None
-    chain_steps: int = 10
+    label: str | None
+    api_is_a_guess: bool
+    ignore_eos: bool | None
+    timeout_s: float
+    in_flight: int
+    hit_rate: float | None
+    chain_steps: int
 
 
 class LoadTest:

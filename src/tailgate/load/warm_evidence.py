@@ -6,6 +6,7 @@ from typing import Literal, Self
 
 from tailgate.record import cache_result
 
+COUNTER_LAG_S = 0.2  # from an answer until the engine's counters include it
 _LEAST_GAIN_MS = 20.0  # below this, a new connection explains as much
 
 

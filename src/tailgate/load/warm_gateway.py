@@ -8,12 +8,11 @@ from typing import Any
 import httpx2
 
 from tailgate.load.warm import Target, WarmError
-from tailgate.load.warm_evidence import Counters
+from tailgate.load.warm_evidence import COUNTER_LAG_S, Counters
 from tailgate.wire.warming import ANTHROPIC_VERSION
 
 _STATUS_WITHIN_S = 10.0
 _SCRAPE_WITHIN_S = 4.0
-_COUNTER_LAG_S = 0.2
 
 
 @dataclass(frozen=True, repr=False)
@@ -87,7 +86,7 @@ class _Pinned:
 
     async def counters(self) -> Counters | None:
         """From the gateway's next scrape."""
-        began = monotonic() + _COUNTER_LAG_S
+        began = monotonic() + COUNTER_LAG_S
         while (now := monotonic()) < began + _SCRAPE_WITHIN_S:
             pools = [pool for pool in await self.gateway.pools() if pool["name"] == self.pool]
             found = [r for pool in pools for r in pool["replicas"] if r["name"] == self.replica]

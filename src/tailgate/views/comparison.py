@@ -2,12 +2,12 @@
 
 from datetime import tzinfo
 
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from tailgate.diagnosis.comparison.results import Comparison, Metric, Side
-from tailgate.views.text import duration, plain
+from tailgate.views.terminal import plain_console
+from tailgate.views.text import counted, duration, plain
 
 _NAMES = {
     f"{time}_p{percent}_ms": f"{name} P{percent}"
@@ -22,7 +22,7 @@ _RESULTS = {
 
 
 def print_comparison(result: Comparison, names: tuple[str, str], zone: tzinfo) -> None:
-    console = Console(highlight=False, markup=False, emoji=False)
+    console = plain_console()
     style = _RESULTS.get(result.verdict, ("", "bold"))[1]
     console.print(Text(_headline(result), style))
     for warning in result.warnings:
@@ -57,7 +57,7 @@ def _headline(result: Comparison) -> str:
 
 
 def _describe(side: Side, zone: tzinfo) -> str:
-    text = f"{side.requests:,} request{'s' * (side.requests != 1)}"
+    text = counted(side.requests, "request")
     if side.failed:
         text += f" ({', '.join(f'{count:,} {how}' for how, count in side.failed.items())})"
     if side.first and side.last:

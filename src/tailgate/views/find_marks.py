@@ -5,6 +5,7 @@ from typing import Any
 
 import polars as pl
 
+from tailgate.frame import OK
 from tailgate.record import Record
 from tailgate.views.text import counted, duration
 
@@ -17,7 +18,7 @@ Usual = Mapping[str, Any]
 
 
 def usual_by_model(frame: pl.DataFrame) -> dict[str | None, Usual]:
-    medians = frame.filter(pl.col("outcome") == "ok").group_by("model")
+    medians = frame.filter(OK).group_by("model")
     rows = medians.agg(pl.col(_COMPARED).median(), count=pl.len()).iter_rows(named=True)
     return {row["model"]: row for row in rows if row["count"] >= _FEWEST}
 

@@ -2,38 +2,30 @@
 
 from collections.abc import Callable
 
-from rich.console import Console
 from rich.text import Text
 
 from tailgate.views.clock import day_and_time, time_of_day
 from tailgate.views.find import Found
-from tailgate.views.text import duration, plain
+from tailgate.views.terminal import aligned, plain_console
+from tailgate.views.text import duration_or_dash, plain
 
 _HEADINGS = ("started", "total", "TTFT", "tokens", "replica", "request")
 _NUMBERS = range(1, 4)
 
 
 def print_found(found: Found, explain_command: Callable[[str], str]) -> None:
-    """Aligned by hand: a table would crop or fold the IDs, which are there to be copied."""
-    console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+    console = plain_console(soft_wrap=True)
     console.print(plain(found.summary))
     if not found.matches:
         return
     rows = _cells(found)
-    widths = [max(map(len, column)) for column in zip(_HEADINGS, *rows, strict=True)]
-
-    def aligned(cells: tuple[str, ...]) -> str:
-        return "  ".join(
-            cell.rjust(width) if place in _NUMBERS else cell.ljust(width)
-            for place, (cell, width) in enumerate(zip(cells, widths, strict=True))
-        ).rstrip()
-
-    console.print(Text("\n" + aligned(_HEADINGS), "dim"))
-    for match, cells in zip(found.matches, rows, strict=True):
-        console.print(aligned(cells))
+    headings, *lines = aligned([_HEADINGS, *rows], _NUMBERS)
+    indent = " " * (max(len(row[0]) for row in (_HEADINGS, *rows)) + 2)
+    console.print(Text("\n" + headings, "dim"))
+    for match, line in zip(found.matches, lines, strict=True):
+        console.print(line)
         if match.marks:
             app = f" (app {plain(match.record.app)})" if match.record.app else ""
-            indent = " " * (widths[0] + 2)
             console.print(Text.assemble(indent, (plain(", ".join(match.marks)), "yellow"), app))
     command = explain_command(found.matches[0].record.record_id)
     console.print(Text.assemble("\nWhy the slowest was slow:\n  ", (plain(command), "bold")))
@@ -46,7 +38,7 @@ def _cells(found: Found) -> list[tuple[str, ...]]:
     return [
         (
             (time_of_day if short else day_and_time)(r.started_at, found.zone),
-            *("-" if ms is None else duration(ms) for ms in (r.total_ms, r.ttft_ms)),
+            *map(duration_or_dash, (r.total_ms, r.ttft_ms)),
             "-" if r.output_tokens is None else f"{r.output_tokens:,}",
             plain(r.replica or "-"),
             plain(r.request_id or r.record_id),

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from datetime import tzinfo
 
+from tailgate.diagnosis.made_up_times import is_made_up
 from tailgate.record import Record
 from tailgate.store.moments import zone_name
-from tailgate.views.made_up_times import is_made_up
 from tailgate.views.text import describe_change, duration
 
 

@@ -10,19 +10,14 @@ import msgspec
 
 from tailgate.config import ConfigError
 from tailgate.config.units import parse_duration
+from tailgate.diagnosis.made_up_times import NO_TIMESTAMPS, is_made_up, timeless
 from tailgate.diagnosis.results import Explanation
 from tailgate.diagnosis.tail import explain
 from tailgate.record import FleetEvent, Record, format_time
 from tailgate.store.records import RecordStore
-from tailgate.views.made_up_times import NO_TIMESTAMPS, is_made_up, timeless
+from tailgate.views.request_neighbours import Neighbours, events_near, neighbours_of
 from tailgate.views.request_peers import Peers, peers_of
-from tailgate.views.request_surroundings import (
-    LOOKED_BACK,
-    Neighbours,
-    events_near,
-    frame_around,
-    neighbours_of,
-)
+from tailgate.views.request_surroundings import LOOKED_BACK, frame_around
 from tailgate.views.request_tries import Try, calls_among, costliest, ended_at, waited_ms
 
 _MOST_SHOWN = 20

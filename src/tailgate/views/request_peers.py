@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import msgspec
 import polars as pl
 
+from tailgate.frame import OK
 from tailgate.record import Record
 from tailgate.views.text import counted
 
@@ -34,7 +35,7 @@ def peers_of(record: Record, table: pl.DataFrame) -> Peers | None:
     """`table` is a diagnosis's. Those it found too slow for their work are left out."""
     alike = table.filter(
         pl.col("record_id") != record.record_id,
-        pl.col("outcome") == "ok",
+        OK,
         pl.col("total_ms").is_not_null(),
         *(pl.col(name).eq_missing(getattr(record, name)) for name in ("model", "stream")),
     )

@@ -6,9 +6,9 @@ from datetime import tzinfo
 from tailgate.diagnosis.results import BlindSpot
 from tailgate.record import Record
 from tailgate.views.clock import time_of_day
-from tailgate.views.request import Waterfall, waterfall_of
 from tailgate.views.request_inquiry import Inquiry
-from tailgate.views.request_surroundings import LongPrompt
+from tailgate.views.request_neighbours import LongPrompt
+from tailgate.views.request_stages import Waterfall, waterfall_of
 from tailgate.views.request_tries import Try, ms_between
 from tailgate.views.text import counted, duration
 

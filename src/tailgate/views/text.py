@@ -10,6 +10,10 @@ def plain(value: object) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
 
 
+def duration_or_dash(ms: float | None) -> str:
+    return "-" if ms is None else duration(ms)
+
+
 def percent(share: float) -> str:
     """Never rounded to all or nothing."""
     if 0 < share < 0.001:

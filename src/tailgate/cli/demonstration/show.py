@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import uvloop
-from rich.console import Console
 from rich.text import Text
 
 from tailgate.cli.demonstration import kept_files
@@ -24,6 +23,7 @@ from tailgate.store.moments import parse_zone
 from tailgate.store.records import RecordStore
 from tailgate.store.selection import Selection
 from tailgate.views.report import load_report, print_report, report_html, report_json
+from tailgate.views.terminal import plain_console
 from tailgate.views.text import plain
 
 
@@ -69,7 +69,7 @@ def _run(staging: Coroutine[Any, Any, None]) -> None:
 
 
 def _print_ending(revealed: Reveal, page: Path, commands: list[str]) -> None:
-    console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+    console = plain_console(soft_wrap=True)
     console.print(
         Text.assemble((f"\nHidden fault: {revealed.cause}", "bold"), f"\n{revealed.story}.")
     )

@@ -9,6 +9,7 @@ import polars as pl
 
 from tailgate.cli.store_flags import StoreFlags
 from tailgate.config import ConfigError
+from tailgate.frame import SYNTHETIC
 from tailgate.load.bounds import Bounds
 from tailgate.load.workloads.from_records import (
     NEEDED_COLUMNS,
@@ -21,7 +22,6 @@ from tailgate.store.rows import from_row
 from tailgate.store.selection import Selection
 
 _EXPORTS = (".parquet", ".csv", ".jsonl", ".ndjson", ".json", ".gz")
-_TEST_SOURCES = ("load", "warmup")
 
 _Read = Callable[[Selection, tuple[str, ...]], pl.DataFrame]
 
@@ -36,7 +36,7 @@ def records_workload(
         selection = replace(selection, model=model)
         outline = outline.filter(model=model)
     # An earlier replay through the gateway is in the same store, and isn't production's traffic.
-    wanted = ~pl.col("source").is_in(_TEST_SOURCES).fill_null(False)
+    wanted = ~SYNTHETIC
     if outline.filter(wanted).is_empty():
         wanted = pl.lit(True)
     starts = outline.filter(wanted)["started_at"]

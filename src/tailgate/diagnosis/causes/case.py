@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
+from tailgate.diagnosis.arrays import Floats, Rows, typical
 from tailgate.diagnosis.delays import Symptom
-from tailgate.diagnosis.requests import Floats, Rows, typical
 from tailgate.diagnosis.results import Where
 from tailgate.diagnosis.scene import Scene
 from tailgate.diagnosis.words import counted, duration

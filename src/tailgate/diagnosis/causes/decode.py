@@ -3,12 +3,12 @@
 import numpy as np
 import polars as pl
 
+from tailgate.diagnosis.arrays import Flags, known, typical
 from tailgate.diagnosis.causes import interference
 from tailgate.diagnosis.causes.case import Account, Case
 from tailgate.diagnosis.causes.names import Cause, Marks
 from tailgate.diagnosis.delays import Symptom
 from tailgate.diagnosis.paces import SLOWER_FROM
-from tailgate.diagnosis.requests import Flags, known, typical
 from tailgate.diagnosis.scene import Scene
 from tailgate.diagnosis.timeline import Coverage, episodes
 from tailgate.diagnosis.words import counted, duration, times

@@ -3,10 +3,11 @@
 import numpy as np
 import polars as pl
 
+from tailgate.diagnosis.arrays import Rows, mostly, typical
 from tailgate.diagnosis.causes.case import Account, Case
 from tailgate.diagnosis.causes.names import Cause, Marks
 from tailgate.diagnosis.delays import Symptom
-from tailgate.diagnosis.requests import Requests, Rows, mostly, typical
+from tailgate.diagnosis.requests import Requests
 from tailgate.diagnosis.scene import Scene
 from tailgate.diagnosis.words import counted, duration
 from tailgate.record import RATE_LIMITS

@@ -3,10 +3,10 @@
 import numpy as np
 import polars as pl
 
+from tailgate.diagnosis.arrays import known, typical
 from tailgate.diagnosis.causes.case import Account, Case
 from tailgate.diagnosis.causes.names import Cause, Marks
 from tailgate.diagnosis.delays import Symptom
-from tailgate.diagnosis.requests import known, typical
 from tailgate.diagnosis.scene import Scene
 from tailgate.diagnosis.words import duration
 
@@ -45,9 +45,8 @@ def overload(case: Case) -> Account:
 
 
 def slow_client(case: Case) -> Account:
-    if known(np.array(case.median("upload_ms"))) > known(
-        np.array(case.median("client_blocked_ms"))
-    ):
+    upload, blocked = np.nan_to_num([case.median("upload_ms"), case.median("client_blocked_ms")])
+    if upload > blocked:
         return Account(
             f"clients{case.of_app} were slow to send their requests",
             [case.took(), case.compared("The upload took", "upload_ms")],

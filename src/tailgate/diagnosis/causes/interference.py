@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from tailgate.diagnosis.arrays import Flags, Floats, Rows, evenly, known, mostly, typical
 from tailgate.diagnosis.causes.case import Account, Case
 from tailgate.diagnosis.causes.names import Cause, Marks
 from tailgate.diagnosis.delays import Symptom
-from tailgate.diagnosis.requests import Flags, Floats, Rows, evenly, known, mostly, typical
 from tailgate.diagnosis.scene import Scene
 from tailgate.diagnosis.timeline import Coverage
 from tailgate.diagnosis.words import counted, duration
@@ -77,11 +77,8 @@ def _account(case: Case, summary: str, fix: str, everywhere: bool) -> Account:
     harm -= np.where(np.isin(long, case.rows), crowding.prefill_ms[long], 0)
     order = np.argsort(-harm)
     worst = long[order[: 1 + np.searchsorted(np.cumsum(harm[order].clip(0)), 0.85 * harm.sum())]]
-    where = {}
-    for key in ("app", "template", "user"):
-        value, share = requests.commonest(key, worst)
-        if value and value != "none" and share >= 0.7 and (key != "user" or len(worst) >= 3):
-            where[key] = value
+    callers = ("app", "template", "user") if len(worst) >= 3 else ("app", "template")
+    where = requests.shared_by(worst, *callers)
     origin, share = requests.commonest("replica", worst)
     source = f" from app {where['app']}" if "app" in where else ""
     blame = (

@@ -4,7 +4,7 @@ from enum import IntEnum, auto
 
 import numpy as np
 
-from tailgate.diagnosis.requests import Flags
+from tailgate.diagnosis.arrays import Flags
 
 
 class Cause(IntEnum):

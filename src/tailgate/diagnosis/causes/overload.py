@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from tailgate.diagnosis.arrays import Flags, mostly, typical
 from tailgate.diagnosis.causes import queueing
 from tailgate.diagnosis.causes.case import Account, Case
 from tailgate.diagnosis.causes.names import Cause, Marks
 from tailgate.diagnosis.causes.suspects import Suspects
 from tailgate.diagnosis.delays import Symptom
 from tailgate.diagnosis.places import standing_out
-from tailgate.diagnosis.requests import Flags, mostly, typical
 from tailgate.diagnosis.scene import Scene
 from tailgate.diagnosis.significance import incident
 from tailgate.diagnosis.words import duration, times

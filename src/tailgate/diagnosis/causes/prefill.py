@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tailgate.diagnosis.arrays import Flags, Rows, mostly, typical
 from tailgate.diagnosis.causes import interference
 from tailgate.diagnosis.causes.case import Account, Case
 from tailgate.diagnosis.causes.names import Cause, Marks
 from tailgate.diagnosis.delays import Symptom
-from tailgate.diagnosis.requests import Flags, Rows, mostly, typical
 from tailgate.diagnosis.scene import Scene
 from tailgate.diagnosis.words import counted, describe_change, duration
 
@@ -141,11 +141,7 @@ def cache_miss(case: Case) -> Account:
         offset = own.median("changed_offset")
         why = f"{why}: {describe_change(part, None if np.isnan(offset) else int(offset))}"
     lost = np.where(scene.cache.lost > 0, scene.cache.lost, scene.cache.cached)
-    where = {}
-    for key in ("template", "app"):
-        value, share = requests.commonest(key, own.rows)
-        if value and value != "none" and share >= 0.7:
-            where[key] = value
+    where = requests.shared_by(own.rows, "template", "app")
     of_template = f" of template {where['template']}" if "template" in where else ""
     behind = len(case.rows) - len(own.rows)
     return Account(

@@ -3,10 +3,10 @@
 import numpy as np
 import polars as pl
 
+from tailgate.diagnosis.arrays import Flags, Rows, known, mostly, typical
 from tailgate.diagnosis.causes.case import Account, Case
 from tailgate.diagnosis.causes.names import Cause, Marks
 from tailgate.diagnosis.delays import Symptom
-from tailgate.diagnosis.requests import Flags, Rows, known, mostly, typical
 from tailgate.diagnosis.scene import Scene
 from tailgate.diagnosis.timeline import Coverage
 from tailgate.diagnosis.words import duration

@@ -6,9 +6,9 @@ arrived.
 
 import numpy as np
 
+from tailgate.diagnosis.arrays import Floats, Rows, evenly, known, mostly, typical
 from tailgate.diagnosis.causes import queueing
 from tailgate.diagnosis.delays import Symptom
-from tailgate.diagnosis.requests import Floats, Rows, evenly, known, mostly, typical
 from tailgate.diagnosis.scene import Scene
 
 _MOST_JUDGED = 20_000

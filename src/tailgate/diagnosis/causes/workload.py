@@ -4,9 +4,10 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from tailgate.diagnosis.arrays import Floats, Rows, known, mostly, typical
 from tailgate.diagnosis.causes.case import Account, Case
 from tailgate.diagnosis.causes.names import Cause
-from tailgate.diagnosis.requests import ENDS_IN_TOOL_CALL, Floats, Rows, known, mostly, typical
+from tailgate.diagnosis.requests import ENDS_IN_TOOL_CALL
 from tailgate.diagnosis.scene import Scene
 from tailgate.diagnosis.words import duration
 

@@ -5,7 +5,8 @@ import polars as pl
 
 from tailgate.diagnosis.comparison.blocks import SLICES, Blocks, student, sums_by_slice
 from tailgate.diagnosis.comparison.results import Metric
-from tailgate.diagnosis.comparison.sides import IS_OK, Sides, has_real_times
+from tailgate.diagnosis.comparison.sides import Sides, has_real_times
+from tailgate.frame import OK
 
 # One outage is a single event, which no test can tell from chance, but nobody wants it to pass.
 _OUTAGE_SHARE, _OUTAGE_FACTOR, _OUTAGE_REQUESTS = 0.05, 10, 10
@@ -21,8 +22,8 @@ def mean_difference(sides: Sides, value: pl.Expr, risk: float) -> tuple[float, f
 
 
 def error_rate(sides: Sides, risk: float, min_change: float) -> Metric:
-    a, b = (float(failed.mean()) for failed in sides.arrays(~IS_OK))
-    change, margin, blocks = mean_difference(sides, ~IS_OK, risk)
+    a, b = (float(failed.mean()) for failed in sides.arrays(~OK))
+    change, margin, blocks = mean_difference(sides, ~OK, risk)
     # Where one side is small, a single failure is a large step. With none seen, some may hide.
     margin = margin + 0.5 / sides.fewest if a or b else -np.log(risk / 2) / sides.fewest
     fewer, more = sorted((a, b))
@@ -60,7 +61,7 @@ def throughput(sides: Sides, name: str, amount: pl.Expr, risk: float) -> Metric:
 def _per_second(frame: pl.DataFrame, amount: pl.Expr) -> tuple[float | None, float]:
     """With its relative standard error. A run's ramp and its last stragglers are left out."""
     ended = pl.col("at_s") + pl.col("total_ms").fill_null(0) / 1000
-    done = frame.select(ended, amount=pl.when(IS_OK).then(amount).otherwise(0))
+    done = frame.select(ended, amount=pl.when(OK).then(amount).otherwise(0))
     ends, amounts = done.fill_null(0).to_numpy().T
     period = (frame["at_s"][0], ends.max())
     if frame.height >= SLICES:

@@ -7,8 +7,9 @@ import polars as pl
 
 from tailgate.diagnosis.comparison.blocks import Pair, cut
 from tailgate.diagnosis.comparison.percentiles import Percentiles
+from tailgate.diagnosis.made_up_times import is_made_up
+from tailgate.frame import SECONDS
 
-IS_OK = pl.col("outcome") == "ok"
 TOKENS = ("input_tokens", "output_tokens")
 
 
@@ -22,8 +23,9 @@ class Sides:
 
     @classmethod
     def of(cls, a: pl.DataFrame, b: pl.DataFrame) -> "Sides":
-        at_s = pl.col("started_at").dt.epoch("us") / 1e6
-        a, b = (f.sort("started_at", maintain_order=True).with_columns(at_s=at_s) for f in (a, b))
+        a, b = (
+            f.sort("started_at", maintain_order=True).with_columns(at_s=SECONDS) for f in (a, b)
+        )
         times = a["at_s"].to_numpy(), b["at_s"].to_numpy()
         slices, paired = cut(times, has_real_times(a) and has_real_times(b))
         return cls(a.with_columns(slice=slices[0]), b.with_columns(slice=slices[1]), paired)
@@ -54,5 +56,4 @@ class Sides:
 
 
 def has_real_times(frame: pl.DataFrame) -> bool:
-    """An imported log without timestamps is dated 1970."""
-    return bool(frame["started_at"][0].year > 1970)
+    return not is_made_up(frame["started_at"][0])

@@ -11,8 +11,9 @@ from tailgate.diagnosis.comparison.blocks import Pair, shared_part
 from tailgate.diagnosis.comparison.percentiles import Percentiles
 from tailgate.diagnosis.comparison.rates import error_rate, throughput
 from tailgate.diagnosis.comparison.results import Comparison, Metric, Side, Verdict
-from tailgate.diagnosis.comparison.sides import IS_OK, TOKENS, Sides, has_real_times
+from tailgate.diagnosis.comparison.sides import TOKENS, Sides, has_real_times
 from tailgate.diagnosis.comparison.workloads import MIX, other_differences, token_differences
+from tailgate.frame import OK
 
 COMPARED_COLUMNS = (
     *("record_id", "started_at", "outcome", "replica", "total_ms", "ttft_ms", "tpot_ms"),
@@ -37,7 +38,7 @@ def compare(
     The verdict is the same without the percentiles' `intervals`, which take most of the time.
     """
     sides = Sides.of(a.select(COMPARED_COLUMNS), b.select(COMPARED_COLUMNS))
-    timed = {time: sides.where(IS_OK, pl.col(f"{time}_ms").is_not_null()) for time in _PARTS}
+    timed = {time: sides.where(OK, pl.col(f"{time}_ms").is_not_null()) for time in _PARTS}
     parts = (part for t in _PARTS for p, part in _PARTS[t].items() if timed[t].fewest >= _FEWEST[p])
     risk = RISK / (sum(parts) + _ERRORS_PART)
     in_tokens = list(token_differences(sides))
@@ -129,7 +130,7 @@ def _verdict(metrics: list[Metric]) -> Verdict:
 
 
 def _side(frame: pl.DataFrame) -> Side:
-    failed = frame.filter(~IS_OK)["outcome"].value_counts().sort("outcome")
+    failed = frame.filter(~OK)["outcome"].value_counts().sort("outcome")
     first, last = frame["started_at"].gather([0, -1]) if has_real_times(frame) else (None, None)
     return Side(requests=frame.height, failed=dict(failed.rows()), first=first, last=last)
 

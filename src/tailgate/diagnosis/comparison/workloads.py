@@ -6,7 +6,8 @@ import numpy as np
 import polars as pl
 
 from tailgate.diagnosis.comparison.rates import mean_difference, throughput
-from tailgate.diagnosis.comparison.sides import IS_OK, TOKENS, Sides
+from tailgate.diagnosis.comparison.sides import TOKENS, Sides
+from tailgate.frame import CACHE_KNOWN, OK
 
 MIX = ("model", "app", "operation", "stream", "thinking", "request_class")
 
@@ -17,7 +18,7 @@ _FEWEST = {0.5: 10, 0.95: 200}
 
 def token_differences(sides: Sides) -> Iterator[str]:
     for column in TOKENS:
-        known = sides.where(IS_OK, pl.col(column).is_not_null())
+        known = sides.where(OK, pl.col(column).is_not_null())
         levels = [level for level, fewest in _FEWEST.items() if known.fewest >= fewest]
         if not levels:
             continue
@@ -34,7 +35,7 @@ def other_differences(sides: Sides) -> Iterator[str]:
     yield from _rate(sides)
     for column in MIX:
         yield from _mix(sides, column)
-    known = sides.where(IS_OK, pl.col("cached_tokens").is_not_null(), pl.col("input_tokens") > 0)
+    known = sides.where(OK, CACHE_KNOWN)
     cached = pl.col("cached_tokens") / pl.col("input_tokens")
     if shares := _differing_means(known, cached):
         yield "on average {:.0%} of a prompt was cached in A and {:.0%} in B".format(*shares)

@@ -4,15 +4,8 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from tailgate.diagnosis.sections.measures import (
-    ENGINE_TTFT,
-    FAILED,
-    HIT_RATE,
-    OK,
-    SECONDS,
-    SYNTHETIC,
-    quantile,
-)
+from tailgate.diagnosis.sections.measures import ENGINE_TTFT, FAILED, HIT_RATE, quantile
+from tailgate.frame import OK, SECONDS, SYNTHETIC
 
 _MOST_REPLICAS = 500
 _MOST_VALUES = 8

@@ -10,15 +10,8 @@ from tailgate.diagnosis.sections.cache_misses import HIT, Misses, by_reason, wit
 from tailgate.diagnosis.sections.cache_templates import Template, templates
 from tailgate.diagnosis.sections.cache_writes import UnreadWrites, unread_writes
 from tailgate.diagnosis.sections.cost import Prices
-from tailgate.diagnosis.sections.measures import (
-    CACHE_KNOWN,
-    HIT_RATE,
-    MODEL_CALL,
-    OK,
-    Spread,
-    spread,
-    value,
-)
+from tailgate.diagnosis.sections.measures import HIT_RATE, MODEL_CALL, Spread, spread, value
+from tailgate.frame import CACHE_KNOWN, HIT_OR_MISS, OK
 
 EARLIER_COLUMNS = ("started_at", "source", "model", "template", "input_tokens", "cached_tokens")
 _COLUMNS = (
@@ -72,9 +65,7 @@ def cache(
     floor: int,
 ) -> Cache | None:
     """`earlier` is the period before."""
-    is_hit = 2 * pl.col("cached_tokens") >= pl.col("input_tokens")
-    known = table.select(_COLUMNS).filter(CACHE_KNOWN)
-    known = known.with_columns(cache=pl.when(is_hit).then(pl.lit("hit")).otherwise(pl.lit("miss")))
+    known = table.select(_COLUMNS).filter(CACHE_KNOWN).with_columns(cache=HIT_OR_MISS)
     if known.height < floor:
         return None
     known = with_losses(known, lines, prices)

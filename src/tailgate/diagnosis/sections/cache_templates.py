@@ -7,8 +7,9 @@ import polars as pl
 
 from tailgate.diagnosis.sections.cache_drops import find_drop
 from tailgate.diagnosis.sections.cache_misses import HIT, Why, losses, top_reason
-from tailgate.diagnosis.sections.measures import HIT_RATE, SECONDS, value
+from tailgate.diagnosis.sections.measures import HIT_RATE, value
 from tailgate.diagnosis.sections.timeline import bucket_seconds
+from tailgate.frame import SECONDS
 
 _MOST_TESTED, _MOST_LISTED = 40, 12
 _MOST_BUCKETS = 40

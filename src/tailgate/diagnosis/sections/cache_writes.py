@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import polars as pl
 
 from tailgate.diagnosis.sections.cost import Prices
-from tailgate.diagnosis.sections.measures import SECONDS, fingerprints
+from tailgate.diagnosis.sections.measures import fingerprints
+from tailgate.frame import SECONDS
 
 MOST_REQUESTS = 30_000  # the latest; fingerprints are compared one by one
 _LONGEST_PENDING_S = 300

@@ -11,20 +11,22 @@ import polars as pl
 from numpy.typing import NDArray
 
 from tailgate.diagnosis.results import HealthyLine
-from tailgate.diagnosis.sections.measures import FAILED, OK, SECONDS, UNCACHED, thinned
+from tailgate.diagnosis.sections.measures import FAILED, thinned
+from tailgate.frame import MOSTLY_CACHED, OK, SECONDS, UNCACHED
 
 COLUMNS = (
     *("started_at", "model", "outcome", "input_tokens", "cached_tokens", "output_tokens"),
     *("ttft_ms", "tpot_ms", "total_ms"),
 )
 LEAST_REQUESTS = 40  # in each period
+WORKLOAD = {"requests_per_s", "input_tokens", "output_tokens"}  # the other measures are of speed
 _MOST_REQUESTS = 40_000
 _BLOCKS, _RESAMPLES = 16, 200
 _LEAST_Z = 3.6
 _LEAST_FACTOR = 1.15
 # Each with the least difference that counts.
 _SHARES = {
-    "miss_share": (2 * pl.col("cached_tokens") < pl.col("input_tokens"), 0.1),
+    "miss_share": (~MOSTLY_CACHED, 0.1),
     "failed_share": (FAILED, 0.01),
 }
 
@@ -34,6 +36,10 @@ _QUANTILES = (
     *(("total_ms", 50), ("total_ms", 95), ("ttft_ms", 50), ("ttft_ms", 95)),
     *(("tpot_ms", 50), ("tpot_ms", 95), ("slowdown", 50), ("slowdown", 95)),
 )
+
+
+# `time`: it changed, and without token counts nothing says why.
+What = Literal["nothing", "workload", "speed", "both", "time"]
 
 
 @dataclass(frozen=True)
@@ -55,8 +61,7 @@ class Span:
 @dataclass(frozen=True, kw_only=True)
 class Change:
     against: Literal["previous_period", "earlier_half"]
-    # `time`: it changed, and without token counts nothing says why.
-    what: Literal["nothing", "workload", "speed", "both", "time"]
+    what: What
     before: Span
     after: Span
     shifts: list[Shift]
@@ -99,10 +104,10 @@ def change(
     )
 
 
-def _what(shifts: list[Shift]) -> Literal["nothing", "workload", "speed", "both", "time"]:
+def _what(shifts: list[Shift]) -> What:
     changed = {shift.measure for shift in shifts if shift.changed}
     steady = {shift.measure for shift in shifts} - changed
-    workload = bool(changed & {"requests_per_s", "input_tokens", "output_tokens"})
+    workload = bool(changed & WORKLOAD)
     speed = (
         bool(changed & {"slowdown", "tpot_ms", *_SHARES})
         or ("ttft_ms" in changed and "input_tokens" not in changed)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from tailgate.config.prices import Price
+from tailgate.frame import OK
 
 Prices = Mapping[str | None, Price]  # by the model's name in the table
 
@@ -35,9 +36,7 @@ def cost(table: pl.DataFrame, prices: Prices, floor: int) -> Cost | None:
         return None
     # Prices are linear, so requests that know the same counts can be priced as one.
     knows = [pl.col(name).is_null().alias(f"no_{name}") for name in (*_COUNTS, "cost")]
-    groups = table.group_by("model", *knows).agg(
-        pl.len(), pl.sum(*_COUNTS, "cost"), ok=(pl.col("outcome") == "ok").sum()
-    )
+    groups = table.group_by("model", *knows).agg(pl.len(), pl.sum(*_COUNTS, "cost"), ok=OK.sum())
     priced, unpriced = [], 0
     for group in groups.iter_rows(named=True):
         sent, cached, written, output, amount = (

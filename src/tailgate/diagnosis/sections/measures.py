@@ -7,17 +7,12 @@ from typing import Any
 import msgspec
 import polars as pl
 
-from tailgate.record import SYNTHETIC_SOURCES
+from tailgate.frame import CACHE_KNOWN
 
-OK = pl.col("outcome") == "ok"
 FAILED = ~pl.col("outcome").is_in(["ok", "cancelled", "client_error"])
-SYNTHETIC = pl.col("source").is_in(SYNTHETIC_SOURCES).fill_null(False)
 # Neither a warm-up nor another route's answer, such as the list of models.
 MODEL_CALL = pl.col("source").ne_missing("warmup") & pl.col("operation").ne_missing("other")
-SECONDS = pl.col("started_at").dt.epoch("us") / 1e6
 ENGINE_TTFT = pl.coalesce("upstream_ttft_ms", "ttft_ms")
-UNCACHED = (pl.col("input_tokens") - pl.col("cached_tokens").fill_null(0)).clip(0)
-CACHE_KNOWN = (pl.col("input_tokens") > 0) & pl.col("cached_tokens").is_not_null()
 HIT_RATE = (
     pl.col("cached_tokens").filter(CACHE_KNOWN).sum()
     / pl.col("input_tokens").filter(CACHE_KNOWN).sum()

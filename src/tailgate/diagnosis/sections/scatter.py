@@ -6,10 +6,12 @@ from datetime import datetime
 import polars as pl
 
 from tailgate.diagnosis.results import HealthyLine
-from tailgate.diagnosis.sections.measures import UNCACHED, thinned, value
+from tailgate.diagnosis.sections.measures import thinned, value
+from tailgate.frame import UNCACHED
 
 _MOST_POINTS = 700  # of the slow, and as many of the others
 _ALWAYS_SHOWN = 50  # the slowest
+_MOST_LISTED = 10
 _CELLS_PER_DECADE = (12, 8, 6, 4, 3, 2)
 
 
@@ -65,13 +67,13 @@ def scatter(table: pl.DataFrame, line: HealthyLine | None, floor: int) -> Scatte
     )
 
 
-def slowest(table: pl.DataFrame, count: int = 10) -> list[Point]:
+def slowest(table: pl.DataFrame) -> list[Point]:
     """Those that the system slowed come first: they are the ones to look into."""
     slow = table.select(*Point.__annotations__, "system_slow").filter(
         "slow", pl.col("total_ms").is_not_null()
     )
     order = ["system_slow", "total_ms"]
-    return _points(slow.top_k(count, by=order).sort(order, descending=True))
+    return _points(slow.top_k(_MOST_LISTED, by=order).sort(order, descending=True))
 
 
 def _points(frame: pl.DataFrame) -> list[Point]:

@@ -8,8 +8,9 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tailgate.diagnosis.sections.measures import OK, thinned
+from tailgate.diagnosis.sections.measures import thinned
 from tailgate.diagnosis.sections.switches import Switch, behind_misses, best_switch, switch_columns
+from tailgate.frame import OK
 
 _MOST_TESTED = 30_000
 _STEP = 0.025  # of log time

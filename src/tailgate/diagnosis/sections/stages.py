@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from tailgate.diagnosis.sections.measures import OK, SECONDS, UNCACHED, value
+from tailgate.diagnosis.sections.measures import value
+from tailgate.frame import OK, SECONDS, UNCACHED
 
 _LEAST_REQUESTS = 5
 _LONGEST_BLOCK_S = 60

@@ -10,7 +10,8 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tailgate.diagnosis.sections.measures import SECONDS, round_step, value
+from tailgate.diagnosis.sections.measures import round_step, value
+from tailgate.frame import SECONDS
 from tailgate.record import FleetEvent
 
 _MOST_BUCKETS, _LEAST_PER_BUCKET = 60, 20

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from tailgate.diagnosis.sections.measures import ENGINE_TTFT, OK, value
+from tailgate.diagnosis.sections.measures import ENGINE_TTFT, value
+from tailgate.frame import OK
 
 LEAST_REQUESTS = 100  # for a P99 to mean something
 _LEAST_UNCACHED = 20

@@ -12,12 +12,11 @@ from tailgate.load.traces.request import (
     TraceError,
     TraceRequest,
     excerpt,
-    field_key,
 )
 from tailgate.load.traces.timestamps import Cell, read_times
+from tailgate.spelling import CSV_DELIMITERS, name_key
 
 _COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
-_DELIMITERS = ",;\t|"
 _GROUPED = re.compile(r"([1-9]\d{0,2}([.,'\u2019\s])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,]0+)?")
 _DECIMAL = re.compile(r"\+?\d{1,12}(?:[.,]\d+)?(?:[eE]\+?\d{1,2})?")
 
@@ -36,18 +35,18 @@ def read_azure(lines: Sequence[str]) -> list[TraceRequest]:
     rows = list(_rows(lines, header))
     times, inputs, outputs = (
         [Cell(line, row[position]) for line, row in rows]
-        for position in (header.keys.index(field_key(name)) for name in _COLUMNS)
+        for position in (header.keys.index(name_key(name)) for name in _COLUMNS)
     )
     columns = read_times(times), _counts(_COLUMNS[1], inputs), _counts(_COLUMNS[2], outputs)
     return [TraceRequest(*fields) for fields in zip(*columns, strict=True)]
 
 
 def _find_header(lines: Sequence[str]) -> _Header:
-    wanted = [field_key(name) for name in _COLUMNS]
+    wanted = [name_key(name) for name in _COLUMNS]
     for number, line in enumerate(lines[:50], 1):
-        for delimiter in _DELIMITERS:
+        for delimiter in CSV_DELIMITERS:
             cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True))
-            keys = [field_key(cell) for cell in cells]
+            keys = [name_key(cell) for cell in cells]
             if len(set(wanted) & set(keys)) < 2:
                 continue  # a title, or the wrong delimiter
             for name, key in zip(_COLUMNS, wanted, strict=True):
@@ -77,7 +76,7 @@ def _rows(lines: Sequence[str], header: _Header) -> Iterator[tuple[int, list[str
             raise LineError(number, "a quotation mark is unmatched or misplaced.") from None
         if not any(row) or (row[0].startswith("#") and not any(map(str.isdigit, row[1:]))):
             continue
-        if [field_key(cell) for cell in row[:width]] == header.keys:
+        if [name_key(cell) for cell in row[:width]] == header.keys:
             continue  # the header again, where two files were joined
         if any(row[width:]):
             raise LineError(

@@ -12,8 +12,8 @@ from tailgate.load.traces.request import (
     LineError,
     TraceRequest,
     excerpt,
-    field_key,
 )
+from tailgate.spelling import name_key
 
 _FIELDS = ("timestamp", "input_length", "output_length", "hash_ids")
 _LATEST_MS = 1e14
@@ -44,10 +44,10 @@ def _read_fields(line: str) -> list[Any]:
     if not isinstance(pairs, _Pairs):
         # Not quoted: a file of prompts may have been taken for a trace.
         raise ValueError("this is not one whole JSON object. Write one request on each line.")
-    keyed = [(field_key(key), value) for key, value in pairs]
+    keyed = [(name_key(key), value) for key, value in pairs]
     fields = []
     for name in _FIELDS:
-        wanted = field_key(name)
+        wanted = name_key(name)
         values = [value for key, value in keyed if key == wanted]
         if len(values) != 1:
             state = "is given twice" if values else "is missing"

@@ -24,11 +24,6 @@ class LineError(TraceError):
         super().__init__(f"line {number}: {cause}")
 
 
-def field_key(name: str) -> str:
-    """The same for ContextTokens, context_tokens and Context Tokens."""
-    return "".join(filter(str.isalnum, name)).lower()
-
-
 def excerpt(value: object) -> str:
     text = repr(value)
     return text if len(text) <= 50 else text[:50] + "..."

@@ -8,9 +8,8 @@ from tailgate.load.target import Target
 from tailgate.load.workloads.planned import Planned
 from tailgate.wire.values import Json
 
-_KEEP_WRITING = (
-    "\nTell a very long story with some of those words."  # where ignore_eos is not taken
-)
+# For a target that doesn't take ignore_eos.
+_KEEP_WRITING = "\nTell a very long story with some of those words."
 _MOST_BREAKPOINTS = 4
 _passage_numbers = count()
 

@@ -1,17 +1,17 @@
 """A column's values as its field's type. Plain ones are read in bulk, the rest one by one."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, get_args, get_type_hints
+from typing import Any, get_type_hints
 
 import msgspec
 import polars as pl
 
 from tailgate.frame import SCHEMA
-from tailgate.record import JSON_COLUMNS, Outcome, Record
+from tailgate.record import JSON_COLUMNS, Record
 from tailgate.store.exporting import TEXT_MARK
+from tailgate.store.importing import vocabulary
 from tailgate.store.importing.columns import Column, map_flag
 from tailgate.store.importing.names import DURATIONS, MOMENTS, MS_PER, PEOPLE
 from tailgate.store.importing.numbers import (
@@ -24,8 +24,6 @@ from tailgate.store.importing.numbers import (
 from tailgate.store.importing.problems import LogError, shown
 from tailgate.store.importing.times import Times, TimeUnitNeeded
 
-SOURCES = ["gateway", "import", "load", "warmup"]
-
 _UNKNOWN = ["", "-", "--", "\u2013", "\u2014", "null", "(null)", "nil", "nan", "na", "n/a", "#n/a"]
 _UNKNOWN += ["<na>", "\\n", "undefined", "nat", "none"]
 _LONGEST_MS = 30 * MS_PER["days"]
@@ -33,24 +31,10 @@ _LONGEST_NAME = 256  # the gateway cuts a name there
 _MOST = 2**31 - 1
 
 
-def _words(**spellings: str) -> dict[str, str]:
-    return {word: value for value, words in spellings.items() for word in (value, *words.split())}
-
-
-_YES, _NO = "true t yes y 1 1.0 wahr vrai", "false f no n 0 0.0 falsch faux"
-_BOOLEANS = {word: word in _YES.split() for word in f"{_YES} {_NO}".split()}
-_OUTCOMES = {outcome: outcome for outcome in get_args(Outcome)} | _words(
-    ok="success succeeded successful completed complete done true",
-    upstream_error="error errored failure failed fail false rate_limited",
-    cancelled="canceled aborted abort",
-    response_timeout="timeout timed_out",
-)
-_WORDS: dict[str, dict[str, str]] = {
-    "outcome": _OUTCOMES | _words(ok="1 yes", upstream_error="0 no"),
-    "source": {source: source for source in SOURCES},
-    "cache": _words(hit=_YES, miss=_NO, unknown=""),
-    "thinking": _words(on=f"{_YES} enabled", off=f"{_NO} disabled none")
-    | {level: level for level in ("minimal", "low", "medium", "high", "xhigh", "max")},
+_OWN_READERS = {
+    "thinking": vocabulary.read_thinking,
+    "error": vocabulary.read_error,
+    "status": vocabulary.read_status,
 }
 _CLOSED = ("outcome", "source", "cache")
 _JSON = {name: msgspec.json.Decoder(get_type_hints(Record)[name]) for name in JSON_COLUMNS}
@@ -81,7 +65,7 @@ class Reader:
         if self.times is not None:
             values = self._each(texts, lines, self.times.read, pl.Int64())
         elif kind == pl.Boolean:
-            values = self._each(texts, lines, lambda text: _BOOLEANS[text.lower()], kind)
+            values = self._each(texts, lines, vocabulary.read_boolean, kind)
         elif read := _text_reader(field):
             values = self._each(texts, lines, read, pl.String())
         else:
@@ -97,7 +81,7 @@ class Reader:
             return "a duration"
         if "usage" in field:
             return "a share from 0 to 1"
-        if field in _WORDS or field in _JSON or field == "status":
+        if field in vocabulary.WORDS or field in _JSON or field == "status":
             return f"a value of {field}"
         by_type = {int: "a count", float: "a number", bool: "true or false"}
         return by_type.get(SCHEMA.get(field, pl.String()).to_python(), "a short name")
@@ -182,24 +166,9 @@ def _is_prose(texts: pl.Series, column: Column) -> pl.Series:
 def _text_reader(field: str) -> Callable[[str], str] | None:
     if field in _JSON:
         return lambda text: msgspec.json.encode(_JSON[field].decode(text)).decode()
-    if field == "thinking":  # or a budget of tokens
-        return lambda text: "on" if re.fullmatch(r"[1-9]\d+", text) else _word(field, text)
-    if field in _WORDS:
-        return partial(_word, field)
-    if field == "error":
-        return lambda text: "no" if text.lower() in (*_NO.split(), "ok", "{}", "[]") else "yes"
-    return _read_status if field == "status" else None
-
-
-def _word(field: str, text: str) -> str:
-    return _WORDS[field][text.lower().replace(" ", "_")]
-
-
-def _read_status(text: str) -> str:
-    """An HTTP status, or an outcome where the log has words. 0 is for no answer at all."""
-    if code := re.fullmatch(r"([1-9]\d\d)(?:[.,]0+| [A-Za-z -]+)?", text):
-        return code[1]
-    return "upstream_error" if text == "0" else _OUTCOMES[text.lower().replace(" ", "_")]
+    if field in _OWN_READERS:
+        return _OWN_READERS[field]
+    return partial(vocabulary.read_word, field) if field in vocabulary.WORDS else None
 
 
 def _read_amount(text: str, mark: str | None) -> float:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from tailgate.config import ConfigError
 from tailgate.frame import SCHEMA
+from tailgate.spelling import name_key
 from tailgate.store.importing.names import (
     DURATIONS,
     FIELDS,
@@ -15,7 +16,6 @@ from tailgate.store.importing.names import (
     UNIT_WORDS,
     Meaning,
     is_content,
-    key_of,
     meaning_of,
     unit_in,
 )
@@ -61,8 +61,8 @@ def map_flag(column: Column) -> str:
 
 
 def could_be_used(name: str, maps: Sequence[Column]) -> bool:
-    asked = {key_of(part) for column in maps for part in (column.name, *column.name.split("+"))}
-    return meaning_of(name) is not None or key_of(name) in asked - {""}
+    asked = {name_key(part) for column in maps for part in (column.name, *column.name.split("+"))}
+    return meaning_of(name) is not None or name_key(name) in asked - {""}
 
 
 def choose_columns(
@@ -98,7 +98,7 @@ def listed(names: Iterable[str]) -> str:
 
 def _resolve(column: Column, names: Sequence[str]) -> Column:
     def find(asked: str) -> str | None:
-        alike = [name for name in names if key_of(name) == key_of(asked)]
+        alike = [name for name in names if name_key(name) == name_key(asked)]
         return asked if asked in names else alike[0] if len(alike) == 1 else None
 
     name, clock = find(column.name), None
@@ -117,8 +117,8 @@ def _resolve(column: Column, names: Sequence[str]) -> Column:
 def _best(field: str, found: list[tuple[Meaning, str]]) -> Column:
     found.sort(key=lambda pair: (pair[0].rank[1] >= 0, pair[0].rank))
     meaning, name = found[0]
-    by_key = {key_of(other): other for _, other in found}
-    if key_of(name) == "time" and "date" in by_key:
+    by_key = {name_key(other): other for _, other in found}
+    if name_key(name) == "time" and "date" in by_key:
         return Column(field, by_key["date"], clock=name)
     is_measure = field in DURATIONS or field.endswith("_tokens")
     for other, rival in found[1:] if is_measure else ():

@@ -7,11 +7,11 @@ from itertools import islice, zip_longest
 
 import polars as pl
 
+from tailgate.spelling import CSV_DELIMITERS
 from tailgate.store.importing.names import UNIT_WORDS, unit_in
 from tailgate.store.importing.problems import LogError, Remarks
 from tailgate.store.importing.table import LINE, ROWS_AT_ONCE, Table, Wanted
 
-_DELIMITERS = ",;\t|"
 _LONGEST_CELL = 64 * 2**20
 _LONGEST_FOOTER = 10
 _TOTALS = re.compile(
@@ -57,7 +57,7 @@ def _find_header(head: Sequence[str], wanted: Wanted) -> tuple[int, str, list[st
     """The row with the most known names, or failing that the first of the widest."""
     found = []
     for number, line in enumerate(head, 1):
-        for delimiter in _DELIMITERS:
+        for delimiter in CSV_DELIMITERS:
             text = line[:100_000].lstrip("#").rstrip("\r\n")
             cells = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
             named = [" ".join(cell.split()) for cell in cells if cell.strip()]

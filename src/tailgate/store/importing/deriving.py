@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from tailgate.frame import SCHEMA
+from tailgate.frame import CACHE_KNOWN, HIT_OR_MISS, OK, SCHEMA
 from tailgate.store.importing.columns import Column
 from tailgate.store.importing.problems import Remarks
 
@@ -18,9 +18,12 @@ CONTRADICTIONS = {
     > _total + pl.when(_total % 1000 == 0).then(1000).otherwise(10),
     "it has more cached tokens than input tokens, which must include them": _cached > _input,
 }
-IS_NO_REQUEST = pl.all_horizontal(
-    pl.col("total_ms", "ttft_ms", "input_tokens", "output_tokens", "status").is_null()
-) & (pl.col("outcome") == "ok")
+IS_NO_REQUEST = (
+    pl.all_horizontal(
+        pl.col("total_ms", "ttft_ms", "input_tokens", "output_tokens", "status").is_null()
+    )
+    & OK
+)
 
 
 def with_every_field(frame: pl.DataFrame) -> pl.DataFrame:
@@ -50,12 +53,11 @@ def derive(
         remarks.note("As in Anthropic's usage, cache reads and writes were added to the input.")
         written = pl.col("cache_write_tokens").fill_null(0)
         frame = frame.with_columns(_input + _cached.fill_null(0) + written)
-    by_share = pl.when(2 * _cached >= _input).then(pl.lit("hit")).otherwise(pl.lit("miss"))
-    known = pl.when(_input > 0, _cached.is_not_null()).then(by_share)
+    known = pl.when(CACHE_KNOWN).then(HIT_OR_MISS)
     frame = frame.with_columns(cache=pl.coalesce("cache", known, pl.lit("unknown")))
     if "tpot_ms" in columns and "record_id" in columns:
         return frame  # from the gateway, where a missing TPOT is meant
-    whole = (pl.col("outcome") == "ok") & pl.col("stream").fill_null(True) & (_ttft < _total)
+    whole = OK & pl.col("stream").fill_null(True) & (_ttft < _total)
     if not is_spans:
         decode = pl.when(whole).then(_total - _ttft - pl.col("finish_ms").fill_null(0))
         frame = frame.with_columns(pl.col("decode_ms").fill_null(decode.clip(0).round(6)))

@@ -14,7 +14,7 @@ from tailgate.config import ConfigError
 from tailgate.frame import SCHEMA
 from tailgate.record import COLUMNS
 from tailgate.store.frame_selection import is_selected
-from tailgate.store.importing.cells import SOURCES, Reader, known_texts
+from tailgate.store.importing.cells import Reader, known_texts
 from tailgate.store.importing.columns import Column, choose_columns, could_be_used, map_flag
 from tailgate.store.importing.deriving import (
     CONTRADICTIONS,
@@ -28,6 +28,7 @@ from tailgate.store.importing.names import MOMENTS, PEOPLE
 from tailgate.store.importing.problems import LogError, Remarks, shown
 from tailgate.store.importing.readers import Hints, cells_of, make_readers
 from tailgate.store.importing.table import LINE, Chunks, Table
+from tailgate.store.importing.vocabulary import SOURCES
 from tailgate.store.selection import Selection
 
 _ALWAYS_MEANT = ("started_at", "total_ms", "ttft_ms", "input_tokens", "output_tokens")

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tailgate.record import COLUMNS
+from tailgate.spelling import name_key
 
 MS_PER = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "min": 6e4, "h": 3.6e6, "days": 8.64e7}
 UNIT_WORDS = {unit: unit for unit in MS_PER} | {
@@ -73,38 +74,33 @@ class Meaning(NamedTuple):
     rank: tuple[int, int]  # among the columns for one field, the lowest wins: depth, then name
 
 
-def key_of(name: str) -> str:
-    """The same for OutputTokens, output_tokens and Output Tokens."""
-    return re.sub(r"[\W_]", "", name).lower()
-
-
 def is_content(name: str) -> bool:
-    return _CONTENT.fullmatch(key_of(name.rpartition(".")[2])) is not None
+    return _CONTENT.fullmatch(name_key(name.rpartition(".")[2])) is not None
 
 
 def _stems() -> dict[str, tuple[str, int]]:
     stems = {
-        key_of(name): (field, rank)
+        name_key(name): (field, rank)
         for field, names in _OTHER_NAMES.items()
         for rank, name in enumerate(names.split(), 1)
     }
     own = {field.rpartition("_")[0]: field for field in DURATIONS}
-    return stems | {key_of(stem): (field, 0) for stem, field in own.items()}
+    return stems | {name_key(stem): (field, 0) for stem, field in own.items()}
 
 
 _STEMS = _stems()
-_OWN = {key_of(field): field for field in FIELDS}
+_OWN = {name_key(field): field for field in FIELDS}
 
 
 @lru_cache(maxsize=8192)
 def meaning_of(name: str) -> Meaning | None:
     """A nested name counts by its longest known ending, such as usage.prompt_tokens."""
     parts = name.split(".")
-    if not _NEVER_ENTERED.isdisjoint(map(key_of, parts[:-1])):
+    if not _NEVER_ENTERED.isdisjoint(map(name_key, parts[:-1])):
         return None
     for depth in range(len(parts)):
         ending = ".".join(parts[depth:])
-        key = key_of(ending)
+        key = name_key(ending)
         if depth and key in _ONLY_AT_THE_TOP:
             return None
         if field := _OWN.get(key):

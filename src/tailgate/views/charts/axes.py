@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from datetime import UTC, datetime, tzinfo
+from datetime import datetime, tzinfo
 
 from matplotlib.axis import Axis
 from matplotlib.ticker import MaxNLocator, NullLocator
@@ -30,7 +30,7 @@ def share_axis(axis: Axis) -> None:
     _label(axis, ticks, [f"{share * 100:g}%" for share in ticks])
 
 
-def clock_axis(axis: Axis, zone: tzinfo = UTC) -> None:
+def clock_axis(axis: Axis, zone: tzinfo) -> None:
     """Of Unix seconds."""
     low, high = axis.get_view_interval()
     days = (_DAY_S * 2**power for power in range(-1, 22))

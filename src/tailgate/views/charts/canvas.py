@@ -27,6 +27,7 @@ _NAMES = ("ink", "muted", "grid", "surface", "normal", "accent", "good", "warn",
 _COLOURS = {f"#0101{index:02x}": name for index, name in enumerate(_NAMES)}
 INK, MUTED, GRID, SURFACE, NORMAL, ACCENT, GOOD, WARN, BAD, OTHER = _COLOURS
 
+_WIDTH = 560
 _LEFT, _RIGHT, _TOP, _BOTTOM = 74, 26, 12, 52
 _NOT_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]")
 _DRAWING = threading.Lock()  # matplotlib is not thread-safe
@@ -40,15 +41,13 @@ class Mark:
     href: str | None = None
 
 
-def new_chart(
-    x_label: str = "", y_label: str = "", width: int = 560, height: int = 300
-) -> tuple[Figure, Axes]:
+def new_chart(x_label: str = "", y_label: str = "", height: int = 300) -> tuple[Figure, Axes]:
     """Sizes are CSS pixels in a half-width card; the page scales the chart to fit."""
     _configure()
-    figure = Figure(figsize=(width / 72, height / 72), dpi=72)
+    figure = Figure(figsize=(_WIDTH / 72, height / 72), dpi=72)
     bottom = _BOTTOM if x_label else _BOTTOM - 22
-    across, up = width - _LEFT - _RIGHT, height - _TOP - bottom
-    axes = figure.add_axes((_LEFT / width, bottom / height, across / width, up / height))
+    across, up = _WIDTH - _LEFT - _RIGHT, height - _TOP - bottom
+    axes = figure.add_axes((_LEFT / _WIDTH, bottom / height, across / _WIDTH, up / height))
     axes.set_xlabel(x_label)
     axes.set_ylabel(y_label)
     axes.xaxis.set_label_coords(0.5, -36 / up)

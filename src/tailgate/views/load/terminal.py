@@ -1,15 +1,15 @@
 """The results in a terminal."""
 
-from rich.console import Console
 from rich.table import Table
 
 from tailgate.views.load.tables import tables
 from tailgate.views.load.wording import Json, facts, headline
+from tailgate.views.terminal import plain_console
 from tailgate.views.text import plain
 
 
 def print_results(document: Json) -> None:
-    console = Console(highlight=False, markup=False, emoji=False)
+    console = plain_console()
     console.print(f"\n{headline(document)}\n", style="bold")
     for table in tables(document):
         drawn = Table(box=None, pad_edge=False, collapse_padding=True, header_style="dim")

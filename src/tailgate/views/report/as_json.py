@@ -5,9 +5,9 @@ from dataclasses import fields, is_dataclass
 from datetime import datetime
 from typing import Any
 
+from tailgate.diagnosis.made_up_times import is_made_up
 from tailgate.diagnosis.results import Finding
 from tailgate.record import format_time
-from tailgate.views.made_up_times import is_made_up
 from tailgate.views.report.contents import Report
 
 _PUBLIC = {"since": "from", "until": "to"}  # as in a finding's `where`

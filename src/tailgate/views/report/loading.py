@@ -6,10 +6,11 @@ from datetime import timedelta, tzinfo
 import polars as pl
 
 from tailgate.config import Settings
+from tailgate.diagnosis.made_up_times import is_made_up
 from tailgate.diagnosis.results import Finding, Where
 from tailgate.diagnosis.sections.cache import Cache, cache
 from tailgate.diagnosis.sections.cost import cost
-from tailgate.diagnosis.sections.measures import FAILED, MODEL_CALL, SYNTHETIC, value
+from tailgate.diagnosis.sections.measures import FAILED, MODEL_CALL, value
 from tailgate.diagnosis.sections.model import model_sections
 from tailgate.diagnosis.sections.scatter import slowest
 from tailgate.diagnosis.sections.slos import attainments
@@ -17,10 +18,10 @@ from tailgate.diagnosis.sections.table import marked_table
 from tailgate.diagnosis.sections.timeline import timeline
 from tailgate.diagnosis.sections.timeouts import suggest_timeouts
 from tailgate.diagnosis.tail import diagnose
+from tailgate.frame import SYNTHETIC
 from tailgate.record import format_time
 from tailgate.store.records import RecordStore
 from tailgate.store.selection import Selection
-from tailgate.views.made_up_times import is_made_up
 from tailgate.views.report.contents import Report
 from tailgate.views.report.material import CHOSEN, Material, read_material
 from tailgate.views.report.pseudonyms import Pseudonyms

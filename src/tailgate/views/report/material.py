@@ -8,6 +8,7 @@ import polars as pl
 
 from tailgate.config import Settings
 from tailgate.diagnosis.caching import MOST_PREFIXES
+from tailgate.diagnosis.made_up_times import FIRST_REAL, is_made_up
 from tailgate.diagnosis.sections import cache, cache_writes, change, table
 from tailgate.diagnosis.sections.cost import Prices
 from tailgate.diagnosis.tail import NEEDED_COLUMNS
@@ -15,7 +16,6 @@ from tailgate.frame import SCHEMA
 from tailgate.record import FleetEvent
 from tailgate.store.records import RecordStore
 from tailgate.store.selection import Selection
-from tailgate.views.made_up_times import FIRST_REAL, is_made_up
 from tailgate.views.prefixes import stand_in_for_counts
 from tailgate.views.report.pseudonyms import Pseudonyms
 

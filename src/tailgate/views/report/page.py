@@ -4,7 +4,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from tailgate.views.report import cache_readings, readings, words
+from tailgate.views.report import cache_readings, objective_readings, readings, words
 from tailgate.views.report.contents import Report
 
 
@@ -34,5 +34,6 @@ def report_html(
         words=words,
         readings=readings,
         cache_readings=cache_readings,
+        objective_readings=objective_readings,
         **context,
     )

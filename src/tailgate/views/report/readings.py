@@ -1,7 +1,7 @@
 """Each section in a sentence or two, for both the terminal and the page."""
 
 from tailgate.diagnosis.sections.breakdowns import MixRow, ReplicaRow
-from tailgate.diagnosis.sections.change import Change, Shift
+from tailgate.diagnosis.sections.change import WORKLOAD, Change, Shift
 from tailgate.diagnosis.sections.scatter import Scatter
 from tailgate.diagnosis.sections.shape import Histogram
 from tailgate.diagnosis.sections.stages import StageComparison
@@ -28,7 +28,6 @@ _CHANGES = {
     "both": "Both the workload and the speed changed {}",
     "time": "The time changed {}, and without token counts nothing says why",
 }
-_WORKLOAD = ("requests_per_s", "input_tokens", "output_tokens")
 
 
 def scatter(section: Scatter) -> str:
@@ -163,8 +162,8 @@ def change(report: Report, section: Change) -> str:
     for shift in sorted((s for s in section.shifts if s.changed), key=_size):
         moved[shift.measure] = shift
     # The two that moved most, and of both kinds where both changed.
-    work = [shift for name, shift in moved.items() if name in _WORKLOAD][::-1]
-    speed = [shift for name, shift in moved.items() if name not in _WORKLOAD][::-1]
+    work = [shift for name, shift in moved.items() if name in WORKLOAD][::-1]
+    speed = [shift for name, shift in moved.items() if name not in WORKLOAD][::-1]
     facts = [
         f"{shift_name(s)} went from {amount(s.measure, s.before)} to {amount(s.measure, s.after)}"
         for s in (work[:1] + speed[:1] if work and speed else (work + speed)[:2])

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from rich.console import Console, RenderableType
+from rich.console import RenderableType
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
@@ -11,9 +11,10 @@ from rich.text import Text
 from tailgate.diagnosis.results import Finding
 from tailgate.diagnosis.sections.breakdowns import ReplicaRow
 from tailgate.diagnosis.sections.model import Details, ModelSection
-from tailgate.views.report import cache_readings, readings, words
+from tailgate.views.report import cache_readings, objective_readings, readings, words
 from tailgate.views.report.contents import Report
-from tailgate.views.text import counted, duration, number, percent, plain
+from tailgate.views.terminal import plain_console
+from tailgate.views.text import counted, duration_or_dash, number, percent, plain
 
 _WIDEST = 100
 _MOST_ROWS = 5
@@ -22,7 +23,7 @@ _TONES = {"system": "red", "workload": "cyan", "insufficient_data": "yellow"}
 
 def print_report(report: Report, explain: Callable[[str], str] | None = None) -> None:
     """`explain` gives the command that explains a record, by its ID."""
-    console = Console(highlight=False, markup=False, emoji=False)
+    console = plain_console()
     console.width = min(console.width, _WIDEST)
     with console.capture() as captured:
         for block in _blocks(report):
@@ -115,9 +116,9 @@ def _shared_facts(report: Report) -> Iterator[tuple[str, str]]:
             yield "events", f"{report.timeline.event_count:,} in the fleet. The latest: {told}."
     yield from _cache_facts(report)
     if report.cost:
-        yield "cost", cache_readings.cost(report.cost)
+        yield "cost", objective_readings.cost(report.cost)
     for attainment in report.slos:
-        yield "SLO", cache_readings.slo(attainment)
+        yield "SLO", objective_readings.slo(attainment)
     for spot in report.blind_spots:
         yield "unseen", f"{words.sentence(spot.missing)} {spot.effect} {spot.turn_on}"
 
@@ -132,7 +133,9 @@ def _cache_facts(report: Report) -> Iterator[tuple[str, str]]:
         for row in cache.latency:
             if times := row.ttft_ms or row.total_ms:
                 of = f" of {words.model_name(row.model)}" if len(report.models) > 1 else ""
-                levels = " / ".join(_time(ms) for ms in (times.p50, times.p95, times.p99))
+                levels = " / ".join(
+                    duration_or_dash(ms) for ms in (times.p50, times.p95, times.p99)
+                )
                 measure = "TTFT" if row.ttft_ms else "total time"
                 name = {"hit": "hits", "miss": "misses"}[row.cache]
                 yield name, f"{row.requests:,}{of}; {measure} P50 / P95 / P99 {levels}"
@@ -153,7 +156,11 @@ def _percentiles(models: Sequence[ModelSection]) -> Table:
         for measure in ("total_ms", "ttft_ms", "tpot_ms"):
             if times := getattr(model, measure):
                 rows.append(
-                    [name, words.LABELS[measure], *map(_time, (times.p50, times.p95, times.p99))]
+                    [
+                        name,
+                        words.LABELS[measure],
+                        *map(duration_or_dash, (times.p50, times.p95, times.p99)),
+                    ]
                 )
                 name = ""
     return _table(["model", "", "P50", "P95", "P99"], rows, _more(models, "model"), names=2)
@@ -162,8 +169,13 @@ def _percentiles(models: Sequence[ModelSection]) -> Table:
 def _replicas(replicas: Sequence[ReplicaRow]) -> Table:
     rows = [
         [
-            *(row.replica, f"{row.requests:,}", percent(row.slow_share), _time(row.ttft_p50_ms)),
-            _time(row.ttft_p95_ms),
+            *(
+                row.replica,
+                f"{row.requests:,}",
+                percent(row.slow_share),
+                duration_or_dash(row.ttft_p50_ms),
+            ),
+            duration_or_dash(row.ttft_p95_ms),
             *(number(n) if n else "-" for n in (row.stream_tokens_per_s, row.output_tokens_per_s)),
         ]
         for row in replicas[:_MOST_ROWS]
@@ -201,7 +213,3 @@ def _facts(rows: Iterable[tuple[str, str]]) -> Table:
     for name, text in rows:
         table.add_row(name, Text(plain(text)))
     return table
-
-
-def _time(ms: float | None) -> str:
-    return "-" if ms is None else duration(ms)

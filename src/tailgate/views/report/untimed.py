@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from tailgate.diagnosis.made_up_times import NO_TIMESTAMPS, is_made_up, timeless
 from tailgate.diagnosis.sections.cache import Cache
 from tailgate.diagnosis.sections.model import ModelSection
-from tailgate.views.made_up_times import NO_TIMESTAMPS, is_made_up, timeless
 from tailgate.views.report.contents import Report
 
 

@@ -1,18 +1,9 @@
-"""One request's stages, as a waterfall in the terminal."""
+"""One request's stages, beside those of its peers."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from datetime import UTC, tzinfo
-
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from tailgate.record import Record
-from tailgate.views.request_facts import facts_of, outcome_of
-from tailgate.views.text import duration, plain
 
-_BAR_WIDTH = 32
 _OUTSIDE = "outside the gateway"
 _GREW = 1.3  # times the peers' time
 _FELT_SHARE = 0.1  # of the request's time
@@ -98,53 +89,3 @@ def waterfall_of(
         stage.start_ms + stage.ms for step in steps for stage in (step.stage, step.peer) if stage
     ]
     return Waterfall(steps, total_ms or 1, max(total_ms, *ends, 1e-3) if ends else 1)
-
-
-def print_requests(
-    records: Sequence[Record], zone: tzinfo = UTC, waterfalls: Mapping[str, Waterfall] | None = None
-) -> None:
-    """`waterfalls` replaces those of some records, by record ID."""
-    console = Console(highlight=False, markup=False, emoji=False)
-    for number, record in enumerate(records, start=1):
-        if len(records) > 1:
-            console.print(f"{'' if number == 1 else chr(10)}Record {number} of {len(records)}")
-        console.print(_headline(record), soft_wrap=True)
-        console.print()
-        waterfall = (waterfalls or {}).get(record.record_id) or waterfall_of(record)
-        if waterfall.steps:
-            console.print(_table(waterfall, console.encoding.startswith("utf")))
-            console.print()
-        for name, value in facts_of(record, zone):
-            console.print(Text.assemble((f"{name:<9}", "dim"), plain(value)), soft_wrap=True)
-
-
-def _headline(record: Record) -> Text:
-    return Text.assemble(
-        (f"Request {plain(record.request_id or record.record_id)}: ", "bold"),
-        (plain(outcome_of(record)), "bold green" if record.outcome == "ok" else "bold red"),
-        f", status {record.status}" if record.status else "",
-        f", {duration(record.total_ms)}" if record.total_ms is not None else "",
-    )
-
-
-def _table(waterfall: Waterfall, unicode: bool) -> Table:
-    compared = any(step.peer for step in waterfall.steps)
-    cells = _BAR_WIDTH - 4 * compared
-    table = Table(box=None, pad_edge=False, header_style="dim")
-    table.add_column("stage", no_wrap=True)
-    for heading in ("time", "share", "peers")[: 2 + compared]:
-        table.add_column(heading, justify="right", no_wrap=True)
-    table.add_column("", no_wrap=True, overflow="crop")
-    for step in waterfall.steps:
-        stage = step.stage
-        start = min(round(stage.start_ms / waterfall.total_ms * cells), cells - 1)
-        width = min(round(stage.ms / waterfall.total_ms * cells), cells - start)
-        block = ("█░" if unicode else "#-")[stage.is_part]
-        table.add_row(
-            ("  " if stage.is_part else "") + stage.name,
-            Text(duration(stage.ms), "bold red" if step.grew else ""),
-            f"{stage.ms / waterfall.total_ms:.0%}",
-            *[duration(step.peer.ms) if step.peer else ""][:compared],
-            Text(" " * start + block * width, "red" if step.grew else "cyan"),
-        )
-    return table
