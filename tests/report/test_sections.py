@@ -5,12 +5,13 @@ import polars as pl
 import pytest
 
 from tailgate.config import Sources, load_settings
-from tailgate.diagnosis.sections.breakdowns import mix, replicas
+from tailgate.diagnosis.sections.breakdowns import MixRow, mix, replicas
 from tailgate.diagnosis.sections.measures import spread
 from tailgate.diagnosis.sections.model import model_sections
 from tailgate.diagnosis.sections.scatter import scatter
 from tailgate.diagnosis.sections.stages import compare_stages
 from tailgate.diagnosis.sections.timeouts import suggest_timeouts
+from tailgate.views.report import readings
 from tests.report.tables import LINE, table, traffic
 
 PLACE = np.arange(1200)
@@ -141,3 +142,15 @@ def test_time_held_up_by_the_client_is_not_decode():
     [found] = compare_stages(table(1200, slow=blocked > 0, client_blocked_ms=blocked, **times), 1)
     assert found.grew_most == "client"
     assert sum(pair.slow for pair in found.stages_ms) == found.total_ms.slow == 5000
+
+
+def test_of_an_app_and_its_template_the_app_is_named_whatever_the_rounding():
+    def rows(value, slow_share):
+        times = dict.fromkeys(("total_p50_ms", "total_p95_ms", "output_tokens_p50"))
+        return [
+            MixRow(value="rest", requests=900, share=0.9, slow_share=0.05, **times),
+            MixRow(value=value, requests=100, share=0.1, slow_share=slow_share, **times),
+        ]
+
+    groups = {"app": rows("archive", 0.6), "template": rows("archive-v1", 0.6 + 1e-15)}
+    assert readings.mix(groups).startswith("App archive has 10% of the requests and 57% of")

@@ -122,7 +122,8 @@ def mix(groups: dict[str, list[MixRow]]) -> str:
         return (
             "No app, template or thinking level has clearly more than its share of slow requests."
         )
-    _, name, row, of_slow = max(notable, key=lambda found: found[0])
+    # Rounded, so that of an app and its one template the app is always named.
+    _, name, row, of_slow = max(notable, key=lambda found: round(found[0], 9))
     return sentence(
         f"{name} {row.value or 'not set'} has {percent(row.share)} of the requests "
         f"and {percent(of_slow)} of the slow ones"
