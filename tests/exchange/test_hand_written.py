@@ -76,3 +76,10 @@ def test_why_one_of_our_names_was_ignored_is_said_and_the_flag_works(desk):
 def test_a_thinking_budget_is_thinking_and_a_hard_space_a_space(desk):
     log = line(TIMED, thinking=1024, app="help\u00a0desk")
     assert desk.values(log, "thinking app") == [("on", "help desk")]
+
+
+def test_a_list_takes_numbers_in_quotes_and_says_that_it_must_be_json(desk):
+    row = {"total_ms": 900, "output_tokens": 5, "gaps": [["10", "2.5"]]}
+    refusal = desk.refusal(f"{json.dumps(row)}\n{json.dumps(row | {'gaps': 'two'})}")
+    assert "line 2: gaps is 'two', not JSON as in an export" in refusal
+    assert desk.values(json.dumps(row), "gaps") == [([[10, 2.5]],)]

@@ -37,7 +37,9 @@ _OWN_READERS = {
     "status": vocabulary.read_status,
 }
 _CLOSED = ("outcome", "source", "cache")
-_JSON = {name: msgspec.json.Decoder(get_type_hints(Record)[name]) for name in JSON_COLUMNS}
+_JSON = {
+    name: msgspec.json.Decoder(get_type_hints(Record)[name], strict=False) for name in JSON_COLUMNS
+}
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,9 @@ class Reader:
             return "a duration"
         if "usage" in field:
             return "a share from 0 to 1"
-        if field in vocabulary.WORDS or field in _JSON or field == "status":
+        if field in _JSON:
+            return "JSON as in an export"
+        if field in vocabulary.WORDS or field == "status":
             return f"a value of {field}"
         by_type = {int: "a count", float: "a number", bool: "true or false"}
         return by_type.get(SCHEMA.get(field, pl.String()).to_python(), "a short name")
