@@ -57,3 +57,37 @@ def test_explain_says_so_and_names_no_neighbours(store, untimed):
     assert found["neighbours"] is None
     assert found["findings"]
     assert not any({"from", "to"} & finding["where"].keys() for finding in found["findings"])
+
+
+def test_find_says_that_they_have_no_time(tmp_path, untimed):
+    user = "0" * 24
+    records = [replace(record, user=user) for record in (*untimed[:3], *story()[:2])]
+    only, mixed = write_store(tmp_path, records[:3], "only.db"), write_store(tmp_path, records)
+    for store, summary in (
+        (only, "3 requests with no time, from a log without timestamps;"),
+        (mixed, "5 requests from 2026-03-02 09:00:00 to 09:00:01 UTC, but for 3 with no time;"),
+    ):
+        find = ("find", "--records", store, "--tz", "UTC")
+        listed = tailgate(*find, "--user", user).out
+        assert listed.startswith(summary)
+        assert (listed.count("\nno time "), "1970-" in listed) == (3, False)
+        assert tailgate_json(*find, "--user", user)["times_made_up"]
+        around = tailgate_json(*find, "--around", "1970-01-01 00:00")
+        assert around["requests"] == 0
+        assert "holds requests that have no time" in around["summary"]
+    assert "covers 2026-03-02 09:00:00 to 09:00:01 UTC." in around["summary"]
+    assert not tailgate_json(*find, "--around", "2026-03-02 09:00")["times_made_up"]
+
+
+def test_records_with_one_id_are_not_told_as_tries_with_pauses(tmp_path, untimed):
+    store = write_store(tmp_path, [replace(record, request_id="same") for record in untimed[:3]])
+    found = tailgate_json("explain", "same", "--records", store)
+    assert (len(found["records"]), len(found["tries"])) == (3, 1)
+
+
+def test_a_replay_takes_the_records_that_have_times(tmp_path, untimed):
+    store = write_store(tmp_path, [*untimed[:7], *story()[:4]])
+    replay = ("load", "replay", "--url", "http://127.0.0.1:1", "--model", "qwen", "--dry-run")
+    assert tailgate_json(*replay, "--records", store)["planned"]["requests"] == 4
+    plan = tailgate_json(*replay, "--records", store, "--until", "1972-01-01")
+    assert (plan["planned"]["requests"], "1970-" in plan["description"]) == (7, False)

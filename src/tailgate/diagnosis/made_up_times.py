@@ -3,9 +3,12 @@
 from dataclasses import replace
 from datetime import UTC, datetime
 
+import polars as pl
+
 from tailgate.diagnosis.results import BlindSpot, Finding
 
 FIRST_REAL = datetime(1971, 1, 1, tzinfo=UTC)
+HAS_REAL_TIME = pl.col("started_at") >= FIRST_REAL
 NO_TIMESTAMPS = BlindSpot(
     missing="timestamps",
     effect="The times are made up, so nothing is said of when requests came or what ran together.",

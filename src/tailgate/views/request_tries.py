@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from tailgate.diagnosis.made_up_times import is_made_up
 from tailgate.record import Record
 
 _LONGEST_BACKOFF = timedelta(minutes=10)  # after that, the ID was merely used again
@@ -35,7 +36,9 @@ def calls_among(records: Sequence[Record]) -> list[list[Try]]:
     calls: list[list[Try]] = []
     latest: dict[str, list[Try]] = {}
     for record in records:
-        key = record.request_id or record.record_id
+        # Without real times, nothing shows that one record followed another.
+        shared_id = None if is_made_up(record.started_at) else record.request_id
+        key = shared_id or record.record_id
         tries = latest.get(key)
         if tries and record.started_at - ended_at(tries[-1].record) <= _LONGEST_BACKOFF:
             start_ms = ms_between(tries[0].record.started_at, record.started_at)

@@ -9,6 +9,7 @@ import polars as pl
 
 from tailgate.cli.store_flags import StoreFlags
 from tailgate.config import ConfigError
+from tailgate.diagnosis.made_up_times import HAS_REAL_TIME, is_made_up
 from tailgate.frame import SYNTHETIC
 from tailgate.load.bounds import Bounds
 from tailgate.load.workloads.from_records import (
@@ -22,6 +23,8 @@ from tailgate.store.rows import from_row
 from tailgate.store.selection import Selection
 
 _EXPORTS = (".parquet", ".csv", ".jsonl", ".ndjson", ".json", ".gz")
+# An earlier replay is in the same store and isn't production's traffic, nor are made-up arrivals.
+_PREFERRED = (~SYNTHETIC & HAS_REAL_TIME, ~SYNTHETIC)
 
 _Read = Callable[[Selection, tuple[str, ...]], pl.DataFrame]
 
@@ -35,10 +38,7 @@ def records_workload(
     if selection.model is None and (outline["model"] == model).any():
         selection = replace(selection, model=model)
         outline = outline.filter(model=model)
-    # An earlier replay through the gateway is in the same store, and isn't production's traffic.
-    wanted = ~SYNTHETIC
-    if outline.filter(wanted).is_empty():
-        wanted = pl.lit(True)
+    wanted = next((test for test in _PREFERRED if outline.filter(test).height), pl.lit(True))
     starts = outline.filter(wanted)["started_at"]
     if starts.is_empty():
         raise ConfigError(f"{name}: no record matches, so there is nothing to replay")
@@ -55,8 +55,11 @@ def records_workload(
             "size; choose others with --since"
         )
     of_model = f" of {selection.model}" if selection.model else ""
-    source = f"records{of_model} in {name} from {found[0].started_at:%Y-%m-%d %H:%M:%S} UTC"
-    workload = workload_from_records(found, scale, source)
+    first = found[0].started_at
+    since = "" if is_made_up(first) else f" from {first:%Y-%m-%d %H:%M:%S} UTC"
+    workload = workload_from_records(found, scale, f"records{of_model} in {name}{since}")
+    if is_made_up(first):
+        workload.warnings.append("The records have no times, so they are taken as a second apart.")
     if left_out := min(frame.height, bounds.requests) - len(found):
         workload.warnings.append(
             f"{left_out:,} records were left out: refused calls, embeddings, or of unknown size."

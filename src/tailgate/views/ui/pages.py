@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 from tailgate.config import ConfigError, Settings
 from tailgate.config.units import parse_duration
+from tailgate.diagnosis.made_up_times import is_made_up
 from tailgate.store.moments import parse_span
 from tailgate.store.records import RecordStore
 from tailgate.views import clock, request_words
@@ -64,6 +65,7 @@ class Pages:
             "ui/request.html",
             query=query,
             zone=zone,
+            is_timed=not is_made_up(inquiry.record.started_at),
             inquiry=inquiry,
             waterfall=request_words.waterfall_beside_peers(inquiry),
             facts=facts_of(inquiry.record, zone),
