@@ -3,20 +3,16 @@ import html
 import re
 import threading
 import time
-from contextlib import asynccontextmanager
 
 import httpx2
 import pytest
 
 from tailgate.cli.ui import _token
 from tailgate.config import Address, Settings
-from tailgate.store.records import RecordStore
-from tailgate.views.ui.access import COOKIE, SESSION_S, Access
-from tailgate.views.ui.app import ui_app
+from tailgate.views.ui.access import COOKIE, SESSION_S
 from tailgate.views.ui.builder import Builder
-from tailgate.views.ui.pages import Pages
 from tests.support.complaints import MARKUP, stored, streamed, tailgate, twenty_minutes
-from tests.support.ui import running_ui
+from tests.support.ui import running_ui, visiting
 from tests.support.waiting import eventually
 
 PAGES = ("/", "/find?q=2026-03-02+10:40", "/explain?id=r300")
@@ -26,15 +22,6 @@ PAGES = ("/", "/find?q=2026-03-02+10:40", "/explain?id=r300")
 def store(tmp_path_factory):
     odd = streamed(600, request_id=MARKUP, app=MARKUP, replica=MARKUP, queue_ms=9000)
     return stored(tmp_path_factory.mktemp("ui") / "t.db", odd, *twenty_minutes())
-
-
-@asynccontextmanager
-async def visiting(store, token=None, on_loopback=True, **defaults):
-    pages = Pages(RecordStore(str(store)), str.upper, Settings())
-    app = ui_app(pages, Access(token, on_loopback), {"tz": "UTC"} | defaults)
-    transport = httpx2.ASGITransport(app)
-    async with httpx2.AsyncClient(transport=transport, base_url="http://127.0.0.1:1") as http:
-        yield http
 
 
 async def test_on_loopback_only_local_names_are_served_on_any_port(store):

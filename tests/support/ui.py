@@ -1,10 +1,17 @@
-"""`tailgate ui` as a process."""
+"""`tailgate ui`, as a process or in this one."""
 
 import os
 import re
 import subprocess
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager
 
+import httpx2
+
+from tailgate.config import Settings
+from tailgate.store.records import RecordStore
+from tailgate.views.ui.access import Access
+from tailgate.views.ui.app import ui_app
+from tailgate.views.ui.pages import Pages
 from tests.support.process import COMMAND
 
 
@@ -27,3 +34,12 @@ def running_ui(folder, *flags, env=None):
             assert (process.communicate(timeout=60)[0], process.returncode) == ("", 0)
         finally:
             process.kill()
+
+
+@asynccontextmanager
+async def visiting(store, token=None, on_loopback=True, **defaults):
+    pages = Pages(RecordStore(str(store)), str.upper, Settings())
+    app = ui_app(pages, Access(token, on_loopback), {"tz": "UTC"} | defaults)
+    transport = httpx2.ASGITransport(app)
+    async with httpx2.AsyncClient(transport=transport, base_url="http://127.0.0.1:1") as http:
+        yield http

@@ -33,6 +33,9 @@ def report(
         typer.Option(metavar="FILE", help="Write the key to the names that --aggregate-only hid."),
     ] = None,
     filters: Filters,
+    without_tests: Annotated[
+        bool, typer.Option("--without-tests", help="Leave out load tests and warm-ups.")
+    ] = False,
 ) -> None:
     """Say why the slow requests of a period were slow, and what to change."""
     selection, settings = filters.selection(), source.settings
@@ -46,7 +49,9 @@ def report(
     with ThreadPoolExecutor(1) as meanwhile:
         if html:
             meanwhile.submit(load_drawing)
-        found = load_report(source.store, selection, filters.zone, aggregate_only, settings)
+        found = load_report(
+            source.store, selection, filters.zone, aggregate_only, settings, without_tests
+        )
     if names:
         write_output(names, json.dumps(found.names, indent=2) + "\n", private=True)
     if html:

@@ -9,6 +9,7 @@ from tailgate.diagnosis.sections.cost import Cost
 from tailgate.diagnosis.sections.model import ModelSection
 from tailgate.diagnosis.sections.scatter import Point
 from tailgate.diagnosis.sections.slos import Attainment
+from tailgate.diagnosis.sections.synthetic import Synthetic
 from tailgate.diagnosis.sections.timeline import Timeline
 from tailgate.diagnosis.sections.timeouts import SuggestedTimeouts
 
@@ -32,6 +33,7 @@ class Report:
     since: datetime | None = None  # of the first request and the last
     until: datetime | None = None
     times_made_up: bool = False
+    synthetic: Synthetic | None = None
     slow: int = 0
     slowed_by_system: int = 0
     failed: int = 0

@@ -1,7 +1,7 @@
 """From a store to a Report."""
 
 from dataclasses import replace
-from datetime import timedelta, tzinfo
+from datetime import datetime, timedelta, tzinfo
 
 import polars as pl
 
@@ -14,6 +14,7 @@ from tailgate.diagnosis.sections.measures import FAILED, MODEL_CALL, value
 from tailgate.diagnosis.sections.model import model_sections
 from tailgate.diagnosis.sections.scatter import slowest
 from tailgate.diagnosis.sections.slos import attainments
+from tailgate.diagnosis.sections.synthetic import synthetic
 from tailgate.diagnosis.sections.table import marked_table
 from tailgate.diagnosis.sections.timeline import timeline
 from tailgate.diagnosis.sections.timeouts import suggest_timeouts
@@ -30,6 +31,7 @@ from tailgate.views.text import counted
 
 SMALLEST_GROUP = 10  # that an aggregate-only report describes
 
+_MINUTE = timedelta(minutes=1)
 _TURN_ON_COUNTS = (
     "Start vLLM with --enable-prompt-tokens-details, or SGLang with --enable-cache-report. "
     "Streams need usage too: inject_usage, or stream_options.include_usage. "
@@ -43,6 +45,7 @@ def load_report(
     zone: tzinfo,
     aggregate_only: bool = False,
     settings: Settings | None = None,
+    without_tests: bool = False,
 ) -> Report:
     """`settings` gives prices, SLOs and template names. Raises StoreError."""
     settings = settings or Settings()
@@ -51,6 +54,12 @@ def load_report(
     if aggregate_only:
         material = material.renamed(names)
         filters = {kind: names.of(kind, name) for kind, name in filters.items()}
+    floor = SMALLEST_GROUP if aggregate_only else 1
+    tests = None
+    if without_tests or selection.run is None:  # a run that was asked for needs no remark
+        tests = synthetic(material.frame.lazy().filter(CHOSEN), without_tests, floor)
+    if without_tests:
+        material = material.without_tests()
     limits = {"since": selection.since, "until": selection.until}
     report = Report(
         requests=int(material.frame[CHOSEN].sum()),
@@ -59,29 +68,28 @@ def load_report(
         store=None if aggregate_only else store.name,
         filters={name: format_time(at) for name, at in limits.items() if at} | filters,
         aggregate_only=aggregate_only,
+        synthetic=tests,
         zone=zone,
         names=names.key,
     )
     if report.requests == 0:
         return replace(report, headline=_nothing_found(store, report))
-    if aggregate_only and report.requests < SMALLEST_GROUP:
+    if report.requests < floor:
         few = counted(report.requests, "request")
         return replace(report, headline=f"Only {few}: too few to describe without showing them.")
-    report = _described(report, material, settings, with_synthetic=selection.run is not None)
+    report = _described(report, material, settings, floor, with_synthetic=selection.run is not None)
     return without_times(report) if is_made_up(material.frame["started_at"][0]) else report
 
 
 def _described(
-    report: Report, material: Material, settings: Settings, with_synthetic: bool
+    report: Report, material: Material, settings: Settings, floor: int, with_synthetic: bool
 ) -> Report:
-    floor = SMALLEST_GROUP if report.aggregate_only else 1
     only = pl.col(CHOSEN) if report.requests < material.frame.height else None
     diagnosis = diagnose(material.frame, material.events, only)
     table = marked_table(diagnosis)
     first, last = table["started_at"].gather([0, -1])
     if report.aggregate_only:
-        first = first.replace(second=0, microsecond=0)
-        last = last.replace(second=0, microsecond=0) + timedelta(minutes=1)
+        first, last = _whole_minute(first), _whole_minute(last) + _MINUTE
     calls = table.filter(MODEL_CALL)
     previous = None if material.previous is None else material.previous.filter(MODEL_CALL)
     models = model_sections(calls, diagnosis.lines, previous, floor, with_synthetic)
@@ -148,13 +156,20 @@ def _disclosed(finding: Finding, floor: int) -> Finding:
     since, until = finding.where.since, finding.where.until
     where = replace(
         finding.where,
-        since=since and since.replace(second=0, microsecond=0),
-        until=until and until.replace(second=0, microsecond=0) + timedelta(minutes=1),
+        since=since and _whole_minute(since),
+        until=until and _whole_minute(until) + _MINUTE,
     )
     return replace(finding, where=where)
 
 
+def _whole_minute(moment: datetime) -> datetime:
+    """An exact time would point to one request."""
+    return moment.replace(second=0, microsecond=0)
+
+
 def _nothing_found(store: RecordStore, report: Report) -> str:
+    if report.synthetic:
+        return "No request is left without the load tests and warm-ups."
     period = store.period(Selection()) if report.filters else None
     if period is None:
         return (

@@ -12,7 +12,7 @@ from tailgate.diagnosis.made_up_times import FIRST_REAL, is_made_up
 from tailgate.diagnosis.sections import cache, cache_writes, change, table
 from tailgate.diagnosis.sections.cost import Prices
 from tailgate.diagnosis.tail import NEEDED_COLUMNS
-from tailgate.frame import SCHEMA
+from tailgate.frame import SCHEMA, SYNTHETIC
 from tailgate.record import FleetEvent
 from tailgate.store.records import RecordStore
 from tailgate.store.selection import Selection
@@ -32,6 +32,14 @@ class Material:
     previous: pl.DataFrame | None = None  # the equal span before `since`
     events: list[FleetEvent]
     prices: Prices
+
+    def without_tests(self) -> "Material":
+        """They stay as peers, since they were load on the replicas like any other."""
+        return replace(
+            self,
+            frame=self.frame.with_columns(pl.col(CHOSEN) & ~SYNTHETIC),
+            previous=None if self.previous is None else self.previous.filter(~SYNTHETIC),
+        )
 
     def renamed(self, names: Pseudonyms) -> "Material":
         return Material(

@@ -6,6 +6,7 @@ from tailgate.diagnosis.sections.scatter import Scatter
 from tailgate.diagnosis.sections.shape import Histogram
 from tailgate.diagnosis.sections.stages import StageComparison
 from tailgate.diagnosis.sections.switches import Switch
+from tailgate.diagnosis.sections.synthetic import Synthetic
 from tailgate.diagnosis.sections.timeline import Timeline
 from tailgate.diagnosis.sections.timeouts import LEAST_REQUESTS, SuggestedTimeouts
 from tailgate.views.report.contents import Report
@@ -28,6 +29,28 @@ _CHANGES = {
     "both": "Both the workload and the speed changed {}",
     "time": "The time changed {}, and without token counts nothing says why",
 }
+
+
+def synthetic(section: Synthetic) -> str:
+    counts = {
+        "load-test request": section.load_requests,
+        "warm-up request": section.warmup_requests,
+    }
+    amounts = listed([counted(count, noun) for noun, count in counts.items() if count])
+    if section.left_out:
+        return f"Left out: {amounts}."
+    sentences = [f"This includes {amounts}."]
+    if section.load_requests:
+        sentences.append(
+            "Load tests count in the findings, times, changes and cost, but not in cache and SLO "
+            "figures."
+        )
+    if section.warmup_requests:
+        sentences.append("Warm-ups count only in the totals and the cost.")
+    sentences.append("Leave them out with --without-tests.")
+    if section.runs:
+        sentences.append(f"Select a test with --run: {listed(section.runs, joint='or')}.")
+    return " ".join(sentences)
 
 
 def scatter(section: Scatter) -> str:

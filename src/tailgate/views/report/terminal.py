@@ -47,6 +47,8 @@ def _blocks(report: Report) -> Iterator[RenderableType]:
     yield Text.assemble(
         (plain(report.headline), f"bold {_TONES[report.verdict]}"), "\n", (scope, "dim")
     )
+    if report.synthetic:
+        yield _facts([("tests", readings.synthetic(report.synthetic))])
     for place, finding in enumerate(report.findings, start=1):
         yield _finding(report, place, finding)
     if any(model.total_ms for model in report.models):

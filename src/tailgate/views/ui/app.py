@@ -16,7 +16,7 @@ from tailgate.views.ui.access import Access
 from tailgate.views.ui.builder import Builder
 from tailgate.views.ui.guard import guarded
 from tailgate.views.ui.pages import Pages, UnknownId
-from tailgate.views.ui.query import FILTERS, Query
+from tailgate.views.ui.query import OF_THE_REPORT, Query
 
 _REFRESH_S = ("30", "300")
 _LOOKUPS_AT_ONCE = 2
@@ -54,7 +54,7 @@ def ui_app(pages: Pages, access: Access, defaults: Mapping[str, str]) -> ASGIApp
             return not await request.is_disconnected()
 
         async def build(query: Query) -> str | None:
-            key = tuple(query[name] for name in (*FILTERS, "refresh"))
+            key = tuple(query[name] for name in OF_THE_REPORT)
             return await builder.page(key, partial(pages.report, query), still_there)
 
         response = await answer(request, build)

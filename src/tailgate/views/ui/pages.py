@@ -31,7 +31,13 @@ class Pages:
     settings: Settings
 
     def report(self, query: Query) -> str:
-        found = load_report(self.store, query.selection(), query.zone, settings=self.settings)
+        found = load_report(
+            self.store,
+            query.selection(),
+            query.zone,
+            settings=self.settings,
+            without_tests=query["tests"] == "without",
+        )
         return report_html(found, query.link_to, "ui/report.html", query=query)
 
     def find(self, query: Query) -> str:
