@@ -1,8 +1,10 @@
 import json
+import time
 
 import openai
 import pytest
 
+from tailgate.sim import Fault
 from tests.sim.helpers import VLLM_CAPTURES, chat, events
 
 CHAT = "/v1/chat/completions"
@@ -78,6 +80,18 @@ async def test_token_ids_count_one_each(serve):
     answer = await client.post("/v1/completions", json={"prompt": [7] * 33, "ignore_eos": True})
     usage = answer.json()["usage"]
     assert (usage["prompt_tokens"], usage["completion_tokens"]) == (33, 16)
+
+
+async def test_the_truth_says_how_late_a_busy_process_wrote(serve):
+    replica, client = await serve(ttft_ms=1, tpot_ms=1)
+    replica.inject(freeze := Fault.parse("freeze"))
+    body = chat("x", stream=True, max_tokens=2, ignore_eos=True)
+    async with client.stream("POST", CHAT, json=body, headers={"x-request-id": "a"}) as answer:
+        replica.lift(freeze)
+        time.sleep(0.1)
+        await answer.aread()
+    truth = replica.requests["a"].truth
+    assert truth.total_s + truth.last_token_late_s >= 0.1
 
 
 async def test_stock_vllm_keeps_quiet_but_the_truth_route_does_not(serve):

@@ -37,6 +37,11 @@ class VirtualClock:
     def call_later(self, delay: float, callback: Callable[..., object], *args: Any) -> Timer:
         return self.call_at(self.now + delay, callback, *args)
 
+    @property
+    def late_s(self) -> float:
+        """How far real time is ahead, for a clock that follows it."""
+        return 0.0
+
     def next_due(self) -> float | None:
         queue = self._queue
         while queue and queue[0][2].callback is None:

@@ -49,6 +49,9 @@ class Truth:
     preemptions: int = 0
     preempted_s: float = 0.0
     long_cache_write_tokens: int = 0  # At a provider, the written tokens that have the long TTL.
+    # Over HTTP, how long after it was due the busy process wrote a stream's first and last token.
+    first_token_late_s: float = 0.0
+    last_token_late_s: float = 0.0
 
     @property
     def queue_s(self) -> float | None:

@@ -97,6 +97,10 @@ class Exchange:
             data += b"".join(self._token_event(index, each) for each in range(start + 1, end))
         if start == 0 and self._chat:
             data = self._chunk(bodies.role_choice(index), 0) + data
+        if start == 0:
+            request.truth.first_token_late_s = self._engine.clock.late_s
+        if end == request.output_tokens:
+            request.truth.last_token_late_s = self._engine.clock.late_s
         if end == request.output_tokens and len(self.requests) == 1:
             self._last_events = data
         elif data:

@@ -30,6 +30,10 @@ class PacedClock(VirtualClock):
             self._set_alarm()
         return timer
 
+    @property
+    def late_s(self) -> float:
+        return time.monotonic() - self._origin - self.now
+
     @contextmanager
     def present(self) -> Iterator[None]:
         """Wraps whatever touches an engine from outside, so that it happens at the real time."""
