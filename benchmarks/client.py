@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import httptools
 
-from benchmarks.captured import answer
+from benchmarks import captured
 from benchmarks.processes import HOST, BrokenRun
 
 KEY = f"sk-{secrets.token_hex(16)}"  # LiteLLM wants one, so every route is sent it
@@ -34,7 +34,7 @@ class Reply:
     def ttft_ms(self):
         return (self.first_token_at - self.sent_at) * 1000
 
-    def verify(self):
+    def verify(self, answer=captured.answer):
         """Every token arrived, in order, and the stream ended properly."""
         body = b"".join(self.pieces)
         if self.status != 200 or not body.endswith(b"data: [DONE]\n\n"):
@@ -59,8 +59,12 @@ class Connection(asyncio.Protocol):
         self._ended = None
         self._parser = httptools.HttpResponseParser(self)
 
+    @property
+    def is_open(self):
+        return not self._transport.is_closing()
+
     async def stream(self, seed, tokens, body, headers=""):
-        if self._transport.is_closing():
+        if not self.is_open:
             raise BrokenRun("an idle connection was closed")
         head = (
             f"POST /v1/chat/completions HTTP/1.1\r\nhost: {HOST}\r\nauthorization: Bearer {KEY}\r\n"

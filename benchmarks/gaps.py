@@ -2,12 +2,19 @@
 
 import asyncio
 import itertools
+import time
+from bisect import bisect_right
 
 _TOKENS = 200
 
 
+async def all_flowing(connections):
+    while not all(connection.reply and connection.reply.read_at for connection in connections):
+        await asyncio.sleep(0.05)
+
+
 async def streams_during(route, streams, work):
-    """Every gap as (from, to). `work` begins once all the streams flow."""
+    """Every gap as (from, to), and what `work` returned. It begins once all the streams flow."""
 
     async def stream_on(number, connection):
         tokens = _TOKENS // 4 + _TOKENS * number // streams  # so that they don't end together
@@ -16,9 +23,9 @@ async def streams_during(route, streams, work):
             tokens = _TOKENS
 
     async def work_once_flowing():
-        while not all(connection.reply and connection.reply.read_at for connection in opened):
-            await asyncio.sleep(0.05)
-        await work
+        await all_flowing(opened)
+        await asyncio.sleep(0.5)  # the rush of their start is over
+        return await work
 
     replies = []
     async with route.connections(streams) as opened:
@@ -26,8 +33,22 @@ async def streams_during(route, streams, work):
         await asyncio.gather(working, *itertools.starmap(stream_on, enumerate(opened)))
     for reply in replies:
         reply.verify()
-    return [gap for reply in replies for gap in itertools.pairwise(reply.read_at)]
+    gaps = [gap for reply in replies for gap in itertools.pairwise(reply.read_at)]
+    return gaps, working.result()
 
 
-def lengths_ms(gaps):
-    return [(end - start) * 1000 for start, end in gaps]
+def lengths_ms(gaps, windows):
+    """Of the gaps that overlap any of the windows, which are (from, to), in order and apart."""
+    ends = [end for _, end in windows]
+
+    def overlaps(start, end):
+        first_to_end_later = bisect_right(ends, start)
+        return first_to_end_later < len(ends) and windows[first_to_end_later][0] < end
+
+    return [(end - start) * 1000 for start, end in gaps if overlaps(start, end)]
+
+
+async def window_of(work):
+    began = time.perf_counter()
+    await work
+    return began, time.perf_counter()

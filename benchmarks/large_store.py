@@ -1,8 +1,11 @@
 """A store of any size: one blind trial, repeated back to back up to now."""
 
 import itertools
+import multiprocessing
 import random
 import sqlite3
+import sys
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from datetime import UTC, datetime
 
@@ -14,6 +17,18 @@ from tailgate.store.writer import StoreWriter
 CAUSE = "slow_replica"
 _BATCH = 5000
 _LABELS = {"zone": "europe-west4-a", "gpu": "nvidia-h100-80gb", "engine_version": "0.32.0"}
+
+
+def store_in(folder, count):
+    """Built unless it is there already."""
+    store = folder / f"{count}.db"
+    if not store.exists():
+        print(f"building {store}", file=sys.stderr)
+        # In a process of its own, as a child's peak memory starts at its parent's.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as builder:
+            builder.submit(build_store, draft := store.with_suffix(".draft"), count).result()
+        draft.rename(store)
+    return store
 
 
 def build_store(path, count, seed=0):

@@ -8,14 +8,13 @@ import argparse
 import os
 import resource
 import statistics
-import subprocess
 import sys
 import time
-from contextlib import contextmanager
 from random import Random
 
 import uvloop
 
+from benchmarks.processes import Processes
 from tailgate.load.arrivals import replay
 from tailgate.load.percentiles import percentile
 from tailgate.load.process import prepared_for_load
@@ -24,20 +23,6 @@ from tailgate.load.traces import TraceRequest
 
 STREAM_S = 8
 PROMPT_TOKENS = 1000
-
-
-@contextmanager
-def simulator(*flags, cores=None):
-    """Yields the URLs of its replicas."""
-    command = [sys.executable, "-m", "tailgate", "simulate", "--port", "0", *map(str, flags)]
-    replicas = int(flags[flags.index("--replicas") + 1]) if "--replicas" in flags else 1
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            if cores:
-                os.sched_setaffinity(process.pid, cores)
-            yield [process.stdout.readline().split()[-1] for _ in range(replicas)]
-        finally:
-            process.kill()
 
 
 def most_open(results):
@@ -85,7 +70,9 @@ def main():
     )
     medians = []
     for rate in options.tokens_per_s:
-        with simulator("--flat", "--tpot-ms", 1000 / rate, cores=others) as (url,):
+        with Processes() as processes:
+            simulator, (url,) = processes.simulate("--flat", "--tpot-ms", 1000 / rate)
+            simulator.pin(others or {own})
             rounds = range(options.rounds)
             p99s = [one_round(url, options.streams, rate, options.seconds, n) for n in rounds]
         medians.append(statistics.median(p99s))

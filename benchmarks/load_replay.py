@@ -7,7 +7,6 @@ figures come from their gateway's records. Exits 1 if a target is missed.
 
 import argparse
 import json
-import re
 import sqlite3
 import subprocess
 import sys
@@ -19,12 +18,11 @@ from random import Random
 
 import uvloop
 
-from benchmarks.load_generator import simulator
+from benchmarks.processes import HOST, TAILGATE_COMMAND, Processes
 from tailgate.load.arrivals import Arrival
 from tailgate.load.percentiles import percentile
 from tailgate.load.sender import Limits, LoadRun
 
-TAILGATE = (sys.executable, "-m", "tailgate")
 HIT_RATE_POINTS, P99_SHARE = 5, 0.2
 SYLLABLES = ("ka", "lo", "mi", "ren", "tus", "vo", "na", "pe", "shi", "dor")
 
@@ -84,19 +82,13 @@ async def send_original(url, model, workload, count, per_s, seed):
 
 @contextmanager
 def gateway(store, seed, *engine_flags):
-    flags = ("--replicas", 3, "--answer-tokens", 60, "--seed", seed, *engine_flags)
-    with simulator(*flags) as replicas:
-        command = [*TAILGATE, "serve", "--records", store, "--no-access-log"]
-        command += ["--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"]
-        command += [f"--upstream={url}" for url in replicas]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-            try:
-                lines = (re.search(r"listening on (\S+),", line) for line in process.stderr)
-                url = next(filter(None, lines))[1]
-                time.sleep(1)  # for it to learn what its replicas are
-                yield url
-            finally:
-                process.terminate()
+    with Processes() as processes:
+        flags = ("--answer-tokens", 60, "--seed", seed, *engine_flags)
+        upstreams = (f"--upstream={url}" for url in processes.simulate(*flags, replicas=3)[1])
+        program, port, _ = processes.serve("--records", store, "--no-access-log", *upstreams)
+        time.sleep(1)  # for it to learn what its replicas are
+        yield f"http://{HOST}:{port}"
+        program.stop()
 
 
 def figures(store, run):
@@ -123,7 +115,17 @@ def compare(workload, options, folder):
             copy.execute("UPDATE records SET cached_tokens = NULL")
         source = blind
     with gateway(replayed, options.seed + 1) as url:
-        command = [*TAILGATE, "load", "replay", "--url", url, "--model", "sim", "--label", "replay"]
+        command = [
+            *TAILGATE_COMMAND,
+            "load",
+            "replay",
+            "--url",
+            url,
+            "--model",
+            "sim",
+            "--label",
+            "replay",
+        ]
         command += ["--records", source, "--requests", str(options.requests)]
         subprocess.run(command, check=True, capture_output=True)
     (hit, *p99s), (hit_again, *p99s_again) = (

@@ -2,6 +2,8 @@
 
 import json
 import os
+import shutil
+from pathlib import Path
 
 from benchmarks.captured import MODEL
 from benchmarks.client import KEY
@@ -49,7 +51,16 @@ def start_router(processes, urls, policy=ROUTER_POLICY, command=ROUTER):
     """Also returns the port of its metrics."""
     port, metrics_port = free_ports(2)
     program = processes.start(
-        *(ROUTER, command, "--policy", policy, "--host", HOST, "--port", port),
+        *(
+            ROUTER,
+            Path(shutil.which(command)).absolute(),
+            "--policy",
+            policy,
+            "--host",
+            HOST,
+            "--port",
+            port,
+        ),
         *("--prometheus-host", HOST, "--prometheus-port", metrics_port),
         *("--worker-startup-check-interval", 1, "--worker-urls", *urls),
     )

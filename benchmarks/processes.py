@@ -103,6 +103,12 @@ class Program:
     def resident_mb(self):
         return sum(process.memory_info().rss for process in self._family()) / 1e6
 
+    def pin(self, cores):
+        """Threads that it starts later inherit the cores."""
+        for process in self._family():
+            for thread in process.threads():
+                os.sched_setaffinity(thread.id, cores)
+
     def stop(self):
         """Lets it finish its output."""
         self.process.terminate()

@@ -15,8 +15,7 @@ _VOCABULARY = (
 
 
 class Prompts:
-    def __init__(self, model=MODEL):
-        self._model = model
+    def __init__(self):
         self._random = random = Random(0)
         words = _VOCABULARY.split()
         lines = (" ".join(random.choices(words, k=random.randint(5, 40))) for _ in range(2000))
@@ -24,15 +23,15 @@ class Prompts:
         self._systems = [self._passage(_SYSTEM_BYTES) for _ in range(_SYSTEM_PROMPTS)]
         self._count = 0
 
-    def next(self, tokens, prompt_bytes=USUAL_BYTES):
+    def next(self, tokens, prompt_bytes=USUAL_BYTES, turns=1):
         """A request's seed, which chooses its answer, and its body."""
         self._count += 1
-        question = self._passage(prompt_bytes - _SYSTEM_BYTES + self._random.randint(-400, 400))
-        messages = [
-            {"role": "system", "content": self._random.choice(self._systems)},
-            {"role": "user", "content": f"Case {self._count}: {question}"},
-        ]
-        request = {"model": self._model, "messages": messages, "stream": True, "seed": self._count}
+        size = (prompt_bytes - _SYSTEM_BYTES + self._random.randint(-400, 400)) // turns
+        messages = [{"role": "system", "content": self._random.choice(self._systems)}]
+        for turn in range(turns):
+            text = f"Case {self._count}: {self._passage(size)}"
+            messages.append({"role": ("user", "assistant")[turn % 2], "content": text})
+        request = {"model": MODEL, "messages": messages, "stream": True, "seed": self._count}
         request |= {"max_tokens": tokens, "ignore_eos": True}
         return self._count, json.dumps(request, ensure_ascii=False).encode()
 

@@ -6,22 +6,20 @@ broken.
 
 import argparse
 import asyncio
-import multiprocessing
 import os
 import platform
 import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median, quantiles
 
 import uvloop
 
-from benchmarks.gaps import lengths_ms, streams_during
-from benchmarks.large_store import build_store, cut_back, last_row, slow_request_in
+from benchmarks.gaps import lengths_ms, streams_during, window_of
+from benchmarks.large_store import cut_back, last_row, slow_request_in, store_in
 from benchmarks.processes import TAILGATE_COMMAND, BrokenRun
 from benchmarks.routes import TAILGATE
 from benchmarks.stack import Stack
@@ -81,17 +79,22 @@ def repeated(command, store, runs):
     return Usage(wall_s, cpu_s, max(u.peak_mb for u in usages))
 
 
+async def gaps_ms_during(gateway, work):
+    gaps, window = await streams_during(gateway, _STREAMS, window_of(work))
+    return lengths_ms(gaps, [window])
+
+
 async def disturbance(store):
     with Stack() as stack:
         gateway = stack.route(TAILGATE, stack.replay(TOKEN_MS, TOKEN_MS), store=store)
         before = last_row(store)
-        quiet = await streams_during(gateway, _STREAMS, asyncio.sleep(_QUIET_S))
+        quiet = await gaps_ms_during(gateway, asyncio.sleep(_QUIET_S))
         commands = asyncio.to_thread(lambda: (report(store), explain(store)))
-        busy = await streams_during(gateway, _STREAMS, commands)
+        busy = await gaps_ms_during(gateway, commands)
         await asyncio.sleep(2)  # within which a record must be visible
         lost = gateway.requests - (last_row(store) - before)
         log_mb = Path(f"{store}-wal").stat().st_size / 1e6
-        return Disturbance(lengths_ms(quiet), lengths_ms(busy), lost, log_mb)
+        return Disturbance(quiet, busy, lost, log_mb)
 
 
 def p99(values):
@@ -114,13 +117,7 @@ def judge(small, large, explained, beside):
 def measure(folder, count, runs):
     usages = []
     for size in (count // 10, count):
-        store = folder / f"{size}.db"
-        if not store.exists():
-            print(f"building {store}", file=sys.stderr)
-            # In a process of its own, as a child's peak memory starts at its parent's.
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as builder:
-                builder.submit(build_store, draft := store.with_suffix(".draft"), size).result()
-            draft.rename(store)
+        store = store_in(folder, size)
         for command in (report, explain):
             usages.append(usage := repeated(command, store, runs))
             print(

@@ -36,6 +36,8 @@ def verdict(judged):
 
 
 def figure(value):
+    if isinstance(value, str):
+        return value
     return f"{value:,.{2 if abs(value) < 10 else 1 if abs(value) < 100 else 0}f}"
 
 

@@ -8,11 +8,10 @@ import time
 
 from benchmarks.client import Connection
 from benchmarks.processes import TAILGATE_COMMAND, BrokenRun, fetch
-from benchmarks.prompts import USUAL_BYTES, Prompts
+from benchmarks.prompts import Prompts
 from benchmarks.span_sink import SpanSink
 
 DIRECT, TAILGATE = "direct", "tailgate"
-_SETTLE_WITHIN_S = 30
 _AS_PROMETHEUS = {
     "accept": "application/openmetrics-text;version=1.0.0,text/plain;version=0.0.4;q=0.5",
     "accept-encoding": "gzip",
@@ -27,7 +26,7 @@ class Route:
     def __init__(self, name, proxy, port, metrics_port=None):
         self.name, self.proxy, self.port, self.metrics_port = name, proxy, port, metrics_port
         self.prompts = Prompts()  # so that every route gets the same ones
-        self.requests = 0
+        self.requests = 0  # that have ended
 
     @contextlib.asynccontextmanager
     async def connections(self, count):
@@ -40,10 +39,16 @@ class Route:
             for connection in opened:
                 connection.close()
 
-    async def stream(self, connection, tokens, prompt_bytes=USUAL_BYTES, headers=""):
-        seed, body = self.prompts.next(tokens, prompt_bytes)
+    async def stream(self, connection, tokens, headers="", **prompt):
+        seed, body = self.prompts.next(tokens, **prompt)
+        reply = await connection.stream(seed, tokens, body, headers)
         self.requests += 1
-        return await connection.stream(seed, tokens, body, headers)
+        return reply
+
+    async def cores_used(self, seconds):
+        before, began = self.proxy.cpu_s(), time.perf_counter()
+        await asyncio.sleep(seconds)
+        return (self.proxy.cpu_s() - before) / (time.perf_counter() - began)
 
     def scrape(self):
         return fetch(self.metrics_port, "/metrics", headers=_AS_PROMETHEUS)
@@ -71,6 +76,7 @@ class Gateway(Route):
         super().__init__(TAILGATE, *started)
         self._log = processes.enter_context(self.proxy.log.open("rb"))
         self._lines_logged = 0
+        self.idle_cores = 0
         (self._last_old_row,) = self.query("SELECT coalesce(max(rowid), 0) FROM records")[0]
 
     def keep_records_for(self, retention):
@@ -83,8 +89,8 @@ class Gateway(Route):
         with contextlib.closing(sqlite3.connect(self.store)) as store:
             return store.execute(sql, values).fetchall()
 
-    async def settle(self):
-        deadline = time.monotonic() + _SETTLE_WITHIN_S
+    async def settle(self, within_s=30):
+        deadline = time.monotonic() + within_s
         while set((left := self._outputs()).values()) != {self.requests}:
             if time.monotonic() > deadline:
                 raise BrokenRun(f"{self.requests} requests left {left}")
@@ -104,8 +110,9 @@ class Gateway(Route):
     def wait_for_signals(self):
         def all_are_read():
             page = fetch(self.metrics_port, "/metrics")
-            if b"\ntailgate_slo_target_ratio{" not in page:
-                raise BrokenRun("the SLOs are off")
-            return page.count(b"\ntailgate_engine_running_requests{") == len(self._urls)
+            has_slos = b"\ntailgate_slo_target_ratio{" in page
+            return has_slos and page.count(b"\ntailgate_engine_running_requests{") == len(
+                self._urls
+            )
 
         self.proxy.wait_until(all_are_read)

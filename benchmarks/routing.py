@@ -10,9 +10,12 @@ import shutil
 import sys
 from pathlib import Path
 
-import routing_sockets
-from routing_scores import Score, Targets
-from routing_workloads import (
+sys.path.insert(0, str(Path(__file__).parents[1]))  # it is run by its path
+
+from benchmarks import routing_sockets
+from benchmarks.processes import BrokenRun
+from benchmarks.routing_scores import Score, Targets
+from benchmarks.routing_workloads import (
     REPLICAS,
     SYSTEM,
     build,
@@ -20,8 +23,7 @@ from routing_workloads import (
     round_robin_capacity,
     without_reuse,
 )
-from virtual_fleet import VirtualFleet
-
+from benchmarks.virtual_fleet import VirtualFleet
 from tailgate.load.traces import BLOCK_TOKENS, TraceError, read_trace
 from tailgate.sim import EngineConfig
 
@@ -149,7 +151,7 @@ def main():
                 over_sockets(args, targets)
             else:
                 on_virtual_clock(name, args, targets)
-    except (TraceError, routing_sockets.StartError) as error:
+    except (TraceError, BrokenRun) as error:
         print(error, file=sys.stderr)
         return 2
     print(f"\n{targets.checked - len(targets.missed)} of {targets.checked} targets met")

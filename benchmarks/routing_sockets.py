@@ -7,51 +7,28 @@ from a replica's render route.
 import asyncio
 import dataclasses
 import math
-import socket
-import subprocess
-import sys
-import tempfile
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from contextlib import suppress
 
-from routing_workloads import REPLICAS
-from virtual_fleet import Outcome
-
+from benchmarks.peers import start_router
+from benchmarks.processes import HOST, BrokenRun, Processes
+from benchmarks.routing_workloads import REPLICAS
+from benchmarks.virtual_fleet import Outcome
 from tailgate.load.arrivals import Arrival, chat_body, replay
 from tailgate.load.sender import Limits, LoadError, LoadRun
 from tailgate.sim import EngineConfig
 
-TAILGATE = (sys.executable, "-m", "tailgate")
-HOST = "127.0.0.1"
 START_TIMEOUT_S = 60
 REQUEST_TIMEOUT_S = 300
-
-
-class StartError(Exception):
-    pass
-
-
-class Processes(ExitStack):
-    def __init__(self):
-        super().__init__()
-        self._folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
-
-    def start(self, *command):
-        """Returns the file that takes its output."""
-        log = self._folder / f"{len(list(self._folder.glob('*.log')))}.log"
-        with log.open("w") as out:
-            process = subprocess.Popen(map(str, command), cwd=self._folder, stdout=out, stderr=out)
-        self.callback(process.wait)
-        self.callback(process.kill)
-        return log
 
 
 async def race(trace, per_s, config, peer):
     """For each router: its outcomes, and how many milliseconds late a request left at worst."""
     with Processes() as processes:
+        ours = processes.serve(*(f"--upstream={url}" for url in start_engines(processes, config)))
+        theirs = start_router(processes, start_engines(processes, config), "cache_aware", peer)
         started = {
-            "tailgate": start_tailgate(processes, await start_engines(processes, config)),
-            "vllm-router": start_peer(processes, await start_engines(processes, config), peer),
+            name: (f"http://{HOST}:{port}", program.log)
+            for name, (program, port, _) in (("tailgate", ours), ("vllm-router", theirs))
         }
         for url, log in started.values():
             await wait_until_serving(url, log)
@@ -62,41 +39,13 @@ async def race(trace, per_s, config, peer):
         return dict(zip(started, await asyncio.gather(*runs), strict=True))
 
 
-async def start_engines(processes, config):
+def start_engines(processes, config):
     flags = []
     for name, value in dataclasses.asdict(config).items():
         if value != getattr(EngineConfig(), name):
             flag = name.replace("_", "-")
             flags.append(f"--no-{flag}" if value is False else f"--{flag}={value}")
-    log = processes.start(*TAILGATE, "simulate", "--replicas", REPLICAS, "--port", 0, *flags)
-    for _ in range(START_TIMEOUT_S * 10):
-        urls = [word for word in log.read_text().split() if word.startswith(f"http://{HOST}:")]
-        if len(urls) == REPLICAS:
-            return urls
-        await asyncio.sleep(0.1)
-    raise StartError(f"the simulator did not start:\n{log.read_text()}")
-
-
-def start_tailgate(processes, engines):
-    address = f"{HOST}:{free_port()}"
-    flags = ["--listen", address, "--admin-listen", f"{HOST}:0"]
-    log = processes.start(*TAILGATE, "serve", *flags, *(f"--upstream={url}" for url in engines))
-    return f"http://{address}", log
-
-
-def start_peer(processes, engines, command):
-    port = free_port()
-    log = processes.start(
-        *(command, "--policy", "cache_aware", "--host", HOST, "--port", port),
-        *("--prometheus-host", HOST, "--prometheus-port", free_port()),
-        *("--worker-startup-check-interval", 1, "--worker-urls", *engines),
-    )
-    return f"http://{HOST}:{port}", log
-
-
-def free_port():
-    with socket.create_server((HOST, 0)) as listener:
-        return listener.getsockname()[1]
+    return processes.simulate(*flags, replicas=REPLICAS)[1]
 
 
 async def wait_until_serving(url, log):
@@ -107,7 +56,7 @@ async def wait_until_serving(url, log):
             if outcome.ttft_s < math.inf:
                 return
         await asyncio.sleep(2)
-    raise StartError(f"{url} did not answer:\n{log.read_text()[-2000:]}")
+    raise BrokenRun(f"{url} did not answer:\n{log.read_text()[-2000:]}")
 
 
 async def send(url, arrivals, count, duration_s):

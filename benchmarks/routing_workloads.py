@@ -5,8 +5,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, replace
 from random import Random
 
-from virtual_fleet import KEY, Call
-
+from benchmarks.virtual_fleet import KEY, Call
 from tailgate import sim
 from tailgate.load.prompts import synthesize_prompt
 from tailgate.load.traces import BLOCK_TOKENS, TraceRequest

@@ -2,6 +2,7 @@
 
 import asyncio
 import statistics
+import time
 
 from benchmarks.peers import LITELLM
 from benchmarks.processes import BrokenRun
@@ -21,11 +22,14 @@ async def drive(route, connections, requests_each, **request):
     return [reply for batch in batches for reply in batch]
 
 
-async def with_cpu_us(route, **load):
-    before = route.proxy.cpu_s() if route.proxy else None
+async def with_cpu_us(route, idle_cores=0, **load):
+    def spent_s():
+        return route.proxy.cpu_s() - idle_cores * time.perf_counter() if route.proxy else 0
+
+    before = spent_s()
     replies = await drive(route, **load)
     await route.settle()
-    cpu_us = (route.proxy.cpu_s() - before) * 1e6 if route.proxy else None
+    cpu_us = (spent_s() - before) * 1e6
     for reply in replies:
         reply.verify()
     return replies, cpu_us

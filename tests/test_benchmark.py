@@ -1,12 +1,20 @@
 """The benchmarks' own checks: a lost token or a missed target must not pass."""
 
+import sys
+
 import pytest
 
-from benchmarks import captured, overhead
+from benchmarks import captured, overhead, scaling
 from benchmarks.client import Reply
+from benchmarks.disturbances import Effect
+from benchmarks.gaps import lengths_ms
 from benchmarks.peers import LITELLM, ROUTER
-from benchmarks.processes import BrokenRun
-from benchmarks.routes import TAILGATE
+from benchmarks.processes import BrokenRun, Processes
+from benchmarks.results import exit_status
+from benchmarks.routes import DIRECT, TAILGATE
+from benchmarks.scenarios import with_cpu_us
+from benchmarks.stack import Stack
+from benchmarks.timing_error import Timing, judge_report, judge_timings
 from tests.support.events import DONE, token
 
 A, B, C = map(token, captured.TEXTS[:3])
@@ -34,3 +42,93 @@ def test_a_target_is_judged_on_the_median(key, target, meets, misses):
     for middle, met in ((meets, True), (misses, False)):
         runs = {TAILGATE: [0, middle, 1000], ROUTER: [1, 10, 100], LITELLM: [1, 500, 9000]}
         assert overhead.judge({key: runs})[target]["met"] is met
+
+
+def test_only_gaps_that_overlap_a_disturbance_count():
+    gaps = [(0, 1), (1, 3), (3, 6), (6, 10), (10, 15), (15, 21)]
+    assert lengths_ms(gaps, [(2, 3), (7, 8), (9, 11)]) == [2000, 4000, 5000]
+    assert lengths_ms(gaps, []) == []
+
+
+@pytest.mark.parametrize(
+    ("held_up", "by_ms", "met"), [(11, 10, False), (11, 9.9, True), (10, 99, True)]
+)
+def test_a_disturbance_is_judged_on_the_p99(held_up, by_ms, met):
+    disturbed = [25] * (1000 - held_up) + [25 + by_ms] * held_up
+    assert Effect("", [25] * 1000, disturbed, []).judge()["met"] is met
+    with pytest.raises(BrokenRun, match="too few"):
+        Effect("", [25] * 1000, disturbed[1:], []).judge()
+
+
+def test_cost_must_be_flat_and_linear():
+    assert scaling.judge_flat([10, 20, 40], [12.5, 25, 400])["met"]
+    assert not scaling.judge_flat([10, 20, 40], [12.6, 26, 40])["met"]
+    for power, met in ((1, True), (1.2, False)):
+        cpu = {size: [1000 + size**power / 500] for size in scaling.REQUESTS_BY_BYTES}
+        assert scaling.judge_linear(cpu)["met"] is met
+
+
+@pytest.mark.parametrize(
+    ("timing", "met"),
+    [
+        (Timing(52, 48, 10.09, true_ttft=50, true_tpot=10), [True, True, True]),
+        (Timing(52.1, 50, 10, true_ttft=50, true_tpot=10), [False, True, True]),
+        (Timing(50, 47.9, 10, true_ttft=50, true_tpot=10), [True, False, True]),
+        (Timing(50, 50, 9.89, true_ttft=50, true_tpot=10), [True, True, False]),
+        (Timing(510, 510.1, 10, true_ttft=500, true_tpot=10), [True, False, True]),
+    ],
+)
+def test_two_wrong_timings_in_a_hundred_miss_the_target(timing, met):
+    timings = [Timing(40, 40, 10, 40, 10)] * 98 + [timing] * 2
+    assert [judged["met"] for judged in judge_timings(timings).values()] == met
+
+
+@pytest.mark.parametrize(
+    ("faults", "met"),
+    [
+        ({"gateway_overload": {}}, True),
+        ({}, False),
+        ({"unexplained": {}}, False),
+        ({"gateway_overload": {"replica": "r1"}}, False),
+        ({"gateway_overload": {}, "slow_replica": {"replica": "r1"}}, False),
+        ({"gateway_overload": {}, "fleet_overload": {}}, False),
+    ],
+)
+def test_past_saturation_only_the_gateway_may_be_blamed(faults, met):
+    findings = [{"kind": "system", "cause": cause, "where": at} for cause, at in faults.items()]
+    findings.append({"kind": "workload", "cause": "long_output", "where": {}})
+    assert judge_report({"findings": findings})["met"] is met
+
+
+@pytest.mark.parametrize(("met", "status"), [([True], 0), ([True, False], 1), (None, 2)])
+def test_a_missed_target_exits_1_and_a_broken_run_2(met, status):
+    async def benchmark():
+        if met is None:
+            raise BrokenRun("a token was lost")
+        return [{"met": each} for each in met]
+
+    assert exit_status(benchmark()) == status
+
+
+async def test_the_replayed_streams_leave_everything_in_the_gateway():
+    with Stack() as stack:
+        urls = stack.replay(ttft_ms=1, tpot_ms=1, replicas=2)
+        gateway = stack.route(TAILGATE, urls)
+        for route in (stack.route(DIRECT, urls), gateway):
+            replies, _ = await with_cpu_us(route, connections=2, requests_each=2, tokens=50)
+            assert {'"', "\n", "🚀"} <= set(captured.answer(replies[0].seed, 50))
+        assert gateway.query("SELECT output_tokens, chunks FROM records") == [(50, 50)] * 4
+        gateway.requests += 1
+        with pytest.raises(BrokenRun, match="5 requests left"):
+            await gateway.settle(within_s=0)
+
+
+def test_a_program_s_cost_includes_its_children():
+    busy = "import time\nwhile time.process_time() < 0.2: pass\nprint('done', flush=True)\ninput()"
+    parent = f"import subprocess as s; s.Popen({[sys.executable, '-c', busy]}, stdin=s.PIPE).wait()"
+    with Processes() as processes:
+        program = processes.start("parent", sys.executable, "-c", parent)
+        program.wait_for_log("done")
+        assert program.cpu_s() > 0.2
+        with pytest.raises(BrokenRun, match="did not start"):
+            processes.start("failing", sys.executable, "-c", "").wait_for_log("ready")
