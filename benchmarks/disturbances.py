@@ -28,8 +28,8 @@ STREAMS, TOKEN_MS = 100, 25
 PROMPT_BYTES, TURNS = 4_000_000, 2001
 FLEET = 100
 _LEAST_GAPS = 1000
-_PAUSE_S = 0.2
-_QUIET_S = 6
+_PAUSE_S = 0.21  # no multiple of the time between tokens
+_QUIET_S = 4
 _SWEEP_S = 12
 _WITHIN_S = 300
 _SERIES_OF_A_REPLICA = {
@@ -61,16 +61,15 @@ class Effect:
         return results.target(f"under {ADDS_UNDER_MS}", added, added < ADDS_UNDER_MS)
 
 
-async def in_turn_with_quiet(name, route, actions, is_judged=True):
-    """Each blocking action runs in a thread, between two quiet spells."""
+async def effect_of(name, route, actions, is_judged=True):
+    """Each blocking action runs in a thread. The quiet spell is first, out of their aftermath."""
 
     async def act():
-        quiet, disturbed = [], []
+        quiet, disturbed = await window_of(asyncio.sleep(_QUIET_S)), []
         for action in actions:
-            quiet.append(await window_of(asyncio.sleep(_PAUSE_S)))
+            await asyncio.sleep(_PAUSE_S)
             disturbed.append(await window_of(asyncio.to_thread(action)))
-            await asyncio.sleep(_PAUSE_S / 2)
-        return quiet, disturbed
+        return [quiet], disturbed
 
     gaps, (quiet, disturbed) = await streams_during(route, STREAMS, act())
     await route.settle()
@@ -98,7 +97,7 @@ async def huge_prompts(stack, options):
         requests = [route.prompts.next(1, PROMPT_BYTES, turns) for _ in range(options.repeats)]
         route.requests += len(requests)
         sends = [partial(send, route, *request) for request in requests]
-        yield await in_turn_with_quiet(name, route, sends, is_judged=route is gateway)
+        yield await effect_of(name, route, sends, is_judged=route is gateway)
 
 
 async def fill_series(gateway):
@@ -126,7 +125,7 @@ async def large_fleet(stack, options):
     of_many, window = await quiet_gaps_ms(gateway)
     yield Effect(f"Polling {FLEET} replicas in place of {REPLICAS}", of_few, of_many, [window])
     name = f"A scrape of {FLEET} replicas, {lines:,} lines"
-    yield await in_turn_with_quiet(name, gateway, [gateway.scrape] * options.repeats)
+    yield await effect_of(name, gateway, [gateway.scrape] * options.repeats)
 
 
 async def windows_of_writing(store, seconds):

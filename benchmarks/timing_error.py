@@ -85,7 +85,8 @@ RUNS = {"half": lambda gateway, core: contextlib.nullcontext(), **STARVATIONS}
 
 
 def timings_of(gateway, urls, run):
-    query = "SELECT upstream_request_id, replica, ttft_ms, upstream_ttft_ms, tpot_ms FROM records WHERE run = ?"
+    columns = "upstream_request_id, replica, ttft_ms, upstream_ttft_ms, tpot_ms"
+    query = f"SELECT {columns} FROM records WHERE run = ?"
     timings = []
     for answer_id, replica, *recorded in gateway.query(query, run):
         port = int(urls[int(replica.removeprefix("r"))].rpartition(":")[2])
