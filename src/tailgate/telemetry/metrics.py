@@ -19,15 +19,8 @@ from tailgate.record import (
 )
 from tailgate.telemetry.account_metrics import AccountMetrics
 from tailgate.telemetry.label_values import OTHER, LabelValues
-from tailgate.telemetry.series import (
-    Encoder,
-    Family,
-    Histogram,
-    Labels,
-    encode_metric,
-    in_turns,
-    render_family,
-)
+from tailgate.telemetry.page import OPENMETRICS_END, Format, in_turns
+from tailgate.telemetry.series import Family, Histogram, Labels
 from tailgate.telemetry.template_metrics import TemplateMetrics
 
 _WAIT_BOUNDS_S = (
@@ -46,6 +39,7 @@ _OVERHEAD_BOUNDS_S = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025
 _COPY = ("pool", "replica", "model")
 _NONE = "none"
 _MOST_EXPECTED = 500
+_MOST_FORMATS = 8
 _ALERTING_EVENTS = ("restarted", "ejected", "failing", "discovery_failed", "warmup_failed")
 
 Reading = Iterable[tuple[Labels, float]]
@@ -74,6 +68,7 @@ class Metrics:
         self._clock = clock
         self._families: list[Family] = []
         self._readers: dict[Family, Callable[[], Reading]] = {}
+        self._formats: dict[str, Format] = {}
         self.before_scrape: Callable[[], None] | None = None
         self._process = ProcessCollector(registry=None)
         self._models = LabelValues(lambda model: self.drop_series(model=model))
@@ -233,15 +228,18 @@ class Metrics:
 
     def drop_series(self, **wanted: str) -> None:
         for family in self._families:
-            if wanted.keys() <= set(family.labels):
-                family.drop(lambda labels: wanted.items() <= labels.items())
+            family.drop(wanted)
 
     def exposition(self, accept: str) -> tuple[str, AsyncIterator[bytes]]:
         """The content type that `accept` asks for, and the text in pieces."""
         encode, content_type = choose_encoder(accept)
-        return content_type, in_turns(self._render(encode, "openmetrics" in content_type))
+        if content_type not in self._formats:
+            if len(self._formats) >= _MOST_FORMATS:  # it repeats the version that was asked for
+                self._formats.clear()
+            self._formats[content_type] = Format(encode, "openmetrics" in content_type)
+        return content_type, in_turns(self._render(self._formats[content_type]))
 
-    def _render(self, encode: Encoder, openmetrics: bool) -> Iterator[bytes]:
+    def _render(self, text: Format) -> Iterator[bytes]:
         if self.before_scrape:
             self.before_scrape()
         for family in self._families:
@@ -249,10 +247,10 @@ class Metrics:
                 family.series = {}
                 for key, value in read():
                     family.add(key, value)
-            yield from render_family(family, encode)
+            yield from text.of_family(family)
         for metric in self._process.collect():
-            yield encode_metric(metric, encode)
-        if openmetrics:
-            yield b"# EOF\n"
+            yield text.of_metric(metric)
+        if text.is_openmetrics:
+            yield OPENMETRICS_END
         for values in (self._models, self._templates):
             values.remove_idle(self._clock())
