@@ -117,10 +117,9 @@ async def fill_series(gateway):
 
 
 async def large_fleet(stack, options):
-    urls = stack.replay(TOKEN_MS, TOKEN_MS, FLEET)
     with Stack() as apart:
-        of_few, _ = await quiet_gaps_ms(apart.route(TAILGATE, urls[:: FLEET // REPLICAS]))
-    gateway = stack.route(TAILGATE, urls)
+        of_few, _ = await quiet_gaps_ms(apart.route(TAILGATE, apart.replay(TOKEN_MS, TOKEN_MS)))
+    gateway = stack.route(TAILGATE, stack.replay(TOKEN_MS, TOKEN_MS, FLEET))
     lines = await fill_series(gateway)
     of_many, window = await quiet_gaps_ms(gateway)
     yield Effect(f"Polling {FLEET} replicas in place of {REPLICAS}", of_few, of_many, [window])
