@@ -221,7 +221,8 @@ class FleetEvent(msgspec.Struct, frozen=True, kw_only=True):
 
 def format_time(moment: datetime) -> str:
     """UTC at a fixed width, so that the text sorts as the time does."""
-    return moment.astimezone(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
+    text: str = msgspec.to_builtins(moment.astimezone(UTC))
+    return text if moment.microsecond else f"{text[:-1]}.000000Z"
 
 
 def is_one_edit(earlier: Iterable[Prefix], changed: Sequence[Prefix]) -> bool:

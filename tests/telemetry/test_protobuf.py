@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from opentelemetry.exporter.otlp.proto.common._internal import _encode_attributes
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
-from tailgate.telemetry.protobuf import attributes
+from tailgate.telemetry.protobuf import Attributes
 
 VALUES = st.one_of(
     st.booleans(),
@@ -21,9 +21,16 @@ VALUES = st.one_of(
 @given(st.dictionaries(st.sampled_from(["a", "gen_ai.usage", "ключ" * 40]), VALUES))
 def test_attributes_are_what_the_sdk_would_send(pairs):
     official = Span(attributes=_encode_attributes(pairs)).SerializeToString()
-    assert attributes(9, [*pairs.items(), ("unknown", None)]) == official
+    ours, values = Attributes(9, [*pairs, "unknown"]), [*pairs.values(), None]
+    assert ours.of(values) == ours.of(values) == official
+
+
+def test_more_values_than_are_remembered():
+    ours = Attributes(9, ["tokens"])
+    for count in (*range(300), 5):
+        assert Span.FromString(ours.of([count])).attributes[0].value.int_value == count
 
 
 def test_half_a_surrogate_pair_does_not_spoil_the_batch():
-    (pair,) = Span.FromString(attributes(9, [("app", "a\ud83d")])).attributes
+    (pair,) = Span.FromString(Attributes(9, ["app"]).of(["a\ud83d"])).attributes
     assert pair.value.string_value == "a?"

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import groupby, repeat
 
 from tailgate.prefix.fingerprints import DIGEST_SIZE, Fingerprints
 from tailgate.prefix.provided import Provided
@@ -75,32 +76,29 @@ class WarmIndex:
         self._uses: OrderedDict[Use, None] = OrderedDict()
         self.bytes_used = 0
 
-    def matches(self, prints: Fingerprints, since: float = -math.inf) -> dict[str, int]:
+    def matches(
+        self, prints: Fingerprints, since: float = -math.inf, among: Sequence[str] | None = None
+    ) -> dict[str, int]:
         """Bytes that are probably cached, by replica. Uses before `since` have expired."""
         found: dict[str, int] = {}
-        path = self._path(prints)
-        deeper = None
-        for depth in range(len(path) - 1, -1, -1):
-            holders = path[depth]
-            if holders is deeper or len(holders) == len(found):
-                continue
-            deeper = holders
+        for depth, holders in self._edges(prints):
             offset, following = _interval(prints, depth)
-            for replica, use in holders.items():
-                cache = use.cache  # `is_warm`, without a call for each of 100 replicas
-                kept = cache.written - use.written <= cache.capacity and not cache.gone
-                if kept and use.at >= since and replica not in found:
+            for replica in holders if among is None else filter(holders.__contains__, among):
+                if replica not in found and (use := holders[replica]).is_warm(since):
                     # One that ended before the next checkpoint is most likely an earlier turn.
                     found[replica] = use.size if use.size < following else offset
         return found
 
+    def holders_by_depth(self, prints: Fingerprints) -> list[Holders]:
+        """Who was ever sent each stretch of the prompt, the furthest stretch first."""
+        return [holders for _, holders in self._edges(prints)]
+
     def uses_on(self, prints: Fingerprints, replica: str) -> list[tuple[int, Use]]:
         """Each stretch of the prompt that the replica was ever sent: its end and latest use."""
         stretches: list[tuple[int, Use]] = []
-        path = self._path(prints)
         deeper = None
-        for depth in range(len(path) - 1, -1, -1):
-            use = path[depth].get(replica)
+        for depth, holders in self._edges(prints):
+            use = holders.get(replica)
             if use and use is not deeper:
                 deeper = use
                 offset, following = _interval(prints, depth)
@@ -151,24 +149,25 @@ class WarmIndex:
             if vacant:
                 self._assign(vacant, earlier)
 
-    def _path(self, prints: Fingerprints) -> list[Holders]:
-        path = []
-        for holders in map(self._holders.get, prints.digests):
+    def _edges(self, prints: Fingerprints) -> list[tuple[int, Holders]]:
+        """Each run of checkpoints with the same holders, by its last one. The furthest is first."""
+        edges = []
+        depth = -1
+        for holders, run in groupby(map(self._holders.get, prints.digests)):
             if holders is None:
                 break
-            path.append(holders)
-        return path
+            depth += len(list(run))
+            edges.append((depth, holders))
+        return edges[::-1]
 
     def _assign(self, digests: Sequence[bytes], use: Use) -> list[Run]:
         replica, table = use.cache.replica, self._holders
         runs: list[tuple[int, Use | None]] = []
-        old = new = None
-        for depth, digest in enumerate(digests):
-            holders = table.get(digest, _NOBODY)
-            if new is None or holders is not old:
-                old, new = holders, {**holders, replica: use}
-                runs.append((depth, holders.get(replica)))
-            table[digest] = new
+        assigned: list[Holders] = []
+        for holders, run in groupby(map(table.get, digests, repeat(_NOBODY))):
+            runs.append((len(assigned), holders.get(replica)))
+            assigned += [{**holders, replica: use}] * len(list(run))
+        table.update(zip(digests, assigned, strict=True))
         self._hold(use, len(digests))
         displaced = []
         last = len(digests)

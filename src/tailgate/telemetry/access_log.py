@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from operator import attrgetter
 
 import msgspec
 
@@ -12,11 +13,12 @@ FIELDS = (
     *("status", "outcome", "error_reason", "attempts", "input_tokens", "cached_tokens"),
     *("output_tokens", "wait_ms", "ttft_ms", "tpot_ms", "stalls", "total_ms"),
 )
+_Line = msgspec.defstruct("_Line", ("started_at", *FIELDS))
+_values_of = attrgetter(*FIELDS)
 
 
 def access_line(record: Record) -> bytes:
-    fields = {name: getattr(record, name) for name in FIELDS}
-    return msgspec.json.encode({"started_at": format_time(record.started_at), **fields}) + b"\n"
+    return msgspec.json.encode(_Line(format_time(record.started_at), *_values_of(record))) + b"\n"
 
 
 def write_access_log(descriptor: int, records: Sequence[Record]) -> None:

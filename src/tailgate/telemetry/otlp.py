@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,9 @@ from tailgate.record import Record
 
 _PROTOCOLS = ("http/protobuf", "grpc")
 _RATIOS = {"always_on": 1.0, "always_off": 0.0, "traceidratio": None}
+# A thread that computes lets the event loop run one callback at a time, so this one steps aside.
+_RECORDS_IN_A_TURN = 8
+_LOOPS_TURN_S = 0.001
 
 
 def _variable(*names: str) -> str:
@@ -89,9 +93,14 @@ class SpanSender:
             self._resource["service.name"] = "tailgate"
 
     def send(self, records: Sequence[Record]) -> None:
-        from tailgate.telemetry.spans import export_request
+        from tailgate.telemetry.spans import export_request, spans_of
 
-        if not self._export(export_request(self._resource, records)):
+        spans = []
+        for count, record in enumerate(records, 1):
+            spans += spans_of(record)
+            if count % _RECORDS_IN_A_TURN == 0:
+                time.sleep(_LOOPS_TURN_S)
+        if not self._export(export_request(self._resource, spans)):
             raise ConnectionError(f"the collector at {self._endpoint} did not take them")
 
 

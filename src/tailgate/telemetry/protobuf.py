@@ -4,7 +4,8 @@ The SDK builds three message objects for each attribute, which took a third of a
 A message is its fields one after another, so those that repeat are encoded once.
 """
 
-from functools import lru_cache
+from collections.abc import Iterable
+from operator import getitem
 from struct import Struct
 
 Value = bool | int | float | str | tuple[str, ...]
@@ -14,7 +15,7 @@ _pack_double = Struct("<d").pack
 _pack_fixed64 = Struct("<BQ").pack
 _pack_fixed32 = Struct("<I").pack
 _ONE_BYTE = [bytes([number]) for number in range(0x80)]
-_REMEMBERED = 4096
+_REMEMBERED = 128  # values of one key
 
 # Field numbers of KeyValue, ArrayValue and AnyValue.
 _KEY, _VALUE, _ITEM = 1, 2, 1
@@ -52,37 +53,39 @@ def fixed64(field: int, value: int) -> bytes:
     return _pack_fixed64(field << 3 | _FIXED64, value)
 
 
-def attributes(field: int, pairs: list[tuple[str, Value | None]]) -> bytes:
-    """Those that have a value, as a repeated KeyValue."""
-    return b"".join(
-        [
-            _before_double(field, key) + _pack_double(value)
-            if type(value) is float
-            else _attribute(field, key, value)
-            for key, value in pairs
-            if value is not None
-        ]
-    )
+class Attributes:
+    """A repeated KeyValue with these keys. Each must keep to one type, since 1 == 1.0 == True."""
+
+    def __init__(self, field: int, keys: Iterable[str]) -> None:
+        self._by_key = [_Encodings(field, key) for key in keys]
+
+    def of(self, values: Iterable[Value | None]) -> bytes:
+        """A key whose value is None is left out."""
+        return b"".join(map(getitem, self._by_key, values))
 
 
-@lru_cache(_REMEMBERED, typed=True)
-def _attribute(field: int, key: str, value: Value) -> bytes:
-    return sized(field, _key(key) + sized(_VALUE, _any_value(value)))
+class _Encodings(dict[Value | None, bytes]):
+    """Of one key with each of its recent values."""
 
+    def __init__(self, field: int, key: str) -> None:
+        self._field, self._key = field, text(_KEY, key)
+        self._before_double = self._encode(0.0)[:-8]
 
-@lru_cache(_REMEMBERED)
-def _before_double(field: int, key: str) -> bytes:
-    return _attribute(field, key, 0.0)[:-8]
+    def __missing__(self, value: Value | None) -> bytes:
+        if type(value) is float:
+            return self._before_double + _pack_double(value)
+        if len(self) >= _REMEMBERED:
+            self.clear()
+        self[value] = encoded = b"" if value is None else self._encode(value)
+        return encoded
 
-
-@lru_cache(_REMEMBERED)
-def _key(key: str) -> bytes:
-    return text(_KEY, key)
+    def _encode(self, value: Value) -> bytes:
+        return sized(self._field, self._key + sized(_VALUE, _any_value(value)))
 
 
 def _any_value(value: Value) -> bytes:
     if isinstance(value, str):
-        return text(_STRING, value)
+        return sized(_STRING, value.encode(errors="replace"))
     if isinstance(value, int):
         return integer(_BOOL if isinstance(value, bool) else _INT, value)
     if isinstance(value, float):

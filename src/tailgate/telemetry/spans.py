@@ -1,6 +1,6 @@
 """A Record as OTLP spans: one SERVER span, and a CLIENT span for each attempt."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from functools import cache
 from operator import attrgetter, itemgetter
@@ -9,9 +9,7 @@ from opentelemetry.trace import TraceState
 
 from tailgate import __version__
 from tailgate.record import AttemptSpan, Record, Transient, format_time
-from tailgate.telemetry.protobuf import Value, attributes, fixed32, fixed64, integer, sized, text
-
-Attributes = list[tuple[str, Value | None]]
+from tailgate.telemetry.protobuf import Attributes, Value, fixed32, fixed64, integer, sized, text
 
 # Field numbers and constants of OTLP's trace.proto.
 _TRACE_ID, _SPAN_ID, _TRACE_STATE, _PARENT_ID, _NAME, _KIND, _START, _END = range(1, 9)
@@ -26,7 +24,7 @@ _SCOPE = sized(_HEADING, text(1, "tailgate") + text(2, __version__))
 _NOT_SERVER_ERRORS = ("ok", "client_error", "cancelled")
 
 # The semantic conventions package has these as deprecated, and some under older names.
-_CONVENTIONS = {
+_GEN_AI = {
     "operation": "gen_ai.operation.name",
     "model": "gen_ai.request.model",
     "stream": "gen_ai.request.stream",
@@ -39,8 +37,8 @@ _CONVENTIONS = {
     "cached_tokens": "gen_ai.usage.cache_read.input_tokens",
     "cache_write_tokens": "gen_ai.usage.cache_write.input_tokens",
     "reasoning_tokens": "gen_ai.usage.reasoning.output_tokens",
-    "status": "http.response.status_code",
-    "user": "user.id",
+    "transient.response_id": "gen_ai.response.id",
+    "transient.response_model": "gen_ai.response.model",
 }
 _OURS = (
     *("record_id", "request_id", "upstream_request_id", "pool", "replica", "app", "run"),
@@ -50,18 +48,44 @@ _OURS = (
     *("tpot_ms", "finish_ms", "max_gap_ms", "stalls", "held_ms", "client_blocked_ms"),
     *("loop_lag_ms", "inflight", "engine_running", "engine_waiting", "kv_usage"),
 )
-_NAMES = _CONVENTIONS | {field: f"tailgate.{field}" for field in _OURS}
-_values_of = attrgetter(*_NAMES)
+_EVERY_REQUEST = {
+    "transient.method": "http.request.method",
+    "status": "http.response.status_code",
+    "user": "user.id",
+    **{field: f"tailgate.{field}" for field in _OURS},
+}
 
 
-def export_request(resource: Mapping[str, Value], records: Iterable[Record]) -> bytes:
+def _copied(names: Mapping[str, str]) -> Callable[[Record], bytes]:
+    attributes, values_of = Attributes(_ATTRIBUTES, names.values()), attrgetter(*names)
+    return lambda record: attributes.of(values_of(record))
+
+
+_of_inference, _of_other_call = _copied(_GEN_AI | _EVERY_REQUEST), _copied(_EVERY_REQUEST)
+_DERIVED = Attributes(
+    _ATTRIBUTES,
+    (
+        *("gen_ai.provider.name", "gen_ai.response.finish_reasons"),
+        *("langfuse.observation.completion_start_time", "error.type"),
+    ),
+)
+_OF_ATTEMPT = Attributes(
+    _ATTRIBUTES,
+    (
+        *("http.request.method", "http.request.resend_count", "http.response.status_code"),
+        *("server.address", "server.port", "error.type", "tailgate.pool", "tailgate.replica"),
+    ),
+)
+_OF_STALL = Attributes(_EVENT_ATTRIBUTES, ["tailgate.gap_ms"])
+
+
+def export_request(resource: Mapping[str, Value], spans: Iterable[bytes]) -> bytes:
     """An ExportTraceServiceRequest."""
-    spans = b"".join([sized(_CONTENT, span) for record in records for span in _spans_of(record)])
-    heading = sized(_HEADING, attributes(1, list(resource.items())))
-    return sized(1, heading + sized(_CONTENT, _SCOPE + spans))
+    heading = sized(_HEADING, Attributes(1, resource).of(resource.values()))
+    return sized(1, heading + sized(_CONTENT, b"".join((_SCOPE, *spans))))
 
 
-def _spans_of(record: Record) -> list[bytes]:
+def spans_of(record: Record) -> list[bytes]:
     extra = record.transient
     if extra is None or record.trace_id is None:
         return []
@@ -80,7 +104,8 @@ def _spans_of(record: Record) -> list[bytes]:
         _SERVER,
         fixed64(_START, start_ns),
         fixed64(_END, start_ns + round((record.total_ms or 0) * 1e6)),
-        attributes(_ATTRIBUTES, _request_attributes(record, extra, error)),
+        _of_inference(record) if record.dialect else _of_other_call(record),
+        _derived_attributes(record, extra, error),
         *[
             sized(_EVENTS, fixed64(_EVENT_TIME, start_ns + round(ms * 1e6)) + event)
             for ms, event in _events(record, extra)
@@ -88,7 +113,7 @@ def _spans_of(record: Record) -> list[bytes]:
         _FAILED if error else _FINE,
         _REMOTE_PARENT if parent_id else _LOCAL_PARENT,
     ]
-    spans = [b"".join(server)]
+    spans = [sized(_CONTENT, b"".join(server))]
     for number, attempt in enumerate(extra.attempts):
         client = [
             trace,
@@ -98,11 +123,11 @@ def _spans_of(record: Record) -> list[bytes]:
             _CLIENT,
             fixed64(_START, start_ns + round(attempt.start_ms * 1e6)),
             fixed64(_END, start_ns + round(attempt.end_ms * 1e6)),
-            attributes(_ATTRIBUTES, _attempt_attributes(attempt, number, extra.method)),
+            _attempt_attributes(attempt, number, extra.method),
             _FAILED if attempt.failure else _FINE,
             _LOCAL_PARENT,
         ]
-        spans.append(b"".join(client))
+        spans.append(sized(_CONTENT, b"".join(client)))
     return spans
 
 
@@ -111,24 +136,13 @@ def _error_type(record: Record) -> str | None:
     return None if record.outcome in _NOT_SERVER_ERRORS or refused_for_cause else record.outcome
 
 
-def _request_attributes(record: Record, extra: Transient, error: str | None) -> Attributes:
-    pairs: Attributes = list(zip(_NAMES.values(), _values_of(record), strict=True))
-    if not record.dialect:
-        pairs = [(name, value) for name, value in pairs if not name.startswith("gen_ai.")]
-    elif extra.attempts:
-        pairs.append(("gen_ai.provider.name", extra.attempts[-1].provider))
-    pairs += (
-        ("http.request.method", extra.method),
-        ("gen_ai.response.id", extra.response_id),
-        ("gen_ai.response.model", extra.response_model),
-        ("error.type", error),
-    )
-    if record.finish_reason:
-        pairs.append(("gen_ai.response.finish_reasons", (record.finish_reason,)))
+def _derived_attributes(record: Record, extra: Transient, error: str | None) -> bytes:
+    provider = extra.attempts[-1].provider if record.dialect and extra.attempts else None
+    reasons = (record.finish_reason,) if record.finish_reason else None
+    first_token = None
     if record.ttft_ms is not None:
-        first_token = record.started_at + timedelta(milliseconds=record.ttft_ms)
-        pairs.append(("langfuse.observation.completion_start_time", format_time(first_token)))
-    return pairs
+        first_token = format_time(record.started_at + timedelta(milliseconds=record.ttft_ms))
+    return _DERIVED.of((provider, reasons, first_token, error))
 
 
 @cache
@@ -148,20 +162,12 @@ def _events(record: Record, extra: Transient) -> list[tuple[float, bytes]]:
     events = [(ms, _event(name)) for ms, name in moments if ms is not None]
     if record.stalls and record.gaps:
         events += [
-            (at_ms, _event("stall") + attributes(_EVENT_ATTRIBUTES, [("tailgate.gap_ms", ms)]))
+            (at_ms, _event("stall") + _OF_STALL.of([ms]))
             for at_ms, ms in sorted(record.gaps, key=itemgetter(1), reverse=True)[: record.stalls]
         ]
     return sorted(events, key=itemgetter(0))
 
 
-def _attempt_attributes(attempt: AttemptSpan, number: int, method: str) -> Attributes:
-    return [
-        ("http.request.method", method),
-        ("http.request.resend_count", number or None),
-        ("http.response.status_code", attempt.status),
-        ("server.address", attempt.host),
-        ("server.port", attempt.port),
-        ("error.type", attempt.failure),
-        ("tailgate.pool", attempt.pool),
-        ("tailgate.replica", attempt.replica),
-    ]
+def _attempt_attributes(attempt: AttemptSpan, number: int, method: str) -> bytes:
+    where = (attempt.host, attempt.port, attempt.failure, attempt.pool, attempt.replica)
+    return _OF_ATTEMPT.of((method, number or None, attempt.status, *where))
