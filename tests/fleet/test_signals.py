@@ -88,6 +88,11 @@ def test_a_series_without_a_rank_does_not_invent_one():
     assert parse_signals(text).ranks == {"2": Signals(running=1)}
 
 
+@pytest.mark.parametrize("label", ["a", "0\r", "-1", "1" * 6, "\u0663"])
+def test_only_a_small_number_is_a_rank(label):
+    assert only_rank(f'vllm:num_requests_running{{engine="{label}"}} 1') == Signals(running=1)
+
+
 def test_capacity_is_unknown_until_the_blocks_are_counted():
     signals = only_rank(
         "vllm:num_requests_running 0",

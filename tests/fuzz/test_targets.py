@@ -12,7 +12,7 @@ from fuzz.case import Case
 from fuzz.mutation import mutate
 
 
-@pytest.mark.parametrize("name", [name for name in targets.NAMES if name != "transport"])
+@pytest.mark.parametrize("name", targets.NAMES)
 def test_the_properties_hold_on_the_seeds(name):
     target, rng = targets.load(name), random.Random(0)
     seeds = list(target.seeds())

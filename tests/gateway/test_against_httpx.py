@@ -13,6 +13,7 @@ from tailgate.gateway.transport.library import LibraryTransport
 from tailgate.gateway.transport.plain import PlainTransport
 from tests.support.odd_responses import (
     CHUNKED,
+    CHUNKS,
     CUT_OFF,
     HARMLESS,
     LEGAL,
@@ -116,11 +117,17 @@ async def test_the_plain_transport_refuses_what_httpx_repairs(case):
     assert (library, plain) == (stock, "bad_response")
 
 
+async def test_the_plain_transport_refuses_a_tab_after_chunked():
+    """It is legal, but llhttp then takes the chunks' framing for part of the body."""
+    raw = OK + b"transfer-encoding: chunked\t\r\n\r\n" + CHUNKS
+    assert await readings(raw) == ((200, [], b"body"), (200, [], b"body"), "bad_response")
+
+
 @arrivals
 @pytest.mark.parametrize(
     "raw",
-    [OK + b"content-length: 9\r\n\r\n", CHUNKED, OK + b"\r\n"],
-    ids=["length", "chunked", "neither"],
+    [OK + b"content-length: 9\r\n\r\n", CHUNKED, OK + b"\r\n", OK + SIZED],
+    ids=["length", "chunked", "neither", "a body all the same"],
 )
 async def test_the_answer_to_head_has_no_body(raw, dripped):
     stock, library, plain = await readings(raw, dripped, "HEAD", b"")

@@ -54,6 +54,9 @@ CUT_OFF = {
 
 MALFORMED = {
     "not HTTP": b"SSH-2.0-server\r\n\r\n",
+    "a 101 that nobody asked for": b"HTTP/1.1 101 Switch\r\n\r\n" + OK + SIZED,
+    "a 1xx with a body": b"HTTP/1.1 150 New\r\n" + SIZED + OK + SIZED,
+    "a status below 100": b"HTTP/1.1 099 Low\r\ncontent-length: 0\r\n\r\n" + OK + SIZED,
     "a status of two digits": b"HTTP/1.1 20 OK\r\n" + SIZED,
     "a space before the colon": OK + b"x-a : 1\r\n" + SIZED,
     "no colon": OK + b"x-a\r\n" + SIZED,
@@ -65,6 +68,10 @@ MALFORMED = {
     "a chunk longer than its size": CHUNKED + b"3\r\nbody\r\n0\r\n\r\n",
     "a chunk size that is no number": CHUNKED + b"0x4\r\nbody\r\n0\r\n\r\n",
     "a chunk size that overflows": CHUNKED + b"1%b4\r\nbody\r\n0\r\n\r\n" % (b"0" * 20),
+    "chunked twice": CHUNKED[:-2] + b"transfer-encoding: chunked\r\n\r\n" + CHUNKS,
+    # Legal only towards a client that sent TE, and the relay never does.
+    "gzip, chunked": OK + b"transfer-encoding: gzip, chunked\r\n\r\n" + CHUNKS,
+    "gzip until the close": OK + b"transfer-encoding: gzip\r\n\r\nbody",
 }
 
 # RFC 9112 lets a recipient either repair these or refuse them.

@@ -1,5 +1,6 @@
 """Reads load and cache signals from the /metrics page of vLLM, llama.cpp or SGLang. No I/O."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -94,6 +95,7 @@ _PICKER = SeriesPicker(
     }
     | {"": [_START_TIME]}
 )
+_RANK = re.compile(r"[0-9]{1,5}")  # it is sent in a header, and is part of a replica's name
 _LARGEST = 2.0**63  # keeps sums finite and lets any value be stored as an integer
 
 
@@ -127,6 +129,8 @@ def _total_by_rank(name: str, samples: list[Sample]) -> dict[str, float]:
     totals: dict[str, float] = {}
     for labels, value in samples:
         rank = labels.get("engine", "")
+        if not _RANK.fullmatch(rank):
+            rank = ""
         if name == "cache_config_info":
             if capacity := _vllm_capacity(labels):
                 totals[rank] = capacity

@@ -4,7 +4,8 @@ import re
 from typing import NamedTuple
 
 _PLAIN = rb'[^"\\\x00-\x1f]*'
-_TEXT = rb"%b(?:\\[^\r\n]%b)*" % (_PLAIN, _PLAIN)
+_ESCAPE = rb'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})'
+_TEXT = rb"%b(?:%b%b)*" % (_PLAIN, _ESCAPE, _PLAIN)
 _TOKEN = re.compile(
     rb'"(?:content|text|reasoning|reasoning_content|thinking)": ?"(?!")(%b)"' % _TEXT
 )

@@ -18,6 +18,7 @@ from tailgate.gateway.transport.base import (
 
 _MOST_BYTES_WITHOUT_BODY = 256 * 1024  # the head, or trailers
 _JOIN_BELOW_BYTES = 64 * 1024
+_INTERIM = (100, 102, 103)
 
 
 class PlainTransport:
@@ -119,6 +120,7 @@ class _Connection(asyncio.Protocol):
     def _reset(self) -> None:
         self._status = 0
         self._headers: Headers = []
+        self._chunked = False
         self._head_delivered = False
         self._complete = False
         self._reusable = False
@@ -202,29 +204,42 @@ class _Connection(asyncio.Protocol):
         self._owner.forget(self)
         if (transfer := self._detach()) is None:
             return
-        framed = any(name in (b"content-length", b"transfer-encoding") for name, _ in self._headers)
-        if exc is None and self._status and not framed:
+        if exc is None and self._status and not self._is_framed():
             transfer.receiver.on_end()
         else:
             transfer.receiver.on_error("reset")
+
+    def _is_framed(self) -> bool:
+        return self._chunked or any(name == b"content-length" for name, _ in self._headers)
 
     def on_message_begin(self) -> None:
         if self._complete:
             raise ValueError("a second response to one request")
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if not self._status:  # else a trailer
-            self._headers.append((name.lower(), value.rstrip(b" \t")))
+        if self._status:  # a trailer
+            return
+        name = name.lower()
+        if name == b"transfer-encoding":
+            # This header isn't forwarded, so the client couldn't undo any other coding.
+            if self._chunked or value.rstrip(b" ").lower() != b"chunked":
+                raise ValueError("a transfer coding that the parser doesn't remove")
+            self._chunked = True
+        self._headers.append((name, value.rstrip(b" \t")))
 
     def on_headers_complete(self) -> None:
         assert self._parser is not None
         status = self._parser.get_status_code()
         if status < 200:
-            self._headers = []
+            # After one that it doesn't know, the parser would read a body that can't be there.
+            if status not in _INTERIM and (status <= 101 or self._is_framed()):
+                raise ValueError("neither an interim response nor a final one")
+            self._headers, self._chunked = [], False
             return
         self._status = status
-        # The parser can't be told that no body follows, so this connection isn't used again.
-        self._complete = self._is_head
+        if self._is_head:
+            self._complete = True
+            raise ValueError("no body follows, which the parser can't be told")
 
     def on_message_complete(self) -> None:
         assert self._parser is not None
