@@ -84,7 +84,7 @@ async def _relay(call, injected, reads):
     client, identity = _Client(), SimpleNamespace(upstream_request_id=bytes)
     inbound = SimpleNamespace(call=call, at=time.monotonic(), identity=identity)
     lease = SimpleNamespace(replica=SimpleNamespace(health=Health()), first_token=lambda: None)
-    attempt = Attempt(inbound, client, lease, _TIMEOUTS, 1, injected, client.start)
+    attempt = Attempt(inbound, client, lease, _TIMEOUTS, LoopLag(print), 1, injected, client.start)
     transport = PlainTransport(Origin.parse("http://replica"))
     done = attempt.start(transport, UpstreamRequest("POST", b"/", [], b""))
     await asyncio.sleep(0)

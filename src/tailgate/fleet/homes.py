@@ -18,18 +18,21 @@ class Homes:
     def __init__(self, members: Sequence[Replica]) -> None:
         self._members = members
         self._multipliers = {replica: stable_hash(replica.name) | 1 for replica in members}
-        self._known: Lru[int] = Lru(_REMEMBERED)  # positions among all members
+        self._known: Lru[Replica] = Lru(_REMEMBERED)
+
+    def home(self, key: int) -> Replica:
+        """Among all members."""
+        if (replica := self._known.get(key)) is None:
+            scores = [multiplier * key & _MASK for multiplier in self._multipliers.values()]
+            replica = self._members[scores.index(max(scores))]
+            self._known.put(key, replica)
+        return replica
 
     def position(self, key: int, among: Sequence[Replica]) -> int:
-        if among != self._members:
-            return self._highest(key, among)
-        position = self._known.get(key)
-        if position is None:
-            position = self._highest(key, among)
-            self._known.put(key, position)
-        return position
-
-    def _highest(self, key: int, among: Sequence[Replica]) -> int:
+        if len(among) == 1:
+            return 0
+        if self._members and (home := self.home(key)) in among:
+            return among.index(home)
         multipliers = self._multipliers
         scores = [multipliers.get(replica, 0) * key & _MASK for replica in among]
         return scores.index(max(scores))

@@ -14,6 +14,7 @@ from tailgate.fleet.replica import Replica
 from tailgate.fleet.retry_budget import RetryBudget
 from tailgate.fleet.routing import Router
 from tailgate.fleet.server import Server
+from tailgate.fleet.shortlist import WEIGH_ALL_UP_TO
 from tailgate.fleet.signals import Signals
 from tailgate.prefix import PrefixTracker
 
@@ -98,10 +99,12 @@ class Pool:
         self, demand: Demand, now: float, wake: Callable[[Lease | None], None]
     ) -> Waiter | None:
         """Calls `wake` with a lease, at once or later. Returns the place in the queue, if any."""
-        eligible = self._eligible(demand, now)
-        if not eligible:
-            raise NoReplica
-        if lease := self._try_grant(eligible, demand, now):
+        lease = self._try_shortlist(demand, now) if len(self.serving) > WEIGH_ALL_UP_TO else None
+        if lease is None:
+            if not (eligible := self._eligible(demand, now)):
+                raise NoReplica
+            lease = self._try_grant(eligible, demand, now)
+        if lease is not None:
             wake(lease)
             return None
         waiter = Waiter(demand, now, wake)
@@ -179,6 +182,14 @@ class Pool:
             return found
         willing = [r for r in found if r.avoid_until <= now]
         return willing or [r for r in found if r.retry_after <= now] or found
+
+    def _try_shortlist(self, demand: Demand, now: float) -> Lease | None:
+        policy = self.settings.routing.policy
+        particular = demand.only or demand.tried or demand.rank is not None or self.models_differ
+        if particular or self.settings.observe or policy == "round_robin":
+            return None
+        few = [r for r in self._router.shortlist(policy, demand) if r.avoid_until <= now]
+        return self._try_grant(few, demand, now)
 
     def _try_grant(self, eligible: Sequence[Replica], demand: Demand, now: float) -> Lease | None:
         if demand.generates:

@@ -2,6 +2,8 @@
 
 import random
 from collections.abc import Sequence
+from itertools import repeat
+from operator import attrgetter
 
 from tailgate.fleet.hit_worth import (
     HIT_WEIGHT,
@@ -14,12 +16,14 @@ from tailgate.fleet.homes import Homes, stable_hash
 from tailgate.fleet.lease import Demand
 from tailgate.fleet.load_cost import LoadCost, request_cost
 from tailgate.fleet.replica import Replica
+from tailgate.fleet.shortlist import Shortlist
 from tailgate.fleet.signals import Signals
 from tailgate.prefix import Lru, PrefixTracker, Prompt
 
 # What staying put is worth to a conversation, however short: its last answer is cached there too.
 _STAY_REQUESTS = 8
 _MAX_CONVERSATIONS = 20_000
+_name, _last_dispatch = attrgetter("name"), attrgetter("dispatches")
 
 
 class Router:
@@ -28,21 +32,35 @@ class Router:
         self._load = LoadCost()
         self._reuse = Reuse()
         self._last_replica: Lru[str] = Lru(_MAX_CONVERSATIONS)  # by routing key or session
-        self._homes = Homes(())
+        self.set_members(())
 
     def set_members(self, replicas: Sequence[Replica]) -> None:
         """The replicas that take requests."""
-        self._homes = Homes(replicas)
+        self._homes, self._shortlist = Homes(replicas), Shortlist(replicas)
         self._load.keep_only(replicas)
 
     def take_signals(self, replica: Replica, signals: Signals) -> None:
         self._load.take_signals(replica, signals)
 
+    def shortlist(self, policy: str, demand: Demand) -> list[Replica]:
+        """Where the request's conversation was, its homes, some that are warm, and some others."""
+        prompt, home = demand.prompt, self._homes.home
+        if policy == "prefix" and prompt and prompt.size:
+            key = prompt.routing_key
+            favourites = [self._last_replica.get(key), home(key).name]
+            if prompt.prints.head_size:
+                favourites.append(home(prompt.head_key).name)
+            return self._shortlist.draw(favourites, self._tracker.recipients(prompt))
+        if policy == "sticky" and demand.session:
+            key = stable_hash(demand.session)
+            return self._shortlist.draw((self._last_replica.get(key), home(key).name), ())
+        return self._shortlist.draw((), ())
+
     def pick(self, policy: str, free: Sequence[Replica], demand: Demand, now: float) -> Replica:
         if policy == "random":
             return random.choice(free)
         if policy == "round_robin":
-            return min(free, key=lambda replica: replica.dispatches)
+            return min(free, key=_last_dispatch)
         prompt, per_token = demand.prompt, self._tracker.bytes_per_token
         size, head = (prompt.size, prompt.prints.head_size) if prompt else (0, 0)
         per_request = request_cost(head / per_token)
@@ -52,14 +70,15 @@ class Router:
             return self._by_prefix(prompt, free, loads, slack, now)
         if policy == "sticky" and demand.session:
             return self._by_session(demand.session, free, loads, slack, (size - head) / per_token)
-        return min(_cheapest(free, loads), key=lambda replica: replica.dispatches)
+        return min(_cheapest(free, loads), key=_last_dispatch)
 
     def _by_prefix(
         self, prompt: Prompt, free: Sequence[Replica], loads: list[float], slack: float, now: float
     ) -> Replica:
         key, per_byte = prompt.routing_key, HIT_WEIGHT / self._tracker.bytes_per_token
-        by_name = self._tracker.warm(prompt, now)
-        warm = [by_name.get(replica.name, 0) for replica in free]
+        names, last = [*map(_name, free)], self._last_replica.get(key)
+        by_name = self._tracker.warm(prompt, now, [*names, last] if last else names)
+        warm = [*map(by_name.get, names, repeat(0))]
         most, least = max(warm), min(warm)
         self._reuse.observe(prompt, most, least)
 
@@ -73,7 +92,7 @@ class Router:
             home = self._homes.position(key, free)
             loads[home] -= trust * (slack / 2 + unseen * per_byte)
 
-        if last := self._last_replica.get(key):
+        if last:
             # Conversations that open alike share a key, and then the longest match tells.
             on_last = max(head, by_name.get(last, 0))
             overtaken = prompt.checkpoints(most) > prompt.checkpoints(on_last)
@@ -130,5 +149,5 @@ def _cheapest(replicas: Sequence[Replica], costs: list[float]) -> list[Replica]:
 
 
 def _position(name: str | None, replicas: Sequence[Replica]) -> int | None:
-    names = [replica.name for replica in replicas]
+    names = [*map(_name, replicas)]
     return names.index(name) if name in names else None

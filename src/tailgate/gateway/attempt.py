@@ -1,7 +1,6 @@
 """One call to one replica, from connecting to the last byte."""
 
 import asyncio
-import os
 from collections.abc import Callable
 from math import inf
 from time import monotonic
@@ -11,6 +10,7 @@ from tailgate.fleet.lease import Lease, Result
 from tailgate.gateway.answer import Answer
 from tailgate.gateway.client import Client
 from tailgate.gateway.inbound import Inbound
+from tailgate.gateway.loop_lag import LoopLag
 from tailgate.gateway.timing import StreamTimer
 from tailgate.gateway.token_lane import TokenLane
 from tailgate.gateway.transport.base import Headers, Transfer, Transport, UpstreamRequest
@@ -23,6 +23,8 @@ _LARGEST_HELD_ANSWER = 256 * 1024
 _LAST_BYTES_WAIT_S = 2.0  # for usage after the finish reason, or for an error's body
 _STALE_WITHIN_S = 0.5
 _TIMER_STEP_S = 0.001
+_TURNS_TO_NOTICE = 6  # of the event loop, for a new connection
+_RECENT_S = 2.0
 
 
 class Attempt:
@@ -37,6 +39,7 @@ class Attempt:
         client: Client,
         lease: Lease,
         timeouts: Timeouts,
+        loop_lag: LoopLag,
         number: int,
         injected: bool,
         on_first_bytes: "OnFirstBytes",
@@ -44,12 +47,13 @@ class Attempt:
         self._inbound = inbound
         self._client = client
         self._timeouts = timeouts
+        self._loop_lag = loop_lag
         self._on_first_bytes: OnFirstBytes | None = on_first_bytes
         self.lease = lease
         self.replica = lease.replica
         self.injected = injected
         self.request_id = inbound.identity.upstream_request_id(number)
-        self.span_id = os.urandom(8).hex()
+        self.span_id = inbound.identity.attempt_span_id(number)
         self.timer = StreamTimer(timeouts.stall)
         self.started_at = monotonic()
         self.sent_at: float | None = None
@@ -121,7 +125,8 @@ class Attempt:
             self.held_body = bytearray()
         if self._client.blocked_since is not None:  # by the response before, on this connection
             self.pause()
-        self._watch()
+        if self.held_body is not None or not self._inbound.call.asked.stream:
+            self._watch()  # otherwise no deadline has come nearer
 
     def on_body(self, data: bytes) -> TokenLane | None:
         now = monotonic()
@@ -189,6 +194,8 @@ class Attempt:
             return
         now = monotonic()
         left_s, reason = self._nearest_deadline(now)
+        if left_s <= 0:  # or what it waits for has come, and we were too busy to see it
+            left_s += _TURNS_TO_NOTICE * self._loop_lag.worst_since(now - _RECENT_S, now)
         if left_s <= 0:
             self.stop(reason)
         elif now + left_s < self._watchdog_due - _TIMER_STEP_S:

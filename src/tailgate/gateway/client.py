@@ -23,15 +23,17 @@ class Client:
 
     def start(self, status: int, headers: Headers, first: bytes = b"") -> None:
         """The head and a stream's first bytes leave together, and so wake the client once."""
-        with self.connection.catching_writes() as head:
-            self._push({"type": "http.response.start", "status": status, "headers": headers})
+        socket = self.connection.transport
+        if socket.is_closing():
+            self.abort()
         if self.over:
             return
+        head = self.connection.begin_response(status, headers)
         self.status, self._chunked = status, self.connection.sends_chunks
         if self._chunked and first:
-            self.connection.transport.write(head.getvalue() + _CHUNK % (len(first), first))
+            socket.write(head + _CHUNK % (len(first), first))
         else:
-            self.connection.transport.write(head.getvalue())
+            socket.write(head)
             self.write(first)
 
     def write(self, data: bytes) -> None:

@@ -3,20 +3,19 @@
 Writes never wait here. The listener hears that the client is behind, and stops reading upstream.
 """
 
-import asyncio
-import contextlib
-import io
-from collections.abc import Iterator
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 from starlette.types import Receive, Scope, Send
 from uvicorn.config import Config
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 from uvicorn.server import ServerState
 
 from tailgate.gateway.intake import Intake
 from tailgate.gateway.occupancy import Occupancy
+from tailgate.gateway.transport.base import Headers
 
 MOST_UNREAD_BYTES = 1024 * 1024  # of earlier answers, before no further request is taken
+_CONTROLS = bytes([*range(9), *range(10, 32), 127])
 
 
 class Listener(Protocol):
@@ -47,19 +46,34 @@ class ClientConnection(Intake):
         self._answering.disconnected = True  # or uvicorn logs the unfinished response as a bug
         self.transport.close()
 
-    @contextlib.contextmanager
-    def catching_writes(self) -> Iterator[io.BytesIO]:
-        """What uvicorn writes meanwhile goes to this buffer, and not to the client."""
-        self._answering.transport = cast(asyncio.Transport, caught := io.BytesIO())
-        try:
-            yield caught
-        finally:
-            self._answering.transport = self.transport
+    def begin_response(self, status: int, headers: Headers) -> bytes:
+        """The head, for the caller to write. ASGI's `send` would write it alone, and slowly."""
+        cycle, given = self._answering, dict(headers)
+        lines = [*map(b": ".join, headers)]
+        if b"connection" in given:  # only ever our own `close`
+            cycle.keep_alive = False
+        elif not cycle.keep_alive:
+            lines.append(b"connection: close")
+        if b"content-length" in given:
+            cycle.expected_content_length = int(given[b"content-length"])
+            cycle.chunked_encoding = False
+        elif cycle.scope["method"] != "HEAD" and status not in (204, 304):
+            cycle.chunked_encoding = True
+            lines.append(b"transfer-encoding: chunked")
+        fields = b"\r\n".join([*lines, b"", b""])
+        if len(fields.translate(None, _CONTROLS)) != len(fields) - 2 * len(lines) - 2:
+            raise ValueError("a control character in a header")
+        cycle.response_started, cycle.waiting_for_100_continue = True, False
+        return STATUS_LINE[status] + fields
 
     @property
     def sends_chunks(self) -> bool:
         """Whether the response that has been started is framed in chunks."""
         return bool(self._answering.chunked_encoding)
+
+    @property
+    def has_whole_request(self) -> bool:
+        return not self._answering.more_body
 
     def pause_writing(self) -> None:
         self.blocked = True

@@ -40,7 +40,7 @@ class Dispatch:
         self.reasons: dict[Attempt, str] = {}  # of those that failed before the client got a byte
         self.stopped: str | None = None
         self._pool_tried = pool
-        self._retries_left = pool.retries
+        self._retries_made = 0
         self._usage_rejected = False
 
     async def run(self, on_first_bytes: OnFirstBytes) -> None:
@@ -132,7 +132,14 @@ class Dispatch:
         body = with_usage(inbound.call, inbound.body) if inject else None
         number = len(self.attempts)
         attempt = Attempt(
-            inbound, self._client, lease, pool.deadlines, number, body is not None, on_first_bytes
+            inbound,
+            self._client,
+            lease,
+            pool.deadlines,
+            self._services.loop_lag,
+            number,
+            body is not None,
+            on_first_bytes,
         )
         request = upstream_request(
             inbound,
@@ -157,14 +164,14 @@ class Dispatch:
     def _may_retry(self, failed: Attempt) -> bool:
         pool, now = self.pool, monotonic()
         never_sent = failed.sent_at is None
-        allowed = pool.retries if never_sent else self._retries_left
-        if not allowed or len(self.attempts) >= _MOST_ATTEMPTS:
+        allowed = pool.retries if never_sent else pool.retries - self._retries_made
+        if allowed <= 0 or len(self.attempts) >= _MOST_ATTEMPTS:
             return False
         if not pool.can_retry(self.demand, now, even_if_asked_to_wait=never_sent):
             return False
         if never_sent:
             return True
-        self._retries_left -= 1
+        self._retries_made += 1
         return self.reasons[failed] in _OUTSIDE_BUDGET or pool.budget.spend(now)
 
     def _fallback(self) -> Pool | None:

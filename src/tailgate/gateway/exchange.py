@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import traceback
+from collections.abc import Awaitable
 from time import monotonic
 
 from starlette.types import Receive, Scope, Send
@@ -94,9 +95,7 @@ class Exchange:
     async def _serve(self) -> Ending:
         services, inbound = self._services, self.inbound
         check_head(inbound, services)
-        declared = inbound.headers.get(b"content-length")
-        timeouts = services.settings.timeouts
-        inbound.take_body(await self._upload.read(self._receive, declared, timeouts))
+        inbound.take_body(await self._read_body())
         if (models := merged_model_list(inbound, services.fleet)) is not None:
             self._client.answer(200, models, self._our_headers(None))
             return OK
@@ -112,6 +111,12 @@ class Exchange:
         if ending.status is None and ending.outcome != "cancelled":
             self._pass_on_the_rest(final)
         return ending
+
+    def _read_body(self) -> Awaitable[bytes]:
+        if self._client.connection.has_whole_request:
+            return self._upload.read_arrived(self._receive)
+        declared = self.inbound.headers.get(b"content-length")
+        return self._upload.read(self._receive, declared, self._services.settings.timeouts)
 
     def _start_response(self, attempt: Attempt, first: bytes) -> None:
         assert attempt.answer is not None and self._dispatch is not None

@@ -26,6 +26,7 @@ class Identity:
     repeated: bool
     trace_id: str
     span_id: str
+    first_attempt_span_id: str
     parent_span_id: str | None
     tracestate: str | None
     sampled: bool
@@ -36,6 +37,9 @@ class Identity:
         if not (self.repeated or attempt):
             return self.request_id.encode()
         return f"{self.request_id}-{self.record_id[-8:]}{attempt}".encode()
+
+    def attempt_span_id(self, attempt: int) -> str:
+        return os.urandom(8).hex() if attempt else self.first_attempt_span_id
 
     def traceparent(self, attempt_span_id: str) -> bytes:
         # Naming a span that is never exported would cut the caller's trace in two.
@@ -49,7 +53,7 @@ class Identities:
         self._recent: OrderedDict[int, None] = OrderedDict()
 
     def assign(self, headers: Mapping[bytes, bytes]) -> Identity:
-        random = os.urandom(34).hex()
+        random = os.urandom(42).hex()
         record_id = time_ordered_id(random[:20])
         given = headers.get(b"x-request-id", b"")
         kept = _REQUEST_ID.fullmatch(given) is not None
@@ -66,7 +70,8 @@ class Identities:
             request_id=given.decode() if kept else record_id,
             repeated=kept and (self._seen_before(given) or sdk_retry),
             trace_id=trace_id,
-            span_id=random[52:],
+            span_id=random[52:68],
+            first_attempt_span_id=random[68:],
             parent_span_id=parent[3].decode() if parent else None,
             tracestate=state.decode("latin-1") if 0 < len(state) <= _LONGEST_TRACESTATE else None,
             sampled=self._sampler is None or self._sampler(trace_id, parent_sampled),

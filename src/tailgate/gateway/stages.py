@@ -21,9 +21,12 @@ def early_stages(
     stages["wait"] = ms(dispatch.admission.wait_s)
     if final is None:
         return stages
-    others = [attempt for attempt in dispatch.attempts if attempt is not final]
-    retry_s = sum(attempt.length_s for attempt in others)
-    retry_before_s = sum(a.length_s for a in others if a.started_at < final.started_at)
+    retry_s = retry_before_s = 0.0
+    for attempt in dispatch.attempts:
+        if attempt is final:
+            retry_before_s = retry_s
+        else:
+            retry_s += attempt.length_s
     ours_s = final.started_at - inbound.uploaded_at - dispatch.admission.wait_s - retry_before_s
     stages["gateway"] = ms(max(0.0, ours_s))
     stages["retry"] = ms(retry_s)

@@ -31,6 +31,15 @@ class Upload:
         self._limits = limits
         self._held = 0
 
+    async def read_arrived(self, receive: Receive) -> bytes:
+        """As `read`, without its timers, for a body that is here already."""
+        message = await receive()
+        if message["type"] != "http.request":
+            raise ClientLeft
+        body: bytes = message["body"]
+        self._take(len(body))
+        return body
+
     async def read(self, receive: Receive, declared: bytes | None, timeouts: Timeouts) -> bytes:
         if declared is not None:
             self._check_size(int(declared))

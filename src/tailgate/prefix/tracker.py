@@ -1,6 +1,6 @@
 """One pool's view of its prompts: the only part of this package that others call."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tailgate.prefix.changes import Precedents
@@ -78,9 +78,15 @@ class PrefixTracker:
         precedent = self._precedents.find(model, template, prints)
         return Prompt(model, template, prints.size, prints.routing_key, prints, precedent)
 
-    def warm(self, prompt: Prompt, now: float) -> dict[str, int]:
+    def warm(
+        self, prompt: Prompt, now: float, among: Sequence[str] | None = None
+    ) -> dict[str, int]:
         """Bytes of the prompt that are probably still cached, for the replicas that have any."""
-        return self._index.matches(prompt.prints, now - self._engines.ttl)
+        return self._index.matches(prompt.prints, now - self._engines.ttl, among)
+
+    def recipients(self, prompt: Prompt) -> Iterable[Iterable[str]]:
+        """The replicas that were sent some of the prompt, in groups: those sent the most first."""
+        return self._index.holders_by_depth(prompt.prints)
 
     def dispatched(
         self, prompt: Prompt, replica: str, now: float, *, at_provider: bool = False
