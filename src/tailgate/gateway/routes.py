@@ -14,12 +14,14 @@ _INFERENCE = re.compile(
         (
             rf"({_OPENAI}|/openai/deployments/{_NAME}|{_GOOGLE}/endpoints/{_NAME})"
             r"/(chat/completions|completions|embeddings|responses(/input_tokens|/compact)?"
-            r"|audio/(speech|transcriptions|translations)|images/(generations|edits)|moderations)",
+            r"|audio/(speech|transcriptions|translations)|images/(generations|edits|variations)"
+            r"|moderations|decisions)",
             r"(/anthropic)?/v1/messages(/count_tokens)?",
             rf"{_GOOGLE}(/publishers/{_NAME})?/(models|tunedModels|endpoints)/[^/:]+"
             r":(generateContent|streamGenerateContent|rawPredict|streamRawPredict|predict"
             r"|countTokens|embedContent|batchEmbedContents)",
             r"(/v1|/v2)?/(rerank|score|classify|pooling|tokenize|detokenize)",
+            r"/v2/embed|/cohere/v2/chat|/generative_scoring",
         )
     )
 )
