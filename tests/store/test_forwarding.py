@@ -1,18 +1,20 @@
 """From a spool to a real PostgreSQL server."""
 
 import asyncio
+import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from datetime import UTC, datetime, timedelta
 from secrets import token_hex
 
+import psycopg
 import pytest
 
 from tailgate.record import COLUMNS, FleetEvent
 from tailgate.store.errors import StoreError
+from tailgate.store.postgres import database, schema
 from tailgate.store.postgres import forwarder as forwarding
-from tailgate.store.postgres import schema
 from tailgate.store.postgres.forwarder import Forwarder
 from tailgate.store.records import RecordStore
 from tailgate.store.selection import Selection
@@ -227,3 +229,19 @@ def test_the_way_round_another_programs_table_works(url):
     sql(url, "CREATE TABLE records (theirs int); CREATE SCHEMA ours")
     store = RecordStore(f"{url}?options=-csearch_path%3Dours")
     assert store.add([record()]) == store.frame(Selection()).height == 1
+
+
+def test_a_lock_is_waited_for_briefly_and_the_session_keeps_no_setting(url, spool, monkeypatch):
+    monkeypatch.setattr(database, "_LOCK_WAIT", "200ms")
+    spool.write([record()])
+    forwarder = Forwarder(url, spool._path, DAY.total_seconds())
+    with (
+        database.Database(url).connected() as db,
+        closing(sqlite3.connect(spool._path, isolation_level=None)) as waiting,
+        psycopg.connect(url) as other,
+    ):
+        forwarder._prepare(db, waiting)
+        assert db.execute("SHOW lock_timeout").fetchone() == ("0",)
+        other.execute("LOCK records")
+        with pytest.raises(psycopg.errors.LockNotAvailable):
+            forwarder._forward(db, waiting, forwarding.RECORDS)

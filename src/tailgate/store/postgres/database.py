@@ -16,6 +16,7 @@ from tailgate.store.errors import StoreError
 Connection = psycopg.Connection[Any]
 
 _CONNECT_S = 5
+_LOCK_WAIT = "20s"
 # Unless the URL says otherwise. They notice a peer that vanished without a word.
 _DEFAULTS = {
     "fallback_application_name": "tailgate",
@@ -78,6 +79,15 @@ def _parse(url: str) -> dict[str, Any]:
     if "@" in host + database or not re.fullmatch(r"[\d,]*", port):
         raise StoreError(_BAD_URL)
     return given
+
+
+@contextlib.contextmanager
+def transaction(db: Connection) -> Iterator[None]:
+    """Waits for a lock only so long, or each try that we give up on leaves a session waiting."""
+    with db.transaction():
+        # Not for the session: behind a pooler in transaction mode, that is someone else's next.
+        db.execute(f"SET LOCAL lock_timeout = '{_LOCK_WAIT}'")
+        yield
 
 
 @contextlib.contextmanager

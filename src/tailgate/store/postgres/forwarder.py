@@ -15,7 +15,7 @@ from tailgate.record import Record
 from tailgate.store import reader as local
 from tailgate.store.errors import StoreError
 from tailgate.store.postgres import reader as shared
-from tailgate.store.postgres.database import Connection, Database, cause_of, deadline
+from tailgate.store.postgres.database import Connection, Database, cause_of, deadline, transaction
 from tailgate.store.postgres.schema import MIGRATIONS, migrate, stored_version
 from tailgate.store.postgres.writing import expire, holds, insert
 from tailgate.store.rows import RECORDS, TABLES, Table
@@ -105,14 +105,12 @@ class Forwarder:
     def _prepare(self, db: Connection, spool: sqlite3.Connection) -> None:
         spool.execute("PRAGMA synchronous = NORMAL")
         spool.text_factory = partial(str, errors="replace")
-        with deadline(db, _ANSWER_WITHIN_S):
-            # Or behind a long lock, each try that we give up on leaves a session waiting there.
-            db.execute("SET lock_timeout = '20s'")
+        with deadline(db, _ANSWER_WITHIN_S), transaction(db):
             current = stored_version(db, self._database.name) == len(MIGRATIONS)
         if not current:
             with deadline(db, _MIGRATE_WITHIN_S):
                 migrate(db, self._database.name)
-        with deadline(db, _ANSWER_WITHIN_S):
+        with deadline(db, _ANSWER_WITHIN_S), transaction(db):
             for table in TABLES:
                 last = mark_of(spool, table).id
                 # Another database, or one restored from a backup: it gets all that the spool has.
@@ -158,7 +156,8 @@ class Forwarder:
             return False
         self._expire_at = now + min(_EXPIRE_EVERY_S, self.retention_s / 2)
         try:
-            more = expire(db, datetime.now(UTC) - timedelta(seconds=self.retention_s))
+            with transaction(db):
+                more = expire(db, datetime.now(UTC) - timedelta(seconds=self.retention_s))
         except InsufficientPrivilege as error:
             self._complain(f"{self._database.name}: retention is not applied: {cause_of(error)}")
             return False

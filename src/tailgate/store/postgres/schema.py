@@ -1,7 +1,7 @@
 """The tables in PostgreSQL, and the steps that bring an older store up to date."""
 
 from tailgate.store.errors import StoreError
-from tailgate.store.postgres.database import Connection
+from tailgate.store.postgres.database import Connection, transaction
 from tailgate.store.schema import APPLICATION_ID
 
 # Step n leads from version n to n + 1. A released step never changes: add another.
@@ -75,7 +75,7 @@ def migrate(db: Connection, name: str) -> None:
     """Needs no right to create anything if the store is up to date."""
     if stored_version(db, name) == len(MIGRATIONS):
         return
-    with db.transaction():
+    with transaction(db):
         db.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")  # to see who was first
         db.execute("SELECT pg_advisory_xact_lock(%s)", (APPLICATION_ID,))
         for version in range(stored_version(db, name), len(MIGRATIONS)):

@@ -9,7 +9,7 @@ import msgspec
 import psycopg
 
 from tailgate.record import JSON_COLUMNS
-from tailgate.store.postgres.database import Connection, cause_of
+from tailgate.store.postgres.database import Connection, cause_of, transaction
 from tailgate.store.rows import TABLES, Row, Table, cleaned
 
 _EXPIRE_AT_ONCE = 2000
@@ -49,7 +49,7 @@ def _halves(rows: Sequence[Row]) -> tuple[Sequence[Row], Sequence[Row]]:
 
 def _insert(db: Connection, table: Table, rows: Sequence[Row]) -> int:
     try:
-        with db.transaction():
+        with transaction(db):
             return db.execute(
                 f"INSERT INTO {table.name} ({table.listed}) SELECT {table.listed} "
                 f"FROM json_populate_recordset(NULL::{table.name}, %s::json) "
