@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from tailgate.cli.wiring import checked_settings
 from tailgate.config import Discovery, PoolSettings, Sources
 from tailgate.fleet.discovery import DiscoveryError, Endpoint
-from tailgate.fleet.keeper import discovery_source
+from tailgate.fleet.discovery.source import discovery_source
 from tailgate.fleet.server import Server
 from tailgate.gateway.checkup import Checkup, check_up
 from tailgate.gateway.listening import server_tls

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from tailgate.config import PoolSettings
 from tailgate.fleet.discovery import DiscoveryError, Endpoint
-from tailgate.fleet.keeper import discovery_source
+from tailgate.fleet.discovery.source import discovery_source
 from tailgate.fleet.probe import Fetch, Unreachable, identify, pinning_works
 from tailgate.fleet.server import ENGINES, Server
 from tailgate.fleet.signals import Signals, parse_signals

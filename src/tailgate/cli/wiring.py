@@ -8,7 +8,8 @@ from tailgate.cli.fleet_metrics import add_fleet_metrics
 from tailgate.cli.outputs import Outputs
 from tailgate.cli.port_metrics import add_port_metrics
 from tailgate.config import ConfigError, Secrets, Settings, Sources, load_secrets, load_settings
-from tailgate.fleet.fleet import Fleet, check_pools
+from tailgate.fleet.fleet import Fleet
+from tailgate.fleet.pool_checks import check_pools
 from tailgate.fleet.replica import Replica
 from tailgate.gateway.identity import Identities, Pseudonyms, time_ordered_id
 from tailgate.gateway.loop_lag import LoopLag

@@ -7,13 +7,12 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
-from tailgate.config import ConfigError, Settings
+from tailgate.config import Settings
 from tailgate.fleet.keeper import Keeper
-from tailgate.fleet.origin import Origin
 from tailgate.fleet.pool import Pool
 from tailgate.fleet.probe import Fetch
 from tailgate.fleet.replica import Replica
-from tailgate.fleet.server import is_external_pool, is_provider
+from tailgate.fleet.server import is_external_pool
 from tailgate.fleet.warmup import Send
 from tailgate.prefix import Lru
 
@@ -26,27 +25,6 @@ Report = Callable[[str, str | None, str | None, str | None], None]
 
 class ModelsUnknown(Exception):
     """Of the pool that it names."""
-
-
-def check_pools(settings: Settings) -> None:
-    """The rules that depend on knowing a provider's URL when one sees it."""
-    external = {pool.name for pool in settings.pools if is_external_pool(pool)}
-    fallbacks = {pool.fallback.pool for pool in settings.pools if pool.fallback}
-    for index, pool in enumerate(settings.pools):
-        if pool.fallback and pool.fallback.pool in external and not pool.fallback.allow_external:
-            raise ConfigError(
-                f"pools[{index}].fallback.allow_external: {pool.fallback.pool} counts as a "
-                "provider; set this to true if prompts may leave your network, or set that "
-                "pool's `engine` if it is your own"
-            )
-        unreachable = len(settings.pools) > 1 and pool.models is None and pool.name not in fallbacks
-        never_asked = pool.engine == "provider" or any(
-            is_provider(pool, Origin.parse(replica.url)) for replica in pool.replicas
-        )
-        if unreachable and never_asked:
-            raise ConfigError(
-                f"pools[{index}].models: a provider is never asked for its models; list them"
-            )
 
 
 class Fleet:

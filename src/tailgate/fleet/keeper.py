@@ -8,7 +8,8 @@ from typing import Any
 
 from tailgate import config
 from tailgate.fleet import ejection
-from tailgate.fleet.discovery import Discovery, DnsDiscovery, Endpoint, KubernetesDiscovery
+from tailgate.fleet.discovery import Endpoint
+from tailgate.fleet.discovery.source import discovery_source
 from tailgate.fleet.gpu_watch import GpuWatch
 from tailgate.fleet.membership import Membership
 from tailgate.fleet.monitor import Monitor
@@ -22,13 +23,6 @@ from tailgate.fleet.warmup import Send, Warmups
 
 _TICK_S = 0.25
 _PROBE_WITHIN_S = (2.0, 10.0)  # `timeouts.frozen`, kept between these
-
-
-def discovery_source(settings: config.Discovery) -> Discovery:
-    if settings.kubernetes is not None:
-        return KubernetesDiscovery(**settings.kubernetes.model_dump())
-    assert settings.dns is not None
-    return DnsDiscovery(**settings.dns.model_dump())
 
 
 class Keeper:
