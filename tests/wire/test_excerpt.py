@@ -33,11 +33,12 @@ def test_a_key_that_ends_like_a_fact_s_is_not_one():
     assert Excerpt(json.dumps(document).encode()).fields() == {}
 
 
-def test_the_first_element_of_an_array_is_read_at_its_own_depth():
-    element = events.gemini({"text": LONG}, finish="STOP", promptTokenCount=9)
+@pytest.mark.parametrize("reason", ["STOP", 1])
+def test_the_first_element_of_an_array_is_read_at_its_own_depth(reason):
+    element = events.gemini({"text": LONG}, finish=reason, promptTokenCount=9)
     fields = Excerpt(b"[" + json.dumps({"modelVersion": "g"} | element).encode()).fields()
     usage = {"promptTokenCount": 9}
-    assert fields == {"modelVersion": "g", "finishReason": "STOP", "usageMetadata": usage}
+    assert fields == {"modelVersion": "g", "finishReason": reason, "usageMetadata": usage}
 
 
 def test_the_last_event_of_a_long_response_gives_its_usage():

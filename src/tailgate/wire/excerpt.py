@@ -4,13 +4,13 @@ import json
 import re
 from collections.abc import Iterator
 
-from tailgate.wire.values import Json
+from tailgate.wire.values import Json, load
 
 EDGE_BYTES = 64 * 1024
 
 _NAME = re.compile(rb'"(type|id|status|model|responseId|modelVersion)"\s*:\s*"([^"\\]{1,256})"')
 _ENDING = re.compile(
-    rb'"(?:(finish_reason|stop_reason|finishReason)"\s*:\s*"([^"\\]{1,40})"'
+    rb'"(?:(finish_reason|stop_reason|finishReason)"\s*:\s*("[^"\\]{1,40}"|\d{1,3}\b)'
     rb'|(usage|usageMetadata|metrics|timings)"\s*:\s*(?=\{))'
 )
 _IN_A_CHOICE = (b"finish_reason", b"finishReason")
@@ -51,7 +51,7 @@ class Excerpt:
             if not 0 < depth <= (_CHOICE_DEPTH if match[1] in _IN_A_CHOICE else _top(found)):
                 continue
             if match[1]:
-                found[match[1].decode()] = match[2].decode(errors="replace")
+                found[match[1].decode()] = load(match[2])  # Gemini's may be a number
             else:
                 objects[match[3].decode()] = match
         return found | {key: _object_after(match) for key, match in objects.items()}
