@@ -17,6 +17,7 @@ def seeds():
     array = json.dumps(samples.GEMINI_EVENTS).encode()
     yield Case(array, samples.PATHS.index(samples.GEMINI) + routes)
     for number, (route, stream) in enumerate(samples.least_streams() * 4):
+        stream = stream.replace(b"\n", (b"\n", b"\r\n", b"\r")[number % 3])
         yield Case(stream, route + 2 * routes * (number % 8), number)
     unlike = {(e.route, samples.keys_in(b"".join(e.reads))): e for e in samples.exchanges()}
     for number, each in enumerate(unlike.values()):

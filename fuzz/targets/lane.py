@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import re
 import time
 from types import SimpleNamespace
 
@@ -23,12 +24,14 @@ _TIMEOUTS = Timeouts()
 def seeds():
     for number, (route, stream) in enumerate(samples.least_streams() * 4):
         yield Case(stream, route + len(samples.PATHS) * number, number)
+        # A body may hold what looks like a chunk, and a read may be just that.
+        event = stream[: stream.index(b"\n\n") + 2]
+        yield Case(event * 3 + oracles.chunk(event), route + len(samples.PATHS) * number, number)
 
 
 def check(case):
-    path, injected, chunking, reading = case.choose(
-        samples.PATHS, (True, False), *[(_as_they_are, _some_cut, _some_joined)] * 2
-    )
+    ways = (_as_they_are, _some_cut, _some_joined, _cut_after_blank_lines)
+    path, injected, chunking, reading = case.choose(samples.PATHS, (True, False), ways, ways)
     call = recognise("POST", path)
     call.read_body(b'{"stream":true}')
     injected = injected and call.dialect.usage_on_request
@@ -57,10 +60,14 @@ def _some_cut(pieces, rng):
 
 
 def _some_joined(pieces, rng):
-    joined = [b""]
+    joined, odds = [b""], rng.choice((0.2, 0.9))
     for piece in _some_cut(pieces, rng):
-        joined += [joined.pop() + piece if rng.random() < 0.2 else piece]
+        joined += [joined.pop() + piece if rng.random() < odds else piece]
     return joined
+
+
+def _cut_after_blank_lines(pieces, rng):
+    return re.findall(rb"(?s).*?\n\n(?:\r\n)?|.+", b"".join(pieces))
 
 
 class _Client:
