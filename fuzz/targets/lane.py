@@ -22,16 +22,16 @@ _TIMEOUTS = Timeouts()
 
 
 def seeds():
-    for number, (route, stream) in enumerate(samples.least_streams() * 4):
-        yield Case(stream, route + len(samples.PATHS) * number, number)
-        # A body may hold what looks like a chunk, and a read may be just that.
-        event = stream[: stream.index(b"\n\n") + 2]
-        yield Case(event * 3 + oracles.chunk(event), route + len(samples.PATHS) * number, number)
+    streams = samples.least_streams()
+    token = streams[0][1].partition(b"\n\n")[0] + b"\n\n"
+    imitating = token * 3 + oracles.chunk(token)  # a read of the body may look like a whole chunk
+    for setting in range(2 * len(_WAYS) ** 2):
+        for route, stream in (streams[setting % len(streams)], (0, imitating)):
+            yield Case(stream, route + len(samples.PATHS) * setting, setting)
 
 
 def check(case):
-    ways = (_as_they_are, _some_cut, _some_joined, _cut_after_blank_lines)
-    path, injected, chunking, reading = case.choose(samples.PATHS, (True, False), ways, ways)
+    path, injected, chunking, reading = case.choose(samples.PATHS, (True, False), _WAYS, _WAYS)
     call = recognise("POST", path)
     call.read_body(b'{"stream":true}')
     injected = injected and call.dialect.usage_on_request
@@ -68,6 +68,9 @@ def _some_joined(pieces, rng):
 
 def _cut_after_blank_lines(pieces, rng):
     return re.findall(rb"(?s).*?\n\n(?:\r\n)?|.+", b"".join(pieces))
+
+
+_WAYS = (_as_they_are, _some_cut, _some_joined, _cut_after_blank_lines)
 
 
 class _Client:
