@@ -4,6 +4,7 @@ import json
 from contextlib import contextmanager
 from unittest.mock import patch
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -17,6 +18,7 @@ from tailgate.wire.large_request import read_large_body
 from tailgate.wire.outline import Unbalanced, finish, runs_of
 from tailgate.wire.prompt import prompt_parts
 from tailgate.wire.request import MOST_FIELDS
+from tailgate.wire.usage_injection import with_usage
 from tests.support.events import CHAT, chat_body
 
 TRICKY = st.text('\\"[]{},: aé\n', max_size=12)
@@ -135,3 +137,16 @@ def test_fingerprints_in_steps_are_those_taken_at_once():
     fingerprinter = Fingerprinter(b"key")
     assert finish(fingerprinter.read_in_steps("m", parts)) == fingerprinter.read("m", parts)
     assert sum(1 for _ in fingerprinter.read_in_steps("m", parts)) > 10
+
+
+@pytest.mark.parametrize("options", [{}, {"stream_options": {"other": 1}}])
+def test_usage_is_asked_for_without_a_copy(options):
+    document = chat_body(padding="x" * 200_000, **options)
+    (call := recognise("POST", CHAT)).read_body(body := json.dumps(document).encode())
+    spliced = with_usage(call, body)
+    asking = options.get("stream_options", {}) | {"include_usage": True}
+    assert msgspec.json.decode(sent := b"".join(spliced.pieces)) == document | {
+        "stream_options": asking
+    }
+    assert len(spliced) == len(sent)
+    assert sum(len(piece) for piece in spliced.pieces if type(piece) is bytes) < 200

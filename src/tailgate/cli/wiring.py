@@ -12,6 +12,7 @@ from tailgate.fleet.fleet import Fleet
 from tailgate.fleet.pool_checks import check_pools
 from tailgate.fleet.replica import Replica
 from tailgate.gateway.identity import Identities, Pseudonyms, time_ordered_id
+from tailgate.gateway.large_bodies import LargeBodies
 from tailgate.gateway.loop_lag import LoopLag
 from tailgate.gateway.server import Gateway
 from tailgate.gateway.services import Services
@@ -49,6 +50,7 @@ class Wiring:
             upstreams=upstreams,
             identities=Identities(tracing.samples if tracing else None),
             pseudonyms=Pseudonyms(key),
+            large_bodies=LargeBodies(key),
             loop_lag=LoopLag(outputs.metrics.observe_lag),
             emit=outputs.emit,
         )

@@ -62,9 +62,13 @@ def _without_a_model(inbound: Inbound, pools: list[Pool]) -> Destination:
 def demand_on(pool: Pool, inbound: Inbound) -> Demand:
     call, prompt = inbound.call, None
     if call.dialect is not None and call.fields is not None:
-        parts = prompt_parts(call.dialect.name, call.fields)
+        parts, prints = inbound.fingerprinted or (
+            prompt_parts(call.dialect.name, call.fields),
+            None,
+        )
+        inbound.fingerprinted = None  # it holds a copy of the prompt
         template = inbound.label(b"x-tailgate-template")
-        prompt = pool.tracker.read(call.asked.model or "", parts, template)
+        prompt = pool.tracker.read(call.asked.model or "", parts, template, prints)
     return Demand(
         model=call.asked.model,
         prompt=prompt,

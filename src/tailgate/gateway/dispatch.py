@@ -57,7 +57,9 @@ class Dispatch:
                 raise
         if fallback := self._fallback():
             try:
-                await self._try(fallback, self._redirect_to(fallback), on_first_bytes)
+                demand = await self._redirect_to(fallback)
+                if not self.stopped:
+                    await self._try(fallback, demand, on_first_bytes)
             except Refusal:
                 if not self.attempts:
                     raise
@@ -182,11 +184,13 @@ class Dispatch:
             return None
         return self._services.fleet.pool_named(settings.fallback.pool)
 
-    def _redirect_to(self, pool: Pool) -> Demand:
+    async def _redirect_to(self, pool: Pool) -> Demand:
         fallback = self.pool.settings.fallback
         assert fallback is not None
         if fallback.model:
             self._inbound.rename_model(fallback.model)
+        if self._inbound.is_large:
+            await self._inbound.read_large_body(self._services.large_bodies)
         now, prompt = monotonic(), self.demand.prompt
         warm = max(self.pool.tracker.warm(prompt, now).values(), default=0) if prompt else 0
         self.was_warm_before_fallback = prompt is not None and 2 * warm >= prompt.size > 0

@@ -96,6 +96,8 @@ class Exchange:
         services, inbound = self._services, self.inbound
         check_head(inbound, services)
         inbound.take_body(await self._read_body())
+        if inbound.is_large:
+            await inbound.read_large_body(services.large_bodies)
         if (models := merged_model_list(inbound, services.fleet)) is not None:
             self._client.answer(200, models, self._our_headers(None))
             return OK

@@ -9,6 +9,7 @@ import msgspec
 from starlette.types import Scope
 
 from tailgate.gateway.identity import Identities, Pseudonyms
+from tailgate.gateway.large_bodies import LARGE_BODY_BYTES, Fingerprinted, LargeBodies
 from tailgate.gateway.routes import classify
 from tailgate.gateway.transport.base import Headers
 from tailgate.wire.call import recognise
@@ -18,6 +19,9 @@ _MODEL_IN_PATH = re.compile(rb"(/models/|/deployments/)[^/:]+")
 
 
 class Inbound:
+    is_large = False  # then `read_large_body` must follow `take_body` and `rename_model`
+    fingerprinted: Fingerprinted | None = None
+
     def __init__(self, scope: Scope, identities: Identities, pseudonyms: Pseudonyms) -> None:
         self.at = time.monotonic()
         self.started_at = datetime.now(UTC)
@@ -40,7 +44,13 @@ class Inbound:
     def take_body(self, body: bytes) -> None:
         self.uploaded_at = time.monotonic()
         self.body, self.body_bytes = body, len(body)
-        self.call.read_body(body)
+        if self.body_bytes > LARGE_BODY_BYTES:
+            self.is_large = True
+        else:
+            self.call.read_body(body)
+
+    async def read_large_body(self, reader: LargeBodies) -> None:
+        self.fingerprinted = await reader.read(self.call, self.body)
 
     def rename_model(self, model: str) -> None:
         """Wherever the client named it: in the path, the body or both."""
@@ -51,7 +61,8 @@ class Inbound:
         if fields is not None and "model" in fields:
             self.body = msgspec.json.encode({**fields, "model": model})
         self.call = recognise(self.method, self.path)
-        self.call.read_body(self.body)
+        if not self.is_large:
+            self.call.read_body(self.body)
 
     def drop_body(self) -> None:
         self.body, self.call.fields = b"", None

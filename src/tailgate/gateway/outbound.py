@@ -6,6 +6,7 @@ from tailgate.gateway.credentials import CREDENTIAL_HEADERS, key_header, without
 from tailgate.gateway.headers import end_to_end
 from tailgate.gateway.inbound import Inbound
 from tailgate.gateway.transport.base import UpstreamRequest
+from tailgate.wire.usage_injection import Spliced
 
 _REWRITTEN = (
     *(b"host", b"content-length", b"expect", b"x-request-id", b"traceparent", b"x-forwarded-for"),
@@ -19,7 +20,7 @@ _INTERNAL = (
 def upstream_request(
     inbound: Inbound,
     replica: Replica,
-    body: bytes,
+    body: bytes | Spliced,
     *,
     request_id: bytes,
     span_id: str,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from tailgate.config import Secrets, Settings
 from tailgate.fleet.fleet import Fleet
 from tailgate.gateway.identity import Identities, Pseudonyms
+from tailgate.gateway.large_bodies import LargeBodies
 from tailgate.gateway.loop_lag import LoopLag
 from tailgate.gateway.upload import BodyMemory
 from tailgate.gateway.upstreams import Upstreams
@@ -21,6 +22,7 @@ class Services:
     upstreams: Upstreams
     identities: Identities
     pseudonyms: Pseudonyms
+    large_bodies: LargeBodies
     loop_lag: LoopLag
     emit: Callable[[Record], None]
     settings_error: str | None = None  # why the last reload was refused

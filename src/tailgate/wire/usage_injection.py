@@ -3,19 +3,31 @@
 import msgspec
 
 from tailgate.wire.call import Call
-from tailgate.wire.request import setting
+from tailgate.wire.request import Fields, setting
 
 _OPTION = b',"stream_options":{"include_usage":true}'
+_LARGEST_COPIED = 128 * 1024
 
 
-def with_usage(call: Call, body: bytes) -> bytes | None:
+class Spliced:
+    """A large body with a change, as views of the original: a copy would hold up the loop."""
+
+    def __init__(self, pieces: list[bytes | memoryview]) -> None:
+        self.pieces = pieces
+
+    def __len__(self) -> int:
+        return sum(map(len, self.pieces))
+
+
+def with_usage(call: Call, body: bytes) -> bytes | Spliced | None:
     """The body with `include_usage` set, or None if it should go as it is."""
     dialect, fields = call.dialect, call.fields
     if dialect is None or fields is None or not (dialect.usage_on_request and call.asked.stream):
         return None
     if "stream_options" not in fields:
         end = body.rindex(b"}")
-        return b"".join((memoryview(body)[:end], _OPTION, body[end:]))
+        pieces: list[bytes | memoryview] = [memoryview(body)[:end], _OPTION, body[end:]]
+        return Spliced(pieces) if end > _LARGEST_COPIED else b"".join(pieces)
     options = setting(fields, "stream_options")
     if options is None:
         options = {}
@@ -24,9 +36,19 @@ def with_usage(call: Call, body: bytes) -> bytes | None:
     if options.get("continuous_usage_stats"):  # would put usage on every chunk
         return None
     try:
-        return msgspec.json.encode({**fields, "stream_options": options | {"include_usage": True}})
+        asking = msgspec.Raw(msgspec.json.encode(options | {"include_usage": True}))
+        changed = {**fields, "stream_options": asking}
+        return _spliced(changed) if len(body) > _LARGEST_COPIED else msgspec.json.encode(changed)
     except (ValueError, RecursionError):
         return None
+
+
+def _spliced(fields: Fields) -> Spliced:
+    pieces: list[bytes | memoryview] = []
+    for name, value in fields.items():
+        opening = b"%b%b:" % (b"," if pieces else b"{", msgspec.json.encode(name))
+        pieces += (opening, memoryview(value))
+    return Spliced([*pieces, b"}"])
 
 
 def blames_injection(error_body: bytes) -> bool:

@@ -5,6 +5,8 @@ import ssl
 from dataclasses import dataclass
 from typing import Protocol
 
+from tailgate.wire.usage_injection import Spliced
+
 Headers = list[tuple[bytes, bytes]]
 
 # Engines close an idle connection after 5 s. Staying well below avoids writing into that close.
@@ -23,7 +25,7 @@ class UpstreamRequest:
     method: str
     target: bytes
     headers: Headers  # complete, with host and content-length
-    body: bytes
+    body: bytes | Spliced
     fresh_connection: bool = False  # opened for this request, and closed after it
 
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import re
 import ssl
+from collections.abc import AsyncIterator
 from typing import Any
 
 import httpx2
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 _UNSENDABLE = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 # The library has one exception for a response that is cut off and one that is malformed.
 _CUT_OFF = re.compile(r"Server disconnected|peer (unexpectedly )?closed")
+_SLICE_BYTES = 256 * 1024
 
 
 class LibraryTransport:
@@ -67,6 +69,19 @@ class LibraryTransport:
         await self._fresh.aclose()
 
 
+class _Body(httpx2.AsyncByteStream):
+    """In slices, each copied and encrypted in a turn of its own, and let go once it is sent."""
+
+    def __init__(self, request: UpstreamRequest) -> None:
+        self._body = request.body
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        body, self._body = self._body, b""
+        for piece in (body,) if isinstance(body, bytes) else body.pieces:
+            for at in range(0, len(piece), _SLICE_BYTES):
+                yield bytes(piece[at : at + _SLICE_BYTES])
+
+
 class _Transfer:
     def __init__(
         self,
@@ -105,9 +120,10 @@ class _Transfer:
                 request.method,
                 base.copy_with(raw_path=request.target),
                 headers=request.headers,
-                stream=httpx2.ByteStream(request.body),
+                stream=_Body(request),
                 extensions={"trace": self._trace},
             )
+            del request  # a stream can last an hour
             response = await pool.handle_async_request(outgoing)
             try:
                 await self._deliver(response)

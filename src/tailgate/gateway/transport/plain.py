@@ -134,7 +134,9 @@ class _Connection(asyncio.Protocol):
         lines = [b"%b %b HTTP/1.1" % (request.method.encode(), request.target)]
         lines += map(b": ".join, request.headers)
         head = b"\r\n".join(lines) + b"\r\n\r\n"
-        if len(request.body) < _JOIN_BELOW_BYTES:
+        if not isinstance(request.body, bytes):
+            self.socket.writelines((head, *request.body.pieces))
+        elif len(request.body) < _JOIN_BELOW_BYTES:
             self.socket.write(head + request.body)
         else:
             self.socket.writelines((head, request.body))
