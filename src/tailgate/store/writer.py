@@ -79,16 +79,22 @@ class StoreWriter:
         return sum(self._expire(table, format_time(before)) for table in TABLES)
 
     def _expire(self, table: Table, before: str) -> int:
-        old = f"SELECT rowid FROM {table.name} WHERE {table.time} < ? LIMIT {_EXPIRE_AT_ONCE}"
+        # In whole statements: for each row of a loop, this thread would take the interpreter back.
+        old = (
+            f"SELECT rowid AS row FROM {table.name} WHERE {table.time} < :before "
+            f"ORDER BY {table.time}, rowid LIMIT {_EXPIRE_AT_ONCE}"
+        )
         with self.transaction() as db:
             mark = mark_of(db, table)
-            gone = [row for (row,) in db.execute(old, (before,))]
-            db.executemany(f"DELETE FROM {table.name} WHERE rowid = ?", zip(gone))
-            if mark.row in gone:
+            given = {"before": before, "mark": mark.row}
+            counts = f"SELECT count(*), total(row > :mark), total(row = :mark) FROM ({old})"
+            gone, unforwarded, marked = db.execute(counts, given).fetchone()
+            db.execute(f"DELETE FROM {table.name} WHERE rowid IN ({old})", given)
+            if marked:
                 keep_mark(db, table, mark.row)
         if table is RECORDS:
-            self.expired_unforwarded += sum(row > mark.row for row in gone)
-        return len(gone)
+            self.expired_unforwarded += int(unforwarded)
+        return int(gone)
 
     def close(self) -> None:
         self._db.close()
