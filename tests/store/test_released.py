@@ -15,7 +15,7 @@ from tailgate.store.postgres.schema import MIGRATIONS as POSTGRES_MIGRATIONS
 from tailgate.store.records import RecordStore
 from tailgate.store.rows import RECORDS, from_row
 from tailgate.store.selection import Selection
-from tailgate.store.spool import count_unsent
+from tailgate.store.spool import count_unsent, mark_of
 from tests.real.postgres import sql
 from tests.store.test_store import written
 from tests.support.records import record
@@ -68,7 +68,7 @@ def test_a_spool_still_knows_what_it_has_forwarded(release, tmp_path):
     restore(release, str(path := tmp_path / "spool.db"))
     written(path, record())
     with closing(sqlite3.connect(path)) as db:
-        assert count_unsent(db, RECORDS) == 1
+        assert count_unsent(db, RECORDS, mark_of(db, RECORDS)) == 1
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from tailgate.store.postgres.database import Connection, Database, cause_of, dea
 from tailgate.store.postgres.schema import MIGRATIONS, migrate, stored_version
 from tailgate.store.postgres.writing import expire, holds, insert
 from tailgate.store.rows import RECORDS, TABLES, Table
-from tailgate.store.spool import Mark, count_unsent, mark_of, set_mark
+from tailgate.store.spool import Mark, Marks, count_unsent
 
 log = logging.getLogger("tailgate")
 
@@ -43,6 +43,7 @@ class Forwarder:
         self.backlog = 0
         self._database = Database(url)
         self._path = spool
+        self._marks = Marks()
         self._reachable = False
         self._failing = False
         self._expire_at = self._quiet_until = 0.0
@@ -56,7 +57,7 @@ class Forwarder:
     def count_backlog(self) -> None:
         """For another thread to call now and then, as this one may be waiting for the server."""
         with local.reading(self._path) as spool:
-            self.backlog = count_unsent(spool, RECORDS)
+            self.backlog = count_unsent(spool, RECORDS, self._marks.of(spool, RECORDS))
 
     def lookup(self, any_id: str) -> list[Record]:
         """This gateway's records with the ID, or else the others' if PostgreSQL answers."""
@@ -112,10 +113,10 @@ class Forwarder:
                 migrate(db, self._database.name)
         with deadline(db, _ANSWER_WITHIN_S), transaction(db):
             for table in TABLES:
-                last = mark_of(spool, table).id
+                last = self._marks.of(spool, table).id
                 # Another database, or one restored from a backup: it gets all that the spool has.
                 if last is not None and not holds(db, table, last):
-                    set_mark(spool, table, Mark())
+                    self._marks.move(spool, table, Mark())
 
     def _forward_until_closed(self, db: Connection, spool: sqlite3.Connection) -> None:
         while True:
@@ -139,15 +140,17 @@ class Forwarder:
             rows = spool.execute(
                 f"SELECT {table.listed}, rowid FROM {table.name} WHERE rowid > ? "
                 f"ORDER BY rowid LIMIT {_BATCH}",
-                (mark_of(spool, table).row,),
+                (self._marks.of(spool, table).row,),
             ).fetchall()
         if rows:
             refusals = insert(db, table, [row[:-1] for row in rows]).refusals
-            set_mark(spool, table, Mark(rows[-1][-1], rows[-1][0]))
+            self._marks.move(spool, table, Mark(rows[-1][-1], rows[-1][0]))
             self._batches += 1
             if refusals:
                 self.refused += len(refusals) if table is RECORDS else 0
                 self._complain(f"{self._database.name}: refused one: {refusals[0]}")
+        else:
+            self._marks.save(spool, table)
         return len(rows)
 
     def _expire(self, db: Connection) -> bool:
