@@ -47,9 +47,11 @@ def synthetic(section: Synthetic) -> str:
         )
     if section.warmup_requests:
         sentences.append("Warm-ups count only in the totals and the cost.")
-    sentences.append("Leave them out with --without-tests.")
+    sentences.append("Pass --without-tests to leave them out.")
     if section.runs:
-        sentences.append(f"Select a test with --run: {listed(section.runs, joint='or')}.")
+        sentences.append(
+            f"To see one test, pass --run and its name: {listed(section.runs, joint='or')}."
+        )
     return " ".join(sentences)
 
 
