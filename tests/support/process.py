@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
@@ -69,6 +70,17 @@ class Served(GatewayClient):
     @property
     def resident_mb(self):
         return psutil.Process(self.process.pid).memory_info().rss / 1e6
+
+    @property
+    def peak_resident_mb(self):
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 / 1e6
+
+    def cap_memory(self, more_mb):
+        """From now on, asking for this much more than it has fails."""
+        process = psutil.Process(self.process.pid)
+        most = process.memory_info().data + int(more_mb * 1e6)
+        process.rlimit(psutil.RLIMIT_DATA, (most, most))
 
     async def exit_code(self):
         return await asyncio.to_thread(self.process.wait, 30)

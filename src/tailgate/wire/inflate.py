@@ -3,8 +3,10 @@
 import zlib
 
 MAX_INFLATED_READ = 8 * 1024 * 1024
+MAX_INFLATED_LINES = 128 * 1024  # in one read: an event costs far more than its bytes
 ENCODINGS = (b"gzip", b"x-gzip", b"deflate")
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
+_SLICE = 8192  # zlib copies all that follows each member
 
 
 class InflateError(Exception):
@@ -22,6 +24,13 @@ class Inflater:
             if data[0] & 0x0F != zlib.DEFLATED:
                 self._member = zlib.decompressobj(-zlib.MAX_WBITS)
         plain = bytearray()
+        for at in range(0, len(data), _SLICE):
+            self._inflate(data[at : at + _SLICE], plain)
+        if max(plain.count(b"\n"), plain.count(b"\r")) > MAX_INFLATED_LINES:
+            raise InflateError("expands too far")
+        return bytes(plain)
+
+    def _inflate(self, data: bytes, plain: bytearray) -> None:
         while data:
             if self._member.eof:  # some servers compress each event as a gzip member of its own
                 self._member = zlib.decompressobj(_GZIP_OR_ZLIB)
@@ -32,4 +41,3 @@ class Inflater:
             if len(plain) > MAX_INFLATED_READ:
                 raise InflateError("expands too far")
             data = self._member.unused_data
-        return bytes(plain)
