@@ -69,7 +69,9 @@ async def measure(folder, secure, streams, body_bytes, prompt_bytes):
         report("and unfinished heads, to their total")
         for _ in range(Limits().buffered // body_bytes + 2):
             await connect(large)
-        await asyncio.sleep(3)
+        seen = None
+        while seen != (seen := len(upstream.calls)):
+            await asyncio.sleep(5)
         report(f"and {len(upstream.calls) - streams} bodies of {body_bytes >> 20} MiB, held")
         return gateway.peak_resident_mb
 

@@ -5,7 +5,7 @@ import zlib
 
 from fuzz import samples
 from fuzz.case import Case
-from tailgate.wire.inflate import MAX_INFLATED_READ, InflateError, Inflater
+from tailgate.wire.inflate import MAX_INFLATED_LINES, MAX_INFLATED_READ, InflateError, Inflater
 
 _PACKINGS = (
     (b"gzip", lambda data: gzip.compress(data, 1, mtime=0)),
@@ -27,7 +27,7 @@ def check(case):
 
     # Now the input itself is the compressed body. Only its size may refuse one cut and not another.
     whole, in_pieces = _inflate(encoding, [case.data]), _inflate(encoding, case.cut(case.data))
-    assert whole == in_pieces or (whole is None and len(in_pieces) > MAX_INFLATED_READ)
+    assert whole == in_pieces or (whole is None and len(in_pieces) > MAX_INFLATED_LINES)
 
 
 def _inflate(encoding, reads):

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.support.events import CHAT, chat_body, chat_stream, typed
+from tests.support.events import CHAT, chat_body, chat_stream, token, typed
 from tests.support.upstream import SSE, replies, streams
 from tests.support.waiting import eventually
 
@@ -62,6 +62,12 @@ async def test_a_body_that_expands_hugely_is_relayed_unmeasured(harness):
     bomb = gzip.compress(b" " * 100 * MEGABYTE)
     _, gateway = await harness.pair(replies(bomb, headers=[("content-encoding", "gzip")]))
     assert (await gateway.send(chat_body(False))).body == bomb
+
+
+async def test_a_stream_that_expands_to_a_million_events_is_relayed_unmeasured(harness):
+    bomb = gzip.compress(token() + b"data:x\n\n" * 1_000_000)
+    _, gateway = await harness.pair(streams(bomb, headers=[*SSE, ("content-encoding", "gzip")]))
+    assert ((await gateway.send()).body, (await gateway.record()).ttft_ms) == (bomb, None)
 
 
 @pytest.mark.parametrize("kind", ["endless line", "huge body"])

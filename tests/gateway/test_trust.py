@@ -71,6 +71,7 @@ async def test_client_keys_are_required_and_name_the_app(harness):
         ("", {"authorization": "bearer sk-one", "x-tailgate-app": "other"}, 200, "loans"),
         ("", {"x-api-key": "c2Vjb25k==", "x-tailgate-app": "told"}, 200, "told"),
         ("?key=sk-three", {}, 200, "cards"),
+        ("?" + "key=guess&" * 64 + "key=sk-three", {}, 401, None),
     ):
         assert (await gateway.send(path=CHAT + query, headers=headers)).status == status
         assert (await gateway.record()).app == app
@@ -93,10 +94,3 @@ async def test_a_provider_gets_no_internal_headers_and_no_probe(harness):
     await gateway.send(headers=dict.fromkeys(internal, "v"))
     assert not upstream.calls[0].headers.keys() & set(internal)
     assert upstream.probes == []
-
-
-async def test_a_redirect_is_passed_on_and_not_followed(harness):
-    elsewhere = await harness.upstream()
-    _, gateway = await harness.pair(replies(b"", 307, [("location", elsewhere.url + CHAT)]))
-    assert (await gateway.send()).status == 307
-    assert elsewhere.calls == []

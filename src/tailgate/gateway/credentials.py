@@ -8,6 +8,7 @@ from tailgate.fleet.server import ENGINES, Server
 
 _KEY_HEADERS = (b"authorization", b"x-api-key", b"api-key", b"x-goog-api-key")
 _KEY_PARAMETERS = (b"key", b"api-key", b"api_key", b"access_token")
+MOST_PARAMETERS = 64  # searched for a key: each one found is compared with every client key
 CREDENTIAL_HEADERS = frozenset(
     (*_KEY_HEADERS, b"cookie", b"openai-organization", b"openai-project", b"x-goog-user-project")
 )
@@ -15,9 +16,10 @@ CREDENTIAL_HEADERS = frozenset(
 
 def presented_keys(headers: Mapping[bytes, bytes], query: bytes) -> list[bytes]:
     keys = [_without_scheme(headers[name]) for name in _KEY_HEADERS if name in headers]
-    return keys + [
-        unquote_to_bytes(pair.partition(b"=")[2]) for pair in query.split(b"&") if _is_key(pair)
-    ]
+    if query:
+        pairs = query.split(b"&", MOST_PARAMETERS)[:MOST_PARAMETERS]
+        keys += [unquote_to_bytes(pair.partition(b"=")[2]) for pair in pairs if _is_key(pair)]
+    return keys
 
 
 def matching_key(presented: list[bytes], accepted: Mapping[bytes, object]) -> bytes | None:

@@ -3,7 +3,7 @@
 from tailgate.gateway.credentials import matching_key, presented_keys
 from tailgate.gateway.inbound import Inbound
 from tailgate.gateway.refusal import Refusal
-from tailgate.gateway.routes import Route, forwards
+from tailgate.gateway.routes import NEVER_FORWARDED, Route, forwards
 from tailgate.gateway.services import Services
 
 
@@ -23,7 +23,9 @@ def check_head(inbound: Inbound, services: Services) -> None:
 
 def not_forwarded(inbound: Inbound) -> Refusal:
     why = f"{inbound.method} {inbound.path[:200]} is not forwarded"
-    if inbound.route is Route.AMBIGUOUS:
+    if inbound.method in NEVER_FORWARDED:
+        why += ": `routes` does not open this method"
+    elif inbound.route is Route.AMBIGUOUS:
         why += ": a path with dot segments or escaped delimiters matches no `routes`"
     else:
         why += "; to allow it, add the path to the pool's `routes`"

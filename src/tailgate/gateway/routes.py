@@ -33,6 +33,8 @@ _REST_OF_API = re.compile(
 )
 # Servers disagree on what these mean, so the path that was checked might not be the one served.
 _AMBIGUOUS = re.compile(r"(^|/)\.\.?(;[^/]*)?(/|$)|[\\?#\x00-\x1f]")
+# One would make a tunnel of the connection, and the other can echo the pool's key.
+NEVER_FORWARDED = ("CONNECT", "TRACE")
 
 
 class Route(Enum):
@@ -52,6 +54,8 @@ def classify(method: str, path: str) -> Route:
         return Route.INFERENCE
     if method in ("GET", "HEAD", "OPTIONS") and _MODEL_LIST.fullmatch(path):
         return Route.MODEL_LIST
+    if method in NEVER_FORWARDED:
+        return Route.AMBIGUOUS
     return Route.REST_OF_API if _REST_OF_API.fullmatch(path) else Route.UNKNOWN
 
 
