@@ -1,5 +1,6 @@
 """A gateway put together from its settings, and given new ones while it runs."""
 
+import asyncio
 import os
 import socket
 from datetime import UTC, datetime
@@ -86,7 +87,16 @@ class Wiring:
         self.outputs.emit_event(event)
 
     def _forget(self, gone: Replica) -> None:
-        name = gone.server.pool.name
-        pool = self.services.fleet.pool_named(name)
-        if pool is None or all(replica.name != gone.name for replica in pool.replicas):
-            self.outputs.metrics.drop_series(pool=name, replica=gone.name)
+        names = (gone.server.pool.name, gone.name)
+        self._drop_series(*names)
+        # A request that failed there may run on elsewhere, and counts its retry when it ends.
+        settings = self.services.settings
+        longest_s = max(settings.timeouts_of(pool).response for pool in settings.pools)
+        asyncio.get_running_loop().call_later(longest_s + 1, self._drop_series, *names)
+
+    def _drop_series(self, pool_name: str, name: str) -> None:
+        pool = self.services.fleet.pool_named(pool_name)
+        if pool is None:
+            self.outputs.metrics.drop_series(pool=pool_name)
+        elif all(replica.name != name for replica in pool.replicas):
+            self.outputs.metrics.drop_series(pool=pool_name, replica=name)
