@@ -52,7 +52,7 @@ async def kill_repeatedly(stage, store, times, rate):
         gateway.kill()
         is_dead.set()
         ended = [seen for seen in traffic.seen if seen.began >= since]
-        if turn % 2:  # and once more, while it opens what the last kill left
+        if turn % 2 == 0:  # and once more, while it opens what the last kill left
             gateway.launch()
             await asyncio.sleep(start_s * chance.uniform(0.5, 1))
             gateway.kill()

@@ -44,7 +44,8 @@ async def held_at_rest(gateway, requests, baseline=None):
 
     async def is_back():
         await sample()
-        return all(least[name] <= count for name, count in baseline.counts.items())
+        counts_are = all(least[name] <= count for name, count in baseline.counts.items())
+        return counts_are and _label_values(await gateway.samples()) <= baseline.label_values
 
     if baseline is None:
         await asyncio.sleep(_IDLE_CONNECTIONS_CLOSE_S)
@@ -52,9 +53,12 @@ async def held_at_rest(gateway, requests, baseline=None):
         await comes_true(is_back, 15)
     blocks = min([await sample() for _ in range(_SAMPLES)])
     samples = await gateway.samples()
-    pairs = {pair for one in samples for pair in one.labels.items()}
-    open_ended = {pair for pair in pairs if pair[0] in _OPEN_ENDED_LABELS}
-    return Held(requests, process.memory_info().rss, blocks, least, len(samples), open_ended)
+    resident = process.memory_info().rss
+    return Held(requests, resident, blocks, least, len(samples), _label_values(samples))
+
+
+def _label_values(samples):
+    return {pair for one in samples for pair in one.labels.items() if pair[0] in _OPEN_ENDED_LABELS}
 
 
 async def _counts_inside(gateway):

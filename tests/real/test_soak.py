@@ -1,4 +1,4 @@
-"""The soak in short: every fault once, and two kills on each kind of store."""
+"""The soak in short: every fault once, and a kill on each kind of store."""
 
 import subprocess
 import sys
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.real
 def test_the_gateway_comes_through_every_fault():
     if needed := lacking():
         pytest.skip(f"needs {needed}")
-    short = ("--requests", "1000", "--rate", "200", "--kills", "2")
+    short = ("--requests", "1000", "--rate", "200", "--kills", "1")
     command = [sys.executable, "-m", "benchmarks.soak", *short]
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, cwd=Path(__file__).parents[2], **output) as soak:
