@@ -87,6 +87,8 @@ class _Client:
     def write(self, data):
         self.connection.transport.write(oracles.chunk(data) if data else b"")
 
+    write_before_end = write
+
     def blocked_s(self, now):
         return 0.0
 

@@ -26,7 +26,7 @@ class Heard:
         self._calls += "head "
         self.status, self.headers = status, list(headers)
 
-    def on_body(self, data):
+    def on_body(self, data, last=False):
         self._calls += "body "
         self.body += data
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Annotated
 
 from pydantic import BeforeValidator
@@ -63,8 +64,14 @@ def price_for(prices: Mapping[str, Price], model: str | None) -> Price | None:
         return None
     if model in prices:
         return prices[model]
-    matching = [glob for glob in prices if fnmatchcase(model, glob)]
-    return prices[max(matching, key=_literal_length)] if matching else None
+    glob = _best_glob(tuple(prices), model)
+    return None if glob is None else prices[glob]
+
+
+@lru_cache(256)
+def _best_glob(globs: tuple[str, ...], model: str) -> str | None:
+    matching = [glob for glob in globs if fnmatchcase(model, glob)]
+    return max(matching, key=_literal_length, default=None)
 
 
 def _literal_length(glob: str) -> int:

@@ -112,7 +112,7 @@ class Answer:
 
     def upstream_request_id(self, sent: bytes) -> str | None:
         """The ID to quote to whoever runs the upstream. An echo of ours is the last resort."""
-        given = next((self.headers[name] for name in _ID_HEADERS if name in self.headers), b"")
+        given = next(filter(None, map(self.headers.get, _ID_HEADERS)), b"")
         in_header = identifier(given.decode("latin-1"))
         in_body = self.reader.response_id if self.reader else None
         return (in_body or in_header) if given == sent else (in_header or in_body)

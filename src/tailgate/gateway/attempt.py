@@ -128,7 +128,7 @@ class Attempt:
         if self.held_body is not None or not self._inbound.call.asked.stream:
             self._watch()  # otherwise no deadline has come nearer
 
-    def on_body(self, data: bytes) -> TokenLane | None:
+    def on_body(self, data: bytes, last: bool = False) -> TokenLane | None:
         now = monotonic()
         answer, client = self.answer, self._client
         assert answer is not None
@@ -138,10 +138,12 @@ class Attempt:
         except InflateError:
             self.stop("bad_response")
             return None
-        if self.forwarding:
-            client.write(data)
-        else:
+        if not self.forwarding:
             self._hold_or_begin(answer, data)
+        elif last:
+            client.write_before_end(data)
+        else:
+            client.write(data)
         if (stream := answer.stream) is None:
             return None
         health = self.replica.health
@@ -152,7 +154,8 @@ class Attempt:
         if phase != self._phase_watched:
             self._phase_watched = phase
             self.lease.first_token()
-            self._watch()
+            if not last:
+                self._watch()
         if (shape := stream.next_shape) and client.takes_chunks and not answer.is_compressed:
             socket = client.connection.transport
             return TokenLane(shape, stream.last_kind, self.timer, blocked, health, socket)

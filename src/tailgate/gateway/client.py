@@ -18,6 +18,7 @@ class Client:
         self.status: int | None = None
         self.over = False
         self._chunked = False
+        self._last_bytes = b""
         self.blocked_since: float | None = None
         self._blocked_s = 0.0
 
@@ -36,7 +37,15 @@ class Client:
             socket.write(head)
             self.write(first)
 
+    def write_before_end(self, data: bytes) -> None:
+        """A stream's last bytes leave with whatever ends it, and so wake the client once."""
+        if self._chunked:
+            self._last_bytes = data
+        else:
+            self.write(data)
+
     def write(self, data: bytes) -> None:
+        data, self._last_bytes = self._last_bytes + data, b""
         if not data:
             return
         if not self._chunked:
@@ -50,8 +59,8 @@ class Client:
         return self._chunked and not self.over and self.blocked_since is None
 
     def end(self, data: bytes = b"") -> None:
-        self._push({"type": "http.response.body", "body": data})
-        self.over = True
+        self._push({"type": "http.response.body", "body": self._last_bytes + data})
+        self.over, self._last_bytes = True, b""
 
     def answer(self, status: int, body: bytes, headers: Headers) -> None:
         framing = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
@@ -61,6 +70,7 @@ class Client:
     def abort(self) -> None:
         """Leave the body unfinished, which every HTTP client reports as an error."""
         if not self.over:
+            self.write(b"")
             self.over = True
             self.connection.hang_up()
 

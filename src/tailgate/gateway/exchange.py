@@ -19,7 +19,7 @@ from tailgate.gateway.model_list import merged_model_list
 from tailgate.gateway.recording import build_record
 from tailgate.gateway.refusal import Refusal
 from tailgate.gateway.services import Services
-from tailgate.gateway.stages import early_stages, ms
+from tailgate.gateway.stages import early_stages, ms, server_timing
 from tailgate.gateway.transport.base import Headers
 from tailgate.gateway.upload import ClientLeft, Upload
 from tailgate.wire.dialect import Problem
@@ -178,8 +178,7 @@ class Exchange:
             ):
                 headers.append((b"x-tailgate-upstream-request-id", theirs.strip().encode()))
         if stages:
-            timing = ", ".join([f"{stage};dur={length}" for stage, length in stages.items()])
-            headers.append((b"server-timing", timing.encode()))
+            headers.append((b"server-timing", server_timing(stages)))
         return headers
 
     def _finish(self, ending: Ending) -> None:

@@ -25,6 +25,7 @@ _INFERENCE = re.compile(
         )
     )
 )
+_USUAL = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings")
 _MODEL_LIST = re.compile(rf"({_OPENAI}|{_GOOGLE})/models(/.+)?")
 _REST_OF_API = re.compile(
     r"(/openai|/anthropic|/upload)?/(v1|v1beta)/(assistants|audio|batches|cachedContents"
@@ -47,6 +48,8 @@ class Route(Enum):
 
 def classify(method: str, path: str) -> Route:
     """`path` has its percent escapes decoded."""
+    if method == "POST" and path in _USUAL:
+        return Route.INFERENCE
     if _AMBIGUOUS.search(path) or not path.startswith("/"):
         return Route.AMBIGUOUS
     path = path.removesuffix("/")

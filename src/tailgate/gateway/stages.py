@@ -1,5 +1,7 @@
 """A request's time before its final attempt, in stages that add up."""
 
+import msgspec
+
 from tailgate.gateway.attempt import Attempt
 from tailgate.gateway.dispatch import Dispatch
 from tailgate.gateway.inbound import Inbound
@@ -33,3 +35,9 @@ def early_stages(
     if final.sent_at is not None:
         stages["connect"] = ms(final.sent_at - final.started_at)
     return stages
+
+
+def server_timing(stages: dict[str, float]) -> bytes:
+    """`upload;dur=0.1, wait;dur=0.0`, by way of JSON: Python prints a fraction ten times slower."""
+    listed = msgspec.json.encode(stages)[2:-1]
+    return listed.replace(b'":', b";dur=").replace(b',"', b", ")

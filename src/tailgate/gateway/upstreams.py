@@ -139,7 +139,7 @@ class _Collector:
     def on_head(self, status: int, headers: Headers) -> None:
         self._status = status
 
-    def on_body(self, data: bytes) -> None:
+    def on_body(self, data: bytes, last: bool = False) -> None:
         self._body += data
         if len(self._body) > _LARGEST_REPLY:
             self.on_error("bad_response")

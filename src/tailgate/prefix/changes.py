@@ -39,7 +39,7 @@ class Precedents:
         self._by_template: Lru[Outline] = Lru(max_bytes // 4)
 
     def find(self, model: str, template: str, prints: Fingerprints) -> Precedent | None:
-        if body := _body(prints):
+        if body := prints.body:
             end = body.end
             last = len(body.item_sizes) - 1
             for position in range(last, max(last - _MAX_NEW_MESSAGES, -1), -1):
@@ -51,17 +51,13 @@ class Precedents:
 
     def remember(self, model: str, template: str, prints: Fingerprints) -> None:
         outline = Outline(prints.sections, b"".join(prints.digests))
-        items = sum(len(section.item_sizes) for section in prints.sections)
+        items = sum([len(section.item_sizes) for section in prints.sections])
         weight = _OUTLINE_BYTES + len(outline.digests) + 16 * items
         self._by_template.put((model, template), outline, weight + len(model) + len(template))
-        body = _body(prints)
+        body = prints.body
         if body and sum(body.item_sizes[-2:]) >= _MIN_ANCHOR_BYTES:
             anchor = _anchor(model, body, len(body.item_sizes) - 1)
             self._by_conversation.put(anchor, outline, weight)
-
-
-def _body(prints: Fingerprints) -> Section | None:
-    return next((section for section in prints.sections if section.kind in BODY), None)
 
 
 def _anchor(model: str, body: Section, position: int) -> int:

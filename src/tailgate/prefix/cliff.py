@@ -4,6 +4,7 @@ import math
 
 _BUCKETS_PER_DOUBLING = 8
 _BUCKET_MEMORY = 8.0  # observations: a flood of hits at one value must not drown the others
+_FADE = 1 - 1 / _BUCKET_MEMORY
 _MIN_EXCESS = 2.5  # losses past the cliff, over and above survivals there
 _MIN_KEPT = 3
 
@@ -19,7 +20,7 @@ class Cliff:
         bucket = math.floor(math.log2(max(value, 1e-3)) * _BUCKETS_PER_DOUBLING)
         counts = self._buckets.setdefault(bucket, [0.0, 0.0])
         if counts[0] + counts[1] >= _BUCKET_MEMORY:
-            counts[:] = (count * (1 - 1 / _BUCKET_MEMORY) for count in counts)
+            counts[:] = counts[0] * _FADE, counts[1] * _FADE
         counts[lost] += 1
         if lost != (value >= self.at):
             self._fit()

@@ -46,6 +46,7 @@ class Engines:
         self._expiry = Cliff()
         self._votes_for_expiry = 0
         self._bytes, self._tokens = 4.0, 1.0
+        self.bytes_per_token = 4.0
         self._block = 0
         self._cached_counts: set[int] = set()
 
@@ -76,11 +77,6 @@ class Engines:
         return self._evictions[capacity_tokens]
 
     @property
-    def bytes_per_token(self) -> float:
-        # Beyond these, the tokens aren't the text's: images, a stored Response, or made-up usage.
-        return min(max(self._bytes / self._tokens, 0.5), 16.0)
-
-    @property
     def block_tokens(self) -> int:
         """Engines cache whole blocks, so every cached count is a multiple of the block size."""
         known = len(self._cached_counts) >= _COUNTS_TO_KNOW_BLOCK
@@ -106,6 +102,8 @@ class Engines:
     def saw_usage(self, prompt_bytes: int, input_tokens: int, cached_tokens: int | None) -> None:
         self._bytes = self._bytes * 0.99 + prompt_bytes
         self._tokens = self._tokens * 0.99 + input_tokens
+        # Beyond these, the tokens aren't the text's: images, a stored Response, or made-up usage.
+        self.bytes_per_token = min(max(self._bytes / self._tokens, 0.5), 16.0)
         if cached_tokens:
             self._block = math.gcd(self._block, cached_tokens)
             if len(self._cached_counts) < _COUNTS_TO_KNOW_BLOCK:

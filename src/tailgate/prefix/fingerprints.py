@@ -5,6 +5,10 @@ import struct
 from array import array
 from bisect import bisect_left
 from collections.abc import Generator, Iterator, Sequence
+from functools import lru_cache
+from itertools import pairwise
+from operator import itemgetter
+from typing import Any
 
 import msgspec
 
@@ -29,6 +33,11 @@ _GRID = (
 # Which checkpoints a Record keeps first. Rounder ones win, so that any two records have some in
 # common: 0 for a part's end, 1 for a power of two, then half and quarter steps.
 _GRID_RANKS = tuple(4 if at < 256 else (at // (at & -at)).bit_length() for at in _GRID)
+# Each cuts off the pieces up to one of the early checkpoints, all in one call.
+_CUTTERS = [
+    struct.Struct("".join(f"{end - start}s" for start, end in pairwise((0, *_GRID[:count]))))
+    for count in range(bisect_left(_GRID, 8192))
+]
 
 
 class Section(msgspec.Struct, frozen=True, gc=False):
@@ -50,17 +59,21 @@ class Fingerprints(msgspec.Struct, frozen=True, gc=False):
     sections: tuple[Section, ...]
     size: int
     routing_key: int
-
-    @property
-    def head_size(self) -> int:
-        """Bytes of system prompt and tools."""
-        return next((section.start for section in self.sections if section.kind in BODY), self.size)
+    body: Section | None  # the messages, or the prompt
+    head_size: int  # bytes of system prompt and tools
 
     def stored(self) -> list[tuple[int, str]]:
         """The Record's `prefix`. The last entry is the whole prompt."""
-        latest_first = range(len(self.offsets) - 1, -1, -1)
-        kept = sorted(latest_first, key=self.ranks.__getitem__)[:MAX_STORED]
-        return [(self.offsets[i], self.digests[i].hex()) for i in sorted(kept)]
+        entries = [*zip(self.offsets, map(bytes.hex, self.digests), strict=True)]
+        if len(entries) <= MAX_STORED:
+            return entries
+        return [*_choice_among(tuple(self.ranks))(entries)]
+
+
+@lru_cache(1024)
+def _choice_among(ranks: tuple[int, ...]) -> "itemgetter[Any]":
+    latest_first = range(len(ranks) - 1, -1, -1)
+    return itemgetter(*sorted(sorted(latest_first, key=ranks.__getitem__)[:MAX_STORED]))
 
 
 class Fingerprinter:
@@ -96,7 +109,7 @@ class Fingerprinter:
         digests: list[bytes] = []
         ranks: list[int] = []
         sections = []
-        routing = chain
+        routing, body = chain, None
         size = 0
         for kind, items in parts:
             update(b"\xff" + kind.encode() + b"\xff")  # 0xff and 0xfe occur in no UTF-8 text
@@ -110,20 +123,33 @@ class Fingerprinter:
                     update(data[at : at + _STEP_BYTES])  # it voids what follows, and takes no room
                     yield
             elif data:
-                cuts = (*_GRID[: bisect_left(_GRID, len(data))], len(data))
-                done = 0
-                for cut in cuts:
+                passed = bisect_left(_GRID, len(data))
+                small = min(passed, len(_CUTTERS) - 1)
+                for piece in _CUTTERS[small].unpack_from(data):
+                    update(piece)
+                    digests.append(digest())
+                done = _CUTTERS[small].size
+                for cut in (*_GRID[small:passed], len(data)):
                     update(data[done:cut])
                     digests.append(digest())
                     done = cut
                     if cut > _STEP_BYTES:
                         yield
-                offsets += [start + cut for cut in cuts] if start else cuts
-                ranks += (*_GRID_RANKS[: len(cuts) - 1], 0)
+                offsets += map(start.__add__, _GRID[:passed]) if start else _GRID[:passed]
+                ranks += _GRID_RANKS[:passed]
                 size += done
+                offsets.append(size)
+                ranks.append(0)
             layout = f"{len(items)}q"  # packing is twice as fast as filling an array from a list
             sizes = array("q", struct.pack(layout, *map(len, items)))
             hashes = array("q", struct.pack(layout, *map(hash, items)))
             sections.append(Section(kind, start, size, sizes, hashes))
+            if body is None and kind in BODY:
+                body = sections[-1]
         routing_key = int.from_bytes(routing.digest())
-        found.append(Fingerprints(offsets, digests, ranks, tuple(sections), size, routing_key))
+        head_size = body.start if body else size
+        found.append(
+            Fingerprints(
+                offsets, digests, ranks, tuple(sections), size, routing_key, body, head_size
+            )
+        )

@@ -1,14 +1,14 @@
 """What is left of a prompt once its text is dropped."""
 
 from bisect import bisect_left, bisect_right
-from dataclasses import dataclass
+
+import msgspec
 
 from tailgate.prefix.changes import Change, Precedent, find_change
 from tailgate.prefix.fingerprints import Fingerprints
 
 
-@dataclass(slots=True, frozen=True)
-class Prompt:
+class Prompt(msgspec.Struct, frozen=True, gc=False):
     model: str
     template: str
     size: int  # bytes of text, on the scale of `PrefixTracker.warm`

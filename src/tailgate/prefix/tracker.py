@@ -94,9 +94,12 @@ class PrefixTracker:
         cache = self._engines.replica(replica).cache
         ttl = min(self._engines.ttl, USUAL_TTL_S) if at_provider else self._engines.ttl
         uses = self._index.uses_on(prompt.prints, replica)
-        warm = max((end for end, use in uses if use.is_warm(now - ttl)), default=0)
-        needed = self._bytes_to_hit(prompt)
-        deciding = next((use for end, use in uses if end >= needed), None)
+        needed, warm, deciding = self._bytes_to_hit(prompt), 0, None
+        for end, use in uses:
+            if end > warm and use.is_warm(now - ttl):
+                warm = end
+            if deciding is None and end >= needed:
+                deciding = use
         # Requests that arrive together with one cold prefix all miss for the first one's reason.
         ahead = self._cold_visits.get(deciding) if deciding else None
         leader = ahead and (ahead.leader or ahead)
@@ -172,7 +175,7 @@ class PrefixTracker:
         length = round(share * prompt.size)
         # Chat templates differ on whether system prompt or tools come first, so neither is sure
         # to be cached without the other.
-        has_both = sum(section.kind in HEAD for section in prompt.prints.sections) == len(HEAD)
+        has_both = sum([section.kind in HEAD for section in prompt.prints.sections]) == len(HEAD)
         return max(length, prompt.prints.head_size) if has_both else length
 
     def _count_usage(

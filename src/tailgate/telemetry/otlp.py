@@ -34,7 +34,7 @@ class Tracing:
         """Decided when a request starts, as the engine's span follows the decision."""
         if self.follows_parent and parent_sampled is not None:
             return parent_sampled
-        return int(trace_id[16:], 16) < self.ratio * 2**64
+        return self.ratio == 1 or int(trace_id[16:], 16) < self.ratio * 2**64
 
 
 def tracing_from_environment() -> Tracing | None:

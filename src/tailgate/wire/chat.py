@@ -15,6 +15,8 @@ class ChatReader(openai.ChoicesReader):
             return Event.TEXT
         if delta.get("reasoning") or delta.get("reasoning_content"):
             return Event.REASONING
+        if not (delta.get("tool_calls") or delta.get("function_call")):
+            return Event.OTHER
         functions = [mapping(delta.get("function_call"))]
         for call in mappings(delta.get("tool_calls")):
             functions.append(mapping(call.get("function") or call.get("custom")))

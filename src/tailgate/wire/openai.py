@@ -131,5 +131,5 @@ class ChoicesReader(Reader):
             ("cache_write_tokens", prompt.get("cache_write_tokens")),
             ("reasoning_tokens", reasoning),
         ):
-            if (tokens := count(value)) is not None:
+            if value is not None and (tokens := count(value)) is not None:
                 setattr(self, name, tokens)

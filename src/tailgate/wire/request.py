@@ -74,7 +74,8 @@ def setting(fields: Fields, *names: str) -> Any:
 
 
 def filled(fields: Fields, *names: str) -> bool:
-    return any(name in fields and not _EMPTY.fullmatch(memoryview(fields[name])) for name in names)
+    given = fields.keys() & names
+    return bool(given) and not all(_EMPTY.fullmatch(memoryview(fields[name])) for name in given)
 
 
 def count_images(body: bytes) -> int:

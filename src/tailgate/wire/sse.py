@@ -17,16 +17,16 @@ class SseFramer(Framer):
         self._last_byte = b""  # of an unfinished event: a blank line can straddle two reads
 
     def feed(self, data: bytes) -> list[Frame]:
-        if (
-            not self._last_byte
-            and data.find(b"\n") == len(data) - 2
-            and data.endswith(b"\n\n")
-            and data.startswith(b"data: ")
-            and b"\r" not in data
-        ):
-            return [(data, data[6:-2])]  # nearly every read of a live stream
-
         frames: list[Frame] = []
+        if not self._last_byte and data.endswith(b"\n\n") and b"\r" not in data:
+            # Nearly every read of a live stream: whole events of one line each.
+            for line in data[:-2].split(b"\n\n"):
+                if not line.startswith(b"data: ") or b"\n" in line:
+                    frames.clear()
+                    break
+                frames.append((line + b"\n\n", line[6:]))
+            else:
+                return frames
         position = 0
         if self._last_byte and (blank := _BLANK_LINE.match(self._last_byte + data[:2])):
             position = blank.end() - 1

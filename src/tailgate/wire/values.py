@@ -38,14 +38,14 @@ def mappings(value: Any) -> list[Json]:
 
 
 def count(value: Any) -> int | None:
-    if type(value) is float and value.is_integer():
-        value = int(value)
-    return value if type(value) is int and 0 <= value <= _LARGEST_COUNT else None
+    if type(value) is int:
+        return value if 0 <= value <= _LARGEST_COUNT else None
+    return count(int(value)) if type(value) is float and value.is_integer() else None
 
 
 def milliseconds(value: Any) -> float | None:
     if type(value) in (int, float) and 0 <= value <= _LARGEST_COUNT:
-        return round(float(value), 3)
+        return round(float(value) * 1000) / 1000
     return None
 
 

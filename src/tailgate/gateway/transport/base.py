@@ -46,7 +46,9 @@ class Receiver(Protocol):
     def on_head(self, status: int, headers: Headers) -> None:
         """Names are in lower case."""
 
-    def on_body(self, data: bytes) -> Lane | None: ...
+    def on_body(self, data: bytes, last: bool = False) -> Lane | None:
+        """`last` promises that `on_end` follows at once."""
+
     def on_end(self) -> None: ...
     def on_error(self, reason: str) -> None: ...
 

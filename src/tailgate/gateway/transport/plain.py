@@ -179,7 +179,7 @@ class _Connection(asyncio.Protocol):
             pieces.clear()
             self._bytes_without_body = 0
             if self._transfer is transfer:
-                lane = transfer.receiver.on_body(body)
+                lane = transfer.receiver.on_body(body, self._complete)
                 # A line end that follows an event and is not part of the body closes a chunk.
                 if lane and body.endswith(b"\n\n") and data.endswith(b"\n\n\r\n"):
                     self.lane = lane if self._transfer is transfer else None
