@@ -36,3 +36,18 @@ def test_a_batch_that_fails_is_counted_and_the_next_goes_on():
         batcher.put(item)
     assert closed(batcher)
     assert (taken, batcher.dropped) == ([1, 0.5], 1)
+
+
+async def test_a_steady_trickle_neither_starves_the_chore_nor_goes_out_item_by_item():
+    taken_by_chore, taken = [], []
+
+    def consume(batch):
+        taken.extend(batch)
+        batcher.put(len(taken))  # as a request that ends meanwhile
+
+    batcher = Batcher(
+        "t", consume, interval_s=0.01, chore=lambda: taken_by_chore.append(len(taken))
+    )
+    batcher.put(0)
+    await eventually(lambda: {1, 2, 3} <= set(taken_by_chore))
+    assert closed(batcher)

@@ -87,11 +87,16 @@ class Batcher(Generic[Item]):
                     self._complain(error)
             if not flushed:
                 time.sleep(_RETRY_AFTER_S)
+            elif len(self._items) >= self._batch_size:
+                self._wake.set()
 
     def _flush(self) -> bool:
-        while self._batch or self._items:
+        """What waits now. Under steady load the queue is never empty after a batch."""
+        left = len(self._items)
+        while self._batch or left:
             if not self._batch:
                 size = min(self._batch_size, len(self._items))
+                left = max(0, left - size)
                 self._batch = [self._items.popleft() for _ in range(size)]
             try:
                 self._consume(self._batch)
