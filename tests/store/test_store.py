@@ -86,6 +86,15 @@ async def test_a_full_disk_slows_no_request_and_its_records_arrive_afterwards(ha
     assert len(await gateway.stored("r", 40)) == 40
 
 
+async def test_a_fleet_event_that_finds_no_room_is_no_dropped_record(harness):
+    _, gateway = await harness.pair()
+    gateway.wiring.outputs._records._capacity = 0
+    gateway.wiring.reload()
+    await gateway.send()
+    await gateway.record()
+    assert await gateway.metric("tailgate_dropped_total", kind="records") == 1
+
+
 def test_an_older_store_is_migrated_with_its_records(path, monkeypatch):
     written(path, kept := record(request_id="r"))
     monkeypatch.setattr(schema, "MIGRATIONS", (*schema.MIGRATIONS, "ALTER TABLE records ADD x"))

@@ -39,7 +39,11 @@ class Outputs:
         self.configure(settings)
         self._expire_at = 0.0
         self._records: Batcher[Record | FleetEvent] = Batcher(
-            "records", self._writer.write, passing=(StoreError,), chore=self._tend_store
+            "records",
+            self._writer.write,
+            passing=(StoreError,),
+            chore=self._tend_store,
+            counted=Record,
         )
         self._spans: Batcher[Record] | None = None
         if tracing is not None:

@@ -18,6 +18,7 @@ class Batcher(Generic[Item]):
     """A bounded queue and the thread that empties it. Whatever is lost is counted in `dropped`.
 
     A failed batch is tried again if its error is one of `passing`. `chore` runs between batches.
+    Only items of the type `counted` count when lost.
     """
 
     def __init__(
@@ -30,6 +31,7 @@ class Batcher(Generic[Item]):
         interval_s: float = 0.25,
         passing: tuple[type[Exception], ...] = (),
         chore: Callable[[], None] | None = None,
+        counted: type = object,
     ) -> None:
         self.name = name
         self._consume = consume
@@ -38,6 +40,7 @@ class Batcher(Generic[Item]):
         self._interval_s = interval_s
         self._passing = passing
         self._chore = chore
+        self._counted = counted
         self._items: deque[Item] = deque()
         self._batch: list[Item] = []
         self._refused = 0  # each count has one writing thread
@@ -54,7 +57,7 @@ class Batcher(Generic[Item]):
 
     def put(self, item: Item) -> None:
         if len(self._items) >= self._capacity:
-            self._refused += 1
+            self._refused += isinstance(item, self._counted)
             return
         self._items.append(item)
         if len(self._items) == self._batch_size:
@@ -104,7 +107,7 @@ class Batcher(Generic[Item]):
                 self._complain(error)
                 if isinstance(error, self._passing):
                     return False
-                self._failed += len(self._batch)
+                self._failed += sum(isinstance(item, self._counted) for item in self._batch)
             self._batch = []
         return True
 
