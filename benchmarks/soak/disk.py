@@ -20,12 +20,12 @@ class Disk:
     def __exit__(self, *_):
         subprocess.run(["umount", "--lazy", self.folder], check=True)
 
-    def _resize(self, size):
+    def resize(self, size):
         subprocess.run(["mount", "-o", f"remount,size={size}", self.folder], check=True)
 
     def fill(self):
         """Shrinks it first, so that little has to be written."""
-        self._resize(shutil.disk_usage(self.folder).used + _SPARE_BYTES)
+        self.resize(shutil.disk_usage(self.folder).used + _SPARE_BYTES)
         with (self.folder / "ballast").open("ab", buffering=0) as ballast:
             try:
                 while True:
@@ -35,6 +35,6 @@ class Disk:
                     raise
 
     def free(self):
-        self._resize("50%")
+        self.resize("50%")
         with contextlib.suppress(FileNotFoundError):
             (self.folder / "ballast").unlink()

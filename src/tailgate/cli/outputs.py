@@ -34,7 +34,7 @@ class Outputs:
     def __init__(self, settings: Settings, store: Path, tracing: Tracing | None, name: str) -> None:
         self.metrics = Metrics(tracing is not None)
         self._forwarder = forwarder = _forwarder_for(settings, store)
-        self._writer = StoreWriter(store)
+        self._writer = StoreWriter(store, waits_for_room=True)
         self.lookup = forwarder.lookup if forwarder else partial(find_by_id, store)
         self.configure(settings)
         self._expire_at = 0.0

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tailgate.record import FleetEvent, Record, format_time
 from tailgate.store.errors import StoreError
+from tailgate.store.room import is_disk_full, leaving_room
 from tailgate.store.rows import RECORDS, TABLES, Table, cleaned, rows_by_table
 from tailgate.store.schema import VERSION, migrate, stored_version
 from tailgate.store.spool import keep_mark, mark_of
@@ -16,8 +17,10 @@ _EXPIRE_AT_ONCE = 2000
 
 
 class StoreWriter:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, waits_for_room: bool = False) -> None:
+        """With `waits_for_room`, a full disk fails each write while it lasts, but not this call."""
         self._path = path
+        self._is_prepared = False
         self.expired_unforwarded = 0  # records; it means something only in a spool
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -30,6 +33,12 @@ class StoreWriter:
             self._db.close()
             raise
         except sqlite3.Error as error:
+            if (
+                waits_for_room
+                and isinstance(error, sqlite3.OperationalError)
+                and is_disk_full(path)
+            ):
+                return
             self._db.close()
             raise StoreError(f"{path}: {error}; pass another --records") from None
 
@@ -40,19 +49,28 @@ class StoreWriter:
         self._db.execute(f"PRAGMA journal_size_limit = {64 * 1024 * 1024}")
         if version < VERSION:
             migrate(self._db, self._path)
+        self._is_prepared = True
+
+    @contextmanager
+    def _prepared(self) -> Iterator[sqlite3.Connection]:
+        try:
+            if not self._is_prepared:
+                self._prepare()
+            yield self._db
+        except sqlite3.Error as error:
+            why = error if self._is_prepared or not is_disk_full(self._path) else "the disk is full"
+            raise StoreError(f"{self._path}: {why}") from None
 
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
-        try:
-            with self._db:
-                self._db.execute("BEGIN IMMEDIATE")
-                yield self._db
-        except sqlite3.Error as error:
-            raise StoreError(f"{self._path}: {error}") from None
+        with self._prepared() as db, db:
+            db.execute("BEGIN IMMEDIATE")
+            yield db
 
     def write(self, items: Sequence[Record | FleetEvent]) -> None:
         """All or nothing. Writing an item again changes nothing."""
-        self.add(items)
+        with self._prepared() as db, leaving_room(db, self._path):
+            self.add(items)
 
     def add(self, items: Sequence[Record | FleetEvent]) -> int:
         """As `write`. Returns how many were new."""
