@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL_PART := PYTHON=$(PYTHON) bash scripts/install-part.sh
 export PATH := $(PATH):$(CURDIR)/.parts/bin
 
-.PHONY: help install demo engine test test-image test-vllm lint format monitoring bench bench-routing bench-diagnosis bench-report bench-load
+.PHONY: help install demo engine test test-image test-vllm lint format monitoring soak bench bench-routing bench-diagnosis bench-report bench-load
 
 help:  ## list these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-16s %s\n", $$1, $$2}' Makefile
@@ -41,6 +41,9 @@ format: .venv/dev.stamp  ## let ruff fix what it can
 monitoring: .venv/dev.stamp  ## write the dashboards, alert rules, runbooks and values schema anew
 	$(BIN)/python -m monitoring
 	$(BIN)/python scripts/chart_schema.py
+
+soak: .venv/dev.stamp  ## 200,000 requests while everything around the gateway fails; needs root
+	@$(BIN)/python -m benchmarks.soak $(ARGS)
 
 bench: .venv/dev.stamp  ## overhead beside vllm-router and a direct connection
 	@$(INSTALL_PART) router
