@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL_PART := PYTHON=$(PYTHON) bash scripts/install-part.sh
 export PATH := $(PATH):$(CURDIR)/.parts/bin
 
-.PHONY: help install demo engine test test-image test-vllm lint format monitoring soak bench bench-routing bench-diagnosis bench-report bench-load
+.PHONY: help install demo engine test test-image test-vllm lint format monitoring soak bench bench-strain bench-routing bench-diagnosis bench-report bench-load
 
 help:  ## list these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-16s %s\n", $$1, $$2}' Makefile
@@ -45,9 +45,15 @@ monitoring: .venv/dev.stamp  ## write the dashboards, alert rules, runbooks and 
 soak: .venv/dev.stamp  ## 200,000 requests while everything around the gateway fails; needs root
 	@$(BIN)/python -m benchmarks.soak $(ARGS)
 
-bench: .venv/dev.stamp  ## overhead beside vllm-router and a direct connection
-	@$(INSTALL_PART) router
-	@$(BIN)/python -m benchmarks.overhead $(ARGS)
+bench: .venv/dev.stamp  ## overhead beside nginx, vllm-router, LiteLLM and a direct connection
+	@$(INSTALL_PART) nginx router litellm
+	@PATH="$(CURDIR)/.parts/bin:$$PATH" $(BIN)/python -m benchmarks.overhead $(ARGS)
+
+bench-strain: .venv/dev.stamp  ## disturbances, scaling, and the error of the recorded times
+	@stores=$$(mktemp -d); trap 'rm -r "$$stores"' EXIT; status=0; \
+	for run in "disturbances --keep $$stores" "scaling --keep $$stores" timing_error; do \
+		$(BIN)/python -m benchmarks.$$run || status=$$?; \
+	done; exit $$status
 
 bench-routing: .venv/dev.stamp  ## the routing policies on public traces: TRACES=folder
 	@$(INSTALL_PART) router
