@@ -27,6 +27,19 @@ def test_a_healthy_fleet_has_only_long_answers(noise, seed):
     assert (diagnosis.verdict, diagnosis.findings[0].cause) == ("workload", "long_output")
 
 
+@pytest.mark.parametrize(
+    ("lag_ms", "tokens_a_read", "causes"),
+    [(200, 8, ["gateway_overload"]), (200, 1, []), (5, 8, [])],
+    ids=["starved", "a hiccup in each stream", "a buffer in front of each replica"],
+)
+def test_a_gateway_that_is_starved_throughout_is_named(lag_ms, tokens_a_read, causes):
+    records = fleet(loop_lag_ms=lag_ms)
+    for record in records:
+        record.reads = -(-record.chunks // tokens_a_read)
+        delay(record, 100)
+    assert system_causes(diagnosed(records)) == causes
+
+
 def test_the_line_is_the_healthy_one_even_when_half_the_requests_are_slow():
     records = fleet(replicas=2)
     for record in records[::2]:

@@ -5,7 +5,7 @@ from enum import IntEnum
 import numpy as np
 import polars as pl
 
-from tailgate.diagnosis.arrays import Flags, Floats, Rows, known, typical
+from tailgate.diagnosis.arrays import Flags, Floats, Rows, known, mostly, typical
 from tailgate.diagnosis.expected import Expected
 from tailgate.diagnosis.fitting import spread
 from tailgate.diagnosis.requests import Requests
@@ -65,7 +65,10 @@ class Delays:
         bar = usual * max(_TWICE, np.exp(2.8 * spread(ratios[requests.ok])))
         noticed = self.excess >= NOTICED_MS
         retried = requests.number("client_retry") > 0
-        self.doubled: Flags = (noticed & (ratios >= bar)) | requests.failed | retried
+        # When the gateway holds most requests up, that is in the line too, and leaves no excess.
+        starved = requests.starved(NOTICED_MS) & requests.ok
+        self.starved: Flags = starved & mostly(starved[requests.ok])
+        self.doubled: Flags = (noticed & (ratios >= bar)) | requests.failed | retried | self.starved
 
         waited = known(requests.ttft, requests.first_token - requests.began)
         late_by = waited - self.expected_ttft

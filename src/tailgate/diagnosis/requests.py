@@ -111,6 +111,14 @@ class Requests:
         many = (chunks >= 5) & (chunks >= 4 * reads)
         return self.flags(many | merged) & ~self.flags(tool_call)
 
+    def starved(self, least_lag_ms: float) -> Flags:
+        """Those whose reads were as far apart as the gateway's loop lagged."""
+        lag, reads = pl.col("loop_lag_ms"), pl.col("reads").fill_null(1)
+        piled_up = (pl.col("chunks") >= 2 * reads).fill_null(True) | (reads == 1)
+        return self.flags(
+            (lag >= least_lag_ms) & piled_up & (2 * lag * reads >= pl.col("total_ms"))
+        )
+
     def chosen(self, rows: Rows) -> Flags:
         flags = np.zeros(self.count, bool)
         flags[rows] = True

@@ -22,7 +22,7 @@ def mark_overload(scene: Scene, marks: Marks) -> None:
     lagged = (explains | makes_gaps) & (lag >= 20) & ~scene.requests.failed[delays.rows]
     out_of_memory = scene.requests.flags(pl.col("error_reason") == "buffer_full")[delays.rows]
     own = delays.shows(Symptom.OWN) & (delays.size > 0) & scene.requests.ok[delays.rows]
-    marks.mark(lagged | own | out_of_memory, Cause.GATEWAY_OVERLOAD)
+    marks.mark(lagged | own | out_of_memory | delays.starved[delays.rows], Cause.GATEWAY_OVERLOAD)
 
 
 def mark_client_side(scene: Scene, marks: Marks) -> None:
@@ -31,10 +31,13 @@ def mark_client_side(scene: Scene, marks: Marks) -> None:
 
 
 def overload(case: Case) -> Account:
+    nothing_to_compare = case.scene.delays.starved.any()
     return Account(
         "tailgate itself fell behind",
         [
-            case.took(),
+            f"It held up most requests, {len(case.rows):,} in all."
+            if nothing_to_compare
+            else case.took(),
             case.compared("Its event loop lagged by", "loop_lag_ms"),
             case.compared("Its own work on a request took", "gateway_ms"),
             "While it lags, the times it measures for replicas are too long.",
