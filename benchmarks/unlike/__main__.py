@@ -16,9 +16,9 @@ from concurrent.futures import ProcessPoolExecutor
 from fnmatch import fnmatch
 from pathlib import Path
 
+from benchmarks.processes import TAILGATE_COMMAND, clean_environment
 from benchmarks.unlike import scoring
 from benchmarks.unlike.catalogue import LIVE, LOGS, make
-from benchmarks.unlike.live import TAILGATE, clean_environment
 from benchmarks.unlike.truth import STORE, TRUTH, Truth
 from tailgate.diagnosis.tail import diagnose
 from tailgate.store.records import RecordStore
@@ -71,7 +71,7 @@ def make_all(names, seeds, root, jobs):
 
 
 def run_report(path):
-    command = [*TAILGATE, "report", "--json", "--records", str(path)]
+    command = [*TAILGATE_COMMAND, "report", "--json", "--records", str(path)]
     report = json.loads(subprocess.check_output(command, env=clean_environment()))
     return report["verdict"], report["findings"]
 

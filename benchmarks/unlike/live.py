@@ -3,28 +3,16 @@
 import asyncio
 import contextlib
 import json
-import os
-import re
 import signal
 import socket
-import subprocess
-import sys
 import time
 
+from benchmarks.processes import Processes
 from benchmarks.unlike.clients import send_all
 from benchmarks.unlike.server import Server
 from benchmarks.unlike.truth import STORE
 
-TAILGATE = (sys.executable, "-m", "tailgate")
 _SETTLE_S = 1.5  # for the first health checks and scrapes
-
-
-def clean_environment():
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if not name.startswith(("TAILGATE_", "OTEL_")) and not name.lower().endswith("_proxy")
-    }
 
 
 async def run_plan(plan, folder):
@@ -86,8 +74,6 @@ def _settings(plan, ports):
         replica = {"url": url, "name": engine.name, "labels": engine.labels}
         pools.setdefault(engine.model, pool)["replicas"].append(replica)
     return {
-        "listen": "127.0.0.1:0",
-        "admin_listen": "127.0.0.1:0",
         "access_log": False,
         "records": {"url": STORE},
         "pools": list(pools.values()),
@@ -97,21 +83,7 @@ def _settings(plan, ports):
 @contextlib.asynccontextmanager
 async def _gateway(settings, folder):
     (folder / "settings.yaml").write_text(json.dumps(settings, indent=2))
-    log = folder / "gateway.log"
-    with log.open("w") as out:
-        command = [*TAILGATE, "serve", "--config", "settings.yaml"]
-        process = subprocess.Popen(
-            command, cwd=folder, env=clean_environment(), stdout=out, stderr=out
-        )
-    try:
-        deadline = time.monotonic() + 120
-        while not (found := re.search(r"listening on \S+:(\d+),", log.read_text())):
-            if process.poll() is not None or time.monotonic() > deadline:
-                raise RuntimeError(f"the gateway did not start:\n{log.read_text()[-2000:]}")
-            await asyncio.sleep(0.2)
-        yield process, int(found[1])
-        process.terminate()  # flushes the records
-        await asyncio.to_thread(process.wait, 60)
-    finally:
-        process.kill()
-        process.wait()
+    with Processes(folder) as processes:
+        gateway, port, _ = await asyncio.to_thread(processes.serve, "--config", "settings.yaml")
+        yield gateway.process, port
+        await asyncio.to_thread(gateway.stop)  # flushes the records
