@@ -1,6 +1,7 @@
 """Stalls, timeouts and slow clients."""
 
 import asyncio
+import time
 
 from tests.support.events import DONE, chat_body, chat_stream, chunk, completion, token, usage
 from tests.support.upstream import streams
@@ -13,6 +14,23 @@ async def test_a_stall_is_counted_and_the_stream_goes_on(harness):
     assert not (await gateway.send()).broken
     record = await gateway.record()
     assert (record.outcome, record.stalls, record.held_ms) == ("ok", 1, 0)
+
+
+async def test_our_own_lag_does_not_time_a_replica_out(harness):
+    _, gateway = await harness.pair(timeouts={"connect": "100ms"})
+    relay = gateway.gateway.relay
+
+    async def hog_the_loop_while_connecting():
+        while not any(relay.attempts_under_way()):
+            await asyncio.sleep(0)
+        while any(attempt.sent_at is None for attempt in relay.attempts_under_way()):
+            time.sleep(0.15)
+            await asyncio.sleep(0)
+
+    received, _ = await asyncio.gather(gateway.send(), hog_the_loop_while_connecting())
+    record = await gateway.record()
+    assert (received.status, record.failed_attempts) == (200, [])
+    assert record.connect_ms > 100
 
 
 async def test_a_first_token_timeout_after_the_role_chunk_breaks_the_stream(harness):
