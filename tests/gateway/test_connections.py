@@ -113,6 +113,11 @@ async def test_a_head_passes_up_to_its_limits_and_no_further(harness, port):
     ):
         connection = await Bare.open(harness, getattr(gateway, port), get(path, *lines))
         assert await connection.status() == status
+    for size, status in ((65_535, 200), (65_536, 400)):
+        target = f"{path}?".ljust(size, "a")
+        assert (
+            await (await Bare.open(harness, getattr(gateway, port), get(target))).status() == status
+        )
 
 
 async def test_large_heads_together_are_limited_and_idle_ones_make_room(harness, monkeypatch):

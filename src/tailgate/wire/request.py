@@ -19,7 +19,7 @@ _EMPTY = re.compile(rb"null|false|\[\s*\]|\{\s*\}")
 _IMAGE = re.compile(
     rb'"(?:type"\s*:\s*"(?:image_url|input_image|image)"|mime_?[tT]ype"\s*:\s*"image/)'
 )
-_FORM_MODEL = re.compile(rb'; name="model"\r\n(?:[^\r]+\r\n)*\r\n([^\r]{1,256})\r\n--')
+_FORM_MODEL = re.compile(rb'; name="model"\r\n(?:[^\r]{1,256}\r\n){0,8}\r\n([^\r]{1,256})\r\n--')
 _FORM_EDGE = 16 * 1024
 _LARGEST_SETTING = 256 * 1024
 
