@@ -134,7 +134,7 @@ async def measure(others, folder, sizes_mb, runs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--mb", type=float, nargs="+", default=[0.12, 0.5, TARGET_MB, 16, 64])
+    parser.add_argument("--mb", type=float, nargs="+", default=[0.12, TARGET_MB, 16, 64])
     parser.add_argument("--runs", type=int, default=3)
     given = parser.parse_args()
     others = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))

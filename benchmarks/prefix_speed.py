@@ -106,13 +106,6 @@ def memory_mb(size, prompts):
     return held / 1e6, peak / 1e6
 
 
-def huge_ms(messages):
-    fields = {"messages": msgspec.Raw(messages)}
-    start = time.perf_counter()
-    PrefixTracker(b"key").read("m", prompt_parts("chat", fields))
-    return (time.perf_counter() - start) * 1e3
-
-
 def main():
     # Rounds are spread out and the best is kept, because a shared machine is slow in spells.
     rounds = [[time_shape(make) for make in SHAPES.values()] for _ in range(5)]
@@ -120,11 +113,6 @@ def main():
     best = {name: min(results) for name, *results in zip(SHAPES, *rounds, strict=True)}
     for name, (deciding, ending) in best.items():
         print(f"{name:40} {deciding:12.0f} {ending:9.0f}")
-    for count in (1, 100_000):
-        message = {"role": "user", "content": "x" * (64_000_000 // count)}
-        print(
-            f"64 MB in {count:,} messages: {huge_ms(msgspec.json.encode([message] * count)):.0f} ms"
-        )
     for size in (100, 20_000):
         held, peak = memory_mb(size, 100_000)
         print(f"100,000 distinct prompts of {size:,} bytes: {held:.0f} MB held, {peak:.0f} MB peak")

@@ -78,6 +78,13 @@ async def test_one_that_owes_a_head_gives_way_after_its_grace(harness, monkeypat
     assert await slow.rest() == b""
 
 
+async def test_the_limit_is_lowered_to_what_the_descriptors_allow(harness, monkeypatch, caplog):
+    monkeypatch.setattr(occupancy.resource, "getrlimit", lambda kind: (1024, 1024))
+    _, gateway = await harness.pair()
+    assert await gateway.metric("tailgate_connection_limit", port="data") == 341
+    assert "(ulimit -n) allows only 341" in caplog.text
+
+
 async def test_a_reload_raises_the_limit(harness):
     gateway, _, go_on = await full_gateway(harness)
     gateway.config.write_text(
