@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from benchmarks.soak import __main__ as command
 from benchmarks.soak import answers, checks, dialects, kills, report
 from benchmarks.soak.answers import Received, Seen
 from benchmarks.soak.faults import LANES, OVERFLOW, Fault
@@ -249,3 +250,12 @@ def test_an_unstreamed_answer_must_be_whole(dialect):
         "hidden_break",
         "wrong_bytes",
     ]
+
+
+def test_without_root_it_says_so_and_starts_nothing(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["soak"])
+    monkeypatch.setattr("shutil.which", lambda name: name)
+    monkeypatch.setattr("os.geteuid", lambda: 1000)
+    with pytest.raises(SystemExit, match="2"):
+        command.main()
+    assert capsys.readouterr().err.startswith("The soak needs root")

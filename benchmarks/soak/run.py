@@ -58,16 +58,21 @@ async def soak(stage, requests, rate, say):
             and await gateway.metric("tailgate_spool_backlog_records") == 0
         )
 
+    def say_progress():
+        say(f"{traffic.sent:,} requests, {len(faults.done)} faults")
+
     async def rest(baseline):
         await comes_true(is_all_delivered)
-        say(f"{traffic.sent:,} requests, {len(faults.done)} faults")
+        say_progress()
         return await held_at_rest(gateway, traffic.sent, baseline)
 
     async def stretch(until):
         coming = faults.keep_coming(lambda: traffic.sent >= until, overflow=is_long)
         async with asyncio.TaskGroup() as group:
-            ended = group.create_task(coming).done
-            group.create_task(traffic.flow(ended))
+            inflicting = group.create_task(coming)
+            group.create_task(traffic.flow(inflicting.done))
+            while (await asyncio.wait([inflicting], timeout=60))[1]:
+                say_progress()
         return await rest(before)
 
     await traffic.flow(lambda: traffic.sent >= DECK_SIZE)
