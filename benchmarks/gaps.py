@@ -5,11 +5,17 @@ import itertools
 import time
 from bisect import bisect_right
 
+from benchmarks.processes import BrokenRun
+
 _TOKENS = 200
+_FLOW_WITHIN_S = 30
 
 
 async def all_flowing(connections):
-    while not all(connection.reply and connection.reply.read_at for connection in connections):
+    deadline = time.monotonic() + _FLOW_WITHIN_S
+    while silent := sum(not (each.reply and each.reply.read_at) for each in connections):
+        if time.monotonic() > deadline:
+            raise BrokenRun(f"{silent} of {len(connections)} streams never began")
         await asyncio.sleep(0.05)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import signal
 import sys
 from statistics import median
 
@@ -58,9 +59,12 @@ def print_table(head, rows):
 def exit_status(benchmark):
     """Runs a coroutine that returns its targets. 1: one was missed. 2: the run was broken."""
     allow_many_sockets()
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)  # to end its programs too
     try:
         targets = uvloop.run(benchmark)
     except (BrokenRun, OSError) as error:
         print(f"The run is broken: {str(error) or 'it took too long'}", file=sys.stderr)
         return 2
+    finally:
+        signal.signal(signal.SIGTERM, usual)
     return 0 if all(judged["met"] for judged in targets) else 1

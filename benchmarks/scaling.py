@@ -24,7 +24,7 @@ LINEAR_UP_TO = 1.5  # times the cost of a further byte, above the middle size ag
 REQUESTS_BY_BYTES = {2_000: 200, 40_000: 200, 400_000: 100, 4_000_000: 20}
 _MESSAGE_BYTES = 2000
 _IDLE_S = 3
-_WITHIN_S = 900
+_RUN_WITHIN_S = 300
 
 
 def judge_flat(small, large):
@@ -74,16 +74,14 @@ async def holding(gateway, streams):
     """Streams that outlast the measurement."""
     async with gateway.connections(streams) as opened:
         held = asyncio.gather(*(gateway.stream(connection, 100_000) for connection in opened))
-        flowing = asyncio.ensure_future(all_flowing(opened))
         try:
-            await asyncio.wait([held, flowing], return_when=asyncio.FIRST_COMPLETED)
+            await all_flowing(opened)
             yield opened
             if any(not each.is_open or each.reply.ended_at for each in opened):
                 raise BrokenRun("a stream that should have stayed open ended")
         finally:
-            for waiting in (held, flowing):
-                waiting.cancel()
-            await asyncio.gather(held, flowing, return_exceptions=True)
+            held.cancel()
+            await asyncio.gather(held, return_exceptions=True)
 
 
 async def streams(stack, options):
@@ -195,7 +193,7 @@ async def show_flat(names, options):
 async def benchmark(options):
     results.print_machine(results.machine())
     chosen, targets = options.only or ("bytes", *FLAT), []
-    async with asyncio.timeout(_WITHIN_S * options.runs):
+    async with asyncio.timeout(_RUN_WITHIN_S * options.runs + options.records / 1000):
         if "bytes" in chosen:
             targets += await show_linear(options)
         if flat := [name for name in FLAT if name in chosen]:
