@@ -174,6 +174,8 @@ async def benchmark(options):
     targets = print_results(per_s, cores, timings, reports)
     if not HALF_CORE[0] <= cores["half"] <= HALF_CORE[1]:
         raise BrokenRun(f"the load took {cores['half']:.2f} of a core, not half")
+    if max(cores[run] for run in STARVATIONS) > 0.6 * cores["half"]:
+        raise BrokenRun("the gateway was not starved: it got most of what its load needs")
     return targets
 
 
