@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import contextlib
 import sys
+import time
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -84,28 +85,34 @@ async def holding(gateway, streams):
             await asyncio.gather(held, return_exceptions=True)
 
 
+async def per_held_token(side):
+    def spent_s_and_tokens():
+        spent_s = gateway.proxy.cpu_s() - gateway.idle_cores * time.perf_counter()
+        return spent_s, sum(len(connection.reply.pieces) for connection in opened)
+
+    gateway, opened = side
+    spent_before, tokens_before = spent_s_and_tokens()
+    await asyncio.sleep(2)
+    spent_s, tokens = spent_s_and_tokens()
+    return (spent_s - spent_before) * 1e6 / (tokens - tokens_before)
+
+
 async def streams(stack, options):
-    async def per_held_token(side):
-        gateway, opened = side
-        before = sum(len(connection.reply.pieces) for connection in opened)
-        cores = await gateway.cores_used(2) - gateway.idle_cores
-        tokens = sum(len(connection.reply.pieces) for connection in opened) - before
-        return cores * 2e6 / tokens
+    def start(processes, token_ms):
+        urls = processes.replay(5, token_ms)
+        return [processes.route(TAILGATE, urls) for _ in range(2)]
 
     name = "100 and 1,000 streams"
-    for unit, token_ms in (("token", 100), ("request", 1000)):
-        with Stack() as apart:
-            urls = apart.replay(5, token_ms)
-            few, many = gateways = [apart.route(TAILGATE, urls) for _ in range(2)]
-            if unit == "token":
-                await note_idle_cost(gateways)
-            async with holding(few, 100) as of_few, holding(many, 1000) as of_many:
-                if unit == "token":
-                    sides = [(few, tuple(of_few)), (many, tuple(of_many))]
-                    yield name, unit, *await in_turns(per_held_token, sides, options.runs)
-                else:
-                    await note_idle_cost(gateways)
-                    yield name, unit, *await in_turns(per_request, gateways, options.runs)
+    with Stack() as apart:
+        few, many = start(apart, token_ms=100)
+        await note_idle_cost([few, many])
+        async with holding(few, 100) as of_few, holding(many, 1000) as of_many:
+            sides = [(few, tuple(of_few)), (many, tuple(of_many))]
+            yield name, "token", *await in_turns(per_held_token, sides, options.runs)
+    few, many = start(stack, token_ms=1000)
+    async with holding(few, 100), holding(many, 1000):
+        await note_idle_cost([few, many])  # which then includes the streams' tokens
+        yield name, "request", *await in_turns(per_request, [few, many], options.runs)
 
 
 async def per_token_and_request(name, gateways, runs):
