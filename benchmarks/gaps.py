@@ -17,6 +17,7 @@ async def all_flowing(connections):
         if time.monotonic() > deadline:
             raise BrokenRun(f"{silent} of {len(connections)} streams never began")
         await asyncio.sleep(0.05)
+    await asyncio.sleep(1)  # until the rush of their start is over
 
 
 async def streams_during(route, streams, work):
@@ -30,7 +31,6 @@ async def streams_during(route, streams, work):
 
     async def work_once_flowing():
         await all_flowing(opened)
-        await asyncio.sleep(0.5)  # the rush of their start is over
         return await work
 
     replies = []
