@@ -29,8 +29,8 @@ PROMPT_BYTES, TURNS = 4_000_000, 2001
 FLEET = 100
 _LEAST_GAPS = 1000
 _PAUSE_S = 0.21  # no multiple of the time between tokens
-_QUIET_S = 4
-_SWEEP_S = 12
+_QUIET_S = 3
+_SWEEP_S = 10
 _WITHIN_S = 300
 _SERIES_OF_A_REPLICA = {
     b"gen_ai_server_time_to_first_token_seconds_count": 2,  # hit and miss

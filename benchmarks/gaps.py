@@ -7,7 +7,7 @@ from bisect import bisect_right
 
 from benchmarks.processes import BrokenRun
 
-_TOKENS = 200
+_TOKENS = 120
 _FLOW_WITHIN_S = 30
 
 

@@ -209,7 +209,7 @@ def print_results(per_s, cores, timings, reports):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=24, help="at half a core (default: 24)")
+    parser.add_argument("--seconds", type=float, default=20, help="at half a core (default: 20)")
     parser.add_argument("--rate", type=float, help="requests a second, in place of searching")
     parser.add_argument("--store", type=Path, metavar="FILE", help="keep the records in a new file")
     options = parser.parse_args()
