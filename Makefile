@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL_PART := PYTHON=$(PYTHON) bash scripts/install-part.sh
 export PATH := $(PATH):$(CURDIR)/.parts/bin
 
-.PHONY: help install demo engine test test-image test-vllm lint format monitoring soak bench bench-strain bench-routing bench-diagnosis bench-report bench-load
+.PHONY: help install demo engine test test-image test-vllm lint format monitoring soak fuzz bench bench-strain bench-routing bench-diagnosis bench-report bench-load
 
 help:  ## list these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-16s %s\n", $$1, $$2}' Makefile
@@ -44,6 +44,10 @@ monitoring: .venv/dev.stamp  ## write the dashboards, alert rules, runbooks and 
 
 soak: .venv/dev.stamp  ## 200,000 requests while everything around the gateway fails; needs root
 	@$(BIN)/python -m benchmarks.soak $(ARGS)
+
+fuzz: .venv/dev.stamp  ## fuzz the parsers and the plain transport, 30 s a target
+	@$(BIN)/pip install --quiet atheris==3.0.0
+	@$(BIN)/python -m fuzz $(ARGS)
 
 bench: .venv/dev.stamp  ## overhead beside nginx, vllm-router, LiteLLM and a direct connection
 	@$(INSTALL_PART) nginx router litellm
