@@ -32,9 +32,11 @@ def test_a_healthy_fleet_has_only_long_answers(noise, seed):
     [(200, 8, ["gateway_overload"]), (200, 1, []), (5, 8, [])],
     ids=["starved", "a hiccup in each stream", "a buffer in front of each replica"],
 )
-def test_a_gateway_that_is_starved_throughout_is_named(lag_ms, tokens_a_read, causes):
-    records = fleet(loop_lag_ms=lag_ms)
-    for record in records:
+@pytest.mark.parametrize("spell", [slice(None), slice(200, 300)], ids=["throughout", "for a while"])
+def test_a_starved_gateway_is_named(spell, lag_ms, tokens_a_read, causes):
+    records = fleet(loop_lag_ms=1)
+    for record in records[spell]:
+        record.loop_lag_ms = lag_ms
         record.reads = -(-record.chunks // tokens_a_read)
         delay(record, 100)
     assert system_causes(diagnosed(records)) == causes

@@ -25,6 +25,14 @@ def mostly(flags: Flags, share: float = 0.5) -> bool:
     return bool(len(flags) and flags.mean() >= share)
 
 
+def mostly_around(flags: Flags, window: int) -> Flags:
+    """For each position, whether half of the `window` nearest flags are set."""
+    window = min(window, len(flags))
+    so_far = np.concatenate(([0], np.cumsum(flags)))
+    first = np.clip(np.arange(len(flags)) - window // 2, 0, len(flags) - window)
+    return np.asarray(2 * (so_far[first + window] - so_far[first]) >= window)
+
+
 def evenly(rows: Rows, most: int) -> Rows:
     """A sample that keeps the order."""
     if len(rows) <= most:

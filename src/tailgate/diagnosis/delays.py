@@ -5,7 +5,7 @@ from enum import IntEnum
 import numpy as np
 import polars as pl
 
-from tailgate.diagnosis.arrays import Flags, Floats, Rows, known, mostly, typical
+from tailgate.diagnosis.arrays import Flags, Floats, Rows, known, mostly_around, typical
 from tailgate.diagnosis.expected import Expected
 from tailgate.diagnosis.fitting import spread
 from tailgate.diagnosis.requests import Requests
@@ -18,6 +18,7 @@ _TWICE = 2.0
 _MOST_USUAL = 1.3  # above that, what is usual is itself a fault
 _LONG_GAP_STEPS = 6
 _GAPS_KEPT = 8
+_SPELL = 100  # requests in a row
 
 
 class Symptom(IntEnum):
@@ -65,9 +66,9 @@ class Delays:
         bar = usual * max(_TWICE, np.exp(2.8 * spread(ratios[requests.ok])))
         noticed = self.excess >= NOTICED_MS
         retried = requests.number("client_retry") > 0
-        # When the gateway holds most requests up, that is in the line too, and leaves no excess.
-        starved = requests.starved(NOTICED_MS) & requests.ok
-        self.starved: Flags = starved & mostly(starved[requests.ok])
+        # A starved gateway doubles no long stream, and if it always is, the line includes that.
+        starved = requests.starved(NOTICED_MS / 2)  # a request waits for two turns at least
+        self.starved: Flags = starved & requests.ok & mostly_around(starved, _SPELL)
         self.doubled: Flags = (noticed & (ratios >= bar)) | requests.failed | retried | self.starved
 
         waited = known(requests.ttft, requests.first_token - requests.began)

@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from tailgate.diagnosis.arrays import known, typical
+from tailgate.diagnosis.arrays import known, mostly, typical
 from tailgate.diagnosis.causes.case import Account, Case
 from tailgate.diagnosis.causes.names import Cause, Marks
 from tailgate.diagnosis.delays import Symptom
@@ -31,12 +31,12 @@ def mark_client_side(scene: Scene, marks: Marks) -> None:
 
 
 def overload(case: Case) -> Account:
-    nothing_to_compare = case.scene.delays.starved.any()
+    piled_up = mostly(case.scene.delays.starved[case.rows])
     return Account(
         "tailgate itself fell behind",
         [
-            f"It held up most requests, {len(case.rows):,} in all."
-            if nothing_to_compare
+            f"The tokens of {case.many} piled up while they waited to be read."
+            if piled_up
             else case.took(),
             case.compared("Its event loop lagged by", "loop_lag_ms"),
             case.compared("Its own work on a request took", "gateway_ms"),
