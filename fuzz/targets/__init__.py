@@ -3,7 +3,7 @@
 from importlib import import_module
 
 NAMES = (
-    *("sse", "json_array", "request", "reader", "inflate"),
+    *("sse", "json_array", "request", "large", "reader", "inflate"),
     *("answer", "transport", "lane", "metrics"),
 )
 

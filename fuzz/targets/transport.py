@@ -20,6 +20,7 @@ _NEXT = b"HTTP/1.1 201 Next\r\nx-next: 1\r\ntransfer-encoding: chunked\r\n\r\n"
 _LENIENT = re.compile(
     rb"(?:\A|\r\n\r\n)(?:[\r\n]+HTTP|[\r\n]*(?:RTSP|ICE))/"  # before the version
     rb"|HTTP/\d\.\d \d{3} [^\r\n]*[\x00\x0b\x0c]"  # in the reason phrase, which we drop
+    rb"|\r\n0+(?:;.*)?\r\n(?:.+\r\n)*(?i:transfer-encoding|content-length):"  # as a trailer, too
 )
 
 

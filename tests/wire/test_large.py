@@ -1,8 +1,6 @@
 """A large body, read in steps, reads as it would at once."""
 
 import json
-from contextlib import contextmanager
-from unittest.mock import patch
 
 import msgspec
 import pytest
@@ -11,15 +9,14 @@ from hypothesis import strategies as st
 
 from benchmarks.large_prompts import PROSE, SHAPES
 from tailgate.prefix.fingerprints import Fingerprinter
-from tailgate.wire import large_prompt, large_request, outline
+from tailgate.wire import outline
 from tailgate.wire.call import recognise
-from tailgate.wire.large_prompt import large_prompt_parts
 from tailgate.wire.large_request import read_large_body
 from tailgate.wire.outline import Unbalanced, finish, runs_of
-from tailgate.wire.prompt import prompt_parts
 from tailgate.wire.request import MOST_FIELDS
 from tailgate.wire.usage_injection import with_usage
 from tests.support.events import CHAT, chat_body
+from tests.support.large_bodies import at_once, everything_is_large, in_steps
 
 TRICKY = st.text('\\"[]{},: aé\n', max_size=12)
 VALUES = st.recursive(
@@ -33,27 +30,6 @@ BODIES = st.fixed_dictionaries(
     {"model": TRICKY, "messages": st.lists(MESSAGES | VALUES, max_size=5) | TRICKY},
     optional={"tools": st.lists(TOOLS, max_size=3), "system": VALUES, "stream": st.booleans()},
 )
-
-
-@contextmanager
-def everything_is_large(window):
-    with (
-        patch.object(outline, "WINDOW", window),
-        patch.object(large_request, "LARGEST_LIGHT", 0),
-        patch.object(large_prompt, "LARGEST_LIGHT", 0),
-        patch.object(large_prompt, "is_light", lambda value: False),
-    ):
-        yield
-
-
-def at_once(body, path=CHAT):
-    (call := recognise("POST", path)).read_body(body)
-    return call.asked, call.fields and prompt_parts(call.dialect.name, call.fields)
-
-
-def in_steps(body, path=CHAT):
-    finish(read_large_body(call := recognise("POST", path), body))
-    return call.asked, call.fields and finish(large_prompt_parts(call.dialect.name, call.fields))
 
 
 @settings(max_examples=150)

@@ -1,0 +1,33 @@
+"""A body read in steps and at once, to compare."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+from tailgate.wire import large_prompt, large_request, outline
+from tailgate.wire.call import recognise
+from tailgate.wire.large_prompt import large_prompt_parts
+from tailgate.wire.large_request import read_large_body
+from tailgate.wire.outline import finish
+from tailgate.wire.prompt import prompt_parts
+from tests.support.events import CHAT
+
+
+@contextmanager
+def everything_is_large(window):
+    with (
+        patch.object(outline, "WINDOW", window),
+        patch.object(large_request, "LARGEST_LIGHT", 0),
+        patch.object(large_prompt, "LARGEST_LIGHT", 0),
+        patch.object(large_prompt, "is_light", lambda value: False),
+    ):
+        yield
+
+
+def at_once(body, path=CHAT):
+    (call := recognise("POST", path)).read_body(body)
+    return call.asked, call.fields and prompt_parts(call.dialect.name, call.fields)
+
+
+def in_steps(body, path=CHAT):
+    finish(read_large_body(call := recognise("POST", path), body))
+    return call.asked, call.fields and finish(large_prompt_parts(call.dialect.name, call.fields))
