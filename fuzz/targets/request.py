@@ -15,6 +15,11 @@ from tailgate.wire.usage_injection import with_usage
 _FORM = b'--b\r\nContent-Disposition: form-data; name="model"\r\n\r\nm\r\n--b--'
 
 
+class _Tools(msgspec.Struct):
+    tools: list[dict] | None = None
+    functions: list[dict] | None = None
+
+
 def seeds():
     yield Case(_FORM)
     yield from sorted({Case(each.request, each.route) for each in samples.exchanges()})
@@ -58,8 +63,8 @@ def _check_injection(call, body, document):
 
 def _check_layout(path, body, call, parts):
     try:
-        msgspec.json.decode(body)
+        msgspec.convert(msgspec.json.decode(body), _Tools)
     except (ValueError, RecursionError):
-        return  # the prompt of such a body is taken as it stands
+        return  # what isn't strict JSON, or a list of tools, is taken as it stands
     spaced, spaced_parts = _read(path, msgspec.json.format(body, indent=1))
     assert (spaced.asked, spaced_parts) == (call.asked, parts)
