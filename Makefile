@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL_PART := PYTHON=$(PYTHON) bash scripts/install-part.sh
 export PATH := $(PATH):$(CURDIR)/.parts/bin
 
-.PHONY: help install demo engine test test-image test-vllm lint format monitoring soak fuzz bench bench-strain bench-routing bench-diagnosis bench-report bench-load
+.PHONY: help install demo engine test test-install test-image test-vllm lint format monitoring soak fuzz bench bench-strain bench-routing bench-diagnosis bench-report bench-load
 
 help:  ## list these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-16s %s\n", $$1, $$2}' Makefile
@@ -20,6 +20,9 @@ engine:  ## serve a small real model as `smol` on 127.0.0.1:8000
 
 test: .venv/dev.stamp  ## all tests; those that need an absent real part skip
 	$(BIN)/pytest $(ARGS)
+
+test-install:  ## install the last commit from a wheel and from its git URL, and use each
+	@PYTHON=$(PYTHON) bash scripts/test-install.sh
 
 test-image:  ## build the image with Docker or buildah, and stream through it
 	@BASE=$(BASE) bash scripts/test-image.sh

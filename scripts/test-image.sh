@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
-# Build the image with Docker, or else buildah, and run check_image.py in it, with nowhere to write
-# but the store's folder. BASE replaces the base image.
+# Build the image with Docker, or else buildah, and run check_image.py and check_install.py in it,
+# with nowhere to write but the store's folder. BASE replaces the base image.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 image=localhost/tailgate:test
 build=(--tag "$image" ${BASE:+--build-arg "BASE=$BASE"} .)
-check=(python3 -c "$(cat scripts/check_image.py)")
+check=(python3 -c "$(cat scripts/check_image.py scripts/check_install.py)")
 
 if docker info >/dev/null 2>&1; then
   docker build "${build[@]}"
