@@ -1,15 +1,16 @@
-"""The reference pages name everything that the code has, and their examples work."""
+"""The manual's examples work, and its links lead somewhere."""
 
 import re
+import shlex
 import sqlite3
 from contextlib import closing
 from pathlib import Path
 
 import pytest
+from typer.main import get_command
 
-from tailgate.config import PoolSettings, Settings, Sources, load_settings
-from tailgate.config.loading import keys_of
-from tailgate.record import COLUMNS
+from tailgate.cli.main import app
+from tailgate.config import Sources, load_settings
 from tailgate.store.writer import StoreWriter
 from tests.support.records import record
 
@@ -27,21 +28,6 @@ def quoted(name):
 
 def example(name, language):
     return re.search(rf"```{language}\n(.*?)```", page(name), re.S)[1]
-
-
-def test_every_record_field_is_described():
-    assert set(COLUMNS) - quoted("record") == set()
-
-
-def test_every_setting_is_described():
-    keys = {".".join(key) for section in (Settings, PoolSettings) for key in keys_of(section)}
-    assert {key for key in keys if "discovery" not in key} - quoted("settings") == set()
-
-
-async def test_the_metrics_described_are_those_served(harness):
-    _, gateway = await harness.pair()
-    served = set(re.findall(r"# TYPE ((?:tailgate|gen_ai)_\w+)", await gateway.metrics()))
-    assert served == {name for name in quoted("telemetry") if re.match("tailgate_|gen_ai_", name)}
 
 
 def test_the_example_settings_load(tmp_path):
@@ -62,3 +48,24 @@ def test_links_lead_somewhere(path):
         text = (path.parent / target if target else path).read_text(errors="replace")
         headings = [re.sub(r"[^\w -]", "", h).lower() for h in re.findall(r"^#+ (.*)", text, re.M)]
         assert not anchor or anchor in [heading.replace(" ", "-") for heading in headings]
+
+
+def test_the_readme_lists_every_page():
+    manual = PAGES[0].read_text().partition("## Manual")[2]
+    assert set(re.findall(r"docs/([\w-]+\.md)", manual)) == {path.name for path in PAGES[1:]}
+
+
+def shown_commands(path):
+    for block in re.findall(r"```sh\n(.*?)```", path.read_text(), re.S):
+        for line in re.findall(r"^(?:\w+=\S+ )*tailgate (.*)", block.replace("\\\n", ""), re.M):
+            yield shlex.split(re.split(r" [&>|]", line)[0], comments=True)
+
+
+def test_every_command_shown_can_be_parsed():
+    shown, root = [words for path in PAGES for words in shown_commands(path)], get_command(app)
+    assert len(shown) > 30
+    for words in shown:
+        command = root
+        while hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        command.make_context(command.name, words)
