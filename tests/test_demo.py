@@ -125,3 +125,11 @@ def test_every_scenario_has_valid_settings_and_repeats_for_a_seed(cause):
     EngineConfig(**scenario.engine)
     PoolSettings(replicas=["http://127.0.0.1:1"], routing=scenario.routing, **scenario.pool)
     assert all(map(Fault.parse, scenario.faults))
+
+
+def test_an_overload_that_was_not_staged_is_put_down_to_the_machine():
+    overload = SimpleNamespace(cause="gateway_overload", where=Where())
+    report = SimpleNamespace(verdict="system", findings=[overload])
+    scenario = SimpleNamespace(victim=None, story="")
+    assert "too busy" in reveal("stall", scenario, report).judgement
+    assert "too busy" not in reveal("gateway_overload", scenario, report).judgement

@@ -197,6 +197,7 @@ async def test_a_run_in_which_all_fails(load, scripted, tmp_path):
         upstream.posts.clear()
         ran = await load(test, upstream, flags, "--html", tmp_path / "r.html")
         assert ran.code == 1 and "No request succeeded" in ran.words and "status 503" in ran.words
+        assert "Agent chain" not in ran.words
 
 
 async def test_a_stream_that_ends_with_its_connection_and_its_time_per_token(load, scripted):

@@ -48,14 +48,17 @@ def blind_spots(scene: Scene) -> list[BlindSpot]:
     generates = not requests.flags(pl.col("operation") == "embeddings").all()
     open_requests = scene.crowding.open.at(requests.replica, requests.sent)
     unseen = typical(scene.crowding.unrecorded, 0.5, 0) > 1 + 0.3 * typical(open_requests)
+    # No setting gives a time or a count to a request that failed, or a queue time to llama.cpp.
+    ok = requests.ok
+    vllm_flags_help = ours and bool(ok.any()) and not mostly(requests.on_llama_cpp[ok])
     lacking = {
-        _TOKENS: generates and mostly(np.isnan(requests.output)),
+        _TOKENS: generates and mostly(np.isnan(requests.output[ok])),
         _INPUT: not (has("input_tokens") or has("prompt_bytes")),
-        _FIRST_TOKEN: generates and mostly(np.isnan(requests.ttft)),
+        _FIRST_TOKEN: generates and mostly(np.isnan(requests.ttft[ok])),
         _REPLICA: not has("replica"),
         _SIGNALS: ours and not has("engine_running"),
-        _QUEUE: ours and not has("queue_ms"),
-        _CACHED: ours and not has("cached_tokens"),
+        _QUEUE: vllm_flags_help and not has("queue_ms"),
+        _CACHED: vllm_flags_help and not has("cached_tokens"),
         _OTHERS: unseen,
     }
     return [spot for spot, lacks in lacking.items() if lacks]

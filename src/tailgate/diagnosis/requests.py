@@ -90,6 +90,11 @@ class Requests:
         return max(1, len(self.groups("replica")[1]) - 1)
 
     @cached_property
+    def on_llama_cpp(self) -> Flags:
+        """Its versions are build numbers, such as b9222."""
+        return self.flags(pl.col("replica_labels").str.contains(r'"engine_version": ?"b\d'))
+
+    @cached_property
     def tokens_per_event(self) -> float:
         events = pl.when(pl.col("chunks") >= 5).then("chunks")
         return max(1, typical(self.numbers(pl.col("output_tokens") / events), 0.3, 1))

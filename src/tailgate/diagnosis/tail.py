@@ -160,7 +160,7 @@ def _headline(frame: pl.DataFrame, findings: list[Finding], fitted: bool, enough
         return "No verdict: too few requests have an output token count to judge their time by."
     if findings:
         return f"It is the workload, not the system: {findings[0].summary}."
-    total = frame.filter(_JUDGED)["total_ms"].to_numpy()
+    total = frame.filter(_JUDGED, pl.col("outcome").fill_null("ok") == "ok")["total_ms"].to_numpy()
     return (
         f"Nothing is wrong, and there is no slow tail: the median is {duration(typical(total))} "
         f"and P99 is {duration(typical(total, 0.99))}."

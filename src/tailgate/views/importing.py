@@ -39,7 +39,7 @@ def print_added(log: Log, added: Added, store: str, retention_s: float) -> None:
         which = "These records" if log.period[1] < kept_from else "Some of these records"
         print(
             f"Warning: {which} are older than records.retention, so a gateway that writes to this "
-            "store will delete them. Keep them in a store of their own with --records."
+            "store will delete them. Use a store that no gateway writes to (--records)."
         )
 
 

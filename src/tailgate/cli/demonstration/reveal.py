@@ -34,6 +34,8 @@ def reveal(cause: str, scenario: Scenario, report: Report) -> Reveal:
         judgement = f"Partly found: it is named, but after {first}."
     else:
         judgement = f"Missed: the diagnosis named {first}."
+    if not found and first == "gateway_overload":
+        judgement += " That one wasn't staged: this machine was too busy. Try again when it's idle."
     return Reveal(cause, replica, scenario.story, found, judgement)
 
 

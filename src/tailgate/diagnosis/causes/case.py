@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tailgate.diagnosis.arrays import Floats, Rows, typical
+from tailgate.diagnosis.arrays import Floats, Rows, mostly, typical
 from tailgate.diagnosis.delays import Symptom
 from tailgate.diagnosis.results import Where
 from tailgate.diagnosis.scene import Scene
@@ -52,6 +52,13 @@ class Case:
     def of_app(self) -> str:
         return f" of app {self.where.app}" if self.where.app else ""
 
+    @property
+    def slots_flag(self) -> str:
+        """A record doesn't tell vLLM from SGLang."""
+        if mostly(self.scene.requests.on_llama_cpp[self.rows]):
+            return "--parallel (and --ctx-size with it)"
+        return "--max-num-seqs (SGLang: --max-running-requests)"
+
     def median(self, values: str | Floats) -> float:
         """NaN if unknown."""
         return typical(self._values(values)[self.rows])
@@ -94,8 +101,8 @@ class Case:
         gpu = self.median("gpu_usage")
         if gpu <= 0.3:
             return (
-                f"The GPU was only {gpu:.0%} busy, so more GPUs won't help: raise --max-num-seqs, "
-                "and check the pod's CPU limit and its node."
+                f"The GPU was only {gpu:.0%} busy, so more GPUs won't help: raise "
+                f"{self.slots_flag}, and check the pod's CPU limit and its node."
             )
         busy = f"The GPU was {gpu:.0%} busy. " if gpu >= 0.8 else ""
         return (

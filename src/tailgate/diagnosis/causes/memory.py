@@ -138,8 +138,8 @@ def preemption(case: Case) -> Account:
             case.compared("KV use peaked at", "kv_usage_max", ".0%"),
             _unmeasured(case),
         ],
-        f"Let fewer in with --max-num-seqs or routing.max_concurrency{cap}, and set a realistic "
-        f"max_tokens. For more memory, {_MORE_MEMORY}.",
+        f"Let fewer in with {case.slots_flag} or routing.max_concurrency{cap}, and set a "
+        f"realistic max_tokens. For more memory, {_MORE_MEMORY}.",
         where,
         holders,
     )

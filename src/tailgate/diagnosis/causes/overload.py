@@ -105,7 +105,7 @@ def replica_overload(case: Case) -> Account:
         why = f"It got {what}: work for {here:.1f} at once, against {elsewhere:.1f} on each other."
     else:
         why = f"It got no more work than the others ({here:.1f} at once), so it has less room."
-        fix = "Compare its --max-num-seqs and KV memory with the others'. " + fix
+        fix = f"Compare its {case.slots_flag} and KV memory with the others'. {fix}"
     return Account(
         f"{case.replica or 'one replica at a time'} was overloaded while the others had room",
         [why, *_stages(case)],

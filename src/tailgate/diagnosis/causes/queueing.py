@@ -12,7 +12,6 @@ from tailgate.diagnosis.timeline import Coverage
 from tailgate.diagnosis.words import duration
 
 _MODE_LIMIT = 4
-_LLAMA_CPP = pl.col("replica_labels").str.contains(r'"engine_version": ?"b\d')
 
 
 def waited_here(scene: Scene) -> Flags:
@@ -33,7 +32,7 @@ def _limit_is_the_engines(scene: Scene, rows: Rows) -> bool:
     limit = typical(requests.number("limit")[rows])
     if limit == _MODE_LIMIT and requests.commonest("mode", rows)[0] != "throughput":
         return False
-    stated = mostly(requests.flags(_LLAMA_CPP)[rows])
+    stated = mostly(requests.on_llama_cpp[rows])
     found = {event.reason for event in scene.events if event.kind == "slots_detected"}
     return stated or f"{limit:.0f}" in found or engine_slots(scene) == limit
 
@@ -108,8 +107,6 @@ def slot_limit(case: Case) -> Account:
     slots = engine_slots(scene) or (len(late) and slots_seen(scene, late)) or case.median("limit")
     taken = "all slots" if np.isnan(slots) else f"all {slots:.0f} slots"
     waited = case.part(Symptom.WAIT, Symptom.LATE, Symptom.WHOLE)
-    is_llama = mostly(scene.requests.flags(_LLAMA_CPP)[case.rows])
-    flag = "--parallel (and --ctx-size with it)" if is_llama else "--max-num-seqs"
     return Account(
         f"requests waited for a slot in the engine{case.on_replica}",
         [
@@ -119,6 +116,6 @@ def slot_limit(case: Case) -> Account:
             if case.inferred
             else None,
         ],
-        f"Raise the engine's {flag}, and routing.max_concurrency if it is set, as far as memory "
-        "allows. Otherwise add replicas.",
+        f"Raise the engine's {case.slots_flag}, and routing.max_concurrency if it is set, as far "
+        "as memory allows. Otherwise add replicas.",
     )

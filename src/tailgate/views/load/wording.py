@@ -76,7 +76,7 @@ def facts(document: Json) -> list[tuple[str, str]]:
         "Hit rate": _hit_rate(document),
         "Original": _original(document.get("original")),
         "Blend": _missing_blend(document),
-        "Agent chain": _chain(document["chain"]),
+        "Agent chain": document["ok"] and _chain(document["chain"]),
         "Timeouts": _timeouts(document),
         "Gateway gap": _spread(document["gateway_gap_ms"], "more at the client, to the first byte"),
         "Send error": _spread(document["send_error_ms"], "late, which the times include"),
