@@ -1,13 +1,9 @@
-import asyncio
-import json
-
 import pytest
-from typer.testing import CliRunner
 
-from tailgate.cli.main import app
 from tailgate.config import ConfigError
 from tailgate.load.warm_evidence import Answered, Counters, judge
 from tests.prefix.support import prose
+from tests.support.commands import tailgate_in_thread
 from tests.support.events import CHAT
 from tests.support.harness import write_settings
 from tests.support.provider import simulated_provider
@@ -18,16 +14,13 @@ from tests.support.warming import SYSTEM, warmup_file
 
 
 async def warm(*arguments, env=None):
-    arguments = ["warm", *map(str, arguments)]
-    result = await asyncio.to_thread(
-        CliRunner().invoke, app, arguments, env=env, catch_exceptions=False
-    )
-    assert "SECRET" not in result.output
+    result = await tailgate_in_thread("warm", *arguments, env=env, raising=True)
+    assert "SECRET" not in result.text
     return result
 
 
 def results(finished):
-    return [(r["result"], r["evidence"]) for r in json.loads(finished.stdout)["replicas"]]
+    return [(r["result"], r["evidence"]) for r in finished.json["replicas"]]
 
 
 def through(gateway):
@@ -42,10 +35,10 @@ async def test_it_warms_every_replica_through_a_guarded_gateway(harness):
     command = [warmup_file(harness.folder), *through(gateway)]
     for flag, variable in (("--admin-token-env", "TOKEN"), ("--api-key-env", "KEY")):
         refused = await warm(*command, env=env)
-        assert (refused.exit_code, flag in refused.output) == (1, True)
+        assert (refused.code, flag in refused.text) == (1, True)
         command += [flag, variable]
     finished = await warm(*command, env=env)
-    assert (finished.exit_code, finished.stdout.splitlines()[-1]) == (0, "2 warm.")
+    assert (finished.code, finished.out.splitlines()[-1]) == (0, "2 warm.")
     assert {record.source for record in gateway.records} == {"warmup"}
     for replica in replicas:
         headers = {"x-tailgate-replica": replica.name, "x-api-key": "k1"}
@@ -62,7 +55,7 @@ async def test_without_a_gateway_each_rank_is_warmed_and_each_failure_named(harn
     urls = [ranked.url, uncached.url, echoing.url, f"http://127.0.0.1:{free_port()}"]
     flags = [f"--upstream={url}" for url in urls]
     finished = await warm(warmup_file(harness.folder), *flags, "--json")
-    assert finished.exit_code == 1
+    assert finished.code == 1
     assert [result for result, _ in results(finished)] == [
         "warm",
         "warm",
@@ -70,7 +63,7 @@ async def test_without_a_gateway_each_rank_is_warmed_and_each_failure_named(harn
         "failed",
         "failed",
     ]
-    assert json.loads(finished.stdout)["replicas"][3]["detail"] == "line 1: status 400"
+    assert finished.json["replicas"][3]["detail"] == "line 1: status 400"
     assert {r.truth.rank for r in ranked.requests.values() if r.truth.cached_tokens > 400} == {0, 1}
 
 
@@ -91,7 +84,7 @@ async def test_requests_that_push_each_other_out_leave_it_cold(harness):
     (small,) = await harness.simulated(1, kv_tokens=800)
     path = warmup_file(harness.folder, *(prose(2000, seed) for seed in range(3)))
     finished = await warm(path, "--upstream", small.url)
-    assert (finished.exit_code, "line 1 and 2 more missed again" in finished.stdout) == (1, True)
+    assert (finished.code, "line 1 and 2 more missed again" in finished.out) == (1, True)
 
 
 async def test_requests_go_to_their_models_pool_and_to_a_provider_only_if_it_is_named(harness):
@@ -102,10 +95,10 @@ async def test_requests_go_to_their_models_pool_and_to_a_provider_only_if_it_is_
     command = [warmup_file(harness.folder, model=None), "--json"]
     command += ["--config", write_settings(harness.folder, [], pools=pools)]
     assert results(await warm(*command)) == [("warm", "cached_tokens"), ("skipped", None)]
-    assert (await warm(*command, "--model", "m")).exit_code == 1
+    assert (await warm(*command, "--model", "m")).code == 1
     assert not provider.requests
     named = await warm(*command, "--pool", "paid", env={"PAID": "k"})
-    assert (named.exit_code, len(provider.requests), len(own.requests)) == (0, 2, 2)
+    assert (named.code, len(provider.requests), len(own.requests)) == (0, 2, 2)
     with pytest.raises(ConfigError, match="line 1: no pool serves its model"):
         await warm(*command, "--model", "typo")
 
@@ -127,7 +120,7 @@ async def test_a_bad_flag_is_named(tmp_path, flags, message):
 
 async def test_no_gateway_is_said_with_the_way_round_it(tmp_path):
     finished = await warm(warmup_file(tmp_path), "--admin-url", f"http://127.0.0.1:{free_port()}")
-    assert (finished.exit_code, "no gateway at" in finished.stderr) == (1, True)
+    assert (finished.code, "no gateway at" in finished.err) == (1, True)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tailgate.config import ConfigError
-from tailgate.config.request_file import MAX_MIB, read_filed_requests, read_requests
+from tailgate.config.request_file import MAX_MIB, read_filed_requests
 
 USER = {"role": "user", "content": "SECRET Zürich\u2028"}
 BODIES = [{"model": "m", "messages": [USER]}, {"prompt": "SECRET"}, {"input": "SECRET"}]
@@ -40,7 +40,7 @@ def saved(tmp_path):
     ],
 )
 def test_every_way_to_save_it_reads_the_same(saved, content):
-    assert read_requests(saved(content)) == BODIES
+    assert [request.body for request in read_filed_requests(saved(content))] == BODIES
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_the_route_follows_from_the_body(saved, value, route):
 )
 def test_a_bad_line_is_named_and_not_quoted(saved, content, message):
     with pytest.raises(ConfigError) as raised:
-        read_requests(saved(content))
+        read_filed_requests(saved(content))
     assert message in str(raised.value)
     assert "SECRET" not in str(raised.value)
 
@@ -91,7 +91,7 @@ def test_a_file_past_the_limit_is_refused(saved):
     with path.open("wb") as file:
         file.truncate((MAX_MIB << 20) + 1)
     with pytest.raises(ConfigError, match="larger than 64 MiB"):
-        read_requests(path)
+        read_filed_requests(path)
 
 
 @settings(max_examples=100, derandomize=True, deadline=None)
@@ -100,6 +100,6 @@ def test_damage_gives_requests_or_one_message(tmp_path_factory, at, removed, add
     path = tmp_path_factory.getbasetemp() / "damaged.jsonl"
     path.write_text(CLEAN[:at] + added + CLEAN[at + removed :])
     try:
-        assert len(read_requests(path)) == len(BODIES)
+        assert len(read_filed_requests(path)) == len(BODIES)
     except ConfigError as error:
         assert ", line " in str(error) and "SECRET" not in str(error)

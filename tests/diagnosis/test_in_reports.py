@@ -1,12 +1,8 @@
 """Findings as `tailgate report` gives them."""
 
-import json
-
-from typer.testing import CliRunner
-
 from benchmarks.trials import run_trial
-from tailgate.cli.main import app
 from tailgate.store.records import RecordStore
+from tests.support.commands import tailgate
 
 
 def reporter(folder, cause):
@@ -14,9 +10,7 @@ def reporter(folder, cause):
     RecordStore(path).add(trial.records)
 
     def report(*flags):
-        return json.loads(
-            CliRunner().invoke(app, ["report", "--json", "--records", path, *flags]).stdout
-        )
+        return tailgate("report", "--json", "--records", path, *flags).json
 
     return trial, report
 

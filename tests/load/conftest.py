@@ -1,47 +1,17 @@
-import asyncio
-import json
-from dataclasses import dataclass
-
 import pytest
-from typer.testing import CliRunner
 
-from tailgate.cli.main import app
-from tailgate.config import ConfigError
 from tailgate.sim import ProviderConfig
 from tailgate.sim.http import running_fleet
+from tests.support.commands import tailgate_in_thread
 from tests.support.upstream import healthy
-
-
-@dataclass
-class Ran:
-    code: int
-    out: str
-    err: str
-
-    @property
-    def json(self):
-        assert self.out, self.err
-        return json.loads(self.out)
-
-    @property
-    def words(self):
-        return " ".join(self.out.split())
 
 
 @pytest.fixture
 def load():
-    """`tailgate load` in a thread, so that the test's loop can serve it."""
-
     async def run(test, target, *flags, model="m"):
         url = getattr(target, "url", target)
         words = [w for flag in flags for w in (flag.split() if type(flag) is str else [str(flag)])]
-        arguments = ["load", test, "--url", url, "--model", model, *words]
-        result = await asyncio.to_thread(CliRunner().invoke, app, arguments)
-        if isinstance(result.exception, ConfigError):
-            return Ran(2, result.stdout, f"{result.stderr}tailgate: {result.exception}")
-        if not isinstance(result.exception, SystemExit | None):
-            raise result.exception
-        return Ran(result.exit_code, result.stdout, result.stderr)
+        return await tailgate_in_thread("load", test, "--url", url, "--model", model, *words)
 
     return run
 

@@ -1,24 +1,17 @@
-"""`tailgate report` in this process, without building the other commands for each call."""
+"""`tailgate report` on a store, in UTC and 80 columns."""
 
 import json
 
 import pytest
-from typer import Typer
-from typer.testing import CliRunner
 
-from tailgate.cli.report import report
-
-app = Typer(add_completion=False)
-app.command()(report)
+from tests.support.commands import tailgate
 
 
 def run(store, *flags):
-    arguments = ["--records", store, "--tz", "UTC", *flags]
-    result = CliRunner().invoke(
-        app, list(map(str, arguments)), catch_exceptions=False, env={"COLUMNS": "80"}
-    )
-    assert result.exit_code == 0
-    return result.stdout
+    arguments = ["report", "--records", store, "--tz", "UTC", *flags]
+    ran = tailgate(*arguments, env={"COLUMNS": "80"}, raising=True)
+    assert ran.code == 0
+    return ran.out
 
 
 def as_json(store, *flags):

@@ -2,18 +2,12 @@
 
 import typer
 
-from tailgate.cli import options
-from tailgate.config import Sources
+from tailgate.cli.flag_groups import with_flag_groups
+from tailgate.cli.gateway_flags import GatewayFlags
 
 
-def check(
-    upstream: options.Upstreams = None,
-    config: options.Config = None,
-    listen: options.Listen = None,
-    admin_listen: options.AdminListen = None,
-    records: options.Records = None,
-    access_log: options.AccessLog = None,
-) -> None:
+@with_flag_groups
+def check(flags: GatewayFlags) -> None:
     """Check the settings and the replicas.
 
     Also names the engine flags that would add measurements, and every outbound destination.
@@ -22,6 +16,5 @@ def check(
 
     from tailgate.cli.check_report import report
 
-    sources = Sources(config, tuple(upstream or ()), listen, admin_listen, records, access_log)
-    if not asyncio.run(report(sources)):
+    if not asyncio.run(report(flags.sources)):
         raise typer.Exit(1)

@@ -29,7 +29,7 @@ def demo(
     duration: Annotated[str, typer.Option(metavar="TIME", help="Of the traffic.")] = "45s",
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
-    """Hide a fault in a simulated fleet, send traffic through the gateway, and diagnose it."""
+    """Hide a fault in a simulated fleet, and diagnose it."""
     cause = fault.strip().lower().replace("-", "_")
     if cause not in CAUSES:
         raise ConfigError(f"--fault: {fault[:60]!r} is none of {', '.join(CAUSES)}")

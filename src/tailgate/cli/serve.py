@@ -1,18 +1,12 @@
 """`tailgate serve`."""
 
-from tailgate.cli import options
-from tailgate.config import Sources
+from tailgate.cli.flag_groups import with_flag_groups
+from tailgate.cli.gateway_flags import GatewayFlags
 
 
-def serve(
-    upstream: options.Upstreams = None,
-    config: options.Config = None,
-    listen: options.Listen = None,
-    admin_listen: options.AdminListen = None,
-    records: options.Records = None,
-    access_log: options.AccessLog = None,
-) -> None:
+@with_flag_groups
+def serve(flags: GatewayFlags) -> None:
     """Run the gateway."""
     from tailgate.cli.process import run_gateway
 
-    run_gateway(Sources(config, tuple(upstream or ()), listen, admin_listen, records, access_log))
+    run_gateway(flags.sources)

@@ -38,12 +38,8 @@ class WarmupFile:
         return cls(path, tuple(read_filed_requests(path, _MAX_WARMUP_MIB)))
 
 
-def read_requests(path: Path | str) -> list[dict[str, Any]]:
-    """The request bodies, in order. There is at least one."""
-    return [request.body for request in read_filed_requests(path)]
-
-
 def read_filed_requests(path: Path | str, max_mib: int = MAX_MIB) -> list[FiledRequest]:
+    """In order. There is at least one."""
     path = Path(path)
     text = re.sub(r"\r\n?", "\n", read_text(path, max_mib, "split it, or keep a sample"))
     requests = [_request(path, line, value) for line, value in _values(path, text)]
