@@ -121,9 +121,10 @@ def replicas(rows: list[ReplicaRow]) -> str:
     if len(rows) == 1:
         return "One replica served them all, so there is none to compare it with."
     worst, others = rows[0], rows[1:]
-    usual = sum(r.slow_share * r.requests for r in others) / sum(r.requests for r in others)
+    rest = sum(r.requests for r in others)
+    usual = sum(r.slow_share * r.requests for r in others) / rest
     text = f"No replica of the {len(rows)} has clearly more slow requests than the others"
-    if _stands_out(worst, usual):
+    if _stands_out(worst, usual, rest):
         text = (
             f"On {worst.replica}, {percent(worst.slow_share)} of requests are slow, "
             f"against {percent(usual)} on the others"
@@ -141,7 +142,8 @@ def mix(groups: dict[str, list[MixRow]]) -> str:
         overall = sum(row.slow_share * row.share for row in rows)
         for row in (row for row in rows if row.share < 1 and overall):
             of_slow = row.slow_share * row.share / overall
-            if _stands_out(row, (overall - row.slow_share * row.share) / (1 - row.share)):
+            usual = (overall - row.slow_share * row.share) / (1 - row.share)
+            if _stands_out(row, usual, row.requests * (1 / row.share - 1)):
                 notable.append((of_slow - row.share, name, row, of_slow))
     if not notable:
         return (
@@ -155,8 +157,10 @@ def mix(groups: dict[str, list[MixRow]]) -> str:
     )
 
 
-def _stands_out(row: ReplicaRow | MixRow, usual: float) -> bool:
-    by_chance = (max(usual, 1 / row.requests) / row.requests) ** 0.5
+def _stands_out(row: ReplicaRow | MixRow, usual: float, rest: float) -> bool:
+    """`usual` is the slow share of the `rest` requests. The smaller group sets what chance does."""
+    fewer = min(row.requests, rest)
+    by_chance = (max(usual, 1 / fewer) / fewer) ** 0.5
     return bool(row.slow_share >= max(1.5 * usual, usual + 4 * by_chance))
 
 
