@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import resource
 import signal
@@ -13,6 +12,7 @@ import uvloop
 
 from tailgate import __version__
 from tailgate.cli.file_watch import contents, watch_file
+from tailgate.cli.garbage import collect_when_grown
 from tailgate.cli.own_log import own_log
 from tailgate.cli.wiring import Wiring
 from tailgate.config import Sources
@@ -53,7 +53,7 @@ async def _serve(wiring: Wiring, first_read: bytes | None) -> None:
     background = Tasks()
     if file := wiring.sources.file:
         background.start("settings", partial(watch_file, file, first_read, wiring.reload))
-    gc.freeze()  # or each full collection walks every imported module, and streams stand still
+    background.start("garbage", collect_when_grown)
     log.info("%s listening on %s, admin on %s", __version__, gateway.data.url, gateway.admin.url)
     await stopping.wait()
     log.info("draining %d open requests; Ctrl-C ends them now", gateway.relay.open_requests)

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Awaitable
 from time import monotonic
 
-from starlette.types import Receive, Scope, Send
+from starlette.types import Receive, Scope
 
 from tailgate.gateway.attempt import Attempt
 from tailgate.gateway.client import Client
@@ -29,11 +29,11 @@ log = logging.getLogger(__name__)
 
 
 class Exchange:
-    def __init__(self, services: Services, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(self, services: Services, scope: Scope, receive: Receive, client: Client) -> None:
         self._services = services
         self._receive = receive
         self.inbound = Inbound(scope, services.identities, services.pseudonyms)
-        self._client = Client(send, scope["state"]["connection"])
+        self._client = client
         self._upload = Upload(services.body_memory, services.settings.limits)
         self._task = asyncio.current_task()
         self._dispatch: Dispatch | None = None

@@ -18,13 +18,13 @@ class Relay:
         self._open: set[Exchange] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Taken out, or the connection and its last request would keep each other alive.
+        client = Client(send, scope["state"].pop("connection"))
         if scope["path"] == "/health" and scope["method"] in ("GET", "HEAD"):
             status, state = (503, b"draining") if self.draining else (200, b"ok")
-            Client(send, scope["state"]["connection"]).answer(
-                status, b'{"status":"%b"}' % state, []
-            )
+            client.answer(status, b'{"status":"%b"}' % state, [])
             return
-        exchange = Exchange(self.services, scope, receive, send)
+        exchange = Exchange(self.services, scope, receive, client)
         self._open.add(exchange)
         try:
             await exchange.run()

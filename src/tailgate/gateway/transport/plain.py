@@ -154,8 +154,9 @@ class _Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.socket = cast(asyncio.Transport, transport)
+        set_option = transport.get_extra_info("socket").setsockopt
         for option in KEEP_ALIVE:
-            transport.get_extra_info("socket").setsockopt(*option)
+            set_option(*option)
 
     def data_received(self, data: bytes) -> None:
         if (lane := self.lane) is None or not lane.take(data):
