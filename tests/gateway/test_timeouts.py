@@ -3,6 +3,8 @@
 import asyncio
 import time
 
+import pytest
+
 from tests.support.events import DONE, chat_body, chat_stream, chunk, completion, token, usage
 from tests.support.upstream import streams
 from tests.support.waiting import eventually
@@ -31,6 +33,30 @@ async def test_our_own_lag_does_not_time_a_replica_out(harness):
     record = await gateway.record()
     assert (received.status, record.failed_attempts) == (200, [])
     assert record.connect_ms > 100
+
+
+@pytest.mark.parametrize("wait", ["probe", "upload"])
+async def test_our_own_lag_runs_out_no_other_timeout(harness, wait):
+    _, gateway = await harness.pair(timeouts={"client": "100ms"})
+    (replica,) = gateway.services.fleet.pools[0].replicas
+
+    async def probe():
+        return (await gateway.services.upstreams.fetch(replica.server, "/health", 0.1)).status
+
+    async def upload():
+        _, writer = await gateway.open(b"{", length=2)
+        while not gateway.gateway.relay.open_requests:
+            await asyncio.sleep(0)
+        for _ in range(2):
+            await asyncio.sleep(0)
+        writer.write(b"}")
+        return (await gateway.record()).status
+
+    waiting = asyncio.create_task({"probe": probe, "upload": upload}[wait]())
+    while not (waiting.done() or gateway.records):
+        time.sleep(0.06)
+        await asyncio.sleep(0)
+    assert await waiting == 200
 
 
 async def test_a_first_token_timeout_after_the_role_chunk_breaks_the_stream(harness):

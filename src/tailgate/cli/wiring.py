@@ -39,7 +39,8 @@ class Wiring:
         tracing = tracing_from_environment()
         store = local_store(settings.records)
         name = socket.gethostname()
-        upstreams = Upstreams(sources.environ)
+        loop_lag = LoopLag(lambda ms: self.outputs.metrics.observe_lag(ms))
+        upstreams = Upstreams(sources.environ, loop_lag.timeout)
         upstreams.configure(settings, secrets)
         self.outputs = outputs = Outputs(settings, store, tracing, name)
         key = secrets.fingerprint_key or fingerprint_key_beside(store)
@@ -52,7 +53,7 @@ class Wiring:
             identities=Identities(tracing.samples if tracing else None),
             pseudonyms=Pseudonyms(key),
             large_bodies=LargeBodies(key),
-            loop_lag=LoopLag(outputs.metrics.observe_lag),
+            loop_lag=loop_lag,
             emit=outputs.emit,
         )
         self.gateway = Gateway(self.services, outputs.metrics.exposition, outputs.lookup)

@@ -10,7 +10,7 @@ from tailgate.fleet.lease import Lease, Result
 from tailgate.gateway.answer import Answer
 from tailgate.gateway.client import Client
 from tailgate.gateway.inbound import Inbound
-from tailgate.gateway.loop_lag import LoopLag
+from tailgate.gateway.loop_lag import TIMER_STEP_S, LoopLag
 from tailgate.gateway.timing import StreamTimer
 from tailgate.gateway.token_lane import TokenLane
 from tailgate.gateway.transport.base import Headers, Transfer, Transport, UpstreamRequest
@@ -22,9 +22,6 @@ REJECTING_STATUSES = (400, 422)
 _LARGEST_HELD_ANSWER = 256 * 1024
 _LAST_BYTES_WAIT_S = 2.0  # for usage after the finish reason, or for an error's body
 _STALE_WITHIN_S = 0.5
-_TIMER_STEP_S = 0.001
-_TURNS_TO_NOTICE = 6  # of the event loop, for a new connection
-_RECENT_S = 2.0
 
 
 class Attempt:
@@ -197,15 +194,15 @@ class Attempt:
             return
         now = monotonic()
         left_s, reason = self._nearest_deadline(now)
-        if left_s <= 0:  # or what it waits for has come, and we were too busy to see it
-            left_s += _TURNS_TO_NOTICE * self._loop_lag.worst_since(now - _RECENT_S, now)
+        if left_s <= 0:
+            left_s += self._loop_lag.allowance_s(now)
         if left_s <= 0:
             self.stop(reason)
-        elif now + left_s < self._watchdog_due - _TIMER_STEP_S:
+        elif now + left_s < self._watchdog_due - TIMER_STEP_S:
             if self._watchdog is not None:
                 self._watchdog.cancel()
             self._watchdog_due = now + left_s
-            self._watchdog = self._done.get_loop().call_later(left_s + _TIMER_STEP_S, self._on_due)
+            self._watchdog = self._done.get_loop().call_later(left_s + TIMER_STEP_S, self._on_due)
 
     def _on_due(self) -> None:
         self._watchdog_due = inf

@@ -1,12 +1,12 @@
 """Receiving a request's body, within the limits."""
 
-import asyncio
 import io
 from time import monotonic
 
 from starlette.types import Receive
 
 from tailgate.config import Limits, Timeouts
+from tailgate.gateway.loop_lag import Timeout
 from tailgate.gateway.refusal import Refusal
 
 SLOWEST_BYTES_PER_S = 1024
@@ -40,7 +40,9 @@ class Upload:
         self._take(len(body))
         return body
 
-    async def read(self, receive: Receive, declared: bytes | None, timeouts: Timeouts) -> bytes:
+    async def read(
+        self, receive: Receive, declared: bytes | None, timeouts: Timeouts, timeout: Timeout
+    ) -> bytes:
         if declared is not None:
             self._check_size(int(declared))
         body: io.BytesIO | None = None  # grows in place: a join would copy it all in one turn
@@ -48,7 +50,7 @@ class Upload:
         due, deadline = now + timeouts.client, now + timeouts.response
         while True:
             try:
-                async with asyncio.timeout(min(due, deadline) - now):
+                async with timeout(min(due, deadline) - now):
                     message = await receive()
             except TimeoutError:
                 key = "client" if due < deadline else "response"
