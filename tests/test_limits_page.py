@@ -29,7 +29,7 @@ CONSTANTS = {
     "A head that": "gateway.intake.ORDINARY_HEAD_BYTES",
     "Larger heads": "gateway.occupancy.MOST_HELD_BYTES",
     "Query parameters": "gateway.credentials.MOST_PARAMETERS",
-    "A label": "gateway.inbound._LONGEST_LABEL",
+    "A label": "record.LONGEST_LABEL",
     "A body that may": "gateway.upload.SMALL_BODY_BYTES",
     "The slowest upload": "gateway.upload.SLOWEST_BYTES_PER_S",
     "A body's top-level": "wire.request.MOST_FIELDS",

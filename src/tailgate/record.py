@@ -26,6 +26,7 @@ Outcome = Literal[
 Prefix = Iterable[tuple[int, str]]
 CacheResult = Literal["hit", "miss", "unknown"]
 RATE_LIMITS = (429, 529)
+LONGEST_LABEL = 256  # characters; a longer name from outside is cut
 MissReason = Literal[
     "first_seen",
     "too_short",

@@ -6,10 +6,9 @@ from pathlib import Path
 
 from tailgate.config import ConfigError, Settings, load_secrets
 from tailgate.gateway.identity import Pseudonyms
+from tailgate.record import LONGEST_LABEL
 from tailgate.store.location import fingerprint_key_beside, local_store
 from tailgate.store.rows import storable
-
-_LONGEST_NAME = 256  # the gateway cuts a name there
 
 
 def fingerprint_of(settings: Settings, name: str) -> str | None:
@@ -24,7 +23,7 @@ def fingerprinter(
     only_the_key = Settings(fingerprint_key_env=settings.fingerprint_key_env)
     key = load_secrets(only_the_key, os.environ).fingerprint_key
     names = Pseudonyms(key or key_beside(local_store(settings.records)))
-    return lambda name: names.of(storable(name[:_LONGEST_NAME]))
+    return lambda name: names.of(storable(name[:LONGEST_LABEL]))
 
 
 def _existing_key_beside(store: Path) -> bytes:

@@ -12,9 +12,9 @@ from tailgate.gateway.identity import Identities, Pseudonyms
 from tailgate.gateway.large_bodies import LARGE_BODY_BYTES, Fingerprinted, LargeBodies
 from tailgate.gateway.routes import classify
 from tailgate.gateway.transport.base import Headers
+from tailgate.record import LONGEST_LABEL
 from tailgate.wire.call import recognise
 
-_LONGEST_LABEL = 256
 _MODEL_IN_PATH = re.compile(rb"(/models/|/deployments/)[^/:]+")
 
 
@@ -72,9 +72,9 @@ class Inbound:
         if not value:
             return None
         try:
-            return value.decode()[:_LONGEST_LABEL]
+            return value.decode()[:LONGEST_LABEL]
         except UnicodeDecodeError:
-            return value.decode("latin-1")[:_LONGEST_LABEL]
+            return value.decode("latin-1")[:LONGEST_LABEL]
 
     @property
     def request_class(self) -> str:

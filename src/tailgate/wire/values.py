@@ -6,6 +6,8 @@ from typing import Any
 
 import msgspec
 
+from tailgate.record import LONGEST_LABEL
+
 Json = dict[str, Any]
 
 _decode = msgspec.json.Decoder().decode
@@ -59,7 +61,7 @@ def word(value: Any) -> str | None:
     return value if type(value) is str and _WORD.fullmatch(value) else None
 
 
-def text(value: Any, longest: int = 256) -> str | None:
+def text(value: Any, longest: int = LONGEST_LABEL) -> str | None:
     """A name in any script, cut to length and safe to encode."""
     if type(value) is not str or not value:
         return None

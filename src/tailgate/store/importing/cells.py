@@ -9,7 +9,7 @@ import msgspec
 import polars as pl
 
 from tailgate.frame import SCHEMA
-from tailgate.record import JSON_COLUMNS, Record
+from tailgate.record import JSON_COLUMNS, LONGEST_LABEL, Record
 from tailgate.store.exporting import TEXT_MARK
 from tailgate.store.importing import vocabulary
 from tailgate.store.importing.columns import Column, map_flag
@@ -27,7 +27,6 @@ from tailgate.store.importing.times import Times, TimeUnitNeeded
 _UNKNOWN = ["", "-", "--", "\u2013", "\u2014", "null", "(null)", "nil", "nan", "na", "n/a", "#n/a"]
 _UNKNOWN += ["<na>", "\\n", "undefined", "nat", "none"]
 _LONGEST_MS = 30 * MS_PER["days"]
-_LONGEST_NAME = 256  # the gateway cuts a name there
 _MOST = 2**31 - 1
 
 
@@ -163,7 +162,7 @@ def _is_prose(texts: pl.Series, column: Column) -> pl.Series:
     """Too long for a name. Other logs use some of our names for prompts and error text."""
     risky = column.field in ("template", "error_reason", "changed_part") and not column.by_flag
     spaces = texts.str.count_matches(r"\s+")
-    long = (texts.str.len_chars() > _LONGEST_NAME) | (spaces > (0 if risky else 12))
+    long = (texts.str.len_chars() > LONGEST_LABEL) | (spaces > (0 if risky else 12))
     return long.fill_null(False)
 
 
