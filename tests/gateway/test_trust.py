@@ -94,3 +94,10 @@ async def test_a_provider_gets_no_internal_headers_and_no_probe(harness):
     await gateway.send(headers=dict.fromkeys(internal, "v"))
     assert not upstream.calls[0].headers.keys() & set(internal)
     assert upstream.probes == []
+
+
+async def test_a_doubled_version_is_put_down_to_the_base_url(harness):
+    _, gateway = await harness.pair()
+    reader, writer = await gateway.open({}, "/v1/v1/messages", ["connection: close"])
+    assert b"take /v1 off its base URL" in await reader.read()
+    writer.close()

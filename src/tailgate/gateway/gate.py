@@ -27,6 +27,8 @@ def not_forwarded(inbound: Inbound) -> Refusal:
         why += ": `routes` does not open this method"
     elif inbound.route is Route.AMBIGUOUS:
         why += ": a path with dot segments or escaped delimiters matches no `routes`"
+    elif inbound.path.startswith(("/v1/v1/", "/v1/v1beta/")):
+        why += ": this SDK adds the version itself, so take /v1 off its base URL"
     else:
         why += "; to allow it, add the path to the pool's `routes`"
     return Refusal(404, "route_not_allowed", why)

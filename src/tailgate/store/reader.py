@@ -23,7 +23,8 @@ def reading(path: Path) -> Iterator[sqlite3.Connection]:
     try:
         if not path.is_file():
             raise StoreError(
-                f"{path}: no such store; pass the --records that `tailgate serve` writes"
+                f"{path}: no such store; run this where `tailgate serve` or `import` ran, "
+                "or pass its --records"
             )
         with closing(_connect(path.resolve())) as db:
             if not stored_version(db, path):
