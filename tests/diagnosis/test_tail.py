@@ -42,6 +42,15 @@ def test_a_starved_gateway_is_named(spell, lag_ms, tokens_a_read, causes):
     assert system_causes(diagnosed(records)) == causes
 
 
+def test_a_slow_replica_is_not_put_down_to_hiccups_of_the_gateway():
+    records = fleet(loop_lag_ms=5)
+    for record in records:
+        if record.replica == records[0].replica:
+            slow_down(record, 3.5)
+            record.loop_lag_ms = 0.2 * record.decode_ms  # a long stream meets a worse one
+    assert system_causes(diagnosed(records)) == ["slow_replica"]
+
+
 def test_the_line_is_the_healthy_one_even_when_half_the_requests_are_slow():
     records = fleet(replicas=2)
     for record in records[::2]:

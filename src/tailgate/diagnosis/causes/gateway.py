@@ -19,7 +19,12 @@ def mark_overload(scene: Scene, marks: Marks) -> None:
     longest_gap = known(scene.of_delayed("max_gap_ms"))
     makes_gaps = (lag >= 0.6 * longest_gap) & (lag >= 4 * scene.expected.pace[delays.rows])
     makes_gaps &= delays.shows(Symptom.GAP, Symptom.PACE, Symptom.BUNCHED) & (longest_gap > 0)
-    lagged = (explains | makes_gaps) & (lag >= 20) & ~scene.requests.failed[delays.rows]
+    # Tokens that wait for the gateway pile up. Those that come slowly, one by one, didn't wait.
+    one_by_one = scene.of_delayed("chunks") < 1.5 * scene.of_delayed("reads")
+    slow_anyway = delays.shows(Symptom.PACE) & one_by_one & (lag < 0.5 * delays.size)
+    lagged = (
+        (explains | makes_gaps) & ~slow_anyway & (lag >= 20) & ~scene.requests.failed[delays.rows]
+    )
     out_of_memory = scene.requests.flags(pl.col("error_reason") == "buffer_full")[delays.rows]
     own = delays.shows(Symptom.OWN) & (delays.size > 0) & scene.requests.ok[delays.rows]
     marks.mark(lagged | own | out_of_memory | delays.starved[delays.rows], Cause.GATEWAY_OVERLOAD)
