@@ -4,11 +4,10 @@ import asyncio
 from random import Random
 
 from benchmarks.client import Connection
-from benchmarks.processes import BrokenRun
 from tailgate.sim.answers import word
 
 _ANSWER_TOKENS = (50, 200)
-_MOST_OPEN = 2000
+_MOST_OPEN = 1000
 
 
 class Traffic:
@@ -16,6 +15,7 @@ class Traffic:
 
     def __init__(self, route, per_s):
         self.per_s, self.run = per_s, "between"
+        self.cut_runs = set()  # in which requests were left out, as so many were open
         self._route, self._random = route, Random(0)
         self._idle, self._open, self._replies = [], set(), []
 
@@ -24,8 +24,8 @@ class Traffic:
         return self
 
     async def __aexit__(self, kind, error, traceback):
-        kept_up = self._sending.cancel()
-        if error or not kept_up:
+        self._sending.cancel()
+        if error:
             for request in self._open:
                 request.cancel()
         failures = await asyncio.gather(*self._open, return_exceptions=True)
@@ -33,8 +33,6 @@ class Traffic:
             connection.close()
         if error:
             return
-        if not kept_up:
-            raise BrokenRun(f"{_MOST_OPEN} requests were open at once")
         for failure in filter(None, failures):
             raise failure
         for reply in self._replies:
@@ -43,10 +41,13 @@ class Traffic:
     async def _send(self):
         loop = asyncio.get_running_loop()
         due = loop.time()
-        while len(self._open) < _MOST_OPEN:
+        while True:
             due += self._random.expovariate(self.per_s)
             await asyncio.sleep(due - loop.time())
-            self._open.add(asyncio.create_task(self._ask()))
+            if len(self._open) < _MOST_OPEN:
+                self._open.add(asyncio.create_task(self._ask()))
+            else:
+                self.cut_runs.add(self.run)
 
     async def _ask(self):
         while self._idle and not self._idle[-1].is_open:

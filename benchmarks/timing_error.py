@@ -22,7 +22,7 @@ from benchmarks.stack import Stack
 
 TTFT_WITHIN_MS, TTFT_WITHIN_SHARE, TPOT_WITHIN_SHARE = 2, 0.02, 0.01
 HALF_CORE = (0.45, 0.6)
-REPLICAS = 8
+REPLICAS = 16
 _AIM = 0.52
 _LONGEST_ANSWER_S = 3
 _OUR_OWN_CAUSES = ("gateway_overload", "gateway_queue")
@@ -53,16 +53,27 @@ async def find_half_core(gateway, traffic):
         raise BrokenRun("no load was found that takes half a core; is the machine busy?")
 
 
-@contextlib.asynccontextmanager
-async def busy_neighbours(gateway, core):
-    with Stack() as neighbours:
-        for _ in range(_NEIGHBOURS):
-            neighbours.start("neighbour", sys.executable, "-c", "while True: pass").pin({core})
-        yield
+def start_neighbours(processes, core):
+    """Stopped until they are needed. Started later, they would inherit a lower priority."""
+    spin = (sys.executable, "-c", "while True: pass")
+    neighbours = [processes.start("neighbour", *spin) for _ in range(_NEIGHBOURS)]
+    for neighbour in neighbours:
+        neighbour.process.suspend()
+        neighbour.pin({core})
+    return neighbours
 
 
 @contextlib.asynccontextmanager
-async def cpu_limit(gateway, core):
+async def busy_neighbours(gateway, neighbours):
+    for neighbour in neighbours:
+        neighbour.process.resume()
+    yield
+    for neighbour in neighbours:
+        neighbour.kill()
+
+
+@contextlib.asynccontextmanager
+async def cpu_limit(gateway, neighbours):
     """As the kernel holds a container to its limit: it stands still for the rest of a period."""
 
     async def throttle():
@@ -81,7 +92,7 @@ async def cpu_limit(gateway, core):
 
 
 STARVATIONS = {"neighbours": busy_neighbours, "limit": cpu_limit}
-RUNS = {"half": lambda gateway, core: contextlib.nullcontext(), **STARVATIONS}
+RUNS = {"half": lambda gateway, neighbours: contextlib.nullcontext(), **STARVATIONS}
 
 
 def timings_of(gateway, urls, run):
@@ -141,19 +152,21 @@ def report_on(store, *filters):
     return json.loads(done.stdout)
 
 
-async def measure(gateway, core, options):
+async def measure(gateway, neighbours, options):
     """The rate of requests, and the share of a core that the gateway used in each run."""
     cores = {}
-    async with Traffic(gateway, options.rate or 40) as traffic:
+    async with Traffic(gateway, options.rate or 60) as traffic:
         if not options.rate:
             await find_half_core(gateway, traffic)
         for run, share_of_core in RUNS.items():
-            await asyncio.sleep(_LONGEST_ANSWER_S)
-            async with share_of_core(gateway, core):
+            await asyncio.sleep(_LONGEST_ANSWER_S)  # the rate has settled, or a backlog has gone
+            async with share_of_core(gateway, neighbours):
                 traffic.run = run
                 cores[run] = await gateway.cores_used(options.seconds / (1 if run == "half" else 2))
                 traffic.run = "between"
                 await asyncio.sleep(_LONGEST_ANSWER_S)  # its streams end as they began
+    if "half" in traffic.cut_runs:
+        raise BrokenRun("requests piled up at half a core")
     gateway.proxy.stop()
     return traffic.per_s, cores
 
@@ -166,8 +179,11 @@ async def benchmark(options):
         _, urls = stack.simulate("--model", MODEL, replicas=REPLICAS)
         gateway = stack.route(TAILGATE, urls, store=options.store)
         gateway.proxy.pin({core})
+        neighbours = start_neighbours(stack, core)
         os.nice(5)  # the simulator beside this process has times to keep
-        per_s, cores = await asyncio.wait_for(measure(gateway, core, options), 15 * options.seconds)
+        per_s, cores = await asyncio.wait_for(
+            measure(gateway, neighbours, options), 15 * options.seconds
+        )
         timings = {run: timings_of(gateway, urls, run) for run in cores}
         reports = {run: report_on(gateway.store, "--run", run) for run in STARVATIONS}
         reports["all"] = report_on(gateway.store)
