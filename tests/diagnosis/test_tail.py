@@ -47,7 +47,9 @@ def test_a_slow_replica_is_not_put_down_to_hiccups_of_the_gateway():
     for record in records:
         if record.replica == records[0].replica:
             slow_down(record, 3.5)
-            record.loop_lag_ms = 0.2 * record.decode_ms  # a long stream meets a worse one
+            record.loop_lag_ms = 0.2 * (
+                record.total_ms - record.ttft_ms
+            )  # a long stream meets a worse one
     assert system_causes(diagnosed(records)) == ["slow_replica"]
 
 
