@@ -14,8 +14,7 @@ async def main():
     kept = collections.deque(([] for _ in range(2000)), maxlen=2000)
     task = asyncio.create_task(garbage.collect_when_grown())
     await asyncio.sleep(0)
-    gc.collect()
-    gc.callbacks.append(lambda phase, what: what["generation"] == 2 and full.append(phase))
+    gc.callbacks.append(lambda phase, what: full.append(phase))
     cycle = Node()
     cycle.itself, alive = cycle, weakref.ref(cycle)
     for _ in range(100):
@@ -32,6 +31,6 @@ asyncio.run(main())
 """
 
 
-def test_renewal_brings_no_full_collection_and_growth_does():
+def test_renewal_brings_no_collection_and_growth_does():
     done = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, timeout=60)
     assert done.stdout.split() == [b"0", b"True", b"False"], done.stderr

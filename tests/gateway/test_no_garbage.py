@@ -1,10 +1,11 @@
-"""Full collections are rare, so a request must be freed without one."""
+"""Collections are rare, so a request must be freed without one."""
 
 import gc
 
 import pytest
 
 from tests.support.events import token
+from tests.support.tls import Authority
 from tests.support.upstream import healthy, replies, streams
 from tests.support.waiting import eventually
 
@@ -12,6 +13,7 @@ ENDINGS = {
     "whole": healthy,
     "reset": streams(token(), then="reset"),
     "client leaves": streams(token(), then="hang"),
+    "unreachable": healthy,
     "refused": replies({}, 429),
 }
 
@@ -30,9 +32,14 @@ def uncollected():
     gc.garbage.clear()
 
 
+@pytest.mark.parametrize("secure", [False, True], ids=["plain", "tls"])
 @pytest.mark.parametrize("ending", ENDINGS)
-async def test_a_request_and_its_connection_leave_no_cycle(harness, uncollected, ending):
-    _, gateway = await harness.pair(ENDINGS[ending])
+async def test_a_request_and_its_connection_leave_no_cycle(harness, uncollected, ending, secure):
+    authority = Authority(harness.folder)
+    upstream = await harness.upstream(ENDINGS[ending], tls=authority.server() if secure else None)
+    gateway = await harness.gateway(upstream, pool={"tls": {"ca": authority.ca}})
+    if ending == "unreachable":
+        await upstream.stop()
     reader, writer = await gateway.open()
     await reader.read(1)
     if ending == "client leaves":

@@ -1,7 +1,7 @@
-"""Keeping Python's full garbage collections rare: each stops all streams for tens of milliseconds.
+"""Collecting garbage only when the heap has grown: a collection stops every stream.
 
-Python makes one whenever a quarter of the old objects is new. The prefix index renews itself every
-few thousand requests, and leaves no garbage.
+Python would take some milliseconds many times a second, and tens of them every few thousand
+requests, all to find nothing. A request leaves no reference cycle.
 """
 
 import asyncio
@@ -9,7 +9,6 @@ import gc
 import sys
 from time import monotonic
 
-_NEVER = 2**31 - 1
 _LOOK_EVERY_S = 1.0
 _GROWTH = 1.25
 _AT_LEAST_EVERY_S = 600.0  # a few objects can hold much memory
@@ -17,8 +16,7 @@ _AT_LEAST_EVERY_S = 600.0  # a few objects can hold much memory
 
 async def collect_when_grown() -> None:
     gc.freeze()  # or each collection walks every imported module
-    thresholds = gc.get_threshold()
-    gc.set_threshold(*thresholds[:2], _NEVER)
+    gc.disable()
     try:
         while True:
             most_blocks, due = sys.getallocatedblocks() * _GROWTH, monotonic() + _AT_LEAST_EVERY_S
@@ -26,4 +24,4 @@ async def collect_when_grown() -> None:
                 await asyncio.sleep(_LOOK_EVERY_S)
             gc.collect()
     finally:
-        gc.set_threshold(*thresholds)
+        gc.enable()

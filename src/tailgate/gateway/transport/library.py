@@ -45,9 +45,9 @@ class LibraryTransport:
 
     def send(self, request: UpstreamRequest, receiver: Receiver) -> "_Transfer":
         pool = self._fresh if request.fresh_connection else self._reusing
-        transfer = _Transfer(pool, self._base, request, receiver)
-        self._tasks.add(transfer.task)
-        transfer.task.add_done_callback(self._on_done)
+        transfer = _Transfer(receiver)
+        self._tasks.add(task := transfer.start(pool, self._base, request))
+        task.add_done_callback(self._on_done)
         return transfer
 
     def _on_done(self, task: asyncio.Task[None]) -> None:
@@ -83,20 +83,20 @@ class _Body(httpx2.AsyncByteStream):
 
 
 class _Transfer:
-    def __init__(
-        self,
-        pool: httpx2.AsyncHTTPTransport,
-        base: httpx2.URL,
-        request: UpstreamRequest,
-        receiver: Receiver,
-    ) -> None:
+    def __init__(self, receiver: Receiver) -> None:
         self._receiver = receiver
         self._reused = True
         self._sent = False
         self._over = False
         self._flowing = asyncio.Event()
         self._flowing.set()
-        self.task = asyncio.create_task(self._run(pool, base, request))
+        self._task: asyncio.Task[None] | None = None
+
+    def start(
+        self, pool: httpx2.AsyncHTTPTransport, base: httpx2.URL, request: UpstreamRequest
+    ) -> asyncio.Task[None]:
+        self._task = asyncio.create_task(self._run(pool, base, request))
+        return self._task
 
     def pause(self) -> None:
         self._flowing.clear()
@@ -105,10 +105,11 @@ class _Transfer:
         self._flowing.set()
 
     def close(self) -> None:
+        task, self._task = self._task, None  # once cancelled, its traceback refers back to us
         if not self._over:
             self._over = True
-            if self.task is not asyncio.current_task():
-                self.task.cancel()
+            if task is not None and task is not asyncio.current_task():
+                task.cancel()
 
     async def _run(
         self, pool: httpx2.AsyncHTTPTransport, base: httpx2.URL, request: UpstreamRequest

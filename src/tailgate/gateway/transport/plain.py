@@ -112,7 +112,7 @@ class _Connection(asyncio.Protocol):
         self._transfer: _Transfer | None = None
         self._pieces: list[bytes] = []
         self.on_body = self._pieces.append
-        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+        self._parser: httptools.HttpResponseParser | None = None
         self._is_head = False
         self._single_use = False
         self._reset()
@@ -154,6 +154,7 @@ class _Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.socket = cast(asyncio.Transport, transport)
+        self._parser = httptools.HttpResponseParser(self)
         set_option = transport.get_extra_info("socket").setsockopt
         for option in KEEP_ALIVE:
             set_option(*option)
