@@ -1,4 +1,5 @@
 import pickle
+from random import Random
 
 import pytest
 from hypothesis import given, settings
@@ -72,3 +73,14 @@ def test_no_text_stays_in_memory():
     Dump(type("Sink", (), {"write": lambda _, data: chunks.append(data)})()).dump((tracker, visit))
     assert prompt.template.encode() in b"".join(chunks)
     assert b"canary" not in b"".join(chunks)
+
+
+def test_a_remembered_head_has_the_fingerprints_of_a_fresh_reading():
+    rng, remembering = Random(0), Fingerprinter(b"key")
+    texts = [rng.randbytes(size) for size in (10, 40, 1500, 1500, 20_000)]
+    for _ in range(300):
+        kinds = [kind for kind in ("cache_salt", "system", "tools") if rng.random() < 0.7]
+        parts = [(kind, rng.sample(texts[2:], rng.randint(1, 2))) for kind in kinds]
+        parts.append(("messages", [rng.choice(texts)]))
+        model = rng.choice("ab")
+        assert remembering.read(model, parts) == Fingerprinter(b"key").read(model, parts)

@@ -23,7 +23,9 @@ def end_to_end(
     if b"connection" in lookup:
         named = b",".join(value for name, value in headers if name == b"connection")
         dropped = dropped.union(map(bytes.strip, named.lower().split(b",")))
-    return [pair for pair in headers if pair[0] not in dropped and not pair[0].startswith(_OURS)]
+    if _OURS in b"".join(lookup):
+        dropped = dropped.union([name for name in lookup if name.startswith(_OURS)])
+    return [pair for pair in headers if pair[0] not in dropped]
 
 
 def retry_after_s(headers: Mapping[bytes, bytes]) -> float | None:

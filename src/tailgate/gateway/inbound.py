@@ -37,6 +37,8 @@ class Inbound:
         self.call = recognise(self.method, self.path, b"anthropic-version" in self.headers)
         self.app = self.label(b"x-tailgate-app")
         self.session = pseudonyms.of(self.label(b"x-session-id"))
+        told = self.headers.get(b"x-tailgate-class", b"")
+        self.request_class = "batch" if told.lower() == b"batch" else "interactive"
         self.body = b""
         self.body_bytes: int | None = None
         self.uploaded_at: float | None = None
@@ -75,11 +77,6 @@ class Inbound:
             return value.decode()[:LONGEST_LABEL]
         except UnicodeDecodeError:
             return value.decode("latin-1")[:LONGEST_LABEL]
-
-    @property
-    def request_class(self) -> str:
-        told = self.headers.get(b"x-tailgate-class", b"")
-        return "batch" if told.lower() == b"batch" else "interactive"
 
     @property
     def source(self) -> str:

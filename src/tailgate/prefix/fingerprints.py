@@ -12,6 +12,8 @@ from typing import Any
 
 import msgspec
 
+from tailgate.prefix.lru import Lru
+
 # "system", "tools", "messages", "prompt" or a parameter's name, with the items it holds.
 Part = tuple[str, Sequence[bytes]]
 
@@ -23,6 +25,7 @@ MAX_STORED = 32
 # Past the block that all prompts of a trace may begin with, within most first turns.
 ROUTING_BYTES = 4096
 _STEP_BYTES = 256 * 1024
+_REMEMBERED_HEADS = 128
 
 # Checkpoints, counted from the start of each part so that a long system prompt doesn't blur what
 # follows it: every 32 bytes up to 256, then four to each doubling.
@@ -80,6 +83,7 @@ class Fingerprinter:
     def __init__(self, key: bytes) -> None:
         # BLAKE2b takes keys of up to 64 bytes; ours may be any length.
         self._keyed = hashlib.blake2b(key=hashlib.blake2b(key).digest(), digest_size=DIGEST_SIZE)
+        self._heads: Lru[list[bytes]] = Lru(_REMEMBERED_HEADS)  # their digests, by Python's hash
 
     def digest(self, data: bytes) -> bytes:
         keyed = self._keyed.copy()
@@ -103,7 +107,7 @@ class Fingerprinter:
     def _read(self, model: str, parts: Sequence[Part], found: list[Fingerprints]) -> Iterator[None]:
         """The result goes in `found`, since catching a generator's costs a microsecond."""
         chain = self._keyed.copy()
-        update, digest = chain.update, chain.digest
+        update = chain.update
         update(model.encode(errors="replace"))
         offsets: list[int] = []
         digests: list[bytes] = []
@@ -111,10 +115,15 @@ class Fingerprinter:
         sections = []
         routing, body = chain, None
         size = 0
+        so_far = hash(model)
         for kind, items in parts:
             update(b"\xff" + kind.encode() + b"\xff")  # 0xff and 0xfe occur in no UTF-8 text
             data = memoryview(b"\xfe".join(items))[: MAX_BYTES - size]
             start = size
+            layout = f"{len(items)}q"  # packing is twice as fast as filling an array from a list
+            sizes = array("q", struct.pack(layout, *map(len, items)))
+            hashes = array("q", packed := struct.pack(layout, *map(hash, items)))
+            so_far = hash((so_far, kind, packed))
             if kind in BODY and items:
                 routing = chain.copy()
                 routing.update(items[0][:ROUTING_BYTES])
@@ -124,25 +133,19 @@ class Fingerprinter:
                     yield
             elif data:
                 passed = bisect_left(_GRID, len(data))
-                small = min(passed, len(_CUTTERS) - 1)
-                for piece in _CUTTERS[small].unpack_from(data):
-                    update(piece)
-                    digests.append(digest())
-                done = _CUTTERS[small].size
-                for cut in (*_GRID[small:passed], len(data)):
-                    update(data[done:cut])
-                    digests.append(digest())
-                    done = cut
-                    if cut > _STEP_BYTES:
-                        yield
+                recurs = kind in HEAD and len(data) <= _STEP_BYTES
+                if recurs and (known := self._heads.get(so_far)):
+                    update(data)
+                    digests += known
+                else:
+                    yield from _checkpoints(chain, data, passed, digests)
+                    if recurs:
+                        self._heads.put(so_far, digests[-passed - 1 :])
                 offsets += map(start.__add__, _GRID[:passed]) if start else _GRID[:passed]
                 ranks += _GRID_RANKS[:passed]
-                size += done
+                size += len(data)
                 offsets.append(size)
                 ranks.append(0)
-            layout = f"{len(items)}q"  # packing is twice as fast as filling an array from a list
-            sizes = array("q", struct.pack(layout, *map(len, items)))
-            hashes = array("q", struct.pack(layout, *map(hash, items)))
             sections.append(Section(kind, start, size, sizes, hashes))
             if body is None and kind in BODY:
                 body = sections[-1]
@@ -153,3 +156,21 @@ class Fingerprinter:
                 offsets, digests, ranks, tuple(sections), size, routing_key, body, head_size
             )
         )
+
+
+def _checkpoints(
+    chain: hashlib.blake2b, data: memoryview, passed: int, digests: list[bytes]
+) -> Iterator[None]:
+    """Adds the data to the chain, with a digest at each checkpoint passed and at its end."""
+    update, digest = chain.update, chain.digest
+    small = min(passed, len(_CUTTERS) - 1)
+    for piece in _CUTTERS[small].unpack_from(data):
+        update(piece)
+        digests.append(digest())
+    done = _CUTTERS[small].size
+    for cut in (*_GRID[small:passed], len(data)):
+        update(data[done:cut])
+        digests.append(digest())
+        done = cut
+        if cut > _STEP_BYTES:
+            yield

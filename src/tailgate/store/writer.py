@@ -4,16 +4,18 @@ import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
+from itertools import chain, compress, cycle, islice
 from pathlib import Path
 
 from tailgate.record import FleetEvent, Record, format_time
 from tailgate.store.errors import StoreError
 from tailgate.store.room import is_disk_full, leaving_room
-from tailgate.store.rows import RECORDS, TABLES, Table, cleaned, rows_by_table
+from tailgate.store.rows import RECORDS, TABLES, Row, Table, cleaned, rows_by_table
 from tailgate.store.schema import VERSION, migrate, stored_version
 from tailgate.store.spool import keep_mark, mark_of
 
 _EXPIRE_AT_ONCE = 2000
+_ROWS_A_STATEMENT = 10  # each statement gives the interpreter up, and has to win it back
 
 
 class StoreWriter:
@@ -78,18 +80,10 @@ class StoreWriter:
         with self.transaction() as db:
             before = db.total_changes
             for table, rows in tables:
-                if not rows:
-                    continue
-                # Binding a null costs Python more than a value does, and a log fills few columns.
-                columns = zip(table.columns, zip(*rows, strict=True), strict=True)
-                filled = {name: cells for name, cells in columns if cells.count(None) < len(rows)}
-                listed, places = '", "'.join(filled), ", ".join("?" * len(filled))
-                insert = f'INSERT OR IGNORE INTO {table.name} ("{listed}") VALUES ({places})'
-                given = list(zip(*filled.values(), strict=True))
                 try:
-                    db.executemany(insert, given)
+                    _insert(db, table, rows)
                 except (OverflowError, UnicodeEncodeError):
-                    db.executemany(insert, map(cleaned, given))
+                    _insert(db, table, [*map(cleaned, rows)])
             return db.total_changes - before
 
     def expire(self, before: datetime) -> int:
@@ -116,3 +110,21 @@ class StoreWriter:
 
     def close(self) -> None:
         self._db.close()
+
+
+def _insert(db: sqlite3.Connection, table: Table, rows: Sequence[Row]) -> None:
+    if not rows:
+        return
+    # Binding a null costs Python more than a value does, and a log fills few columns.
+    filled = [
+        cells[0] is not None or cells.count(None) < len(rows) for cells in zip(*rows, strict=True)
+    ]
+    names = [*compress(table.columns, filled)]
+    listed, places = '", "'.join(names), f"({', '.join('?' * len(names))})"
+    values = compress(chain.from_iterable(rows), cycle(filled))
+    statements, left_over = divmod(len(rows), _ROWS_A_STATEMENT)
+    for times, size in ((statements, _ROWS_A_STATEMENT), (left_over, 1)):
+        insert = (
+            f'INSERT OR IGNORE INTO {table.name} ("{listed}") VALUES {", ".join([places] * size)}'
+        )
+        db.executemany(insert, ([*islice(values, size * len(names))] for _ in range(times)))

@@ -5,6 +5,7 @@ A message is its fields one after another, so those that repeat are encoded once
 """
 
 from collections.abc import Iterable
+from functools import lru_cache
 from operator import getitem
 from struct import Struct
 
@@ -28,12 +29,15 @@ def _varint(number: int) -> bytes:
     return (number & 0x7F | 0x80).to_bytes() + _varint(number >> 7)
 
 
+@lru_cache(1024)
+def opening(field: int, size: int) -> bytes:
+    """What comes before so many bytes."""
+    return _varint(field << 3 | _SIZED) + _varint(size)
+
+
 def sized(field: int, data: bytes) -> bytes:
-    """Bytes, text or a message, in a field numbered below 16."""
-    size = len(data)
-    return (
-        _ONE_BYTE[field << 3 | _SIZED] + (_ONE_BYTE[size] if size < 0x80 else _varint(size)) + data
-    )
+    """Bytes, text or a message."""
+    return opening(field, len(data)) + data
 
 
 def text(field: int, value: str) -> bytes:
@@ -80,7 +84,16 @@ class _Encodings(dict[Value | None, bytes]):
         return encoded
 
     def _encode(self, value: Value) -> bytes:
+        if type(value) is str:  # most are IDs, of one length and never seen before
+            data = value.encode(errors="replace")
+            return _before_text(self._field, self._key, len(data)) + data
         return sized(self._field, self._key + sized(_VALUE, _any_value(value)))
+
+
+@lru_cache(1024)
+def _before_text(field: int, key: bytes, size: int) -> bytes:
+    whole = sized(field, key + sized(_VALUE, sized(_STRING, bytes(size))))
+    return whole[: len(whole) - size]
 
 
 def _any_value(value: Value) -> bytes:

@@ -2,17 +2,29 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
-from functools import cache
+from functools import lru_cache
 from operator import attrgetter, itemgetter
+from struct import Struct
 
 from opentelemetry.trace import TraceState
 
 from tailgate import __version__
 from tailgate.record import AttemptSpan, Record, Transient, format_time
-from tailgate.telemetry.protobuf import Attributes, Value, fixed32, fixed64, integer, sized, text
+from tailgate.telemetry.protobuf import (
+    Attributes,
+    Value,
+    fixed32,
+    fixed64,
+    integer,
+    opening,
+    sized,
+    text,
+)
 
 # Field numbers and constants of OTLP's trace.proto.
-_TRACE_ID, _SPAN_ID, _TRACE_STATE, _PARENT_ID, _NAME, _KIND, _START, _END = range(1, 9)
+_TRACE_ID, _SPAN_ID, _PARENT_ID = opening(1, 16), opening(2, 8), opening(4, 8)
+_TRACE_STATE, _NAME, _KIND = 3, 5, 6
+_START, _END, _times = fixed64(7, 0)[0], fixed64(8, 0)[0], Struct("<BQBQ").pack
 _ATTRIBUTES, _EVENTS, _STATUS, _FLAGS = 9, 11, 15, 16
 _EVENT_TIME, _EVENT_NAME, _EVENT_ATTRIBUTES = 1, 2, 3
 _HEADING, _CONTENT = 1, 2  # ResourceSpans has a resource and scopes; ScopeSpans a scope and spans
@@ -89,46 +101,41 @@ def spans_of(record: Record) -> list[bytes]:
     extra = record.transient
     if extra is None or record.trace_id is None:
         return []
-    trace = sized(_TRACE_ID, bytes.fromhex(record.trace_id))
+    trace = _TRACE_ID + bytes.fromhex(record.trace_id)
     if extra.tracestate:
         trace += text(_TRACE_STATE, TraceState.from_header([extra.tracestate]).to_header())
     start_ns = round(record.started_at.timestamp() * 1e6) * 1000
     server_id, parent_id = bytes.fromhex(extra.span_id), extra.parent_span_id
-    name = " ".join(filter(None, (record.operation, record.model))) if record.dialect else None
     error = _error_type(record)
     server = [
-        trace,
-        sized(_SPAN_ID, server_id),
-        sized(_PARENT_ID, bytes.fromhex(parent_id)) if parent_id else b"",
-        text(_NAME, name or extra.method),
+        *(trace, _SPAN_ID, server_id),
+        _PARENT_ID + bytes.fromhex(parent_id) + _REMOTE_PARENT if parent_id else _LOCAL_PARENT,
+        _named(record.operation, record.model) if record.dialect else _named(extra.method),
         _SERVER,
-        fixed64(_START, start_ns),
-        fixed64(_END, start_ns + round((record.total_ms or 0) * 1e6)),
+        _times(_START, start_ns, _END, start_ns + round((record.total_ms or 0) * 1e6)),
         _of_inference(record) if record.dialect else _of_other_call(record),
         _derived_attributes(record, extra, error),
-        *[
-            sized(_EVENTS, fixed64(_EVENT_TIME, start_ns + round(ms * 1e6)) + event)
-            for ms, event in _events(record, extra)
-        ],
         _FAILED if error else _FINE,
-        _REMOTE_PARENT if parent_id else _LOCAL_PARENT,
     ]
+    for ms, (before_time, after_time) in _events(record, extra):
+        server += before_time, (start_ns + round(ms * 1e6)).to_bytes(8, "little"), after_time
     spans = [sized(_CONTENT, b"".join(server))]
     for number, attempt in enumerate(extra.attempts):
-        client = [
-            trace,
-            sized(_SPAN_ID, bytes.fromhex(attempt.span_id)),
-            sized(_PARENT_ID, server_id),
-            text(_NAME, extra.method),
-            _CLIENT,
-            fixed64(_START, start_ns + round(attempt.start_ms * 1e6)),
-            fixed64(_END, start_ns + round(attempt.end_ms * 1e6)),
+        start, end = round(attempt.start_ms * 1e6), round(attempt.end_ms * 1e6)
+        client = (
+            *(trace, _SPAN_ID, bytes.fromhex(attempt.span_id)),
+            *(_PARENT_ID, server_id, _LOCAL_PARENT, _named(extra.method), _CLIENT),
+            _times(_START, start_ns + start, _END, start_ns + end),
             _attempt_attributes(attempt, number, extra.method),
             _FAILED if attempt.failure else _FINE,
-            _LOCAL_PARENT,
-        ]
+        )
         spans.append(sized(_CONTENT, b"".join(client)))
     return spans
+
+
+@lru_cache(256)
+def _named(*words: str | None) -> bytes:
+    return text(_NAME, " ".join(filter(None, words)))
 
 
 def _error_type(record: Record) -> str | None:
@@ -145,24 +152,27 @@ def _derived_attributes(record: Record, extra: Transient, error: str | None) -> 
     return _DERIVED.of((provider, reasons, first_token, error))
 
 
-@cache
-def _event(name: str) -> bytes:
-    return text(_EVENT_NAME, name)
+def _event(name: str, attributes: bytes = b"") -> tuple[bytes, bytes]:
+    """What comes before the eight bytes of its time, and what comes after."""
+    rest = text(_EVENT_NAME, name) + attributes
+    return sized(_EVENTS, fixed64(_EVENT_TIME, 0) + rest)[: -8 - len(rest)], rest
 
 
-def _events(record: Record, extra: Transient) -> list[tuple[float, bytes]]:
-    last_token = None if record.ttft_ms is None else record.ttft_ms + (record.decode_ms or 0)
+_MOMENTS = [*map(_event, ("body_received", "dispatched", "first_token", "answer", "last_token"))]
+
+
+def _events(record: Record, extra: Transient) -> list[tuple[float, tuple[bytes, bytes]]]:
     moments = (
-        (record.upload_ms, "body_received"),
-        (extra.attempts[-1].start_ms if extra.attempts else None, "dispatched"),
-        (record.ttft_ms, "first_token"),
-        (record.first_answer_ms if record.first_answer_ms != record.ttft_ms else None, "answer"),
-        (last_token, "last_token"),
+        record.upload_ms,
+        extra.attempts[-1].start_ms if extra.attempts else None,
+        record.ttft_ms,
+        record.first_answer_ms if record.first_answer_ms != record.ttft_ms else None,
+        None if record.ttft_ms is None else record.ttft_ms + (record.decode_ms or 0),
     )
-    events = [(ms, _event(name)) for ms, name in moments if ms is not None]
+    events = [(ms, event) for ms, event in zip(moments, _MOMENTS, strict=True) if ms is not None]
     if record.stalls and record.gaps:
         events += [
-            (at_ms, _event("stall") + _OF_STALL.of([ms]))
+            (at_ms, _event("stall", _OF_STALL.of([ms])))
             for at_ms, ms in sorted(record.gaps, key=itemgetter(1), reverse=True)[: record.stalls]
         ]
     return sorted(events, key=itemgetter(0))

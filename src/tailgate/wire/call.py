@@ -22,6 +22,7 @@ _SUFFIXES = (
     ("/responses", RESPONSES),
     ("/v1/messages", ANTHROPIC),
 )
+_USUAL = {"/v1" + suffix.removeprefix("/v1"): dialect for suffix, dialect in _SUFFIXES}
 _GOOGLE_METHOD = re.compile(r"/([^/]+):(\w+)$")
 _GEMINI_ACTIONS = ("generateContent", "streamGenerateContent")
 _CLAUDE_ACTIONS = ("rawPredict", "streamRawPredict")
@@ -68,6 +69,8 @@ class Call:
 
 
 def recognise(method: str, path: str, anthropic_client: bool = False) -> Call:
+    if method == "POST" and (usual := _USUAL.get(path)):
+        return Call(usual, usual)
     path = path.removesuffix("/")
     asked = Asked()
     dialect = next((dialect for suffix, dialect in _SUFFIXES if path.endswith(suffix)), None)
