@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tailgate.prefix import PrefixTracker
+from tailgate.prefix.fingerprints import Fingerprinter
 from tests.prefix.support import KEY, chat, completion, prose, serve, tool
 
 TEXT = prose(500_000, "text")
