@@ -4,7 +4,8 @@ import gc
 
 import pytest
 
-from tests.support.events import token
+from tests.support.bare import Bare, get
+from tests.support.events import CHAT, token
 from tests.support.tls import Authority
 from tests.support.upstream import healthy, replies, streams
 from tests.support.waiting import eventually
@@ -15,6 +16,11 @@ ENDINGS = {
     "client leaves": streams(token(), then="hang"),
     "unreachable": healthy,
     "refused": replies({}, 429),
+}
+NEVER_STARTED = {
+    "refused head": get("/health", *["a: b"] * 600),
+    "half a head": b"GET /hea",
+    "pipelined": b"POST %b HTTP/1.1\r\ncontent-length: 2\r\n\r\n{}" % CHAT.encode() * 3,
 }
 
 
@@ -47,4 +53,15 @@ async def test_a_request_and_its_connection_leave_no_cycle(harness, uncollected,
     await gateway.record()
     writer.close()
     await eventually(lambda: not gateway.client_connections)
+    assert uncollected() == set()
+
+
+@pytest.mark.parametrize("sent", NEVER_STARTED)
+async def test_a_request_that_never_starts_leaves_no_cycle(harness, uncollected, sent):
+    _, gateway = await harness.pair(streams(token(), then="hang"))
+    client = await Bare.open(harness, gateway.url, NEVER_STARTED[sent])
+    await eventually(lambda: any(c.headers is not None for c in gateway.client_connections))
+    client.writer.close()
+    await eventually(lambda: not gateway.client_connections)
+    await gateway.assert_nothing_left()
     assert uncollected() == set()

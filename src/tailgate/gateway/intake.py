@@ -57,6 +57,12 @@ class _Deaf:
 _DEAF: Any = _Deaf()
 
 
+def _reason_for(error: httptools.HttpParserError) -> str:
+    """Apart from the frame that caught it, where the cause would tie up a whole read in a cycle."""
+    cause = error.__context__
+    return cause.args[0] if isinstance(cause, _Refused) else "bad_request"
+
+
 def _answer(reason: str) -> bytes:
     """No dialect is known yet, so the body has what each SDK looks for."""
     status, why = _ANSWERS[reason]
@@ -115,6 +121,11 @@ class Intake(HttpToolsProtocol):
         self._unset_keepalive_if_required()  # uvicorn leaves it running after a reset
         self._stop_timers(*self._timers)
         self._occupancy.leave(self)
+        # Requests that will never start refer back to us.
+        self.scope = None  # type: ignore[assignment]
+        if self.pipeline:
+            self.pipeline.clear()
+            self.cycle = self._answering
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
@@ -123,8 +134,7 @@ class Intake(HttpToolsProtocol):
         try:
             self.parser.feed_data(data)
         except httptools.HttpParserError as error:
-            cause = error.__context__
-            self._refuse(cause.args[0] if isinstance(cause, _Refused) else "bad_request")
+            self._refuse(_reason_for(error))
         except httptools.HttpParserUpgrade as upgrade:
             if (head := self._plain_head) is not None:
                 self._plain_head, self.parser = None, httptools.HttpRequestParser(self)
