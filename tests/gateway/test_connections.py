@@ -152,6 +152,15 @@ async def test_a_pipelining_flood_gets_its_first_answers_and_then_a_close(harnes
     assert await refused(gateway, "too_many_pipelined") == 1
 
 
+async def test_pipelined_requests_count_only_while_they_wait(harness, monkeypatch):
+    monkeypatch.setattr(occupancy, "MOST_HELD_BYTES", 64 * 1024)
+    _, gateway = await harness.pair()
+    client = await Bare.open(harness, gateway.url)
+    for _ in range(30):
+        client.writer.write(get() * 4)
+        assert [await client.status() for _ in range(4)] == [200] * 4
+
+
 async def test_garbage_behind_a_request_does_not_get_into_its_stream(harness):
     gateway, (stream, _), go_on = await full_gateway(harness)
     stream.writer.write(b"\x00 not HTTP\r\n\r\n")

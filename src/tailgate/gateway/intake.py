@@ -90,7 +90,8 @@ class Intake(HttpToolsProtocol):
         self.patience_s = patience_s  # with a client that reads nothing, or doesn't finish a head
         self._occupancy = occupancy
         self._has_place = self._in_head = self._in_request = False
-        self._bytes_without_body = self._bytes_ahead = self._trailers = 0
+        self._bytes_without_body = self._trailers = 0
+        self._heads_ahead: list[int] = []  # the size of each pipelined request's, the oldest first
         self._waiting_since = monotonic()
         self._plain_head: bytes | None = None
         self._timers: dict[str, asyncio.TimerHandle] = {}
@@ -211,8 +212,7 @@ class Intake(HttpToolsProtocol):
             return
         if self._in_head and not self._bytes_without_body:  # it began behind another request
             self._bytes_without_body = min(read, MAX_HEAD_BYTES)
-        self._bytes_ahead = self._bytes_ahead + read if self.pipeline else 0
-        held = self._bytes_without_body + self._bytes_ahead
+        held = self._bytes_without_body + self._bytes_ahead()
         if self._in_head:
             held += _BYTES_PER_HEADER * len(self.headers)
         if self._bytes_without_body > MAX_HEAD_BYTES:
@@ -245,9 +245,16 @@ class Intake(HttpToolsProtocol):
     def _hold_pipelined(self) -> None:
         if len(self.pipeline) > MOST_PIPELINED:
             raise _Refused("too_many_pipelined")
-        self._bytes_ahead = self._hold_head(self._bytes_ahead + _BYTES_PER_REQUEST)
+        self._heads_ahead.append(0)
+        ahead = self._bytes_ahead()
+        self._heads_ahead[-1] = self._hold_head(ahead + _BYTES_PER_REQUEST) - ahead
         if len(self.pipeline) <= _MOST_READ_AHEAD:
             self.flow.resume_reading()  # or we would not notice the client leaving
+
+    def _bytes_ahead(self) -> int:
+        """Of the pipelined requests that still wait."""
+        del self._heads_ahead[: len(self._heads_ahead) - len(self.pipeline)]
+        return sum(self._heads_ahead) + sum([len(cycle.body) for cycle, _ in self.pipeline])
 
     def _find_place(self) -> None:
         if self.url in _PROBES:  # a busy gateway is a healthy one
