@@ -198,6 +198,24 @@ async def test_a_client_that_asks_on_without_reading_gets_a_last_answer(harness)
     assert (await client.rest()).count(b"HTTP/1.1 200") == 1
 
 
+@pytest.mark.parametrize("then", ["end", "close"])
+@pytest.mark.parametrize("header", ["connection: close", "connection: keep-alive"])
+async def test_a_client_that_leaves_the_last_bytes_unread_loses_its_place(harness, header, then):
+    handler = streams(
+        b": %b\n\n" % (b" " * 500_000), *chat_stream()[: 2 if then == "close" else None], then=then
+    )
+    _, gateway = await harness.pair(handler, timeouts={"client": 0.05})
+    _, writer = await gateway.open(headers=[header], small_window=True)
+    harness.callback(writer.transport.abort)
+    writer.transport.pause_reading()
+    (connection,) = await eventually(lambda: gateway.client_connections)
+    connection.transport.set_write_buffer_limits(
+        1 << 20
+    )  # so that all of it is too little to block
+    await gateway.record()
+    await eventually(lambda: not gateway.gateway.data.occupancy.placed)
+
+
 async def test_unfinished_handshakes_are_bounded_in_number_and_time(harness, monkeypatch):
     monkeypatch.setattr(occupancy, "MOST_WITHOUT_A_PLACE", 4)
     authority = Authority(harness.folder)

@@ -45,6 +45,13 @@ class ClientConnection(Intake):
         """Close once what was written has left, without ending the response."""
         self._answering.disconnected = True  # or uvicorn logs the unfinished response as a bug
         self.transport.close()
+        if not self.blocked and self in self.connections:
+            self._watch_unread(None)
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        if self.transport.get_write_buffer_size() and not self.blocked:
+            self._watch_unread(None)
 
     def begin_response(self, status: int, headers: Headers) -> bytes:
         """The head, for the caller to write. ASGI's `send` would write it alone, and slowly."""
@@ -84,7 +91,7 @@ class ClientConnection(Intake):
 
     def resume_writing(self) -> None:
         self.blocked = False
-        self._stop_timers("unread")
+        self._watch_unread(None)
         self.app = self.config.loaded_app
         if self.listener is not None:
             self.listener.on_client_unblocked()
@@ -103,8 +110,12 @@ class ClientConnection(Intake):
         await self.config.loaded_app(scope, receive, send)
 
     def _watch_unread(self, unread_before: int | None) -> None:
+        """While blocked, or after a response: closing would wait for its last bytes for ever."""
         unread = self.transport.get_write_buffer_size()
-        if unread_before is not None and unread >= unread_before:
+        more_to_come = self._is_answering and not self.transport.is_closing()
+        if not self.blocked and (more_to_come or not unread):
+            self._stop_timers("unread")
+        elif unread_before is not None and unread >= unread_before:
             self._lost_because = "client_not_reading"
             self.transport.abort()
         else:
