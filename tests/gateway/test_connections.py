@@ -1,6 +1,9 @@
 """What a port does with too many connections, and with heads that are too large or too many."""
 
 import asyncio
+import socket
+import time
+from urllib.parse import urlsplit
 
 import anthropic
 import openai
@@ -10,7 +13,7 @@ from tailgate.gateway import handshakes, intake, occupancy, server
 from tests.support.bare import Bare, get
 from tests.support.events import CHAT, DONE, chat_body, chat_stream
 from tests.support.tls import Authority
-from tests.support.upstream import streams
+from tests.support.upstream import replies, streams
 from tests.support.waiting import eventually
 
 UNKNOWN = get("/unknown")  # answered at once, but no probe
@@ -228,3 +231,40 @@ async def test_unfinished_handshakes_are_bounded_in_number_and_time(harness, mon
     monkeypatch.setattr(handshakes, "HANDSHAKE_S", 0.05)
     assert await (await Bare.open(harness, gateway.url)).rest() == b""
     assert await refused(gateway, "handshake_unfinished") == 8
+
+
+async def test_a_slow_tls_client_gets_the_end_of_its_connection_s_last_answer(harness):
+    authority = Authority(harness.folder)
+    upstream = await harness.upstream(replies(body := b" " * 400_000))
+    tls = {"cert": authority.cert, "key": authority.key}
+    gateway = await harness.gateway(upstream, tls=tls, verify=authority.client())
+
+    def read_after_a_pause():
+        plain = socket.socket()
+        plain.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 16384)
+        plain.connect(("127.0.0.1", urlsplit(gateway.url).port))
+        with authority.client().wrap_socket(plain, server_hostname="localhost") as secure:
+            secure.sendall(POST.replace(b"\r\n", b"\r\nconnection: close\r\n", 1))
+            time.sleep(3.5)  # longer than an idle client is given to say goodbye
+            return b"".join(iter(lambda: secure.recv(65536), b""))
+
+    assert len((await asyncio.to_thread(read_after_a_pause)).partition(b"\r\n\r\n")[2]) == len(body)
+
+
+@pytest.mark.parametrize("mid_stream", [False, True])
+async def test_a_tls_client_that_never_says_goodbye_does_not_hold_up_a_stop(
+    harness, monkeypatch, mid_stream
+):
+    monkeypatch.setattr("tailgate.gateway.connection._TLS_GOODBYE_S", 0.05)
+    authority, go_on = Authority(harness.folder), asyncio.Event()
+    upstream = await harness.upstream(streams(go_on, *chat_stream()))
+    tls = {"cert": authority.cert, "key": authority.key}
+    gateway = await harness.gateway(upstream, tls=tls, verify=authority.client())
+    client = await Bare.open(
+        harness, gateway.url, POST if mid_stream else get(), authority.client()
+    )
+    await (eventually(lambda: upstream.calls) if mid_stream else client.status())
+    client.writer.transport.pause_reading()
+    gateway.gateway.data.stop_accepting()
+    go_on.set()
+    await eventually(lambda: not gateway.client_connections)

@@ -10,11 +10,13 @@ from uvicorn.config import Config
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 from uvicorn.server import ServerState
 
+from tailgate.gateway.handshakes import has_undelivered_bytes
 from tailgate.gateway.intake import Intake
 from tailgate.gateway.occupancy import Occupancy
 from tailgate.gateway.transport.base import Headers
 
 MOST_UNREAD_BYTES = 1024 * 1024  # of earlier answers, before no further request is taken
+_TLS_GOODBYE_S = 3.0  # an idle client in a pool never answers ours
 _CONTROLS = bytes([*range(9), *range(10, 32), 127])
 
 
@@ -50,6 +52,8 @@ class ClientConnection(Intake):
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
+        if self.scheme == "https":
+            self._await_goodbye()
         if self.transport.get_write_buffer_size() and not self.blocked:
             self._watch_unread(None)
 
@@ -96,6 +100,11 @@ class ClientConnection(Intake):
         if self.listener is not None:
             self.listener.on_client_unblocked()
 
+    def shutdown(self) -> None:
+        super().shutdown()
+        if self.scheme == "https":
+            self._await_goodbye()
+
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self.app_state.clear()  # these two refer back to us
@@ -108,6 +117,16 @@ class ClientConnection(Intake):
         if self.transport.get_write_buffer_size() > MOST_UNREAD_BYTES:
             self._answering.keep_alive = False
         await self.config.loaded_app(scope, receive, send)
+
+    def _await_goodbye(self) -> None:
+        if self.transport.is_closing():
+            self._start_timer("goodbye", _TLS_GOODBYE_S, self._abort_if_delivered)
+
+    def _abort_if_delivered(self) -> None:
+        if has_undelivered_bytes(self.transport):
+            self._await_goodbye()
+        else:
+            self.transport.abort()
 
     def _watch_unread(self, unread_before: int | None) -> None:
         """While blocked, or after a response: closing would wait for its last bytes for ever."""

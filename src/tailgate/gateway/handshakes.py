@@ -2,16 +2,26 @@
 
 import asyncio
 import contextlib
+import fcntl
 import socket
 import ssl
+import termios
 from collections.abc import Callable
 
 from tailgate.gateway.occupancy import Occupancy
 
 HANDSHAKE_S = 10.0
-_GOODBYE_S = 3.0  # an idle client in a pool never answers ours
+_LAST_BYTES_S = 60.0  # once we close; what a slow client hasn't taken by then is lost
 _ACCEPTS_PER_TURN = 8  # each handshake takes the loop about a millisecond
 _OUT_OF_DESCRIPTORS_S = 0.1
+
+
+def has_undelivered_bytes(transport: asyncio.Transport) -> bool:
+    """The kernel is asked, since TLS hides the buffer beneath it. Only Linux answers."""
+    if (connected := transport.get_extra_info("socket")) is not None:
+        with contextlib.suppress(OSError, ValueError):
+            return any(fcntl.ioctl(connected.fileno(), termios.TIOCOUTQ, bytes(4)))
+    return False
 
 
 class TlsServer:
@@ -68,7 +78,7 @@ class TlsServer:
                 client,
                 ssl=self._tls,
                 ssl_handshake_timeout=HANDSHAKE_S,
-                ssl_shutdown_timeout=_GOODBYE_S,
+                ssl_shutdown_timeout=_LAST_BYTES_S,
             )
         except OSError:
             self._occupancy.closed["handshake_unfinished"] += 1
