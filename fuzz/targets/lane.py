@@ -12,7 +12,6 @@ from tailgate.config import Timeouts
 from tailgate.fleet.health import Health
 from tailgate.fleet.origin import Origin
 from tailgate.gateway.attempt import Attempt
-from tailgate.gateway.loop_lag import LoopLag
 from tailgate.gateway.transport.base import UpstreamRequest
 from tailgate.gateway.transport.plain import PlainTransport
 from tailgate.wire.call import recognise
@@ -97,7 +96,7 @@ async def _relay(call, injected, reads):
     client, identity = _Client(), SimpleNamespace(upstream_request_id=bytes, attempt_span_id=str)
     inbound = SimpleNamespace(call=call, at=time.monotonic(), identity=identity)
     lease = SimpleNamespace(replica=SimpleNamespace(health=Health()), first_token=lambda: None)
-    attempt = Attempt(inbound, client, lease, _TIMEOUTS, LoopLag(print), 1, injected, client.start)
+    attempt = Attempt(inbound, client, lease, _TIMEOUTS, 1, injected, client.start)
     transport = PlainTransport(Origin.parse("http://replica"))
     done = attempt.start(transport, UpstreamRequest("POST", b"/", [], b""))
     await asyncio.sleep(0)

@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from tailgate.gateway import patience
 from tests.support.events import DONE, chat_body, chat_stream, chunk, completion, token, usage
 from tests.support.upstream import streams
 from tests.support.waiting import eventually
@@ -57,6 +58,17 @@ async def test_our_own_lag_runs_out_no_other_timeout(harness, wait):
         time.sleep(0.06)
         await asyncio.sleep(0)
     assert await waiting == 200
+
+
+async def test_one_long_pause_does_not_put_a_timeout_off(monkeypatch):
+    loop, waited = asyncio.get_running_loop(), []
+    later = loop.call_later
+    monkeypatch.setattr(loop, "call_later", lambda *at: waited.append(at[0]) or later(*at))
+    with pytest.raises(TimeoutError):
+        async with patience.timeout(0.01, turns=3):
+            time.sleep(0.2)
+            await asyncio.Future()
+    assert waited == [0.01, 0.001, 0.001, 0.001]
 
 
 async def test_a_first_token_timeout_after_the_role_chunk_breaks_the_stream(harness):

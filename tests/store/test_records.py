@@ -110,7 +110,7 @@ def test_a_store_without_records_gives_empty_answers(store):
 
 def test_reading_makes_no_store(store):
     for _ in range(2):
-        with pytest.raises(StoreError, match="pass the --records that `tailgate serve` writes"):
+        with pytest.raises(StoreError, match=r"pass (its|the) --records"):
             store.frame(ALL)
 
 

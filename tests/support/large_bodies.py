@@ -7,7 +7,6 @@ from tailgate.wire import large_prompt, large_request, outline
 from tailgate.wire.call import recognise
 from tailgate.wire.large_prompt import large_prompt_parts
 from tailgate.wire.large_request import read_large_body
-from tailgate.wire.outline import finish
 from tailgate.wire.prompt import prompt_parts
 from tests.support.events import CHAT
 
@@ -31,3 +30,12 @@ def at_once(body, path=CHAT):
 def in_steps(body, path=CHAT):
     finish(read_large_body(call := recognise("POST", path), body))
     return call.asked, call.fields and finish(large_prompt_parts(call.dialect.name, call.fields))
+
+
+def finish(steps):
+    """All the steps at once."""
+    try:
+        while True:
+            next(steps)
+    except StopIteration as done:
+        return done.value

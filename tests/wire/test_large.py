@@ -12,11 +12,11 @@ from tailgate.prefix.fingerprints import Fingerprinter
 from tailgate.wire import outline
 from tailgate.wire.call import recognise
 from tailgate.wire.large_request import read_large_body
-from tailgate.wire.outline import Unbalanced, finish, runs_of
+from tailgate.wire.outline import Unbalanced, runs_of
 from tailgate.wire.request import MOST_FIELDS
 from tailgate.wire.usage_injection import with_usage
 from tests.support.events import CHAT, chat_body
-from tests.support.large_bodies import at_once, everything_is_large, in_steps
+from tests.support.large_bodies import at_once, everything_is_large, finish, in_steps
 
 TRICKY = st.text('\\"[]{},: aé\n', max_size=12)
 VALUES = st.recursive(

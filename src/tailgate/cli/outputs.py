@@ -17,7 +17,8 @@ from tailgate.store.writer import StoreWriter
 from tailgate.telemetry.access_log import write_access_log
 from tailgate.telemetry.batcher import Batcher
 from tailgate.telemetry.metrics import Metrics
-from tailgate.telemetry.otlp import SpanSender, Tracing
+from tailgate.telemetry.otlp import Tracing
+from tailgate.telemetry.span_sender import SpanSender
 
 if TYPE_CHECKING:
     from tailgate.store.postgres.forwarder import Forwarder

@@ -39,8 +39,7 @@ class Wiring:
         tracing = tracing_from_environment()
         store = local_store(settings.records)
         name = socket.gethostname()
-        loop_lag = LoopLag(lambda ms: self.outputs.metrics.observe_lag(ms))
-        upstreams = Upstreams(sources.environ, loop_lag.timeout)
+        upstreams = Upstreams(sources.environ)
         upstreams.configure(settings, secrets)
         self.outputs = outputs = Outputs(settings, store, tracing, name)
         key = secrets.fingerprint_key or fingerprint_key_beside(store)
@@ -53,7 +52,7 @@ class Wiring:
             identities=Identities(tracing.samples if tracing else None),
             pseudonyms=Pseudonyms(key),
             large_bodies=LargeBodies(key),
-            loop_lag=loop_lag,
+            loop_lag=LoopLag(outputs.metrics.observe_lag),
             emit=outputs.emit,
         )
         self.gateway = Gateway(self.services, outputs.metrics.exposition, outputs.lookup)

@@ -10,7 +10,7 @@ from tailgate.fleet.lease import Lease, Result
 from tailgate.gateway.answer import Answer
 from tailgate.gateway.client import Client
 from tailgate.gateway.inbound import Inbound
-from tailgate.gateway.loop_lag import TIMER_STEP_S, LoopLag
+from tailgate.gateway.patience import TURN_S, TURNS_TO_CONNECT, TURNS_TO_READ
 from tailgate.gateway.timing import StreamTimer
 from tailgate.gateway.token_lane import TokenLane
 from tailgate.gateway.transport.base import Headers, Transfer, Transport, UpstreamRequest
@@ -36,7 +36,6 @@ class Attempt:
         client: Client,
         lease: Lease,
         timeouts: Timeouts,
-        loop_lag: LoopLag,
         number: int,
         injected: bool,
         on_first_bytes: "OnFirstBytes",
@@ -44,7 +43,6 @@ class Attempt:
         self._inbound = inbound
         self._client = client
         self._timeouts = timeouts
-        self._loop_lag = loop_lag
         self._on_first_bytes: OnFirstBytes | None = on_first_bytes
         self.lease = lease
         self.replica = lease.replica
@@ -65,6 +63,7 @@ class Attempt:
         self._transfer: Transfer | None = None
         self._watchdog: asyncio.TimerHandle | None = None
         self._watchdog_due = inf
+        self._turns_overdue = 0
         self._phase_watched: object = None
         self._done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -194,15 +193,15 @@ class Attempt:
             return
         now = monotonic()
         left_s, reason = self._nearest_deadline(now)
-        if left_s <= 0:
-            left_s += self._loop_lag.allowance_s(now)
-        if left_s <= 0:
+        self._turns_overdue = self._turns_overdue + 1 if left_s <= 0 else 0
+        if self._turns_overdue > (TURNS_TO_CONNECT if self.sent_at is None else TURNS_TO_READ):
             self.stop(reason)
-        elif now + left_s < self._watchdog_due - TIMER_STEP_S:
+        elif now + left_s < self._watchdog_due - TURN_S:
             if self._watchdog is not None:
                 self._watchdog.cancel()
             self._watchdog_due = now + left_s
-            self._watchdog = self._done.get_loop().call_later(left_s + TIMER_STEP_S, self._on_due)
+            delay_s = max(left_s, 0) + TURN_S
+            self._watchdog = self._done.get_loop().call_later(delay_s, self._on_due)
 
     def _on_due(self) -> None:
         self._watchdog_due = inf

@@ -13,11 +13,10 @@ from uvicorn.server import ServerState
 from tailgate.gateway.handshakes import has_undelivered_bytes
 from tailgate.gateway.intake import Intake
 from tailgate.gateway.occupancy import Occupancy
-from tailgate.gateway.transport.base import Headers
+from tailgate.gateway.transport.base import NOT_IN_HEADERS, Headers
 
 MOST_UNREAD_BYTES = 1024 * 1024  # of earlier answers, before no further request is taken
 _TLS_GOODBYE_S = 3.0  # an idle client in a pool never answers ours
-_CONTROLS = bytes([*range(9), *range(10, 32), 127])
 
 
 class Listener(Protocol):
@@ -72,7 +71,7 @@ class ClientConnection(Intake):
             cycle.chunked_encoding = True
             lines.append(b"transfer-encoding: chunked")
         fields = b"\r\n".join([*lines, b"", b""])
-        if len(fields.translate(None, _CONTROLS)) != len(fields) - 2 * len(lines) - 2:
+        if len(fields.translate(None, NOT_IN_HEADERS)) != len(fields) - 2 * len(lines) - 2:
             raise ValueError("a control character in a header")
         cycle.response_started, cycle.waiting_for_100_continue = True, False
         return STATUS_LINE[status] + fields

@@ -134,14 +134,7 @@ class Dispatch:
         body = with_usage(inbound.call, inbound.body) if inject else None
         number = len(self.attempts)
         attempt = Attempt(
-            inbound,
-            self._client,
-            lease,
-            pool.deadlines,
-            self._services.loop_lag,
-            number,
-            body is not None,
-            on_first_bytes,
+            inbound, self._client, lease, pool.deadlines, number, body is not None, on_first_bytes
         )
         request = upstream_request(
             inbound,

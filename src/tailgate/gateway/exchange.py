@@ -118,8 +118,7 @@ class Exchange:
         if self._client.connection.has_whole_request:
             return self._upload.read_arrived(self._receive)
         declared = self.inbound.headers.get(b"content-length")
-        timeouts, loop_lag = self._services.settings.timeouts, self._services.loop_lag
-        return self._upload.read(self._receive, declared, timeouts, loop_lag.timeout)
+        return self._upload.read(self._receive, declared, self._services.settings.timeouts)
 
     def _start_response(self, attempt: Attempt, first: bytes) -> None:
         assert attempt.answer is not None and self._dispatch is not None

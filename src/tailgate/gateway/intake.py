@@ -9,19 +9,16 @@ from time import monotonic
 from typing import Any
 
 import httptools
-import msgspec
 from uvicorn.config import Config
 from uvicorn.protocols.http.httptools_impl import (
-    STATUS_LINE,
     HttpToolsProtocol,
     RequestResponseCycle,
 )
 from uvicorn.server import ServerState
 
 from tailgate.gateway.occupancy import Occupancy
+from tailgate.gateway.port_refusals import ANSWERS, MAX_HEAD_BYTES, MAX_HEADERS, answer_to
 
-MAX_HEAD_BYTES = 256 * 1024
-MAX_HEADERS = 512
 MOST_PIPELINED = 64
 ORDINARY_HEAD_BYTES = 8 * 1024  # a larger one counts against the port's total
 DISCARD_FOR_S = 10.0
@@ -31,16 +28,6 @@ _BYTES_PER_HEADER, _BYTES_PER_REQUEST = 128, 3072  # of the objects that hold th
 _MOST_READ_AHEAD = 8  # pipelined requests
 _LARGE_READ = 64 * 1024
 _PROBES = (b"/health", b"/healthz", b"/readyz")
-_ANSWERS = {
-    "bad_request": (400, "the request is not valid HTTP/1.1"),
-    "head_timeout": (408, "the request's head did not arrive within timeouts.client"),
-    "head_too_large": (
-        431,
-        f"the request's head has more than {MAX_HEAD_BYTES} bytes or {MAX_HEADERS} headers",
-    ),
-    "heads_full": (503, "too many large request heads are being held; try again"),
-    "too_many_connections": (503, "all connections are in use (limits.connections); try again"),
-}
 
 
 class _Refused(Exception):
@@ -61,17 +48,6 @@ def _reason_for(error: httptools.HttpParserError) -> str:
     """Apart from the frame that caught it, where the cause would tie up a whole read in a cycle."""
     cause = error.__context__
     return cause.args[0] if isinstance(cause, _Refused) else "bad_request"
-
-
-def _answer(reason: str) -> bytes:
-    """No dialect is known yet, so the body has what each SDK looks for."""
-    status, why = _ANSWERS[reason]
-    kind = "server_error" if status == 503 else "invalid_request_error"
-    error = {"message": f"tailgate: {why}", "type": kind, "code": reason}
-    body = msgspec.json.encode({"type": "error", "error": error})
-    head = STATUS_LINE[status] + (b"retry-after: 1\r\n" if status == 503 else b"")
-    head += b"content-type: application/json\r\ncontent-length: %d\r\n" % len(body)
-    return head + b"connection: close\r\n\r\n" + body
 
 
 class Intake(HttpToolsProtocol):
@@ -279,8 +255,8 @@ class Intake(HttpToolsProtocol):
             self.cycle.keep_alive = False
             return
         in_body = self.cycle is not None and self.cycle.more_body and not self._in_head
-        if reason in _ANSWERS and not (in_body and self.cycle.response_started):
-            self.transport.write(_answer(reason))
+        if reason in ANSWERS and not (in_body and self.cycle.response_started):
+            self.transport.write(answer_to(reason))
         if in_body:
             self.transport.close()
             return

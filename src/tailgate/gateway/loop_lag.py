@@ -2,17 +2,11 @@
 
 import asyncio
 from bisect import bisect_left
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import Callable
 from time import monotonic
 
-TIMER_STEP_S = 0.001  # a timer may run this much early
 _TICK_S = 0.02
 _MOST_PEAKS = 1000
-_TURNS_TO_NOTICE = 6  # of the loop, for a new connection
-_RECENT_S = 2.0
-
-Timeout = Callable[[float], AbstractAsyncContextManager[object]]
 
 
 class LoopLag:
@@ -43,28 +37,3 @@ class LoopLag:
         position = bisect_left(self._peaks, (moment,))
         past = self._peaks[position][1] if position < len(self._peaks) else 0.0
         return max(past, now - self._due)
-
-    def allowance_s(self, now: float) -> float:
-        """Past a deadline: what was awaited may have come while we were too busy to see it."""
-        return _TURNS_TO_NOTICE * self.worst_since(now - _RECENT_S, now)
-
-    @asynccontextmanager
-    async def timeout(self, seconds: float) -> AsyncIterator[None]:
-        """`asyncio.timeout`, with that allowance."""
-        timers: list[asyncio.TimerHandle] = []
-        async with asyncio.timeout(None) as limit:
-            later = asyncio.get_running_loop().call_later
-            timers.append(later(seconds, self._expire, limit, monotonic() + seconds, timers))
-            try:
-                yield
-            finally:
-                timers.pop().cancel()
-
-    def _expire(
-        self, limit: asyncio.Timeout, due: float, timers: list[asyncio.TimerHandle]
-    ) -> None:
-        loop, now = asyncio.get_running_loop(), monotonic()
-        if (left_s := due + self.allowance_s(now) - now) > 0:
-            timers[0] = loop.call_later(left_s + TIMER_STEP_S, self._expire, limit, due, timers)
-        else:
-            limit.reschedule(loop.time())

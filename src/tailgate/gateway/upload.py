@@ -6,7 +6,7 @@ from time import monotonic
 from starlette.types import Receive
 
 from tailgate.config import Limits, Timeouts
-from tailgate.gateway.loop_lag import Timeout
+from tailgate.gateway.patience import TURNS_TO_READ, timeout
 from tailgate.gateway.refusal import Refusal
 
 SLOWEST_BYTES_PER_S = 1024
@@ -40,9 +40,7 @@ class Upload:
         self._take(len(body))
         return body
 
-    async def read(
-        self, receive: Receive, declared: bytes | None, timeouts: Timeouts, timeout: Timeout
-    ) -> bytes:
+    async def read(self, receive: Receive, declared: bytes | None, timeouts: Timeouts) -> bytes:
         if declared is not None:
             self._check_size(int(declared))
         body: io.BytesIO | None = None  # grows in place: a join would copy it all in one turn
@@ -50,7 +48,7 @@ class Upload:
         due, deadline = now + timeouts.client, now + timeouts.response
         while True:
             try:
-                async with timeout(min(due, deadline) - now):
+                async with timeout(min(due, deadline) - now, TURNS_TO_READ):
                     message = await receive()
             except TimeoutError:
                 key = "client" if due < deadline else "response"

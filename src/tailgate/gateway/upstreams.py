@@ -11,7 +11,7 @@ from tailgate.fleet.origin import Origin
 from tailgate.fleet.probe import RANK_HEADER, Reply, Unreachable
 from tailgate.fleet.server import Server
 from tailgate.gateway.credentials import key_header
-from tailgate.gateway.loop_lag import Timeout
+from tailgate.gateway.patience import TURNS_TO_CONNECT, TURNS_TO_READ, timeout
 from tailgate.gateway.transport.base import Headers, Transport, UpstreamRequest
 from tailgate.gateway.transport.egress import client_tls, proxy_for
 from tailgate.gateway.transport.library import LibraryTransport
@@ -31,8 +31,7 @@ FAILURES = {
 
 
 class Upstreams:
-    def __init__(self, environ: Mapping[str, str], timeout: Timeout = asyncio.timeout) -> None:
-        self._timeout = timeout
+    def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
         self._api_keys: dict[str | None, bytes] = {}
         self._tls: dict[UpstreamTls | None, ssl.SSLContext] = {}
@@ -108,7 +107,7 @@ class Upstreams:
         request.fresh_connection = server.engine in (None, "llamacpp")
         transport = self._transport_in(self._for_probes, server)
         try:
-            async with self._timeout(timeout_s):
+            async with timeout(timeout_s, TURNS_TO_CONNECT + TURNS_TO_READ):
                 try:
                     return await _collect(transport, request)
                 except Unreachable as error:

@@ -27,16 +27,6 @@ class Unbalanced(ValueError):
     pass
 
 
-def finish(steps: Steps[T]) -> T:
-    """All the steps at once."""
-    try:
-        while True:
-            next(steps)
-    except StopIteration as done:
-        result: T = done.value
-        return result
-
-
 def trimmed(value: memoryview) -> memoryview:
     start, end = bytes(value[:_LONGEST_PADDING]), bytes(value[-_LONGEST_PADDING:])
     before, after = len(start) - len(start.lstrip(_PADDING)), len(end) - len(end.rstrip(_PADDING))

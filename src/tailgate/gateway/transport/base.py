@@ -8,6 +8,7 @@ from typing import Protocol
 from tailgate.wire.usage_injection import Spliced
 
 Headers = list[tuple[bytes, bytes]]
+NOT_IN_HEADERS = bytes([*range(9), *range(10, 32), 127])  # control characters, but for the tab
 
 # Engines close an idle connection after 5 s. Staying well below avoids writing into that close.
 IDLE_CONNECTION_S = 3.0

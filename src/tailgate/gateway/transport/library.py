@@ -13,13 +13,13 @@ from tailgate.fleet.origin import Origin
 from tailgate.gateway.transport.base import (
     IDLE_CONNECTION_S,
     KEEP_ALIVE,
+    NOT_IN_HEADERS,
     Receiver,
     UpstreamRequest,
     connect_failure,
 )
 
 log = logging.getLogger(__name__)
-_UNSENDABLE = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 # The library has one exception for a response that is cut off and one that is malformed.
 _CUT_OFF = re.compile(r"Server disconnected|peer (unexpectedly )?closed")
 _SLICE_BYTES = 256 * 1024
@@ -140,7 +140,7 @@ class _Transfer:
                 self._receiver.on_end()
 
     async def _deliver(self, response: httpx2.Response) -> None:
-        if any(_UNSENDABLE.search(value) for _, value in response.headers.raw):
+        if any(value.translate(None, NOT_IN_HEADERS) != value for _, value in response.headers.raw):
             raise httpx2.DecodingError("a control character in a header")
         if not self._over:
             headers = [(name.lower(), value) for name, value in response.headers.raw]
