@@ -2,6 +2,7 @@ import threading
 import time
 
 from tailgate.telemetry.batcher import Batcher
+from tests.support.records import record
 from tests.support.waiting import eventually
 
 
@@ -51,3 +52,29 @@ async def test_a_steady_trickle_neither_starves_the_chore_nor_goes_out_item_by_i
     batcher.put(0)
     await eventually(lambda: {1, 2, 3} <= set(taken_by_chore))
     assert closed(batcher)
+
+
+async def test_what_waits_for_a_failing_consumer_is_packed_and_arrives_in_order(monkeypatch):
+    monkeypatch.setattr("tailgate.telemetry.batcher._RETRY_AFTER_S", 0.01)
+    taken, mended = [], threading.Event()
+
+    def consume(batch):
+        if not mended.is_set():
+            raise OSError("the disk is full")
+        taken.extend(batch)
+
+    batcher = Batcher("t", consume, capacity=200, interval_s=0.01, passing=(OSError,))
+    records = [record(request_id=str(number), gaps=[(1.0, 2.0)]) for number in range(250)]
+    batcher.put(records[0])
+    await eventually(lambda: batcher._batch)
+    for item in records[1:101]:
+        batcher.put(item)
+    await eventually(lambda: len(batcher._parcels) == 3)
+    for item in records[101:197]:
+        batcher.put(item)
+    await eventually(lambda: len(batcher._parcels) == 6)
+    for item in records[197:]:
+        batcher.put(item)
+    mended.set()
+    assert closed(batcher)
+    assert (taken, batcher.dropped) == (records[:201], 49)

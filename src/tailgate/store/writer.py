@@ -15,6 +15,7 @@ from tailgate.store.schema import VERSION, migrate, stored_version
 from tailgate.store.spool import keep_mark, mark_of
 
 _EXPIRE_AT_ONCE = 2000
+_KEPT_STATEMENTS = 24  # there is a large one for each set of filled columns
 _ROWS_A_STATEMENT = 10  # each statement gives the interpreter up, and has to win it back
 
 
@@ -26,7 +27,12 @@ class StoreWriter:
         self.expired_unforwarded = 0  # records; it means something only in a spool
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+            self._db = sqlite3.connect(
+                path,
+                isolation_level=None,
+                check_same_thread=False,
+                cached_statements=_KEPT_STATEMENTS,
+            )
         except (OSError, sqlite3.Error) as error:
             raise StoreError(f"{path}: cannot be opened: {error}; pass another --records") from None
         try:

@@ -1,8 +1,10 @@
 """Handing items to a slow or broken consumer without ever making the event loop wait."""
 
 import logging
+import pickle
 import threading
 import time
+import zlib
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
@@ -12,6 +14,7 @@ log = logging.getLogger(__name__)
 
 _RETRY_AFTER_S = 1.0
 _COMPLAIN_EVERY_S = 60.0
+_PARCEL = 32  # items; packing more would hold the event loop up
 
 
 class Batcher(Generic[Item]):
@@ -43,6 +46,7 @@ class Batcher(Generic[Item]):
         self._counted = counted
         self._items: deque[Item] = deque()
         self._batch: list[Item] = []
+        self._parcels: deque[bytes] = deque()  # older than `_items`, newer than `_batch`
         self._refused = 0  # each count has one writing thread
         self._failed = 0
         self._quiet_until = 0.0
@@ -55,8 +59,12 @@ class Batcher(Generic[Item]):
     def dropped(self) -> int:
         return self._refused + self._failed
 
+    @property
+    def _waiting(self) -> int:
+        return len(self._items) + _PARCEL * len(self._parcels)
+
     def put(self, item: Item) -> None:
-        if len(self._items) >= self._capacity:
+        if self._waiting >= self._capacity:
             self._refused += isinstance(item, self._counted)
             return
         self._items.append(item)
@@ -71,7 +79,7 @@ class Batcher(Generic[Item]):
     def join(self, deadline: float) -> bool:
         """Wait for the last flush until this `time.monotonic()`. True if the thread has ended."""
         self._thread.join(max(0.0, deadline - time.monotonic()))
-        if unsent := len(self._items) + len(self._batch):
+        if unsent := self._waiting + len(self._batch):
             log.warning("%s: gave up on %d at exit", self.name, unsent)
         return not self._thread.is_alive()
 
@@ -89,6 +97,7 @@ class Batcher(Generic[Item]):
                 except Exception as error:
                     self._complain(error)
             if not flushed:
+                self._pack()
                 time.sleep(_RETRY_AFTER_S)
             elif len(self._items) >= self._batch_size:
                 self._wake.set()
@@ -96,8 +105,10 @@ class Batcher(Generic[Item]):
     def _flush(self) -> bool:
         """What waits now. Under steady load the queue is never empty after a batch."""
         left = len(self._items)
-        while self._batch or left:
-            if not self._batch:
+        while self._batch or self._parcels or left:
+            if not self._batch and self._parcels:
+                self._batch = pickle.loads(zlib.decompress(self._parcels.popleft()))
+            elif not self._batch:
                 size = min(self._batch_size, len(self._items))
                 left = max(0, left - size)
                 self._batch = [self._items.popleft() for _ in range(size)]
@@ -110,6 +121,12 @@ class Batcher(Generic[Item]):
                 self._failed += sum(isinstance(item, self._counted) for item in self._batch)
             self._batch = []
         return True
+
+    def _pack(self) -> None:
+        """As objects, a full queue takes far more memory, which the process then keeps."""
+        for _ in range(len(self._items) // _PARCEL):
+            items = [self._items.popleft() for _ in range(_PARCEL)]
+            self._parcels.append(zlib.compress(pickle.dumps(items), 1))
 
     def _complain(self, error: Exception) -> None:
         if time.monotonic() >= self._quiet_until:
