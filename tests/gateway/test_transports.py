@@ -74,7 +74,8 @@ async def test_through_an_egress_proxy(harness, tinyproxy, scheme):
     assert (await gateway.record()).connect_ms > 0
 
     refused = await harness.gateway(upstream, pool=pool, environ={variable: address})
-    assert (await refused.send()).status == (502 if scheme == "https" else 407)
+    # With no body: tinyproxy would close with it unread, and that reset can overtake the 407.
+    assert (await refused.send(b"")).status == (502 if scheme == "https" else 407)
     assert len(upstream.calls) == 1
 
 
