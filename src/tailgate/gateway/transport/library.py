@@ -132,6 +132,7 @@ class _Transfer:
                 await response.aclose()
         except Exception as error:
             failure = self._name(error)
+            _drop_tracebacks(error)
         if not self._over:
             self._over = True
             if failure:
@@ -170,3 +171,12 @@ class _Transfer:
         if not isinstance(error, httpx2.HTTPError | OSError):
             log.error("relaying a response failed with %s", type(error).__name__)
         return "reset" if self._sent else connect_failure(error)
+
+
+def _drop_tracebacks(error: BaseException | None) -> None:
+    """The libraries' frames refer back to their errors, and would keep the whole request alive."""
+    if error is not None and error.__traceback__ is not None:
+        error.__traceback__ = None
+        members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+        for other in (error.__cause__, error.__context__, *members):
+            _drop_tracebacks(other)
