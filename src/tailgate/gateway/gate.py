@@ -17,8 +17,6 @@ def check_head(inbound: Inbound, services: Services) -> None:
             why = "the API key is missing or not one of this gateway's client keys"
             raise Refusal(401, "invalid_api_key", why, [(b"www-authenticate", b"Bearer")])
         inbound.app = accepted[key] or inbound.app
-    if inbound.route is Route.INFERENCE:
-        return
     if not any(forwards(pool, inbound.route, inbound.path) for pool in services.settings.pools):
         raise not_forwarded(inbound)
 

@@ -25,6 +25,7 @@ _INFERENCE = re.compile(
         )
     )
 )
+# Matched by the pattern above too, at several times the cost.
 _USUAL = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings")
 _MODEL_LIST = re.compile(rf"({_OPENAI}|{_GOOGLE})/models(/.+)?")
 _REST_OF_API = re.compile(

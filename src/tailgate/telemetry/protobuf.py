@@ -1,6 +1,6 @@
 """The few protobuf fields that a span needs, written directly.
 
-The SDK builds three message objects for each attribute, which took a third of a request's CPU.
+The SDK builds three message objects for each attribute, which would be a third of a request's CPU.
 A message is its fields one after another, so those that repeat are encoded once.
 """
 
