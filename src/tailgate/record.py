@@ -192,6 +192,10 @@ class Record(msgspec.Struct, kw_only=True):
     engine_waiting_max: int | None = None
     replica_preemptions: int | None = None
 
+    engine: str | None = None
+    is_provider: bool | None = None
+    engine_hit_rate: float | None = None
+
     transient: Transient | None = None
 
     def to_json(self) -> dict[str, Any]:

@@ -38,9 +38,9 @@ def restore(release, url):
 
 
 def assert_same(found, expected):
-    """In the fields that there were then."""
+    """Fields that came later are null."""
     for one, then in zip(found, expected, strict=True):
-        assert json.loads(json.dumps({name: one[name] for name in then})) == then
+        assert json.loads(json.dumps(one)) == dict.fromkeys(one) | then
 
 
 def assert_whole(store, release):

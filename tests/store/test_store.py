@@ -33,7 +33,8 @@ def written(path, *items):
 
 def test_the_table_has_the_records_columns_and_is_in_wal_mode(path):
     written(path)
-    assert tuple(row[1] for row in query(path, "PRAGMA table_info(records)")) == COLUMNS
+    columns = tuple(row[1] for row in query(path, "PRAGMA table_info(records)"))
+    assert columns == (*COLUMNS, "imported_from")
     assert query(path, "PRAGMA journal_mode") == [("wal",)]
 
 

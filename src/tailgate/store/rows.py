@@ -3,8 +3,8 @@
 import contextlib
 import math
 import sqlite3
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -31,6 +31,10 @@ class Table:
     @property
     def listed(self) -> str:
         return ", ".join(f'"{name}"' for name in self.columns)
+
+    def within(self, names: Iterable[str]) -> "Table":
+        known = set(names)
+        return replace(self, columns=tuple(name for name in self.columns if name in known))
 
 
 RECORDS = Table("records", COLUMNS, "started_at")

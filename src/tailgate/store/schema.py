@@ -51,6 +51,15 @@ MIGRATIONS = (
     CREATE INDEX long_records ON records (started_at, total_ms) WHERE total_ms > 60000;
     CREATE TABLE forwarded (table_name TEXT PRIMARY KEY, last_row INTEGER NOT NULL, last_id TEXT)
     """,
+    """
+    ALTER TABLE records ADD engine TEXT;
+    ALTER TABLE records ADD is_provider BOOLEAN;
+    ALTER TABLE records ADD engine_hit_rate REAL;
+    ALTER TABLE records ADD imported_from TEXT;
+    CREATE TABLE tailgate_retention (
+        gateway TEXT PRIMARY KEY, seconds REAL NOT NULL, asked_at TEXT NOT NULL
+    )
+    """,
 )
 VERSION = len(MIGRATIONS)
 

@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 import polars as pl
 
+from tailgate.frame import SCHEMA
 from tailgate.record import COLUMNS, FleetEvent, Record, format_time
 from tailgate.store.conditions import FILL_ENGINE_TIMES, EngineTimes, between, matching
 from tailgate.store.packing import Rows
@@ -118,8 +119,12 @@ class SqliteRecords:
         equal = {name: storable(value) for name, value in selection.equal.items()}
         with reading(self._path) as db:
             db.execute("PRAGMA cache_size = 20")  # pages are read once; few stay in the CPU's cache
-            rows = Rows(db, rowids, equal)
-            return rows.exactly(columns) if exact else rows.quickly(columns)
+            stored = {column["name"] for column in db.execute("PRAGMA table_info(records)")}
+            rows, read = Rows(db, rowids, equal), [name for name in columns if name in stored]
+            frame = rows.exactly(read) if exact else rows.quickly(read)
+        # An older store lacks some columns.
+        lacking = (pl.lit(None, SCHEMA[name]).alias(name) for name in columns if name not in stored)
+        return frame.with_columns(lacking).select(columns)
 
 
 def _chunks(rowids: list[int]) -> Iterator[list[int]]:

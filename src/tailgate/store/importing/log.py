@@ -32,6 +32,7 @@ from tailgate.store.importing.vocabulary import SOURCES
 from tailgate.store.selection import Selection
 
 _ALWAYS_MEANT = ("started_at", "total_ms", "ttft_ms", "input_tokens", "output_tokens")
+_IN_EVERY_EXPORT = set(COLUMNS[: COLUMNS.index("engine")])  # the first release had no more
 
 
 @dataclass
@@ -54,7 +55,7 @@ class Log:
     @property
     def is_whole_export(self) -> bool:
         """Nothing in one is derived or changed. With fewer fields, a person had a hand in it."""
-        return self.is_export and self.columns.keys() >= set(COLUMNS)
+        return self.is_export and self.columns.keys() >= _IN_EVERY_EXPORT
 
     @property
     def names_people(self) -> bool:

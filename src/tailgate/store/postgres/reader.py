@@ -8,7 +8,7 @@ from typing import Any
 from tailgate.record import JSON_COLUMNS, Record
 from tailgate.store.errors import StoreError
 from tailgate.store.postgres.database import Connection, Database, deadline
-from tailgate.store.postgres.schema import stored_version
+from tailgate.store.postgres.schema import as_stored, stored_version
 from tailgate.store.postgres.writing import searchable
 from tailgate.store.reader import BY_ANY_ID, MOST_MATCHES
 from tailgate.store.rows import RECORDS, Table, from_row
@@ -45,6 +45,7 @@ def select(
     db: Connection, table: Table, clauses: str, values: Mapping[str, Any]
 ) -> list[dict[str, Any]]:
     """Rows as SQLite would give them."""
+    table = as_stored(db, table)
     special = {name: f"{name}::text" for name in JSON_COLUMNS} | {table.time: utc_text(table.time)}
     listed = ", ".join(special.get(name, f'"{name}"') for name in table.columns)
     rows = db.execute(*bound(f"SELECT {listed} FROM {table.name} WHERE {clauses}", values))

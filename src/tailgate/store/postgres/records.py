@@ -13,7 +13,7 @@ from tailgate.store.conditions import FILL_ENGINE_TIMES, EngineTimes, between, m
 from tailgate.store.errors import StoreError
 from tailgate.store.postgres.database import Connection, Database
 from tailgate.store.postgres.reader import bound, find_by_id, reading, select, utc_text
-from tailgate.store.postgres.schema import migrate
+from tailgate.store.postgres.schema import as_stored, migrate
 from tailgate.store.postgres.writing import insert, searchable
 from tailgate.store.rows import EVENTS, RECORDS, event_from_row, from_row, rows_by_table
 from tailgate.store.schema import LONG_MS
@@ -112,7 +112,8 @@ class PostgresRecords:
 def _copy(
     db: Connection, columns: Sequence[str], clauses: str, values: Mapping[str, Any]
 ) -> list[pl.DataFrame]:
-    listed = ", ".join(map(_printed, columns))
+    stored = as_stored(db, RECORDS).columns
+    listed = ", ".join(_printed(name) if name in stored else "NULL" for name in columns)
     query = f"COPY (SELECT {listed} FROM records WHERE {clauses}) TO STDOUT (FORMAT csv)"
     parts, text = [], io.BytesIO()
     with db.cursor() as cursor, cursor.copy(*bound(query, values)) as lines:

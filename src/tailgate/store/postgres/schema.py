@@ -2,6 +2,7 @@
 
 from tailgate.store.errors import StoreError
 from tailgate.store.postgres.database import Connection, transaction
+from tailgate.store.rows import Table
 from tailgate.store.schema import APPLICATION_ID
 
 # Step n leads from version n to n + 1. A released step never changes: add another.
@@ -45,6 +46,14 @@ MIGRATIONS = (
     );
     CREATE INDEX fleet_events_by_time ON fleet_events (at)
     """,
+    # It reads no row, so gateways that are writing wait only for a moment.
+    """
+    ALTER TABLE records ADD engine text, ADD is_provider boolean, ADD engine_hit_rate float8,
+        ADD imported_from text;
+    CREATE TABLE tailgate_retention (
+        gateway text PRIMARY KEY, seconds float8 NOT NULL, asked_at timestamptz NOT NULL
+    )
+    """,
 )
 
 
@@ -69,6 +78,12 @@ def stored_version(db: Connection, name: str) -> int:
             f"up to {len(MIGRATIONS)}); upgrade tailgate. The database was not changed"
         )
     return int(version)
+
+
+def as_stored(db: Connection, table: Table) -> Table:
+    """Without the columns that an older store lacks."""
+    found = db.execute(f"SELECT * FROM {table.name} LIMIT 0").description or ()
+    return table.within(column.name for column in found)
 
 
 def migrate(db: Connection, name: str) -> None:
