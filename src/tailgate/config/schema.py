@@ -30,10 +30,12 @@ from tailgate.config.units import (
     Timeout,
     Url,
     VariableName,
+    check_url,
     host_port,
 )
 
 MIB = 1024 * 1024
+PROXY_OF_ENVIRONMENT = "env"
 
 
 def _keyword(value: Any) -> Any:
@@ -49,6 +51,14 @@ def _route(path: str) -> str:
     if not path.startswith("/"):
         raise ValueError(f"{path!r} must start with /")
     return path
+
+
+def _proxy(value: str) -> str:
+    if _keyword(value) == PROXY_OF_ENVIRONMENT:
+        return PROXY_OF_ENVIRONMENT
+    if "@" in value:
+        raise ValueError("must hold no password; put the URL in HTTPS_PROXY, and write env here")
+    return check_url(value)
 
 
 def _warmup(value: Any) -> WarmupFile | None:
@@ -215,10 +225,12 @@ class PoolSettings(Section):
     routes: Annotated[tuple[Annotated[str, AfterValidator(_route)], ...], Listed] = ()
     fallback: Fallback | None = None
     api_key_env: VariableName | None = None
+    api_key_file: Path | None = None
     api_key_header: Annotated[
         Literal["auto", "authorization", "x-api-key", "api-key", "x-goog-api-key"], Keyword
     ] = "auto"
     tls: UpstreamTls | None = None
+    proxy: Annotated[str, AfterValidator(_proxy)] | None = None
     timeouts: Timeouts = Timeouts()
     warmup: Annotated[WarmupFile | None, PlainValidator(_warmup)] = None
 
@@ -227,8 +239,15 @@ class PoolSettings(Section):
         """Those of `models` that are no pattern."""
         return [glob for glob in self.models or () if not set(glob) & set("*?[")]
 
+    @property
+    def key_source(self) -> str | Path | None:
+        """The variable or the file that holds the pool's own key."""
+        return self.api_key_env or self.api_key_file
+
     @model_validator(mode="after")
     def _usable(self) -> Self:
+        if self.api_key_env and self.api_key_file:
+            raise bad_key("api_key_file", "is set beside api_key_env; keep one of them")
         if not self.replicas and not self.discovery:
             raise bad_key("replicas", "is empty; list at least one url, or set discovery")
         if name := _repeated(replica.known_as for replica in self.replicas):
@@ -276,9 +295,9 @@ class Settings(Section):
             if pool.fallback and pool.fallback.pool not in others:
                 known = ", ".join(others) or "there is none"
                 raise bad_key(f"pools[{index}].fallback.pool", f"must name another pool: {known}")
-            if pool.api_key_env and not guarded:
+            if pool.key_source and not guarded:
                 raise bad_key(
-                    f"pools[{index}].api_key_env",
+                    f"pools[{index}].api_key_{'env' if pool.api_key_env else 'file'}",
                     f"would let anyone who reaches {self.listen} use this key; "
                     "set client_keys_env, or allow_unauthenticated: true",
                 )

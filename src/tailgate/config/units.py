@@ -103,7 +103,7 @@ def parse_address(value: Any) -> Address:
     return Address(ipv6 or ("127.0.0.1" if host is None else host or "0.0.0.0"), int(port))
 
 
-def _check_url(url: str) -> str:
+def check_url(url: str) -> str:
     # The value is never quoted: a URL may hold a password.
     url = url.strip()
     try:
@@ -134,6 +134,6 @@ Duration = Annotated[float, BeforeValidator(parse_duration)]
 Timeout = Annotated[Duration, AfterValidator(_above_zero)]
 Size = Annotated[int, BeforeValidator(parse_size), AfterValidator(_above_zero)]
 Listen = Annotated[Address, PlainValidator(parse_address)]
-Url = Annotated[str, AfterValidator(_check_url)]
+Url = Annotated[str, AfterValidator(check_url)]
 VariableName = Annotated[str, AfterValidator(_check_variable_name)]
 Name = Annotated[str, AfterValidator(_check_name)]
