@@ -21,4 +21,5 @@ def is_made_up(moment: datetime) -> bool:
 
 
 def timeless(finding: Finding) -> Finding:
-    return replace(finding, where=replace(finding.where, since=None, until=None))
+    where = replace(finding.where, since=None, until=None)
+    return replace(finding, where=where, began=None, ended=None, ongoing=False)

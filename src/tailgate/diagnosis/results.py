@@ -1,6 +1,6 @@
 """What a diagnosis says."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
@@ -18,6 +18,7 @@ class Where:
     user: str | None = None
     template: str | None = None
     labels: dict[str, str] | None = None
+    trait: str | None = None  # a switch of the requests, such as structured_output
     since: datetime | None = None
     until: datetime | None = None
     model: str | None = None
@@ -28,6 +29,16 @@ class Where:
             if ours in keys:
                 keys[public] = format_time(keys.pop(ours))
         return keys
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gain:
+    """A percentile of the total time as it is, and as it would be without one cause."""
+
+    now_ms: float
+    without_ms: float
+    low_ms: float  # the 90% interval of `without_ms`
+    high_ms: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,10 +55,22 @@ class Finding:
     estimated: bool = False  # a signal is missing, so part of the evidence is inferred
     # The sentence of `evidence` about the other requests that are to blame, and their number.
     culprits: tuple[str, int] | None = None
+    # The rest is for system findings only.
+    began: datetime | None = None
+    ended: datetime | None = None  # None while it is `ongoing`
+    ongoing: bool = False  # at the end of the records that were read
+    lost_s: float | None = None  # summed over the requests that are shown
+    gain: dict[str, Gain] | None = None  # under "p95" and "p99"
 
     def to_json(self) -> dict[str, Any]:
         public = {name: value for name, value in vars(self).items() if name != "culprits"}
-        return public | {"where": self.where.to_json(), "share": round(self.share, 4)}
+        return public | {
+            "where": self.where.to_json(),
+            "share": round(self.share, 4),
+            "began": self.began and format_time(self.began),
+            "ended": self.ended and format_time(self.ended),
+            "gain": self.gain and {name: asdict(gain) for name, gain in self.gain.items()},
+        }
 
 
 @dataclass(frozen=True)
@@ -90,4 +113,7 @@ class Explanation:
     expected_ms: float | None = None
     expected_ttft_ms: float | None = None
     expected_tpot_ms: float | None = None
+    # The total time is `healthy_ms` and what each cause claims, the largest claim first.
+    healthy_ms: float | None = None
+    claims_ms: dict[str, float] = field(default_factory=dict)
     table: pl.DataFrame  # as in Diagnosis
