@@ -83,7 +83,7 @@ def test_every_column_of_every_table_is_described(tmp_path):
     with closing(sqlite3.connect(tmp_path / "t.db")) as db:
         names = {name for pair in db.execute(columns) for name in pair}
     shared = "".join(postgres.MIGRATIONS)
-    names |= set(re.findall(r"CREATE TABLE (\w+)", shared))
+    names |= set(re.findall(r"CREATE TABLE (?:IF NOT EXISTS )?(\w+)", shared))
     names |= set(
         re.findall(r"(\w+)\"? (?:text|bigint|integer|float8|jsonb|boolean|timest)", shared)
     )

@@ -82,7 +82,7 @@ async def test_records_and_events_arrive_in_natural_types(url, spool, forward):
     assert RecordStore(url).events(None, None) == [event]
     columns = "SELECT column_name, udt_name FROM information_schema.columns WHERE table_name = %s"
     types = dict(sql(url, f"{columns} ORDER BY ordinal_position", ("records",)))
-    assert tuple(types) == COLUMNS
+    assert tuple(types) == (*COLUMNS, "imported_from")
     assert (types["started_at"], types["gaps"], types["stream"]) == ("timestamptz", "jsonb", "bool")
 
 
@@ -192,7 +192,7 @@ async def test_a_hung_server_is_given_up_on_and_holds_up_no_lookup_or_exit(
 def test_gateways_that_start_together_make_the_tables_once(url):
     with ThreadPoolExecutor(6) as threads:
         assert sum(threads.map(lambda _: RecordStore(url).add([record()]), range(6))) == 6
-    assert sql(url, "SELECT version FROM tailgate_schema") == [(1,)]
+    assert sql(url, "SELECT version FROM tailgate_schema ORDER BY 1") == [(1,), (2,)]
 
 
 def test_an_older_schema_is_migrated_with_its_records(url, monkeypatch):

@@ -50,7 +50,7 @@ MIGRATIONS = (
     """
     ALTER TABLE records ADD engine text, ADD is_provider boolean, ADD engine_hit_rate float8,
         ADD imported_from text;
-    CREATE TABLE tailgate_retention (
+    CREATE TABLE IF NOT EXISTS tailgate_retention (
         gateway text PRIMARY KEY, seconds float8 NOT NULL, asked_at timestamptz NOT NULL
     )
     """,
