@@ -28,7 +28,7 @@ test-image:  ## build the image with Docker or buildah, and stream through it
 	@BASE=$(BASE) bash scripts/test-image.sh
 
 test-vllm: .venv/dev.stamp  ## the engine tests against real vLLM, on the CPU
-	@$(INSTALL_PART) model vllm
+	@$(INSTALL_PART) testmodel vllm
 	TAILGATE_TEST_ENGINE=vllm REQUIRE_REAL_PARTS=1 $(BIN)/pytest tests/real/test_engine*.py $(ARGS)
 
 lint: .venv/dev.stamp  ## ruff, mypy and the import rules

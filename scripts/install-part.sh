@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Install real parts into .parts/NAME and link their programs into .parts/bin.
-# Usage: install-part.sh {llama|model|kubernetes|helm|compose|hadolint|router|litellm|nginx|vllm}...
+# Usage: install-part.sh PART..., where docs/development.md lists the parts.
 set -euo pipefail
 
 SCRIPTS=$(cd "$(dirname "$0")" && pwd)
@@ -34,6 +34,7 @@ install_llama() {
   link llama-server
 }
 
+# The chat model of `make engine`. No test needs it.
 install_model() {
   pip_install "$dir/tools" gguf==0.19.0 huggingface_hub==2.8.0
   HF_HUB_DISABLE_TELEMETRY=1 "$dir/tools/bin/python" - "$dir/smol" <<'PYTHON'
@@ -44,6 +45,13 @@ files = ["config.json", "generation_config.json", "tokenizer*.json", "model.safe
 snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files, local_dir=sys.argv[1])
 PYTHON
   "$dir/tools/bin/python" "$SCRIPTS/to_gguf.py" "$dir/smol" "$dir/smol.gguf"
+  rm -r "$dir/tools"
+}
+
+install_testmodel() {
+  pip_install "$dir/tools" gguf==0.19.0 huggingface_hub==2.8.0 safetensors==0.7.0
+  HF_HUB_DISABLE_TELEMETRY=1 "$dir/tools/bin/python" "$SCRIPTS/make_test_model.py" "$dir/model"
+  "$dir/tools/bin/python" "$SCRIPTS/to_gguf.py" "$dir/model" "$dir/model.gguf"
   rm -r "$dir/tools"
 }
 

@@ -1,4 +1,4 @@
-"""Real engines serving SmolLM2-135M-Instruct on free loopback ports.
+"""Real engines serving the test model, whose weights are made up, on free loopback ports.
 
     with LlamaCpp(tmp_path, slots=1) as a, LlamaCpp(tmp_path) as b:  # ready on entry
         a.freeze(); a.thaw(); a.kill(); a.start()                    # the same port again
@@ -19,7 +19,7 @@ from tests.real.parts import model_folder, program
 from tests.support.harness import samples
 from tests.support.waiting import free_port
 
-MODEL = "smol"
+MODEL = "smol"  # as in `make engine`, so that the README's commands run on it
 CONTEXT_TOKENS = 2048
 
 
@@ -112,7 +112,7 @@ class LlamaCpp(Engine):
     def __init__(self, folder, slots=2, embeddings=False, flags=()):
         command = [
             program("llama-server", "scripts/install-part.sh llama"),
-            *("--model", model_folder() / "smol.gguf", "--alias", MODEL, "--threads", 1),
+            *("--model", model_folder() / "model.gguf", "--alias", MODEL, "--threads", 1),
             *("--parallel", slots, "--ctx-size", slots * CONTEXT_TOKENS),
             *("--metrics", "--offline", "--no-ui"),
             *(("--embeddings", "--pooling", "mean") if embeddings else ()),
@@ -132,7 +132,7 @@ class Vllm(Engine):
         """A `stock` server reports neither queue time nor cached tokens per request."""
         reporting = ("per-request-metrics", "prompt-tokens-details", "request-id-headers")
         command = [
-            *(program("vllm", "scripts/install-part.sh vllm"), "serve", model_folder() / "smol"),
+            *(program("vllm", "scripts/install-part.sh vllm"), "serve", model_folder() / "model"),
             *("--served-model-name", MODEL, "--dtype", "float32", "--enforce-eager"),
             *("--max-model-len", CONTEXT_TOKENS, "--max-num-seqs", slots),
             *("--data-parallel-size", ranks),

@@ -16,8 +16,8 @@ def program(name, how_to_install):
 
 
 def model_folder():
-    """Holds smol.gguf for llama.cpp, and the same model in smol/ for vLLM."""
-    folder = Path(os.environ.get("TAILGATE_TEST_MODEL_DIR", PARTS / "model")).resolve()
-    if not (folder / "smol.gguf").exists():
-        pytest.skip("needs the model: scripts/install-part.sh model")
+    """Holds model.gguf for llama.cpp, and the same model in model/ for vLLM."""
+    folder = Path(os.environ.get("TAILGATE_TEST_MODEL_DIR", PARTS / "testmodel")).resolve()
+    if not (folder / "model.gguf").exists():
+        pytest.skip("needs the test model: scripts/install-part.sh testmodel")
     return folder
