@@ -4,8 +4,10 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-# One Prometheus may watch several installations whose pools have the same names.
-SITE = "cluster, namespace"
+# One Prometheus may watch several installations whose pools have the same names. Managed
+# Prometheus also puts these four labels on every recorded series, so a sum that dropped one
+# would match no recorded series.
+SITE = "project_id, location, cluster, namespace"
 POOL = f"{SITE}, pool"
 REPLICA = f"{POOL}, replica"
 

@@ -12,6 +12,8 @@ from tests.real.parts import program
 
 HOUR, DAY = 60, 24 * 60
 SITE = {"cluster": "serving", "namespace": "llm"}
+# Managed Prometheus puts these on every scraped series, and on the result of every rule.
+MANAGED = SITE | {"project_id": "bank", "location": "europe-west2"}
 GATEWAYS = ("tailgate-0", "tailgate-1")
 GROUPS = yaml.safe_load((ROOT / CHART_FILES / "alerts.yaml").read_text())["groups"]
 ALERTS = {rule["alert"]: rule for group in GROUPS for rule in group["rules"] if "alert" in rule}
@@ -33,12 +35,12 @@ class Series:
     value: object
     labels: dict
 
-    def as_input(self, minutes, step):
+    def as_input(self, minutes, step, added):
         values = [value_at(self.value, minute) for minute in range(0, minutes + 1, step)]
         if self.name.endswith(("_total", "_sum", "_count", "_bucket")):
             values = accumulate((value * step for value in values[:-1]), initial=0)
         text = " ".join("_" if value is None else f"{value:.4f}" for value in values)
-        return {"series": selector(self.name, self.labels), "values": text}
+        return {"series": selector(self.name, self.labels | added), "values": text}
 
 
 def selector(name, labels):
@@ -87,27 +89,27 @@ class Case:
     def __str__(self):
         return f"{self.alert}: {self.story}"
 
-    def as_test(self):
+    def as_test(self, added):
         fired = selector("ALERTS", {"alertname": self.alert, "alertstate": "firing"})
         quiet = self.not_before if self.summary else self.minutes
         ever = f"count(max_over_time({fired}[30d]))"
         expr = f"absent({ever}) or {fired}" if self.resolves else ever
         return {
             "interval": f"{self.step}m",
-            "input_series": [one.as_input(self.minutes, self.step) for one in self.inputs],
+            "input_series": [one.as_input(self.minutes, self.step, added) for one in self.inputs],
             "promql_expr_test": [{"expr": expr, "eval_time": f"{quiet}m", "exp_samples": []}],
-            "alert_rule_test": [self._firing()] if self.summary else [],
+            "alert_rule_test": [self._firing(added)] if self.summary else [],
         }
 
-    def _firing(self):
+    def _firing(self, added):
         rule = ALERTS[self.alert]
         alert = {
-            "exp_labels": (SITE if self.has_site else {}) | rule["labels"] | self.labels,
+            "exp_labels": (SITE if self.has_site else {}) | added | rule["labels"] | self.labels,
             "exp_annotations": rule["annotations"] | {"summary": self.summary} | self.annotations,
         }
         return {"alertname": self.alert, "eval_time": f"{self.minutes}m", "exp_alerts": [alert]}
 
-    def _rules_needed(self):
+    def _rules_needed(self, added):
         """Others only cost time. What an alert needs must come before it, in its group."""
         alert = ALERTS[self.alert]
         (rules,) = (group["rules"] for group in GROUPS if alert in group["rules"])
@@ -116,14 +118,16 @@ class Case:
             if "record" in rule and rule["record"] in used:
                 needed.insert(0, rule)
                 used += rule["expr"]
-        return {"groups": [{"name": "needed", "rules": needed}]}
+        labelled = [rule | {"labels": rule.get("labels", {}) | added} for rule in needed]
+        return {"groups": [{"name": "needed", "rules": labelled}]}
 
-    def check(self, folder):
-        (folder / "rules.yaml").write_text(json.dumps(self._rules_needed()))
+    def check(self, folder, added):
+        """`added` are the labels that Prometheus adds to all inputs and results."""
+        (folder / "rules.yaml").write_text(json.dumps(self._rules_needed(added)))
         tests = {
             "rule_files": ["rules.yaml"],
             "evaluation_interval": f"{self.step}m",
-            "tests": [self.as_test()],
+            "tests": [self.as_test(added)],
         }
         (folder / "test.yaml").write_text(json.dumps(tests))
         promtool("test", "rules", folder / "test.yaml")

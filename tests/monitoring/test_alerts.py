@@ -4,7 +4,7 @@ import pytest
 
 from monitoring.files import CHART_FILES, ROOT
 from tests.monitoring import cache_cases, fleet_cases, slo_cases
-from tests.monitoring.scenarios import ALERTS, promtool
+from tests.monitoring.scenarios import ALERTS, MANAGED, promtool
 
 CASES = [*cache_cases.CASES, *fleet_cases.CASES, *slo_cases.CASES]
 
@@ -21,5 +21,6 @@ def test_promtool_has_no_complaint():
 
 @pytest.mark.real
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_case(case, tmp_path):
-    case.check(tmp_path)
+@pytest.mark.parametrize("added", [{}, MANAGED], ids=["plain", "managed"])
+def test_case(case, added, tmp_path):
+    case.check(tmp_path, added)
