@@ -9,6 +9,7 @@ import json
 import zlib
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from random import Random
 
 import msgspec
@@ -63,7 +64,8 @@ def tokenize(request, setup):
 
 
 class Trial:
-    def __init__(self, seed, conversations):
+    def __init__(self, seed, conversations, counts):
+        self.counts = counts
         self.rng = rng = Random(seed)
         self.setup = setup = Setup.draw(rng)
         self.clock = sim.VirtualClock()
@@ -144,12 +146,12 @@ class Trial:
             verdict = self.tracker.finished(
                 visit,
                 rendered.tokens,
-                request.truth.cached_tokens,
+                request.truth.cached_tokens if self.counts else None,
                 self.clock.now,
                 output_tokens=output_tokens,
                 kv_usage=self.engines[name].stats()[0].kv_usage,
             )
-            if verdict.cache == "miss":
+            if verdict.miss_reason:
                 truth = true_reason(request, elsewhere, repeats, verdict.miss_reason)
                 self.outcomes[truth, verdict.miss_reason] += 1
             next_turn()
@@ -170,6 +172,8 @@ def fate(engine, prompt, now):
 
 def true_reason(request, elsewhere, repeats, named):
     truth = request.truth
+    if 2 * truth.cached_tokens >= request.prompt.tokens:
+        return "hit"
     if truth.miss_reason in ("too_short", "disabled"):
         return "too_short" if truth.miss_reason == "too_short" else "never_caches"
     if 2 * (truth.cached_tokens + truth.lost_tokens) >= request.prompt.tokens:
@@ -182,8 +186,8 @@ def true_reason(request, elsewhere, repeats, named):
     return "prefix_changed" if repeats else "first_seen"
 
 
-def run_trial(seed, conversations):
-    trial = Trial(seed, conversations)
+def run_trial(seed, conversations, counts=True):
+    trial = Trial(seed, conversations, counts)
     trial.clock.run()
     return trial.setup, trial.outcomes
 
@@ -208,9 +212,10 @@ def main():
     parser.add_argument("--fleets", type=int, default=40)
     parser.add_argument("--conversations", type=int, default=600)
     parser.add_argument("--providers", action="store_true", help="in place of engines")
+    parser.add_argument("--stock", action="store_true", help="engines give no cached counts")
     args = parser.parse_args()
     seeds = range(args.first_seed, args.first_seed + args.fleets)
-    run = run_provider_trial if args.providers else run_trial
+    run = run_provider_trial if args.providers else partial(run_trial, counts=not args.stock)
     trials = [run(seed, args.conversations) for seed in seeds]
     total = sum((outcomes for _, outcomes in trials), Counter())
     print_matrix(total)

@@ -23,7 +23,7 @@ def fill(tracker, size, seed, now=0.0):
     serve(tracker, completion(f"{seed} " + "x" * size), now=now)
 
 
-def test_hits_and_unreported_counts_have_no_reason(tracker):
+def test_hits_and_repeats_without_a_count_have_no_reason(tracker):
     assert serve(tracker, PROMPT, cached=0.9) == Verdict("hit")
     visit = tracker.dispatched(tracker.read("m", PROMPT), "a", 0)
     assert tracker.finished(visit, 2000, None, 0) == Verdict("unknown")

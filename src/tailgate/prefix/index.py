@@ -35,6 +35,7 @@ class Use:
     size: int
     at: float
     written: float  # `cache.written` at the time
+    answer_bytes: float = 0
     held: int = 0
     withdrawn: bool = False
     displaced: "list[Run] | None" = field(default_factory=list)  # None once it has finished

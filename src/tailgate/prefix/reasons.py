@@ -34,6 +34,11 @@ class Stretch(msgspec.Struct, frozen=True, gc=False):
             return cls(end, use, 0, 0)
         return cls(end, use, now - use.at, use.cache.written - use.written)
 
+    def reach(self, prompt: Prompt) -> float:
+        """Like `end`, with the answer to an earlier turn, which the engine has cached as well."""
+        is_whole_turn = round(self.end * prompt.size) == self.use.size
+        return self.end + (self.use.answer_bytes / prompt.size if is_whole_turn else 0)
+
 
 class History(msgspec.Struct, frozen=True, gc=False):
     """What was known at dispatch."""
@@ -66,6 +71,29 @@ def judge(
     if lost:
         return Verdict("miss", _loss_reason(lost, usage, engines, replica))
     return without_a_loss(prompt, history, usage, engines)
+
+
+def judge_by_fingerprints(
+    prompt: Prompt, history: History, input_tokens: int, engines: Engines
+) -> Verdict:
+    """For an engine that doesn't say what it found cached, such as vLLM on its stock flags.
+
+    A replica can't have what it wasn't sent since it started, so such a miss gets its reason.
+    Whether it kept what it was sent is unknown, so nothing is called a hit.
+    """
+    usage = Usage(input_tokens, 0, None)
+    if is_out_of_sight(prompt, usage):
+        return Verdict("unknown")
+    if input_tokens < engines.min_tokens:
+        return Verdict("unknown", "too_short")
+    enough = [s.use for s in history.stretches if s.reach(prompt) >= history.needed]
+    if not enough:
+        return msgspec.structs.replace(
+            without_a_loss(prompt, history, usage, engines), cache="unknown"
+        )
+    if all(use.cache.gone for use in enough):
+        return Verdict("unknown", _fate_before_restart(enough[0], engines.ttl))
+    return Verdict("unknown")
 
 
 def is_out_of_sight(prompt: Prompt, usage: Usage) -> bool:

@@ -18,6 +18,7 @@ from tailgate.prefix.reasons import (
     Verdict,
     fate_elsewhere,
     judge,
+    judge_by_fingerprints,
     learn,
 )
 from tailgate.prefix.templates import Templates
@@ -142,11 +143,13 @@ class PrefixTracker:
             if input_tokens and input_tokens > 0:
                 self._count_usage(visit, input_tokens, cached_tokens, output_tokens)
             self._index.confirm(visit.use, now)
-            if input_tokens and input_tokens > 0 and cached_tokens is not None:
+            if not input_tokens or input_tokens < 0:
+                visit.verdict = Verdict("unknown")
+            elif cached_tokens is None:
+                visit.verdict = self._judge_without_count(visit, input_tokens)
+            else:
                 usage = Usage(input_tokens, cached_tokens, kv_usage, cache_write_tokens)
                 visit.verdict = self._judge(visit, usage)
-            else:
-                visit.verdict = Verdict("unknown")
             if replica := self._engines.serving(visit.use.cache):
                 self._engines.update_capacity(replica)
         return visit.verdict
@@ -185,9 +188,16 @@ class PrefixTracker:
         size, cache = visit.prompt.size, visit.use.cache
         if size:
             self._engines.saw_usage(size, input_tokens, cached_tokens)
-        cache.written += (output_tokens or 0) * self.bytes_per_token
+        visit.use.answer_bytes = (output_tokens or 0) * self.bytes_per_token
+        cache.written += visit.use.answer_bytes
         if cached_tokens is not None:
             cache.written += visit.warm_bytes - size * min(cached_tokens / input_tokens, 1)
+
+    def _judge_without_count(self, visit: Visit, input_tokens: int) -> Verdict:
+        # A leader may have computed the prefix in time, and a provider may have no cache at all.
+        if visit.leader or visit.use.provided:
+            return Verdict("unknown")
+        return judge_by_fingerprints(visit.prompt, visit.history, input_tokens, self._engines)
 
     def _judge(self, visit: Visit, usage: Usage) -> Verdict:
         engines, first = self._engines, visit.leader or visit

@@ -34,7 +34,7 @@ class TemplateMetrics:
         self.families = [self._requests, *self._tokens.values(), self._misses, self._cost]
 
     def expect_misses(self) -> None:
-        """Of templates that have hit. One that never has misses all the time."""
+        """Of templates that may have hit. One that never has misses all the time."""
         self._have_hit &= self._requests.series.keys()
         keys = sorted(self._have_hit)[:_MOST_EXPECTED]
         self._misses.expected = {(*key, why) for key in keys for why in get_args(MissReason)}
@@ -42,11 +42,10 @@ class TemplateMetrics:
     def observe(self, record: Record, key: Labels) -> None:
         self._requests.add(key)
         self._cost.add(key, record.cost)
-        if record.cache not in ("hit", "miss"):
-            return
-        for field, tokens in self._tokens.items():
-            tokens.add(key, getattr(record, field))
-        if record.cache == "miss":
+        if record.cache in ("hit", "miss"):
+            for field, tokens in self._tokens.items():
+                tokens.add(key, getattr(record, field))
+        if record.cache == "miss" or record.miss_reason:
             self._misses.add((*key, record.miss_reason or "unknown"))
-        else:
+        elif record.input_tokens:
             self._have_hit.add(key)
