@@ -39,7 +39,7 @@ async def test_it_warms_every_replica_through_a_guarded_gateway(harness):
         command += [flag, variable]
     finished = await warm(*command, env=env)
     assert (finished.code, finished.out.splitlines()[-1]) == (0, "2 warm.")
-    assert {record.source for record in gateway.records} == {"warmup"}
+    assert {record.source for record in gateway.records if record.status != 401} == {"warmup"}
     for replica in replicas:
         headers = {"x-tailgate-replica": replica.name, "x-api-key": "k1"}
         await gateway.send(ask("A question", system=SYSTEM), headers=headers)

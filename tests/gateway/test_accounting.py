@@ -20,7 +20,7 @@ async def test_cost_and_saving_follow_a_write_and_a_read(harness):
     provider = await simulated_provider(harness)
     gateway = await harness.gateway(provider, pool={"engine": "provider"}, prices=PRICES)
     for source in ("gateway", "load"):
-        await gateway.send(CLAUDE, "/v1/messages", {"x-tailgate-source": source})
+        await gateway.send(CLAUDE, "/v1/messages", gateway.as_source(source))
     costs = [(await gateway.record()).cost for _ in range(2)]
     assert costs == pytest.approx([0.0075 + 0.000036, 0.0006 + 0.000036])
     for name, total in {
@@ -51,7 +51,7 @@ async def test_slo_counters_count_the_systems_failures_and_not_a_callers(harness
     await gateway.send(path="/v1/models", method="GET")
     replica.inject("reject:status=500")
     await gateway.send(body)
-    await gateway.send(body, headers={"x-tailgate-source": "load"})
+    await gateway.send(body, headers=gateway.as_source("load"))
     await gateway.assert_nothing_left()
     names = ("requests_total", "missed_total", "target_ratio")
     for request_class, expected in {"interactive": [2, 1, 0.995], "batch": [1, 1, 0.99]}.items():

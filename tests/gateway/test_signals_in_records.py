@@ -115,7 +115,7 @@ async def test_hits_and_misses_elsewhere_and_after_a_restart(harness):
     for engine in (first, second):
         await engine.restart()
     await eventually(lambda: len(gateway.happened("restarted")) == 2)
-    assert await reason_on(first, **{"x-tailgate-source": "load"}) == "replica_restarted"
+    assert await reason_on(first, **gateway.as_source("load")) == "replica_restarted"
     assert await gateway.metric("tailgate_template_requests_total", template="loans") == 3
     cached = await gateway.metric("tailgate_template_cached_tokens_total", template="loans")
     assert cached == gateway.records[1].cached_tokens

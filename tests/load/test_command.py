@@ -34,7 +34,7 @@ async def test_only_an_engine_gets_ignore_eos(load, scripted, owner, forced):
     ran = await load("cold", upstream, TWO, "--label a")
     assert [("ignore_eos" in call.json()) for call in upstream.posts] == [forced] * 3
     assert [call.headers["x-tailgate-run"] for call in upstream.posts] == ["a-trial", "a", "a"]
-    assert {call.headers["x-tailgate-source"] for call in upstream.calls} == {"load"}
+    assert {call.headers["x-tailgate-source"] for call in upstream.posts} == {"load"}
     assert "Answers had only 38% of the tokens asked for" in ran.err
 
 

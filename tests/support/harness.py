@@ -134,6 +134,10 @@ class InProcess(GatewayClient):
         self._taken += 1
         return self.records[self._taken - 1]
 
+    def as_source(self, source):
+        """The headers of test traffic."""
+        return {"x-tailgate-source": source, "x-tailgate-admin-token": self.services.local_token}
+
     def happened(self, *kinds):
         return [(e.kind, e.replica, e.reason) for e in self.events if e.kind in kinds]
 

@@ -20,6 +20,7 @@ from tailgate.config.request_file import FiledRequest, read_filed_requests
 from tailgate.config.units import Timeout, Url
 from tailgate.fleet.server import is_external_pool
 from tailgate.gateway.upstreams import Upstreams
+from tailgate.load.admin_token import local_token
 from tailgate.load.warm import Target, WarmError, assign, warm_all
 from tailgate.load.warm_evidence import Verdict
 from tailgate.load.warm_gateway import GatewayAccess
@@ -135,6 +136,7 @@ async def _through_gateway(plan: Plan, timeout_s: float, stack: AsyncExitStack) 
     admin_url = admin_url or f"http://{_reachable(host or admin.host, admin.port)}"
     key = _secret(plan, "--api-key-env", plan.api_key_env)
     token = _secret(plan, "--admin-token-env", plan.admin_token_env or settings.admin_token_env)
+    token = token or await local_token(admin_url)
     verify = ssl.create_default_context()
     http = httpx2.AsyncClient(timeout=timeout_s, verify=verify, trust_env=False)
     await stack.enter_async_context(http)

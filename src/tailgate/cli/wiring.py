@@ -1,6 +1,7 @@
 """A gateway put together from its settings, and given new ones while it runs."""
 
 import asyncio
+import hmac
 import os
 import socket
 from datetime import UTC, datetime
@@ -53,6 +54,8 @@ class Wiring:
             pseudonyms=Pseudonyms(key),
             large_bodies=LargeBodies(key),
             loop_lag=LoopLag(outputs.metrics.observe_lag),
+            # Derived, so that a load test outlasts a restart and can span gateways with one key.
+            local_token=hmac.new(key, b"admin token", "sha256").hexdigest().encode(),
             emit=outputs.emit,
         )
         self.gateway = Gateway(self.services, outputs.metrics.exposition, outputs.lookup)

@@ -1,14 +1,15 @@
 """The admin port: metrics, probes and records."""
 
 import asyncio
-import hmac
 from collections.abc import AsyncIterator, Callable
 
-from fastapi import Depends, FastAPI, HTTPException, Request
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 
 from tailgate.gateway.relay import Relay
+from tailgate.gateway.services import Services
 from tailgate.gateway.status import status_of
+from tailgate.host_header import names_loopback
 from tailgate.record import Record
 
 # From an Accept header, the content type and the text.
@@ -23,13 +24,12 @@ def admin_app(relay: Relay, exposition: Exposition, lookup: Lookup) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
 
-    async def require_token(request: Request) -> None:
-        token = relay.services.secrets.admin_token
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        matches = hmac.compare_digest(given.strip().encode("latin-1"), token or b"")
-        if token is not None and not (matches and scheme.lower() == "bearer"):
-            why = "send the admin token as `Authorization: Bearer TOKEN`"
-            raise HTTPException(401, why, {"www-authenticate": "Bearer"})
+    services = relay.services
+
+    async def require_operator(request: Request) -> None:
+        _check_operator(request, services)
+
+    operators = APIRouter(dependencies=[Depends(require_operator)])
 
     @app.get("/healthz")
     async def healthz() -> Response:
@@ -39,7 +39,7 @@ def admin_app(relay: Relay, exposition: Exposition, lookup: Lookup) -> FastAPI:
     async def readyz() -> Response:
         if relay.draining:
             return JSONResponse({"status": "draining"}, 503)
-        if not relay.services.fleet.is_ready():  # or a rollout would replace working gateways
+        if not services.fleet.is_ready():  # or a rollout would replace working gateways
             return JSONResponse({"status": "waiting for discovery"}, 503)
         return JSONResponse({"status": "ok"})
 
@@ -48,11 +48,17 @@ def admin_app(relay: Relay, exposition: Exposition, lookup: Lookup) -> FastAPI:
         content_type, text = exposition(request.headers.get("accept", ""))
         return StreamingResponse(text, headers={"content-type": content_type})
 
-    @app.get("/status", dependencies=[Depends(require_token)])
+    @operators.get("/token")
+    async def token() -> Response:
+        if services.secrets.admin_token is not None:
+            raise HTTPException(404, "the token is the one that admin_token_env names")
+        return JSONResponse({"token": services.local_token.decode()})
+
+    @operators.get("/status")
     async def status() -> Response:
         return JSONResponse(status_of(relay))
 
-    @app.get("/requests/{any_id:path}", dependencies=[Depends(require_token)])
+    @operators.get("/requests/{any_id:path}")
     async def requests(any_id: str) -> Response:
         def answer() -> Response:
             records = [record.to_json() for record in lookup(any_id)]
@@ -66,4 +72,21 @@ def admin_app(relay: Relay, exposition: Exposition, lookup: Lookup) -> FastAPI:
         except OSError as error:
             raise HTTPException(503, str(error)) from None
 
+    app.include_router(operators)
     return app
+
+
+def _check_operator(request: Request, services: Services) -> None:
+    """The caller's address says nothing: behind a sidecar's proxy, every caller is on loopback."""
+    if services.secrets.admin_token is not None:
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        if not (
+            services.is_admin_token(given.strip().encode("latin-1")) and scheme.lower() == "bearer"
+        ):
+            why = "send the admin token as `Authorization: Bearer TOKEN`"
+            raise HTTPException(401, why, {"www-authenticate": "Bearer"})
+    elif not (address := services.settings.admin_listen).is_loopback:
+        why = f"admin_listen {address} is not loopback, so this needs a token; set admin_token_env"
+        raise HTTPException(401, why, {"www-authenticate": "Bearer"})
+    elif not names_loopback(request.headers.get("host", "")):
+        raise HTTPException(403, "the admin port is on loopback, so call it localhost or 127.0.0.1")

@@ -14,6 +14,7 @@ from tailgate.gateway.handshakes import has_undelivered_bytes
 from tailgate.gateway.intake import Intake
 from tailgate.gateway.occupancy import Occupancy
 from tailgate.gateway.transport.base import NOT_IN_HEADERS, Headers
+from tailgate.reason import Reason
 
 MOST_UNREAD_BYTES = 1024 * 1024  # of earlier answers, before no further request is taken
 _TLS_GOODBYE_S = 3.0  # an idle client in a pool never answers ours
@@ -22,7 +23,7 @@ _TLS_GOODBYE_S = 3.0  # an idle client in a pool never answers ours
 class Listener(Protocol):
     def on_client_blocked(self) -> None: ...
     def on_client_unblocked(self) -> None: ...
-    def on_client_lost(self, reason: str) -> None: ...
+    def on_client_lost(self, reason: Reason) -> None: ...
 
 
 class ClientConnection(Intake):
@@ -40,7 +41,7 @@ class ClientConnection(Intake):
         super().__init__(config, server_state, state, occupancy, patience_s)
         self.listener: Listener | None = None
         self.blocked = False
-        self._lost_because = "client_left"
+        self._lost_because = Reason.CLIENT_LEFT
 
     def hang_up(self) -> None:
         """Close once what was written has left, without ending the response."""
@@ -134,7 +135,7 @@ class ClientConnection(Intake):
         if not self.blocked and (more_to_come or not unread):
             self._stop_timers("unread")
         elif unread_before is not None and unread >= unread_before:
-            self._lost_because = "client_not_reading"
+            self._lost_because = Reason.CLIENT_NOT_READING
             self.transport.abort()
         else:
             self._start_timer("unread", self.patience_s, lambda: self._watch_unread(unread))

@@ -13,7 +13,7 @@ from tailgate.gateway.client import Client
 from tailgate.gateway.destination import choose_destination
 from tailgate.gateway.dispatch import Dispatch
 from tailgate.gateway.ending import INTERNAL_ERROR, OK, STOPS, Ending, ending_of
-from tailgate.gateway.gate import check_head
+from tailgate.gateway.gate import check_head, check_pin
 from tailgate.gateway.inbound import Inbound
 from tailgate.gateway.model_list import merged_model_list
 from tailgate.gateway.recording import build_record
@@ -22,6 +22,7 @@ from tailgate.gateway.services import Services
 from tailgate.gateway.stages import early_stages, ms, server_timing
 from tailgate.gateway.transport.base import Headers
 from tailgate.gateway.upload import ClientLeft, Upload
+from tailgate.reason import Reason
 from tailgate.wire.dialect import Problem
 from tailgate.wire.values import Json
 
@@ -37,7 +38,7 @@ class Exchange:
         self._upload = Upload(services.body_memory, services.settings.limits)
         self._task = asyncio.current_task()
         self._dispatch: Dispatch | None = None
-        self._stopped: str | None = None
+        self._stopped: Reason | None = None
 
     @property
     def attempt(self) -> Attempt | None:
@@ -55,12 +56,12 @@ class Exchange:
         try:
             ending = await self._serve()
         except Refusal as refusal:
-            ending = Ending("rejected", refusal.code)
+            ending = Ending("rejected", refusal.reason.value)
             self._refuse(refusal)
         except ClientLeft:
-            ending = STOPS["client_left"]
+            ending = STOPS[Reason.CLIENT_LEFT]
         except asyncio.CancelledError:
-            ending = STOPS[self._stopped or "shutdown"]
+            ending = STOPS[self._stopped or Reason.SHUTDOWN]
             if self._stopped is None:
                 raise
         except Exception as error:
@@ -70,7 +71,7 @@ class Exchange:
         finally:
             self._finish(ending)
 
-    def stop(self, reason: str) -> None:
+    def stop(self, reason: Reason) -> None:
         if self._stopped is not None:
             return
         self._stopped = reason
@@ -79,7 +80,7 @@ class Exchange:
         elif self._task is not None:
             self._task.cancel()
 
-    def on_client_lost(self, reason: str) -> None:
+    def on_client_lost(self, reason: Reason) -> None:
         self.stop(reason)
 
     def on_client_blocked(self) -> None:
@@ -102,6 +103,7 @@ class Exchange:
             self._client.answer(200, models, self._our_headers(None))
             return OK
         destination = choose_destination(inbound, services.fleet)
+        check_pin(inbound, destination.only)
         self._client.connection.patience_s = destination.pool.timeouts.client
         self._dispatch = dispatch = Dispatch(services, inbound, self._client, destination)
         await dispatch.run(self._start_response)
@@ -147,7 +149,9 @@ class Exchange:
             self._client.connection.discard_rest_of_request()
             if b"expect" in self.inbound.headers or b"upgrade" in self.inbound.headers:
                 headers = [*headers, (b"connection", b"close")]
-        problem = self._problem(refusal.status, refusal.code, refusal.message, refusal.details)
+        problem = self._problem(
+            refusal.status, refusal.reason.value, refusal.message, refusal.details
+        )
         body = self.inbound.call.error_body(problem)
         self._client.answer(refusal.status, body, headers + self._our_headers(None))
 

@@ -16,10 +16,12 @@ from tailgate.record import LONGEST_LABEL
 from tailgate.wire.call import recognise
 
 _MODEL_IN_PATH = re.compile(rb"(/models/|/deployments/)[^/:]+")
+_FRAMING = (b"expect", b"upgrade")  # they decide whether a refusal ends the connection
 
 
 class Inbound:
     is_large = False  # then `read_large_body` must follow `take_body` and `rename_model`
+    from_operator = False  # it came with the admin token
     fingerprinted: Fingerprinted | None = None
 
     def __init__(self, scope: Scope, identities: Identities, pseudonyms: Pseudonyms) -> None:
@@ -66,6 +68,13 @@ class Inbound:
         if not self.is_large:
             self.call.read_body(self.body)
 
+    def forget_labels(self, identities: Identities) -> None:
+        """So that a stranger can write nothing into records, metrics, spans or the log."""
+        self.headers = {name: self.headers[name] for name in _FRAMING if name in self.headers}
+        self.identity = identities.assign({})
+        self.app = self.session = self.call.asked.model = None
+        self.request_class = "interactive"
+
     def drop_body(self) -> None:
         self.body, self.call.fields = b"", None
 
@@ -80,8 +89,9 @@ class Inbound:
 
     @property
     def source(self) -> str:
+        """Test traffic is left out of the SLOs, so only an operator's word is taken for it."""
         told = self.headers.get(b"x-tailgate-source", b"").lower()
-        return told.decode() if told in (b"load", b"warmup") else "gateway"
+        return told.decode() if self.from_operator and told in (b"load", b"warmup") else "gateway"
 
     @property
     def client_retry(self) -> int | None:

@@ -9,11 +9,14 @@ from tailgate.gateway.attempt import Attempt
 from tailgate.gateway.client import Client
 from tailgate.gateway.exchange import Exchange
 from tailgate.gateway.services import Services
+from tailgate.reason import Reason
 
 
 class Relay:
-    def __init__(self, services: Services) -> None:
+    def __init__(self, services: Services, admin_port: int) -> None:
         self.services = services
+        # By this header `tailgate load` knows a gateway, and where to ask for the local token.
+        self._health_headers = [(b"x-tailgate-admin-port", b"%d" % admin_port)]
         self.draining = False
         self._open: set[Exchange] = set()
 
@@ -22,7 +25,7 @@ class Relay:
         client = Client(send, scope["state"].pop("connection"))
         if scope["path"] == "/health" and scope["method"] in ("GET", "HEAD"):
             status, state = (503, b"draining") if self.draining else (200, b"ok")
-            client.answer(status, b'{"status":"%b"}' % state, [])
+            client.answer(status, b'{"status":"%b"}' % state, self._health_headers)
             return
         exchange = Exchange(self.services, scope, receive, client)
         self._open.add(exchange)
@@ -44,4 +47,4 @@ class Relay:
 
     def stop_all(self) -> None:
         for exchange in list(self._open):
-            exchange.stop("shutdown")
+            exchange.stop(Reason.SHUTDOWN)

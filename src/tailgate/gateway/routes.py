@@ -66,7 +66,7 @@ def classify(method: str, path: str) -> Route:
 def forwards(pool: PoolSettings, route: Route, path: str) -> bool:
     if route is Route.INFERENCE or route is Route.MODEL_LIST:
         return True
-    if route is Route.REST_OF_API and not pool.api_key_env:
+    if route is Route.REST_OF_API and not pool.key_source:
         return True
     return route is not Route.AMBIGUOUS and is_listed(pool, path)
 

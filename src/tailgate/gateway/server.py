@@ -25,14 +25,14 @@ class Gateway:
         settings = services.settings
         self.services = services
         services.fleet.send_warmup = partial(send_warmup, services)
-        self.relay = Relay(services)
-        self._admin_app = admin_app(self.relay, exposition, lookup)
         tls = server_tls(settings)
         clients = Occupancy(lambda: services.settings.limits.connections)
         if clients.limit < settings.limits.connections:
             why = "limits.connections is %d, but the limit on open files (ulimit -n) allows only %d"
             log.warning(why, settings.limits.connections, clients.limit)
         data, admin = bind(settings.listen, "listen"), bind(settings.admin_listen, "admin_listen")
+        self.relay = Relay(services, admin_port=admin.getsockname()[1])
+        self._admin_app = admin_app(self.relay, exposition, lookup)
         self.data = Port(data, ClientConnection, clients, self._patience_s, tls)
         operators = Occupancy(lambda: ADMIN_CONNECTIONS)
         operators.most_without_a_place = min(operators.most_without_a_place, ADMIN_CONNECTIONS)

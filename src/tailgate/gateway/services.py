@@ -1,5 +1,6 @@
 """What every request shares."""
 
+import hmac
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -24,6 +25,10 @@ class Services:
     pseudonyms: Pseudonyms
     large_bodies: LargeBodies
     loop_lag: LoopLag
+    local_token: bytes = field(repr=False)  # the admin token, unless the settings name one
     emit: Callable[[Record], None]
     settings_error: str | None = None  # why the last reload was refused
     body_memory: BodyMemory = field(default_factory=BodyMemory)
+
+    def is_admin_token(self, given: bytes) -> bool:
+        return hmac.compare_digest(given, self.secrets.admin_token or self.local_token)

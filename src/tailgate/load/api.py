@@ -44,7 +44,9 @@ def without_query(url: str) -> str:
     return url.partition("?")[0]
 
 
-def request_headers(api: Api, run: str, key: str | None, bearer: bool = False) -> dict[str, str]:
+def request_headers(
+    api: Api, run: str, key: str | None, bearer: bool = False, admin_token: str | None = None
+) -> dict[str, str]:
     """`bearer` is for engines, which take a key OpenAI's way on Anthropic's route too."""
     headers = {
         "content-type": "application/json",
@@ -53,6 +55,8 @@ def request_headers(api: Api, run: str, key: str | None, bearer: bool = False) -
         "x-tailgate-source": "load",
         "x-tailgate-run": header_value("The run's name", run),
     }
+    if admin_token is not None:
+        headers["x-tailgate-admin-token"] = header_value("The admin token", admin_token)
     if api == "anthropic":
         headers["anthropic-version"] = "2023-06-01"
     if key is not None:

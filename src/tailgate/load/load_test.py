@@ -2,11 +2,12 @@
 
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 import msgspec
 
+from tailgate.load.admin_token import COUNTED_AS_REAL, with_admin_token
 from tailgate.load.api import LoadError, route_url, without_query
 from tailgate.load.experiments.base import Bench, Experiment
 from tailgate.load.result import Result
@@ -31,6 +32,7 @@ class Choices:
     in_flight: int
     hit_rate: float | None
     chain_steps: int
+    settings_token: str | None = field(default=None, repr=False)  # sent only to a gateway
 
 
 class LoadTest:
@@ -63,10 +65,13 @@ class LoadTest:
             "planned": self._experiment.volume(),
         }
 
-    async def run(self, on_result: Callable[[Result], None] | None = None) -> None:
+    async def run(self, on_result: Callable[[Result], None], warn: Callable[[str], None]) -> None:
         experiment, choices = self._experiment, self._choices
+        target, counts_as_real = await with_admin_token(self._trial.target, choices.settings_token)
+        if counts_as_real:
+            warn(COUNTED_AS_REAL)  # now, while the user can still stop
         self._trial = trial = await try_target(
-            self._trial.target,
+            target,
             lambda target: msgspec.json.encode(experiment.trial.body(target, self._salt)),
             run=f"{self._label}-trial",
             timeout_s=choices.timeout_s,
@@ -124,6 +129,7 @@ class LoadTest:
             api=target.api,
             bearer=target.bearer,
             proxy=target.proxy,
+            admin_token=target.admin_token,
         )
 
     def _cut_short(self) -> str | None:

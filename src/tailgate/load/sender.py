@@ -67,12 +67,13 @@ class LoadRun:
         api: Api = "openai",
         bearer: bool = False,
         proxy: str | None = None,
+        admin_token: str | None = None,
     ) -> None:
         self.results: list[Result] = []  # in order of arrival
         self.stopped_by: Literal["requests", "duration"] | None = None  # a limit that cut it short
         self._url = route_url(url, api)
         self._dialect = DIALECTS[api]
-        self._headers = request_headers(api, run, api_key, bearer)
+        self._headers = request_headers(api, run, api_key, bearer, admin_token)
         self._proxy = proxy
         self._limits = limits
         self._on_result = on_result

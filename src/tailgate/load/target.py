@@ -12,6 +12,7 @@ class Target:
     model: str
     api: Api = "openai"
     key: str | None = field(default=None, repr=False)
+    admin_token: str | None = field(default=None, repr=False)
     proxy: str | None = field(default=None, repr=False)
     bearer: bool = False
     ignore_eos: bool = False  # makes an engine write all `max_tokens`. Providers reject the field
@@ -19,7 +20,7 @@ class Target:
     limit_field: str = "max_tokens"
 
     def headers(self, run: str) -> dict[str, str]:
-        return request_headers(self.api, run, self.key, self.bearer)
+        return request_headers(self.api, run, self.key, self.bearer, self.admin_token)
 
     def settings(self, max_tokens: int) -> Json:
         """All of a request body but its prompt."""

@@ -146,7 +146,9 @@ def _adapted(target: Target, answer: _Answer) -> Target | None:
 def _refusal(target: Target, answer: _Answer, other_models: list[str]) -> LoadError:
     status = answer.status
     code = word(mapping(mapping(load(answer.body)).get("error")).get("code"))
-    if status in (401, 403):
+    if status == 401 and b"x-tailgate-admin-token" in answer.body:
+        advice = "It refused the admin token. Name the right variable with --admin-token-env."
+    elif status in (401, 403):
         given = "It refused the API key." if target.key else "It needs an API key."
         advice = f"{given} Name the variable that holds the key with --api-key-env."
     elif status in (400, 404) and (other_models or _NO_MODEL.search(answer.body)):

@@ -53,7 +53,7 @@ class GatewayAccess:
                 "pass --url and --admin-url, or warm replicas directly with --upstream or --config"
             )
             raise WarmError(f"no gateway at {where}: {_why(error)}; {fix}") from None
-        if answer.status_code == 401:
+        if answer.status_code in (401, 403):
             raise WarmError(f"{where} wants the admin token; see --admin-token-env")
         try:
             return answer.json()["pools"]
@@ -74,6 +74,8 @@ class _Pinned:
             "x-tailgate-replica": self.replica,
             "x-tailgate-source": "warmup",
         }
+        if gateway.admin_token:
+            headers["x-tailgate-admin-token"] = gateway.admin_token
         if route == "/v1/messages":
             headers["anthropic-version"] = ANTHROPIC_VERSION
         try:

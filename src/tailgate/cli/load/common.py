@@ -43,6 +43,9 @@ class Common:
         typer.Option(help="Its style. [default: as the URL looks, or whichever answers]"),
     ] = None
     api_key_env: Annotated[str | None, text_option("NAME", "The variable with its key.")] = None
+    admin_token_env: Annotated[
+        str | None, text_option("NAME", "The variable with a gateway's admin token.")
+    ] = None
     label: Annotated[str | None, text_option("NAME", "The `run` of its records.")] = None
     timeout: Annotated[str, text_option("TIME", "For one request.")] = "5m"
     max_open: Annotated[int, count_option("A request beyond so many open ones fails.")] = 2000

@@ -14,7 +14,7 @@ import uvloop
 
 from tailgate.cli.load.common import Common, seconds, share
 from tailgate.cli.output_files import check_outputs, write_output
-from tailgate.config import ConfigError
+from tailgate.config import ConfigError, Sources, load_settings
 from tailgate.fleet.origin import Origin
 from tailgate.gateway.transport.egress import proxy_for
 from tailgate.load.experiments.base import Experiment
@@ -56,7 +56,9 @@ def run_test(experiment: Experiment, common: Common, inputs: Iterable[Path | Non
 
 
 async def _until_signalled(test: LoadTest, bar: ProgressBar) -> None:
-    running = asyncio.create_task(test.run(lambda result: bar.count(result.error is not None)))
+    running = asyncio.create_task(
+        test.run(lambda result: bar.count(result.error is not None), _warn)
+    )
     for number in (signal.SIGINT, signal.SIGTERM):
         with suppress(ValueError, RuntimeError):  # not the main thread
             asyncio.get_running_loop().add_signal_handler(number, running.cancel)
@@ -69,6 +71,10 @@ async def _until_signalled(test: LoadTest, bar: ProgressBar) -> None:
         running.result()
 
 
+def _warn(warning: str) -> None:
+    print(f"Note: {warning}", file=sys.stderr, flush=True)
+
+
 def _note_slow_trial(test: LoadTest) -> None:
     if not test.target_answered:
         note = f"The trial request has had no answer for {_SLOW_TRIAL_S:g} s."
@@ -79,14 +85,29 @@ def _target(common: Common) -> Target:
     api = common.known_api() or "openai"
     if not common.model.strip() or not common.model.isprintable():
         raise ConfigError("--model: give the name that the target knows its model by")
-    key = None
-    if (variable := common.api_key_env) is not None and not (key := os.environ.get(variable)):
+    key = _secret("--api-key-env", common.api_key_env)
+    token = _secret("--admin-token-env", common.admin_token_env)
+    proxy = proxy_for(Origin.parse(common.url.strip()), os.environ)
+    return Target(
+        url=common.url, model=common.model, api=api, key=key, admin_token=token, proxy=proxy
+    )
+
+
+def _secret(flag: str, variable: str | None) -> str | None:
+    if variable is None:
+        return None
+    if not os.environ.get(variable):
         # A name that doesn't look like a variable's may be the key itself.
         is_name = variable.isidentifier() and variable.isupper()
         shown = f"the variable {variable}" if is_name else "the variable it names"
-        raise ConfigError(f"--api-key-env: {shown} is unset or empty; export the key in it")
-    proxy = proxy_for(Origin.parse(common.url.strip()), os.environ)
-    return Target(url=common.url, model=common.model, api=api, key=key, proxy=proxy)
+        raise ConfigError(f"{flag}: {shown} is unset or empty; export the key in it")
+    return os.environ[variable]
+
+
+def _token_of_settings() -> str | None:
+    """In a gateway's own pod, TAILGATE_CONFIG leads to it."""
+    variable = load_settings(Sources(), need_pools=False).admin_token_env
+    return os.environ.get(variable or "") or None
 
 
 def _choices(common: Common) -> Choices:
@@ -98,6 +119,7 @@ def _choices(common: Common) -> Choices:
         in_flight=common.max_open,
         hit_rate=None if common.hit_rate is None else share("--hit-rate", common.hit_rate),
         chain_steps=common.chain_steps,
+        settings_token=_token_of_settings(),
     )
 
 

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 
 from fastapi import Request
 
-from tailgate.config import Address
+from tailgate.host_header import names_loopback
 
 COOKIE = "tailgate_session"
 SESSION_S = 12 * 3600
-_HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::\d+)?")
 
 
 @dataclass(frozen=True, repr=False)
@@ -20,9 +19,7 @@ class Access:
     on_loopback: bool
 
     def allows_host(self, request: Request) -> bool:
-        """Any web site can point a name of its own at 127.0.0.1. A forwarded port may differ."""
-        host = _HOST.fullmatch(request.headers.get("host", "").lower())
-        return not self.on_loopback or bool(host and Address(host[1] or host[2], 0).is_loopback)
+        return not self.on_loopback or names_loopback(request.headers.get("host", ""))
 
     def allows(self, request: Request) -> bool:
         if self.token is None:
