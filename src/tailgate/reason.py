@@ -51,7 +51,7 @@ class Reason(StrEnum):
     QUEUE_FULL = "queue_full", Source.GATEWAY, 503
     QUEUE_TIMEOUT = "queue_timeout", Source.GATEWAY, 503
     BUFFER_FULL = "buffer_full", Source.GATEWAY, 503
-    OVERLOADED = "overloaded", Source.GATEWAY, 503
+    OVERLOADED = "gateway_overloaded", Source.GATEWAY, 503
     SHUTDOWN = "shutdown", Source.GATEWAY, 503
     USAGE_REJECTED = "usage_rejected", Source.GATEWAY, None, Retry.RESEND
 
