@@ -24,6 +24,7 @@ def test_busy_vllm():
     signals = Signals(
         running=2,
         waiting=2,
+        deferred=0,
         kv_usage=0.011049723756906049,
         preemptions=0,
         generated_tokens=172,

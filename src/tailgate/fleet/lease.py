@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tailgate.fleet.replica import Replica
-from tailgate.fleet.signals import Signals
+from tailgate.fleet.signals import Signals, hit_rate
 from tailgate.prefix import Prompt, Verdict, Visit
 
 
@@ -63,6 +63,11 @@ class Lease:
         self.waiting_max = fresh.waiting if fresh else None
         self.preemptions: int | None = None  # unknown until a scrape falls within the request
         self._preemptions_before = fresh.preemptions if fresh else None
+        self.deferred_max = fresh.deferred if fresh else None
+        # The cached share of all the prompt tokens that the replica looked up, from the last scrape
+        # before this request to the first one after its first token.
+        self.engine_hit_rate: float | None = None
+        self._hits_counted_from = fresh
 
     def first_token(self) -> None:
         """Its prompt no longer stands in other requests' way."""
@@ -74,6 +79,12 @@ class Lease:
             self.kv_usage_max = max(self.kv_usage_max or 0.0, signals.kv_usage)
         if signals.waiting is not None:
             self.waiting_max = max(self.waiting_max or 0, signals.waiting)
+        if signals.deferred is not None:
+            self.deferred_max = max(self.deferred_max or 0, signals.deferred)
+        if self._hits_counted_from is not None:
+            self.engine_hit_rate = hit_rate(self._hits_counted_from, signals)
+            if self.has_token:
+                self._hits_counted_from = None
         if self._preemptions_before is None:
             self._preemptions_before = signals.preemptions
         elif signals.preemptions is not None and signals.preemptions >= self._preemptions_before:

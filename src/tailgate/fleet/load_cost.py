@@ -43,7 +43,7 @@ class LoadCost:
     def take_signals(self, replica: Replica, signals: Signals) -> None:
         if signals.running is None:
             return
-        waiting = signals.waiting or 0
+        waiting = (signals.waiting or 0) + (signals.deferred or 0)
         at_engine = signals.running + waiting
         others = max(0, at_engine - replica.inflight)
         kept = _KEPT_PER_SAMPLE

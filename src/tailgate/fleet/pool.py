@@ -152,6 +152,8 @@ class Pool:
             self.tracker.set_capacity(replica.name, signals.kv_capacity_tokens)
         if (found := replica.slot_detector.slots) and not slots and not replica.server.stated_slots:
             self.notify("slots_detected", replica.name, str(found))
+        if advice := replica.deferrals.observe(signals, now):
+            self.notify("requests_deferred", replica.name, advice)
 
     def tick(self, now: float) -> None:
         """A few times a second."""

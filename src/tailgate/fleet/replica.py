@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Literal
 from tailgate.fleet.health import Health
 from tailgate.fleet.server import Server
 from tailgate.fleet.signals import Signals
-from tailgate.fleet.slots import SlotDetector
+from tailgate.fleet.slots import DeferralWatch, SlotDetector
 
 if TYPE_CHECKING:
     from tailgate.fleet.lease import Lease
@@ -38,6 +38,7 @@ class Replica:
         self.signals_at = float("-inf")
         self.gpu_usage: float | None = None
         self.slot_detector = SlotDetector()
+        self.deferrals = DeferralWatch()
         self.relabel()
 
     @property

@@ -1,9 +1,10 @@
 """Reads load and cache signals from the /metrics page of vLLM, llama.cpp or SGLang. No I/O."""
 
+import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Literal
 
 from tailgate.fleet.exposition import Sample, SeriesPicker
@@ -18,7 +19,7 @@ class Signals:
     """One scheduler's state. None means that the engine doesn't offer the value."""
 
     running: int | None = None
-    waiting: int | None = None
+    waiting: int | None = None  # for a slot or for KV memory
     kv_usage: float | None = None  # 0 to 1
     preemptions: int | None = None
     generated_tokens: int | None = None  # llama.cpp adds a request's tokens only when it ends
@@ -29,6 +30,8 @@ class Signals:
     prefix_queries: int | None = None
     kv_capacity_tokens: int | None = None
     steps: int | None = None  # llama.cpp's only counter that moves during a request
+    deferred: int | None = None  # held back for another reason, such as a LoRA adapter
+    max_loras: int | None = None  # set only while more adapters than this are wanted at once
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +48,7 @@ class Scrape:
         totals = {}
         for name in (field.name for field in fields(Signals)):
             if None not in (values := [getattr(rank, name) for rank in ranks]):
-                totals[name] = max(values) if name == "kv_usage" else sum(values)
+                totals[name] = max(values) if name in ("kv_usage", "max_loras") else sum(values)
         return Signals(**totals)
 
 
@@ -55,6 +58,7 @@ _SOURCES: dict[Engine, dict[str, tuple[str, ...]]] = {
     "vllm": {
         "running": ("num_requests_running",),
         "waiting": ("num_requests_waiting",),
+        "deferred": ("num_requests_waiting_by_reason",),
         "kv_usage": ("kv_cache_usage_perc", "gpu_cache_usage_perc"),
         "preemptions": ("num_preemptions_total",),
         "generated_tokens": ("generation_tokens_total",),
@@ -95,6 +99,8 @@ _PICKER = SeriesPicker(
     }
     | {"": [_START_TIME]}
 )
+# It keeps a series for every mix of adapters that it has seen, so it is read only when needed.
+_LORA_PICKER = SeriesPicker({"vllm:": ["lora_requests_info"]})
 _RANK = re.compile(r"[0-9]{1,5}")  # it is sent in a header, and is part of a replica's name
 _LARGEST = 2.0**63  # keeps sums finite and lets any value be stored as an integer
 
@@ -106,8 +112,48 @@ def parse_signals(text: bytes) -> Scrape:
     start_time = started[0].value if started else None
     for engine in _SOURCES:
         if ranks := _read_ranks(engine, found):
+            if engine == "vllm" and any(signals.waiting for signals in ranks.values()):
+                max_loras = _exceeded_max_loras(text)
+                ranks = {rank: _split_waiting(each, max_loras) for rank, each in ranks.items()}
             return Scrape(engine, ranks, start_time)
     return Scrape(None, {}, start_time)
+
+
+def hit_rate(before: Signals, after: Signals) -> float | None:
+    """The share of prompt tokens that were found cached between two scrapes."""
+    if before.prefix_hits is None or before.prefix_queries is None:
+        return None
+    if after.prefix_hits is None or after.prefix_queries is None:
+        return None
+    hits = after.prefix_hits - before.prefix_hits
+    queries = after.prefix_queries - before.prefix_queries
+    return round(hits / queries, 4) if queries > 0 and 0 <= hits <= queries else None
+
+
+def _split_waiting(signals: Signals, max_loras: int | None) -> Signals:
+    """vLLM counts deferred requests among those that wait, though no slot would help them."""
+    waiting, deferred = signals.waiting or 0, signals.deferred
+    if deferred is None and max_loras:  # An older vLLM gives no reasons.
+        deferred = waiting
+    if not deferred:
+        return signals
+    return replace(
+        signals, waiting=max(0, waiting - deferred), deferred=deferred, max_loras=max_loras
+    )
+
+
+def _exceeded_max_loras(text: bytes) -> int | None:
+    """vLLM's --max-loras, if its requests want more adapters than that."""
+    series = _LORA_PICKER.pick(text).get("vllm:lora_requests_info")
+    if not series:
+        return None
+    labels = max(series, key=lambda sample: sample.value).labels  # The value is a timestamp.
+    names = f"{labels.get('running_lora_adapters', '')},{labels.get('waiting_lora_adapters', '')}"
+    wanted = set(names.split(",")) - {""}
+    with contextlib.suppress(KeyError, ValueError):
+        if 0 < (allowed := int(labels["max_lora"])) < len(wanted):
+            return allowed
+    return None
 
 
 def _read_ranks(engine: Engine, found: Mapping[str, list[Sample]]) -> dict[str, Signals]:
@@ -131,6 +177,8 @@ def _total_by_rank(name: str, samples: list[Sample]) -> dict[str, float]:
         rank = labels.get("engine", "")
         if not _RANK.fullmatch(rank):
             rank = ""
+        if name == "num_requests_waiting_by_reason" and labels.get("reason") == "capacity":
+            value = 0.0
         if name == "cache_config_info":
             if capacity := _vllm_capacity(labels):
                 totals[rank] = capacity

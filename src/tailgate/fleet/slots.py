@@ -1,4 +1,4 @@
-"""Inferring the fixed slots of an engine that doesn't state them, as vLLM doesn't."""
+"""Why an engine holds requests back: for slots that it doesn't state, or for something else."""
 
 from tailgate.fleet.signals import Signals
 
@@ -7,6 +7,7 @@ _KV_HAS_ROOM_BELOW = 0.7
 _BRISK_STEPS_PER_S = 4  # slower steps mean long prompts, and then requests wait for those instead
 _TRUST_S = 30.0
 _RETEST_S = 4.0
+_REPORT_AGAIN_AFTER_S = 300.0
 
 
 class SlotDetector:
@@ -36,6 +37,34 @@ class SlotDetector:
         if self.slots is None:
             return None
         return self.slots + ((now - self._found_at) % (_TRUST_S + _RETEST_S) > _TRUST_S)
+
+
+class DeferralWatch:
+    """Requests that vLLM keeps passing over, which neither a cap nor more slots would help."""
+
+    def __init__(self) -> None:
+        self.advice: str | None = None  # while it lasts
+        self._streak = 0
+        self._reported: tuple[str | None, float] = (None, 0.0)
+
+    def observe(self, signals: Signals, now: float) -> str | None:
+        """Returns the advice when it is news."""
+        self._streak = self._streak + 1 if signals.deferred else 0
+        self.advice = _advice(signals) if self._streak >= _SCRAPES_IN_A_ROW else None
+        reported, at = self._reported
+        if self.advice is None or (self.advice == reported and now - at < _REPORT_AGAIN_AFTER_S):
+            return None
+        self._reported = self.advice, now
+        return self.advice
+
+
+def _advice(signals: Signals) -> str:
+    if signals.max_loras:
+        return f"requests wait for a LoRA adapter; raise --max-loras from {signals.max_loras}"
+    return (
+        "requests wait for a LoRA adapter (--max-loras), a KV transfer (--kv-transfer-config) "
+        "or a grammar (--structured-outputs-config)"
+    )
 
 
 def _steps_briskly(before: Signals | None, after: Signals, elapsed_s: float) -> bool:

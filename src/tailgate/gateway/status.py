@@ -59,6 +59,8 @@ def _replica(replica: Replica, now: float) -> dict[str, Any]:
         "avoided_for_s": round(max(0.0, replica.avoid_until - now), 1),
         "engine_running": signals.running,
         "engine_waiting": signals.waiting,
+        "engine_deferred": signals.deferred,
+        "advice": replica.deferrals.advice,
         "kv_usage": signals.kv_usage,
         "prefix_cache_hits": signals.prefix_hits,
         "prefix_cache_queries": signals.prefix_queries,
