@@ -37,6 +37,7 @@ class Keeper:
         self.trouble: str | None = None  # with discovery
         # Kept while no replica lists any, so that an outage doesn't look like an unknown model.
         self.listed_models: dict[str, dict[str, Any]] = {}
+        self.models_ever_listed: set[str] = set()  # an adapter that is unloaded is still ours
         self._fetch = fetch
         self._on_gone = on_gone
         self._members = Membership(pool)
@@ -49,7 +50,7 @@ class Keeper:
         self._discovered: Sequence[Endpoint] = ()
         self._has_published = False
         self._has_discovered = asyncio.Event()  # or failed to
-        self._key_variable = pool.settings.api_key_env
+        self._key_source = pool.settings.key_source
         self._is_retired = self._clock_runs = False
 
     @property
@@ -78,12 +79,12 @@ class Keeper:
             self._discovery, self.trouble = settings.discovery, None
             self._tasks.cancel("discovery")
             # The old replicas serve until the new source has answered, but not with a new key.
-            if settings.discovery is None or settings.api_key_env != self._key_variable:
+            if settings.discovery is None or settings.key_source != self._key_source:
                 self._discovered = ()
             if settings.discovery is not None:
                 source = discovery_source(settings.discovery)
                 self._tasks.start("discovery", partial(source.run, self._publish, self._complain))
-        self._key_variable = settings.api_key_env
+        self._key_source = settings.key_source
         if settings.dcgm != self._dcgm:
             self._dcgm = settings.dcgm
             self._watch_gpus()
@@ -125,6 +126,7 @@ class Keeper:
         servers = self._members.servers.values()
         listed = {name: entry for server in servers for name, entry in server.models.items()}
         self.listed_models = listed or self.listed_models
+        self.models_ever_listed.update(listed)
 
     def _watch_gpus(self) -> None:
         self._tasks.cancel("gpus")

@@ -73,7 +73,7 @@ class Monitor:
             self._misses += 1
             self._was_refused |= error.refused
             certain = error.refused or self._misses >= _MISSES_TO_GO_DOWN or server.down
-            down = "unreachable" if certain else None
+            down = server.why_unreachable if certain else None
         else:
             self._misses = 0
             if down is None:

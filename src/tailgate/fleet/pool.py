@@ -268,7 +268,7 @@ class Pool:
         if result.kind in ("declined", "unreachable", "error"):
             replica.health.work_answered(now_idle=not replica.leases)
         if result.kind == "unreachable" and not server.is_opaque:
-            self.set_down(server, "unreachable", now)
+            self.set_down(server, server.why_unreachable, now)
 
     def set_down(self, server: Server, reason: str | None, now: float) -> None:
         """None: it is up."""

@@ -44,6 +44,7 @@ class Server:
         self.version: str | None = None
         self.stated_slots: int | None = None
         self.down: str | None = None  # why its /health fails, or "starting"
+        self.tls_error: str | None = None  # while its handshakes fail
         self.departed = False
         self.takes_usage_option: bool | None = None
         self.answers: Counter[str] = Counter()  # by dialect
@@ -54,15 +55,25 @@ class Server:
         return self.engine == "provider"
 
     @property
+    def is_ours(self) -> bool:
+        """An engine, by the settings' word or its own, that the settings don't place outside.
+
+        Whatever must stay inside goes only to such a server. One of unknown kind is not ours.
+        """
+        return self.engine in ENGINES and not self.is_external
+
+    @property
+    def why_unreachable(self) -> str:
+        return "tls_failed" if self.tls_error else "unreachable"
+
+    @property
     def is_opaque(self) -> bool:
         """Outside, and no engine that we know: its health is not ours to judge."""
         return self.is_external and self.engine not in ENGINES
 
     @property
     def wants_usage_injected(self) -> bool:
-        if self.takes_usage_option is False or self.pool.inject_usage == "off":
-            return False
-        return self.pool.inject_usage == "on" or self.engine in ENGINES
+        return self.pool.inject_usage != "off" and self.takes_usage_option is not False
 
     def caches_like_a_provider(self, dialect: str) -> bool:
         """An unknown server that speaks Anthropic's API is most likely a proxy for it."""

@@ -6,6 +6,7 @@ from time import monotonic
 from tailgate.fleet.lease import Demand, Lease
 from tailgate.fleet.pool import NoReplica, Pool, QueueFull
 from tailgate.gateway.refusal import Refusal
+from tailgate.reason import Reason
 
 _TRY_AGAIN = [(b"retry-after", b"1")]
 
@@ -28,7 +29,7 @@ class Admission:
         except QueueFull:
             size = pool.settings.routing.queue_size
             why = f"every replica is at its limit and {size} requests wait (routing.queue_size)"
-            raise _overloaded(pool, "queue_full", why) from None
+            raise _overloaded(pool, Reason.QUEUE_FULL, why) from None
         if waiter is not None:
             self._woken = asyncio.get_running_loop().create_future()
             patience_s = min(pool.settings.routing.queue_timeout, deadline - began)
@@ -39,7 +40,7 @@ class Admission:
                 self.wait_s += monotonic() - began
             if self.lease is None and not self._woken.done():
                 why = f"no slot came free within {patience_s:.3g} s (routing.queue_timeout)"
-                raise _overloaded(pool, "queue_timeout", why)
+                raise _overloaded(pool, Reason.QUEUE_TIMEOUT, why)
         if self.lease is None:
             raise _no_replica(pool, demand)
         return self.lease
@@ -57,10 +58,10 @@ def _no_replica(pool: Pool, demand: Demand) -> Refusal:
     why = f"pool {pool.name} has no replica that takes requests; see /status on the admin port"
     if demand.only is not None:
         why = f"replica {demand.only.name} is terminating"
-    return Refusal(503, "no_replica", why, _TRY_AGAIN)
+    return Refusal(Reason.NO_REPLICA, why, _TRY_AGAIN)
 
 
-def _overloaded(pool: Pool, code: str, why: str) -> Refusal:
+def _overloaded(pool: Pool, reason: Reason, why: str) -> Refusal:
     routing = pool.settings.routing
     details = {
         "effective_limit": pool.effective_limit,
@@ -68,4 +69,4 @@ def _overloaded(pool: Pool, code: str, why: str) -> Refusal:
         "mode": routing.mode,
     }
     limits = f"mode {routing.mode} allows {pool.effective_limit} per replica"
-    return Refusal(503, code, f"{why}; {limits}", _TRY_AGAIN, details)
+    return Refusal(reason, f"{why}; {limits}", _TRY_AGAIN, details)

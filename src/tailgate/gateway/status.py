@@ -42,15 +42,18 @@ def _pool(keeper: Keeper, now: float) -> dict[str, Any]:
 
 def _replica(replica: Replica, now: float) -> dict[str, Any]:
     server, signals, state = replica.server, replica.signals or Signals(), replica.state
+    reason = server.down or replica.health.ejected or replica.health.verdict
     return {
         "name": replica.name,
         "url": str(server.origin),
         "engine": server.engine,
         "external": server.is_external,
+        "ours": server.is_ours,
         "models": list(islice(server.models or server.pool.named_models, _MODELS_SHOWN)),
         "state": state,
         "healthy": state == "healthy",
-        "reason": server.down or replica.health.ejected or replica.health.verdict,
+        "reason": reason or (server.why_unreachable if server.tls_error else None),
+        "tls_error": server.tls_error,
         "warmup": replica.warmup,
         "labels": replica.labels,
         "inflight": replica.inflight,
