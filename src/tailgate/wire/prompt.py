@@ -1,7 +1,7 @@
 """A request's prompt as plain bytes, in the order an engine renders it.
 
 Two requests that an engine can serve from one cached prefix get parts that begin alike, whatever
-their JSON layout and cache markers.
+their JSON layout, their cache markers and whatever else the engine drops before it renders them.
 """
 
 import zlib
@@ -25,6 +25,15 @@ _MEDIA_KEYS = frozenset(
 ) | {"inlineData", "inline_data"}
 NULL = Raw(b"null")
 _SYSTEM_ROLES = (b"system\n", b"developer\n")
+# Claude Code begins its system prompt with this line, which changes with every call.
+_BILLING_HEADER = "x-anthropic-billing-header"
+# What a chat template may be given of a message, besides its role and content.
+_RENDERED_FIELDS = frozenset(
+    (
+        *("name", "tool_calls", "tool_call_id", "function_call", "tools", "task", "refusal"),
+        *("reasoning", "reasoning_content", "audio"),
+    )
+)
 UNREADABLE = (msgspec.MsgspecError, ValueError, RecursionError)
 
 # The chat templates of Qwen and gpt-oss put the system prompt ahead of the tools.
@@ -33,7 +42,10 @@ _FIELD_ORDER = {
     "chat": (*_TEMPLATE_PARAMETERS, "reasoning_effort", "tools", "functions", "messages"),
     "completions": ("cache_salt", "prompt"),
     "responses": (*_TEMPLATE_PARAMETERS, "reasoning", "instructions", "tools", "input"),
-    "anthropic": ("cache_salt", "tools", "system", "tool_choice", "thinking", "messages"),
+    "anthropic": (
+        *("cache_salt", "chat_template_kwargs"),
+        *("tools", "system", "tool_choice", "thinking", "messages"),
+    ),
     "gemini": (
         *("cachedContent", "cached_content", "systemInstruction", "system_instruction"),
         *("tools", "contents"),
@@ -119,7 +131,10 @@ def _with_system_lifted(parts: dict[str, list[bytes]]) -> list[Part]:
 def plain_messages(raw: Raw) -> list[bytes] | None:
     """The usual shape, at half the cost. None if any message is more than a role and a text."""
     try:
-        return [f"{m.role}\n{m.content}".encode() for m in _decode_plain(raw)[:MAX_ITEMS]]
+        return [
+            f"{m.role}\n{_system_text(m.content) if m.role == 'system' else m.content}".encode()
+            for m in _decode_plain(raw)[:MAX_ITEMS]
+        ]
     except UNREADABLE:
         return None
 
@@ -182,7 +197,31 @@ def _prompt(value: Any) -> bytes:
 
 
 def _system(value: Any) -> bytes:
-    return _text(value.get("parts", value) if type(value) is dict else value).encode()
+    if type(value) is dict:
+        return _text(value.get("parts", value)).encode()
+    if type(value) is list:  # on Anthropic's API, vLLM drops the header's whole block
+        value = [block for block in value if not _text_in(block).startswith(_BILLING_HEADER)]
+    return _system_text(value).encode()
+
+
+def _system_text(content: Any) -> str:
+    """Without the billing header, which vLLM takes off the start of each text."""
+    if type(content) is str:
+        return content.partition("\n")[2] if content.startswith(_BILLING_HEADER) else content
+    if type(content) is not list or len(content) > _MAX_BLOCKS:
+        return _text(content)
+    blocks = []
+    for block in content:
+        if not (text := _text_in(block)).startswith(_BILLING_HEADER):
+            blocks.append(block)
+        elif rest := _system_text(text):
+            blocks.append(rest)
+    return _text(blocks)
+
+
+def _text_in(block: Any) -> str:
+    text = block.get("text") if type(block) is dict else block
+    return text if type(text) is str else ""
 
 
 def _message(message: Any) -> bytes:
@@ -190,13 +229,17 @@ def _message(message: Any) -> bytes:
         return _encode(message)
     role = message.pop("role", "")
     content = message.pop("content", None)
-    if type(content) is not str:
+    if role == "system" and content:
+        content = _system_text(content)
+    elif type(content) is not str:
         content = _text(content or message.pop("parts", ""))
     if message:
         # Clients echo an answer back with whatever empty fields their SDK adds.
         rest = {key: value for key, value in message.items() if value and key != "cache_control"}
         if rest.get("type") == "message":
             del rest["type"]
+        elif role:  # and not one of the Responses API's other items
+            rest = {key: rest[key] for key in rest.keys() & _RENDERED_FIELDS}
         if rest:
             content += _sorted_json(rest).decode()
     return f"{role}\n{content}".encode()
