@@ -94,10 +94,14 @@ class GeminiReader(Reader):
         if (prompt := count(usage.get("promptTokenCount"))) is not None:
             answer = count(usage.get("candidatesTokenCount"))
             self.input_tokens = prompt + (count(usage.get("toolUsePromptTokenCount")) or 0)
-            self.cached_tokens = count(usage.get("cachedContentTokenCount"))
+            self.cached_tokens = count(usage.get("cachedContentTokenCount", self.cached_tokens))
             self.reasoning_tokens = count(usage.get("thoughtsTokenCount"))
             if answer is not None or self.reasoning_tokens is not None:
                 self.output_tokens = (answer or 0) + (self.reasoning_tokens or 0)
+        # Google's JSON leaves out a count of zero. Until the end, it may be yet to come.
+        if self.finished and self.input_tokens is not None:
+            self.cached_tokens = self.cached_tokens or 0
+            self.output_tokens = self.output_tokens or 0
         return kind
 
     def _read_excerpt(self, fields: Json) -> None:
