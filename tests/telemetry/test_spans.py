@@ -55,6 +55,7 @@ async def test_a_server_span_with_a_client_span_per_attempt(harness, protocol):
             "gen_ai.provider.name": "vllm",
             "gen_ai.request.model": "m",
             "gen_ai.response.finish_reasons": ["stop"],
+            "gen_ai.response.time_to_first_chunk": record["ttft_ms"] / 1000,
             "gen_ai.usage.input_tokens": 10,
             "gen_ai.usage.output_tokens": 3,
             "tailgate.ttft_ms": record["ttft_ms"],

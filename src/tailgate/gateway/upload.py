@@ -8,6 +8,7 @@ from starlette.types import Receive
 from tailgate.config import Limits, Timeouts
 from tailgate.gateway.patience import TURNS_TO_READ, timeout
 from tailgate.gateway.refusal import Refusal
+from tailgate.reason import Reason
 
 SLOWEST_BYTES_PER_S = 1024
 SMALL_BODY_BYTES = 256 * 1024
@@ -53,7 +54,7 @@ class Upload:
             except TimeoutError:
                 key = "client" if due < deadline else "response"
                 why = f"the request body did not arrive within timeouts.{key}"
-                raise Refusal(408, "upload_timeout", why) from None
+                raise Refusal(Reason.UPLOAD_TIMEOUT, why) from None
             if message["type"] != "http.request":
                 raise ClientLeft
             piece: bytes = message["body"]
@@ -77,7 +78,7 @@ class Upload:
         if size > most:
             key = "body" if most == self._limits.body else "buffered"
             why = f"the request body is larger than {most} bytes (limits.{key})"
-            raise Refusal(413, "body_too_large", why)
+            raise Refusal(Reason.BODY_TOO_LARGE, why)
 
     def _take(self, size: int) -> None:
         self._check_size(self._held + size)
@@ -86,6 +87,6 @@ class Upload:
             room = max(room - int(room * _KEPT_FOR_SMALL_BODIES), min(self._limits.body, room))
         if self._memory.used + size > room:
             why = "too many large request bodies are being held (limits.buffered); try again"
-            raise Refusal(503, "buffer_full", why, [(b"retry-after", b"1")])
+            raise Refusal(Reason.BUFFER_FULL, why, [(b"retry-after", b"1")])
         self._memory.used += size
         self._held += size

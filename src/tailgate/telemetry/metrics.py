@@ -8,15 +8,8 @@ from typing import get_args
 from prometheus_client import ProcessCollector
 from prometheus_client.exposition import choose_encoder
 
-from tailgate.record import (
-    GAP_BOUNDS_S,
-    RATE_LIMITS,
-    RETRY_REASONS,
-    AttemptSpan,
-    FleetEvent,
-    Outcome,
-    Record,
-)
+from tailgate.reason import RETRIED
+from tailgate.record import GAP_BOUNDS_S, RATE_LIMITS, AttemptSpan, FleetEvent, Outcome, Record
 from tailgate.telemetry.account_metrics import AccountMetrics
 from tailgate.telemetry.label_values import OTHER, LabelValues
 from tailgate.telemetry.page import OPENMETRICS_END, Format, in_turns
@@ -175,7 +168,7 @@ class Metrics:
         # With every model label in use, most are likely to be made up.
         copies = [] if self._models.is_full else list(dict.fromkeys(copies))[:_MOST_EXPECTED]
         self._stalls.expected, self._limited.expected = set(copies), set(copies)
-        self._retries.expected = {(*copy, why) for copy in copies for why in RETRY_REASONS}
+        self._retries.expected = {(*copy, why) for copy in copies for why in RETRIED}
         self._requests.expected = {(*copy, end) for copy in copies for end in get_args(Outcome)}
         self._requests.expected |= {(pool, _NONE, model, "rejected") for pool, _, model in copies}
 

@@ -9,6 +9,7 @@ from struct import Struct
 from opentelemetry.trace import TraceState
 
 from tailgate import __version__
+from tailgate.reason import Source, source_of
 from tailgate.record import AttemptSpan, Record, Transient, format_time
 from tailgate.telemetry.protobuf import (
     Attributes,
@@ -32,8 +33,6 @@ _SERVER, _CLIENT = integer(_KIND, 2), integer(_KIND, 3)
 _FINE, _FAILED = sized(_STATUS, b""), sized(_STATUS, integer(3, 2))
 _LOCAL_PARENT, _REMOTE_PARENT = fixed32(_FLAGS, 0x100), fixed32(_FLAGS, 0x300)
 _SCOPE = sized(_HEADING, text(1, "tailgate") + text(2, __version__))
-
-_NOT_SERVER_ERRORS = ("ok", "client_error", "cancelled")
 
 # The semantic conventions package has these as deprecated, and some under older names.
 _GEN_AI = {
@@ -78,6 +77,7 @@ _DERIVED = Attributes(
     _ATTRIBUTES,
     (
         *("gen_ai.provider.name", "gen_ai.response.finish_reasons"),
+        "gen_ai.response.time_to_first_chunk",
         *("langfuse.observation.completion_start_time", "error.type"),
     ),
 )
@@ -139,17 +139,18 @@ def _named(*words: str | None) -> bytes:
 
 
 def _error_type(record: Record) -> str | None:
-    refused_for_cause = record.outcome == "rejected" and (record.status or 0) < 500
-    return None if record.outcome in _NOT_SERVER_ERRORS or refused_for_cause else record.outcome
+    source = source_of(record.outcome, record.error_reason, record.status)
+    return None if source in (None, Source.CALLER) else record.outcome
 
 
 def _derived_attributes(record: Record, extra: Transient, error: str | None) -> bytes:
     provider = extra.attempts[-1].provider if record.dialect and extra.attempts else None
     reasons = (record.finish_reason,) if record.finish_reason else None
-    first_token = None
+    ttft_s = first_token = None
     if record.ttft_ms is not None:
+        ttft_s = record.ttft_ms / 1000
         first_token = format_time(record.started_at + timedelta(milliseconds=record.ttft_ms))
-    return _DERIVED.of((provider, reasons, first_token, error))
+    return _DERIVED.of((provider, reasons, ttft_s, first_token, error))
 
 
 def _event(name: str, attributes: bytes = b"") -> tuple[bytes, bytes]:
