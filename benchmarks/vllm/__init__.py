@@ -1,0 +1,1 @@
+"""Blind trials of the diagnosis on real vLLM."""

@@ -1,0 +1,119 @@
+"""Holds the report's top finding on each recorded trial against the truth."""
+
+import json
+import shutil
+import subprocess
+import tempfile
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from statistics import median
+
+from benchmarks.processes import TAILGATE_COMMAND, BrokenRun, clean_environment
+from benchmarks.results import print_table, target, verdict
+from benchmarks.vllm.recording import STORE, TRUTH
+
+_ONSET_WITHIN_S = 10
+_LEAST_GAIN = 0.1  # of the P95. Two runs of the same traffic differ by a few percent.
+
+
+@dataclass
+class Score:
+    folder: Path
+    truth: dict
+    finding: dict | None  # the top one, if it blames the system
+
+    @property
+    def is_right(self):
+        if not self.finding:
+            return not self.truth["causes"]
+        where = self.finding["where"] or {}
+        in_place = all(where.get(key) == name for key, name in self.truth["place"].items())
+        return self.finding["cause"] in self.truth["causes"] and in_place
+
+    @property
+    def called(self):
+        if not self.finding:
+            return "nothing"
+        is_misplaced = not self.is_right and self.finding["cause"] in self.truth["causes"]
+        return self.finding["cause"] + " in the wrong place" * is_misplaced
+
+    @property
+    def onset_error_s(self):
+        if not self.finding.get("began"):
+            return float("inf")
+        began, onset = map(datetime.fromisoformat, (self.finding["began"], self.truth["onset"]))
+        return abs((began - onset).total_seconds())
+
+    @property
+    def gain_error(self):
+        """Of the predicted gain in P95, as a share of the twin's. None if that shows no gain."""
+        twin = _counted_truth(self.folder / "twin")
+        if not twin:
+            return None
+        now_ms = self.truth["clients"]["p95_ms"]
+        true_ms = now_ms - twin["clients"]["p95_ms"]
+        if true_ms < _LEAST_GAIN * now_ms:
+            return None
+        p95 = ((self.finding or {}).get("gain") or {}).get("p95")
+        predicted_ms = p95["now_ms"] - p95["without_ms"] if p95 else 0
+        return abs(predicted_ms - true_ms) / true_ms
+
+
+def score(folder):
+    """None if the trial doesn't count. The report reads a copy, since it may migrate the store."""
+    if not (truth := _counted_truth(folder)):
+        return None
+    with tempfile.TemporaryDirectory() as scratch:
+        command = (*TAILGATE_COMMAND, "report", "--json", "--records")
+        store = shutil.copy(folder / STORE, scratch)
+        done = subprocess.run([*command, store], capture_output=True, env=clean_environment())
+    if done.returncode:
+        raise BrokenRun(f"the report on {folder} failed: {done.stderr.decode()[-2000:]}")
+    findings = json.loads(done.stdout)["findings"]
+    return Score(
+        folder, truth, findings[0] if findings and findings[0]["kind"] == "system" else None
+    )
+
+
+def _counted_truth(folder):
+    truth = json.loads((folder / TRUTH).read_text()) if (folder / TRUTH).exists() else None
+    return truth if truth and truth["counts"] else None
+
+
+def print_scores(scores):
+    """Prints the confusion table, and returns the targets."""
+    by_kind = defaultdict(list)
+    for one in scores:
+        by_kind[one.truth["staged"]].append(one)
+    rows = []
+    for kind, group in sorted(by_kind.items()):
+        wrong = [one for one in group if not one.is_right]
+        instead = ", ".join(f"{name} {n}" for name, n in Counter(w.called for w in wrong).items())
+        seeds = " ".join(str(one.truth["seed"]) for one in wrong)
+        rows.append((kind, f"{len(group) - len(wrong)} of {len(group)}", instead, seeds))
+    print_table(("staged", "right", "called instead", "seeds"), rows)
+    targets = list(_targets(scores))
+    print("", *map(verdict, targets), sep="\n")
+    return targets
+
+
+def _targets(scores):
+    healthy = [one for one in scores if not one.truth["causes"]]
+    faults = [one for one in scores if one.truth["causes"]]
+    right = [one for one in faults if one.is_right]
+    if faults:
+        met = len(right) >= 0.9 * len(faults)
+        yield target("cause and place right in 90%", f"{len(right)} of {len(faults)}", met)
+    if errors_s := [one.onset_error_s for one in right]:
+        timely = sum(error_s <= _ONSET_WITHIN_S for error_s in errors_s)
+        value = f"{timely} of {len(right)}, median error {median(errors_s):.1f} s"
+        goal = f"onset within {_ONSET_WITHIN_S} s in 90% of those"
+        yield target(goal, value, timely >= 0.9 * len(right))
+    if healthy:
+        alarms = sum(not one.is_right for one in healthy)
+        yield target("no system finding in healthy runs", f"{alarms} of {len(healthy)}", not alarms)
+    if errors := [one.gain_error for one in faults if one.gain_error is not None]:
+        value = f"{median(errors):.0%} over {len(errors)} twins"
+        yield target("median error of the gain in P95 within 25%", value, median(errors) <= 0.25)
