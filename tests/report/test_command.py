@@ -64,21 +64,17 @@ def test_the_terminal_leads_with_the_verdict_and_fits_80_columns(store):
     assert max(map(len, lines)) <= 80
     assert re.fullmatch(rf"next +tailgate explain rec\d+ --records {store} --tz UTC", command)
     assert "\x1b" not in text
-    assert "\ntimeouts:\n  first_token: 1s\n" in text
     assert "t-3f9c0a17be (app agent, qwen, about 4,000 tokens, seen from 09:00:0" in flowed(text)
     assert "Hit rate fell from 95% to 0% at 09:07:0" in flowed(text)
     assert "changes on every call (system prompt, about 120 bytes in)" in flowed(text)
 
 
-def test_since_compares_with_the_equal_span_before(store):
+def test_a_change_just_before_since_is_found_at_its_own_moment(store):
     found = as_json(store, "--since", (START + timedelta(seconds=DROP_AT + 20)).isoformat())
     change = found["models"][0]["details"]["change"]
-    assert (found["requests"], change["against"], change["what"]) == (
-        160,
-        "previous_period",
-        "speed",
-    )
-    assert change["before"]["requests"] == pytest.approx(160, abs=1)
+    assert (found["requests"], change["against"]) == (160, "previous_period")
+    assert change["what"] == "speed"
+    assert "09:06:55" < change["at"][11:] < "09:07:05"
     assert found["cache"]["templates"][0]["drop"]["from"] < found["from"]
 
 

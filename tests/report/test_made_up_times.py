@@ -33,7 +33,7 @@ def test_the_report_says_so_and_keeps_the_rest(store, tmp_path, flags):
     page = re.sub(r"(?s)<style.*?</style>|<[^>]*>", " ", (tmp_path / "r.html").read_text())
     for form in (text, page):
         assert "times made up" in flowed(form)
-        assert "first_token: 1s" in form
+        assert "slow_replica" in form
         assert not re.findall(OF_TIME, flowed(form.replace(str(store), "")))
     found = as_json(store, *flags)
     assert (found["times_made_up"], found["from"], found["timeline"]) == (True, None, None)

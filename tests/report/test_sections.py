@@ -1,16 +1,13 @@
-"""Stages, replicas, the mix, the scatter and timeouts."""
+"""Stages, replicas, the mix and the scatter."""
 
 import numpy as np
 import polars as pl
-import pytest
 
-from tailgate.config import Sources, load_settings
-from tailgate.diagnosis.sections.breakdowns import MixRow, mix, replicas
+from tailgate.diagnosis.sections.breakdowns import MixRow, replicas
 from tailgate.diagnosis.sections.measures import spread
 from tailgate.diagnosis.sections.model import model_sections
 from tailgate.diagnosis.sections.scatter import scatter
 from tailgate.diagnosis.sections.stages import compare_stages
-from tailgate.diagnosis.sections.timeouts import suggest_timeouts
 from tailgate.views.report import readings
 from tests.report.tables import LINE, table, traffic
 
@@ -55,18 +52,10 @@ def test_replicas_stand_side_by_side_with_the_worst_first():
     ] == [("b", 0.5, 20, 50), ("a", 0, 50, 50)]
 
 
-def test_load_tests_stay_out_of_the_template_mix_unless_asked_for():
-    source = np.where(PLACE < 900, "gateway", "load")
-    rows = table(1200, source=source, template=source)
-    assert [(row.value, row.share) for row in mix(rows, 1, False)["template"]] == [("gateway", 1)]
-    assert [row.share for row in mix(rows, 1, True)["template"]] == [0.75, 0.25]
-    assert list(mix(rows, 1, True)) == ["template"]
-
-
 def test_two_models_are_not_two_groups():
     rng = np.random.default_rng(0)
     both = pl.concat([traffic(rng, 900, model="small", tpot_ms=2), traffic(rng, 400, tpot_ms=200)])
-    sections = model_sections(both.sort("started_at"), [LINE], None, 1, False)
+    sections = model_sections(both.sort("started_at"), [LINE], None, 1)
     assert [(s.model, round(s.tpot_ms.p50, -1), s.details.histogram.shape) for s in sections] == [
         ("small", 0, "smooth"),
         ("m", 200, "smooth"),
@@ -94,46 +83,6 @@ def test_a_percentile_near_the_maximum_is_withheld():
     assert vars(spread(times, 1)) == {"requests": 201, "p50": 101, "p95": 191, "p99": 199}
     assert vars(spread(times, 10)) == {"requests": 201, "p50": 101, "p95": 191, "p99": None}
     assert spread(times[:9], 10) is None
-
-
-def streams(ttft, **columns):
-    return table(1200, upstream_ttft_ms=ttft, total_ms=ttft + 2000, max_gap_ms=40, **columns)
-
-
-def test_first_token_is_twice_the_uncached_p99_and_the_yaml_loads(tmp_path):
-    cold = PLACE % 40 == 0
-    ttft = np.where(cold, 9000, 100)
-    found = suggest_timeouts(streams(ttft, cache=np.where(cold, "miss", "hit")), 1)
-    assert (found.uncached_p99_ms, found.seconds["first_token"], found.would_cut) == (9000, 20, 0)
-    (path := tmp_path / "t.yaml").write_text(found.yaml)
-    loaded = load_settings(Sources(path), need_pools=False).timeouts
-    assert {name: getattr(loaded, name) for name in found.seconds} == found.seconds
-
-
-def test_no_timeout_cuts_what_a_healthy_request_did():
-    one = PLACE == 7
-    rows = streams(np.where(one, 100_000, 200), held_ms=np.where(one, 400_000, 0))
-    seconds = suggest_timeouts(rows, 1).seconds
-    assert seconds["first_token"] > 100
-    assert seconds["idle"] > 400
-    assert seconds["response"] > 500
-
-
-def test_what_the_system_slowed_may_be_cut_and_is_counted():
-    few = PLACE < 3
-    found = suggest_timeouts(streams(np.where(few, 100_000, 200), system_slow=few), 1)
-    assert (found.seconds["first_token"], found.would_cut) == (1, 3)
-
-
-def test_a_rare_slow_model_sets_the_timeout():
-    rare = PLACE < 10
-    rows = streams(np.where(rare, 7000, 100), model=np.where(rare, "large", "small"))
-    assert suggest_timeouts(rows, 1).uncached_p99_ms == pytest.approx(7000)
-
-
-def test_timeouts_say_only_what_was_measured():
-    assert suggest_timeouts(table(200, total_ms=20_000), 1).yaml == "timeouts:\n  response: 45s\n"
-    assert suggest_timeouts(table(99), 1) is None
 
 
 def test_time_held_up_by_the_client_is_not_decode():

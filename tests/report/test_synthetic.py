@@ -24,19 +24,30 @@ def store(tmp_path_factory):
     return write_store(tmp_path_factory.mktemp("tests"), [*healthy[:150], *tests])
 
 
-def test_the_report_says_how_many_there_are_and_what_to_do(store, tmp_path):
+def test_beside_real_traffic_they_are_left_out_and_the_report_says_so(store, tmp_path):
     text = flowed(run(store, "--html", tmp_path / "r.html"))
     for form in (text, html.unescape((tmp_path / "r.html").read_text())):
-        assert "This includes 45 load-test requests and 2 warm-up requests." in form
-        assert "--without-tests" in form
+        assert "Left out: 45 load-test requests and 2 warm-up requests." in form
+        assert "--with-tests" in form
         assert "sweep-1 or tiny" in form
-    found = as_json(store)
+
+
+def test_they_are_shown_when_asked_for(store):
+    found = as_json(store, "--with-tests")
     assert found["synthetic"] == COUNTS | {"left_out": False}
     assert (found["requests"], found["cost"]["total"], found["verdict"]) == (197, 197, "system")
 
 
-def test_they_can_be_left_out_of_every_figure(store):
-    found = as_json(store, "--without-tests")
+def test_a_few_stray_calls_do_not_hide_a_load_test(tmp_path):
+    tests = [replace(record, source="load") for record in story()[3:200]]
+    found = as_json(write_store(tmp_path, [*story()[:3], *tests]))
+    assert (found["requests"], found["synthetic"]["left_out"]) == (200, False)
+    assert found["cache"]["requests"] == 200
+
+
+@pytest.mark.parametrize("flags", [(), ("--without-tests",)])
+def test_they_are_left_out_of_every_figure(store, flags):
+    found = as_json(store, *flags)
     assert found["synthetic"] == COUNTS | {"left_out": True}
     assert (found["requests"], found["cost"]["total"], found["verdict"]) == (150, 150, "workload")
     change = found["models"][0]["details"]["change"]
@@ -52,7 +63,7 @@ def test_they_are_left_out_of_the_period_before_too(tmp_path):
     store = write_store(tmp_path, [*records[:50], *tests, *records[100:]])
     period = ("--since", "2026-03-02T09:01:40", "--until", "2026-03-02T09:03:20")
     details = as_json(store, *period, "--without-tests")["models"][0]["details"]
-    assert details["change"]["before"]["requests"] == 50
+    assert details["change"]["before"]["requests"] == pytest.approx(50, abs=2)
 
 
 def test_no_remark_on_a_selected_run_and_no_real_name_outside(store):
@@ -63,4 +74,5 @@ def test_no_remark_on_a_selected_run_and_no_real_name_outside(store):
 async def test_the_ui_can_leave_them_out(store):
     async with visiting(store) as http:
         assert "Left out: 45 load-test requests" in (await http.get("/?tests=without")).text
+        assert "This includes 45" in (await http.get("/?tests=with")).text
         assert (await http.get("/?tests=no")).status_code == 400

@@ -104,3 +104,18 @@ def test_a_bare_log_says_what_it_can(difference, unknown, what):
     bare = halves.sort("started_at").with_columns(pl.col(lacking).shift(2000))
     found = change(bare, bare.clear(), LINE, 1)
     assert (found.against, found.what) == ("earlier_half", what)
+
+
+@pytest.mark.parametrize(("start", "end"), [(150, 2000), (1700, 2000), (1300, 1500)])
+@pytest.mark.parametrize("what", ["speed", "workload"])
+def test_a_change_is_placed_at_its_own_moment(start, end, what):
+    changed = np.where((np.arange(2000) >= start) & (np.arange(2000) < end), 1, 0)
+    difference = {"tpot_ms": 20 + 10 * changed} if what == "speed" else {"tokens": 150 * 5**changed}
+    rows = traffic(np.random.default_rng(start), 2000, **difference)
+    found, times = change(rows, None, LINE, 1), rows["started_at"]
+    assert found.what == what
+    assert abs(found.at - times[start]).total_seconds() < 2
+    if end == 2000:
+        assert found.ended is None
+    else:
+        assert abs(found.ended - times[end]).total_seconds() < 2

@@ -33,9 +33,14 @@ def report(
         typer.Option(metavar="FILE", help="Write the key to the names that --aggregate-only hid."),
     ] = None,
     filters: Filters,
-    without_tests: Annotated[
-        bool, typer.Option("--without-tests", help="Leave out load tests and warm-ups.")
-    ] = False,
+    with_tests: Annotated[
+        bool | None,
+        typer.Option(
+            "--with-tests/--without-tests",
+            help="Show load tests and warm-ups. [default: only if there is no real traffic]",
+            show_default=False,
+        ),
+    ] = None,
 ) -> None:
     """Say why the slow requests of a period were slow, and what to change."""
     selection, settings = filters.selection(), source.settings
@@ -50,7 +55,7 @@ def report(
         if html:
             meanwhile.submit(load_drawing)
         found = load_report(
-            source.store, selection, filters.zone, aggregate_only, settings, without_tests
+            source.store, selection, filters.zone, aggregate_only, settings, with_tests
         )
     if names:
         write_output(names, json.dumps(found.names, indent=2) + "\n", private=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from tailgate.diagnosis.sections.measures import ENGINE_TTFT, FAILED, HIT_RATE, quantile
-from tailgate.frame import OK, SECONDS, SYNTHETIC
+from tailgate.frame import OK, SECONDS
 
 _MOST_REPLICAS = 500
 _MOST_VALUES = 8
@@ -69,16 +69,14 @@ def replicas(table: pl.DataFrame, floor: int) -> list[ReplicaRow]:
     return [ReplicaRow(**row) for row in rows.iter_rows(named=True)]
 
 
-def mix(table: pl.DataFrame, floor: int, with_synthetic: bool) -> dict[str, list[MixRow]]:
+def mix(table: pl.DataFrame, floor: int) -> dict[str, list[MixRow]]:
     """The most common values of each of the three that has any."""
     found = {}
     for name in ("app", "template", "thinking"):
-        requests = table.lazy()
-        if name == "template" and not with_synthetic:
-            requests = requests.filter(~SYNTHETIC)
         total = pl.when(OK).then("total_ms")
         rows = (
-            requests.group_by(value=name)
+            table.lazy()
+            .group_by(value=name)
             .agg(
                 requests=pl.len(),
                 slow_share=pl.mean("slow"),

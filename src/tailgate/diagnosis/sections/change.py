@@ -1,4 +1,4 @@
-"""What changed since the previous period: the workload, the speed, or nothing beyond noise."""
+"""What changed, and when: the workload, the speed, or nothing beyond noise."""
 
 import math
 from dataclasses import dataclass
@@ -22,7 +22,9 @@ LEAST_REQUESTS = 40  # in each period
 WORKLOAD = {"requests_per_s", "input_tokens", "output_tokens"}  # the other measures are of speed
 _MOST_REQUESTS = 40_000
 _BLOCKS, _RESAMPLES = 16, 200
+_MOST_EDGES = 200  # moments that are tried at first
 _LEAST_Z = 3.6
+_LEAST_Z_IF_CHOSEN = 5  # the most different of all stretches differs more by chance
 _LEAST_FACTOR = 1.15
 # Each with the least difference that counts.
 _SHARES = {
@@ -36,6 +38,7 @@ _QUANTILES = (
     *(("total_ms", 50), ("total_ms", 95), ("ttft_ms", 50), ("ttft_ms", 95)),
     *(("tpot_ms", 50), ("tpot_ms", 95), ("slowdown", 50), ("slowdown", 95)),
 )
+_LOCATING = tuple(dict(_QUANTILES))
 
 
 # `time`: it changed, and without token counts nothing says why.
@@ -60,8 +63,10 @@ class Span:
 
 @dataclass(frozen=True, kw_only=True)
 class Change:
-    against: Literal["previous_period", "earlier_half"]
+    against: Literal["previous_period", "earlier_half"]  # whether earlier requests were read
     what: What
+    at: datetime | None  # None if nothing changed, or if no one moment stands out
+    ended: datetime | None  # None if the change lasts
     before: Span
     after: Span
     shifts: list[Shift]
@@ -72,6 +77,7 @@ class _Estimate:
     """Errors are of the value's logarithm."""
 
     value: float
+    requests: int
     error: float  # if requests were independent
     block_error: float  # from whole stretches of time
 
@@ -79,29 +85,82 @@ class _Estimate:
 def change(
     table: pl.DataFrame, previous: pl.DataFrame | None, line: HealthyLine | None, floor: int
 ) -> Change | None:
-    after = table.select(COLUMNS)
-    halves = previous is None or previous.height < LEAST_REQUESTS
-    if previous is None or halves:
-        early = (SECONDS.min() + SECONDS.max()) / 2 > SECONDS
-        before, after = after.filter(early), after.filter(~early)
-    else:
-        before = previous.select(COLUMNS)
-    if min(before.height, after.height) < LEAST_REQUESTS:
+    """The stretch that differs most from the rest, against the requests before it."""
+    if previous is None or previous.height < LEAST_REQUESTS:
+        previous = table.clear()
+    requests = pl.concat(part.select(COLUMNS) for part in (previous, table))
+    if requests.height < 2 * LEAST_REQUESTS or table.height < LEAST_REQUESTS:
         return None
-    shifts = [_compare("requests_per_s", None, _rate(before), _rate(after))]
-    earlier, later = _measured(before, line), _measured(after, line)
-    for name, level in _QUANTILES:
-        sides = (_quantile(side[name], level / 100, floor) for side in (earlier, later))
-        shifts.append(_compare(name, level, *sides))
-    shifts += [_share(name, before, after) for name in _SHARES]
-    found = [shift for shift in shifts if shift]
+    requests = requests.with_columns(slowdown=_slowdown(line))
+    start, end = _most_different(requests, earliest_end=previous.height + LEAST_REQUESTS)
+    if end < requests.height and not _ended(requests, start, end, floor):
+        end = requests.height
+    shifts = _shifts(requests[:start], requests[start:end], floor, chosen=True)
+    is_located = _what(shifts) != "nothing"
+    if not is_located:  # an even split still shows a slow drift
+        start, end = previous.height or requests.height // 2, requests.height
+        shifts = _shifts(requests[:start], requests[start:], floor, chosen=False)
+    after = _span(requests[start:end], floor)
     return Change(
-        against="earlier_half" if halves else "previous_period",
-        what=_what(found),
-        before=_span(before, floor),
-        after=_span(after, floor),
-        shifts=found,
+        against="previous_period" if previous.height else "earlier_half",
+        what=_what(shifts),
+        at=after.since if is_located else None,
+        ended=None if end == requests.height else _span(requests[end:], floor).since,
+        before=_span(requests[:start], floor),
+        after=after,
+        shifts=shifts,
     )
+
+
+def _most_different(requests: pl.DataFrame, earliest_end: int) -> tuple[int, int]:
+    """Where that stretch starts and ends. Ranks put all measures on one scale, free of outliers."""
+    measures = requests.select(
+        *(pl.when(OK).then(name) for name in _LOCATING),
+        *(marked.cast(pl.Int8).alias(name) for name, (marked, _) in _SHARES.items()),
+        pause=SECONDS.diff(),
+    )
+    ranks = measures.select(pl.all().rank())
+    scores = ranks.select(((pl.all() - pl.all().mean()) / pl.all().std()).fill_nan(0).fill_null(0))
+    count = requests.height
+    sums = np.vstack([np.zeros(scores.width), scores.to_numpy().cumsum(axis=0)])
+
+    def best(starts: NDArray[np.int_], ends: NDArray[np.int_]) -> tuple[int, int]:
+        start, end = starts[:, None], ends[None, :]
+        inside = end - start
+        difference = ((sums[end] - sums[start]) ** 2).sum(axis=2)
+        allowed = (start >= LEAST_REQUESTS) & (inside >= LEAST_REQUESTS) & (end >= earliest_end)
+        # A few last requests can't show that the change is over.
+        allowed &= (end == count) | (end <= count - LEAST_REQUESTS)
+        score = np.where(allowed, difference / np.maximum(inside * (count - inside), 1), -1)
+        row, column = np.unravel_index(score.argmax(), score.shape)
+        return int(starts[row]), int(ends[column])
+
+    places = np.arange(count + 1)
+    edges = np.append(places[LEAST_REQUESTS :: 1 + count // _MOST_EDGES], count)
+    _, end = best(edges, edges)
+    start, _ = best(places, np.array([end]))
+    return best(np.array([start]), places)
+
+
+def _ended(requests: pl.DataFrame, start: int, end: int, floor: int) -> bool:
+    """Whether something that moved at the start of the stretch moved again at its end."""
+    before, during, after = requests[:start], requests[start:end], requests[end:]
+    at_start, at_end = (
+        {shift.measure for shift in _shifts(*sides, floor, chosen=True) if shift.changed}
+        for sides in ((before, during), (during, after))
+    )
+    return bool(at_start & at_end)
+
+
+def _shifts(before: pl.DataFrame, after: pl.DataFrame, floor: int, chosen: bool) -> list[Shift]:
+    """`chosen` says that the two were picked for how much they differ."""
+    shifts = [_compare("requests_per_s", None, _rate(before), _rate(after), chosen)]
+    done = [thinned(side.filter(OK), _MOST_REQUESTS) for side in (before, after)]
+    for name, level in _QUANTILES:
+        earlier, later = (_quantile(side[name], level / 100, floor) for side in done)
+        shifts.append(_compare(name, level, earlier, later, chosen))
+    shifts += [_share(name, before, after, chosen) for name in _SHARES]
+    return [shift for shift in shifts if shift]
 
 
 def _what(shifts: list[Shift]) -> What:
@@ -125,26 +184,32 @@ def _span(frame: pl.DataFrame, floor: int) -> Span:
     return Span(times[0], times[1], frame.height)
 
 
-def _measured(frame: pl.DataFrame, line: HealthyLine | None) -> pl.DataFrame:
+def _slowdown(line: HealthyLine | None) -> pl.Expr:
     expected = pl.lit(None, pl.Float64)
     if line:
         expected = line.fixed_ms + line.input_token_ms * UNCACHED.fill_null(0)
         expected += line.output_token_ms * pl.col("output_tokens")
-    slowdown = pl.when(expected > 0).then(pl.col("total_ms") / expected)
-    return thinned(frame.filter(OK), _MOST_REQUESTS).with_columns(slowdown=slowdown)
+    return pl.when(expected > 0).then(pl.col("total_ms") / expected)
 
 
 def _compare(
-    name: str, level: int | None, before: _Estimate | None, after: _Estimate | None
+    name: str, level: int | None, before: _Estimate | None, after: _Estimate | None, chosen: bool
 ) -> Shift | None:
     if not before or not after:
         return None
-    # Batch-mates aren't independent, hence the blocks. The calmer period sets that noise: a fault
-    # in part of the other one is a change, and must not hide itself.
-    calm = min(before.block_error, after.block_error)
-    noise = math.hypot(max(before.error, calm), max(after.error, calm))
+    # Batch-mates aren't independent, hence the errors from blocks.
+    if chosen:
+        # A short stretch can't show how far the measure wanders, so the longer one tells.
+        short, long = sorted((before, after), key=lambda side: side.requests)
+        wander = long.block_error * math.sqrt(long.requests / short.requests)
+        noise = math.hypot(max(short.error, wander), max(long.error, long.block_error))
+    else:
+        # The calmer half tells: a fault in part of the other one must not hide itself.
+        calm = min(before.block_error, after.block_error)
+        noise = math.hypot(max(before.error, calm), max(after.error, calm))
+    by_chance = (_LEAST_Z_IF_CHOSEN if chosen else _LEAST_Z) * noise
     distance = abs(math.log(after.value / before.value))
-    changed = distance >= max(_LEAST_Z * noise, math.log(_LEAST_FACTOR))
+    changed = distance >= max(by_chance, math.log(_LEAST_FACTOR))
     return Shift(name, level, before.value, after.value, changed)
 
 
@@ -169,7 +234,7 @@ def _quantile(column: pl.Series, level: float, floor: int) -> _Estimate | None:
     own, median = (grid[np.argmax(shares >= at, axis=1)].std() for at in (level, 0.5))
     # Resampling never goes beyond the worst block, so it underrates how far a tail drifts.
     drift = max(own, median * (1.3 if level == 0.5 else 2.2))
-    return _Estimate(math.exp(middle), (high - low) / 4, float(drift))
+    return _Estimate(math.exp(middle), len(logs), (high - low) / 4, float(drift))
 
 
 def _rate(frame: pl.DataFrame) -> _Estimate | None:
@@ -178,10 +243,11 @@ def _rate(frame: pl.DataFrame) -> _Estimate | None:
         return None
     counts = np.histogram(seconds, _BLOCKS)[0]
     swing = float(counts.std(ddof=1) / counts.mean()) / math.sqrt(_BLOCKS)
-    return _Estimate((len(seconds) - 1) / (seconds[-1] - seconds[0]), len(seconds) ** -0.5, swing)
+    rate = (len(seconds) - 1) / (seconds[-1] - seconds[0])
+    return _Estimate(rate, len(seconds), len(seconds) ** -0.5, swing)
 
 
-def _share(name: str, before: pl.DataFrame, after: pl.DataFrame) -> Shift | None:
+def _share(name: str, before: pl.DataFrame, after: pl.DataFrame, chosen: bool) -> Shift | None:
     marked, least = _SHARES[name]
     sides = [side.select(marked).to_series().drop_nulls().to_numpy() for side in (before, after)]
     if min(map(len, sides)) < LEAST_REQUESTS or not (both := np.concatenate(sides).mean()):
@@ -189,4 +255,5 @@ def _share(name: str, before: pl.DataFrame, after: pl.DataFrame) -> Shift | None
     calm = min(np.std([block.mean() for block in np.array_split(s, _BLOCKS)]) for s in sides)
     noise = math.sqrt(sum(max(both * (1 - both) / len(s), calm**2 / _BLOCKS) for s in sides))
     earlier, later = (float(side.mean()) for side in sides)
-    return Shift(name, None, earlier, later, abs(later - earlier) >= max(_LEAST_Z * noise, least))
+    by_chance = (_LEAST_Z_IF_CHOSEN if chosen else _LEAST_Z) * noise
+    return Shift(name, None, earlier, later, abs(later - earlier) >= max(by_chance, least))

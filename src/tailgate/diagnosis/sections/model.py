@@ -47,7 +47,6 @@ def model_sections(
     lines: Sequence[HealthyLine],
     previous: pl.DataFrame | None,
     floor: int,
-    with_synthetic: bool,
 ) -> list[ModelSection]:
     """Those that the system slowed most come first, then the busiest."""
     ranked = (
@@ -73,7 +72,7 @@ def model_sections(
                 ttft_histogram=histogram(own, "ttft_ms", floor),
                 stages=compare_stages(own, floor),
                 replicas=replicas(own, floor),
-                mix=mix(own, floor, with_synthetic),
+                mix=mix(own, floor),
                 change=change(
                     own, None if previous is None else previous.filter(same), line, floor
                 ),

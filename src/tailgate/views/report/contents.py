@@ -52,6 +52,11 @@ class Report:
     names: dict[str, str] = field(default_factory=dict, repr=False, metadata=_NOT_IN_JSON)
 
     @property
+    def is_narrowed(self) -> bool:
+        """Whether a filter hides some of a model's requests in the period."""
+        return bool(self.filters.keys() - {"since", "until", "model"})
+
+    @property
     def is_detailed(self) -> bool:
         """Whether any model has enough requests for more than percentiles."""
         return any(model.details for model in self.models)

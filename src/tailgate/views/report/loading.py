@@ -19,12 +19,11 @@ from tailgate.diagnosis.sections.table import marked_table
 from tailgate.diagnosis.sections.timeline import timeline
 from tailgate.diagnosis.sections.timeouts import suggest_timeouts
 from tailgate.diagnosis.tail import diagnose
-from tailgate.frame import SYNTHETIC
 from tailgate.record import format_time
 from tailgate.store.records import RecordStore
 from tailgate.store.selection import Selection
 from tailgate.views.report.contents import Report
-from tailgate.views.report.material import CHOSEN, Material, read_material
+from tailgate.views.report.material import SHOWN, Material, events_during, read_material
 from tailgate.views.report.pseudonyms import Pseudonyms
 from tailgate.views.report.untimed import without_times
 from tailgate.views.text import counted
@@ -45,9 +44,12 @@ def load_report(
     zone: tzinfo,
     aggregate_only: bool = False,
     settings: Settings | None = None,
-    without_tests: bool = False,
+    with_tests: bool | None = None,
 ) -> Report:
-    """`settings` gives prices, SLOs and template names. Raises StoreError."""
+    """`settings` gives prices, SLOs and template names. Raises StoreError.
+
+    Unless `with_tests` says otherwise, load tests are shown only in place of real traffic.
+    """
     settings = settings or Settings()
     material = read_material(store, selection, settings)
     filters, names = selection.equal, Pseudonyms()
@@ -55,14 +57,16 @@ def load_report(
         material = material.renamed(names)
         filters = {kind: names.of(kind, name) for kind, name in filters.items()}
     floor = SMALLEST_GROUP if aggregate_only else 1
+    if with_tests is None:
+        with_tests = selection.run is not None or not material.has_real_traffic
     tests = None
-    if without_tests or selection.run is None:  # a run that was asked for needs no remark
-        tests = synthetic(material.frame.lazy().filter(CHOSEN), without_tests, floor)
-    if without_tests:
+    if not with_tests or selection.run is None:  # a run that was asked for needs no remark
+        tests = synthetic(material.frame.lazy().filter(SHOWN), not with_tests, floor)
+    if not with_tests:
         material = material.without_tests()
     limits = {"since": selection.since, "until": selection.until}
     report = Report(
-        requests=int(material.frame[CHOSEN].sum()),
+        requests=int(material.frame[SHOWN].sum()),
         verdict="insufficient_data",
         headline="",
         store=None if aggregate_only else store.name,
@@ -77,22 +81,22 @@ def load_report(
     if report.requests < floor:
         few = counted(report.requests, "request")
         return replace(report, headline=f"Only {few}: too few to describe without showing them.")
-    report = _described(report, material, settings, floor, with_synthetic=selection.run is not None)
-    return without_times(report) if is_made_up(material.frame["started_at"][0]) else report
+    report = _described(report, material, settings, floor)
+    return without_times(report) if report.since and is_made_up(report.since) else report
 
 
-def _described(
-    report: Report, material: Material, settings: Settings, floor: int, with_synthetic: bool
-) -> Report:
-    only = pl.col(CHOSEN) if report.requests < material.frame.height else None
+def _described(report: Report, material: Material, settings: Settings, floor: int) -> Report:
+    only = pl.col(SHOWN) if report.requests < material.frame.height else None
     diagnosis = diagnose(material.frame, material.events, only)
     table = marked_table(diagnosis)
     first, last = table["started_at"].gather([0, -1])
+    events = events_during(material.events, first, last, report.filters.get("replica"))
     if report.aggregate_only:
         first, last = _whole_minute(first), _whole_minute(last) + _MINUTE
     calls = table.filter(MODEL_CALL)
-    previous = None if material.previous is None else material.previous.filter(MODEL_CALL)
-    models = model_sections(calls, diagnosis.lines, previous, floor, with_synthetic)
+    if (previous := material.previous()) is not None:
+        previous = previous.filter(MODEL_CALL)
+    models = model_sections(calls, diagnosis.lines, previous, floor)
     histograms = [m.details.histogram for m in models if m.details and m.details.histogram]
     report = replace(
         report,
@@ -107,36 +111,26 @@ def _described(
         failed=value(table, FAILED.sum()),
         models=models,
     )
-
-    def of_users(frame: pl.DataFrame) -> pl.DataFrame:
-        return frame if with_synthetic else frame.filter(~SYNTHETIC)
-
-    users = of_users(table)
-    earlier = None if previous is None else of_users(previous)
-    prompt_cache = cache(users, earlier, diagnosis.lines, material.prices, floor)
+    prompt_cache = cache(calls, previous, diagnosis.lines, material.prices, floor)
     report = replace(
         report,
         cache=prompt_cache,
         cost=cost(table, material.prices, floor),
-        slos=attainments(users, settings.slos, floor),
+        slos=attainments(calls, settings.slos, floor),
     )
     if not report.is_detailed:
         return report
     return replace(
         report,
         blind_spots=diagnosis.blind_spots,
-        timeline=timeline(calls, material.events, floor),
+        timeline=timeline(calls, events, floor),
         slowest=[] if report.aggregate_only else slowest(calls),
-        timeouts=suggest_timeouts(calls, floor),
-        cache_note=_cache_note(users.height, prompt_cache),
+        timeouts=None if report.is_narrowed else suggest_timeouts(calls, floor),
+        cache_note=_cache_note(calls.height, prompt_cache),
     )
 
 
 def _cache_note(requests: int, section: Cache | None) -> str | None:
-    if not requests:
-        return (
-            "Load tests and warm-ups are left out of cache and SLO figures. Select one with --run."
-        )
     if section is None:
         return f"No record says how many tokens were cached. {_TURN_ON_COUNTS}"
     if (unknown := section.unknown_requests) > requests / 10:

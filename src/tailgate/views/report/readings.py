@@ -8,7 +8,7 @@ from tailgate.diagnosis.sections.stages import StageComparison
 from tailgate.diagnosis.sections.switches import Switch
 from tailgate.diagnosis.sections.synthetic import Synthetic
 from tailgate.diagnosis.sections.timeline import Timeline
-from tailgate.diagnosis.sections.timeouts import LEAST_REQUESTS, SuggestedTimeouts
+from tailgate.diagnosis.sections.timeouts import LEAST_MINUTES, LEAST_REQUESTS
 from tailgate.views.report.contents import Report
 from tailgate.views.report.words import LABELS, amount, clock, listed, sentence
 from tailgate.views.text import counted, duration, number, percent
@@ -38,16 +38,9 @@ def synthetic(section: Synthetic) -> str:
     }
     amounts = listed([counted(count, noun) for noun, count in counts.items() if count])
     if section.left_out:
-        return f"Left out: {amounts}."
-    sentences = [f"This includes {amounts}."]
-    if section.load_requests:
-        sentences.append(
-            "Load tests count in the findings, times, changes and cost, but not in cache and SLO "
-            "figures."
-        )
-    if section.warmup_requests:
-        sentences.append("Warm-ups count only in the totals and the cost.")
-    sentences.append("Pass --without-tests to leave them out.")
+        sentences = [f"Left out: {amounts}. They still count as load. --with-tests shows them."]
+    else:
+        sentences = [f"This includes {amounts}."]
     if section.runs:
         sentences.append(
             f"To see one test, pass --run and its name: {listed(section.runs, joint='or')}."
@@ -183,11 +176,13 @@ def timeline(report: Report, section: Timeline) -> str:
 
 
 def change(report: Report, section: Change) -> str:
-    since = f"since {clock(report, section.after.since)}"
-    if section.against == "previous_period":
-        since = "since the previous period"
+    when = f"since {clock(report, section.before.since)}"
     if section.what == "nothing":
-        return f"Nothing changed {since}, beyond noise."
+        return f"Nothing changed {when}, beyond noise."
+    if section.at and section.ended:
+        when = f"from {clock(report, section.at)} to {clock(report, section.ended)}"
+    elif section.at:
+        when = f"at {clock(report, section.at)}"
     moved: dict[str, Shift] = {}
     for shift in sorted((s for s in section.shifts if s.changed), key=_size):
         moved[shift.measure] = shift
@@ -198,7 +193,7 @@ def change(report: Report, section: Change) -> str:
         f"{shift_name(s)} went from {amount(s.measure, s.before)} to {amount(s.measure, s.after)}"
         for s in (work[:1] + speed[:1] if work and speed else (work + speed)[:2])
     ]
-    return f"{_CHANGES[section.what].format(since)}: {listed(facts)}."
+    return f"{_CHANGES[section.what].format(when)}: {listed(facts)}."
 
 
 def _size(shift: Shift) -> float:
@@ -209,14 +204,20 @@ def shift_name(shift: Shift) -> str:
     return LABELS[shift.measure] + (f" P{shift.percentile}" if shift.percentile else "")
 
 
-def timeouts(section: SuggestedTimeouts | None) -> str:
+def timeouts(report: Report) -> str:
+    section = report.timeouts
+    if report.is_narrowed:
+        return "Timeouts apply to every request, so none is suggested for a part of them."
     if section is None:
-        return f"Timeouts are suggested from {LEAST_REQUESTS} finished requests on."
-    if "first_token" not in section.seconds:
-        return "With no first token timed, only the whole response can be limited."
-    p99 = f" ({duration(section.uncached_p99_ms)})" if section.uncached_p99_ms else ""
-    text = f"first_token is at least twice the uncached P99{p99}. "
+        return (
+            f"A safe timeout takes {LEAST_REQUESTS:,} healthy requests of real users, over at "
+            f"least {LEAST_MINUTES} minutes of traffic. This period doesn't show that many."
+        )
+    text = f"They lie well above the slowest of {number(section.requests)} healthy requests."
     if section.would_cut:
-        cut = counted(section.would_cut, "request")
-        return text + f"It would have cut {cut} that the system slowed, and no healthy one."
-    return text + f"None of these {number(section.requests)} requests would have been cut."
+        text += (
+            f" They would have cut {counted(section.would_cut, 'request')} that the system slowed."
+        )
+    if "first_token" not in section.seconds:
+        text += " Too few first tokens were timed to suggest a limit for those."
+    return text

@@ -64,7 +64,7 @@ def _blocks(report: Report) -> Iterator[RenderableType]:
     if report.timeouts:
         yield Text.assemble(
             ("Suggested timeouts. ", "bold"),
-            readings.timeouts(report.timeouts),
+            readings.timeouts(report),
             "\n\n" + report.timeouts.yaml.rstrip(),
         )
 

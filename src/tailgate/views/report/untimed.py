@@ -20,6 +20,7 @@ def without_times(report: Report) -> Report:
         blind_spots=[way_out if mixed else NO_TIMESTAMPS, *report.blind_spots],
         models=[_model(model) for model in report.models],
         timeline=None,
+        timeouts=None,
         cache=report.cache and _cache(report.cache),
     )
 

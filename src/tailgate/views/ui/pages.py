@@ -15,7 +15,7 @@ from tailgate.views.report import load_report, report_html
 from tailgate.views.report.words import sentence
 from tailgate.views.request_facts import facts_of, outcome_of
 from tailgate.views.request_inquiry import inquire, no_such_id, parse_client_ms
-from tailgate.views.ui.query import Query
+from tailgate.views.ui.query import TESTS, Query
 
 _MOST_FOUND = 50
 
@@ -36,7 +36,7 @@ class Pages:
             query.selection(),
             query.zone,
             settings=self.settings,
-            without_tests=query["tests"] == "without",
+            with_tests=TESTS[query["tests"]],
         )
         return report_html(found, query.link_to, "ui/report.html", query=query)
 

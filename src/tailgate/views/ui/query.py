@@ -12,6 +12,7 @@ from tailgate.store.selection import Selection
 NAMES = ("model", "app", "template", "replica", "run")
 FILTERS = ("since", "until", *NAMES, "tz")
 OF_THE_REPORT = (*FILTERS, "tests", "refresh")
+TESTS = {"": None, "with": True, "without": False}
 _KNOWN = (*OF_THE_REPORT, "q", "user", "session", "window", "id", "client_ms")
 _LONGEST = 512
 
@@ -30,8 +31,8 @@ class Query:
                 raise ConfigError(f"there is no filter {name[:40]!r}; use {', '.join(FILTERS)}")
             if len(self[name]) > _LONGEST or "\0" in self[name]:
                 raise ConfigError(f"{name}: must be text of at most {_LONGEST} characters")
-        if self["tests"] not in ("", "without"):
-            raise ConfigError("tests: must be empty, or `without`")
+        if self["tests"] not in TESTS:
+            raise ConfigError("tests: must be empty, `with` or `without`")
 
     @property
     def zone(self) -> tzinfo:
