@@ -1,7 +1,6 @@
 """The reference pages name everything that the code has, and nothing else."""
 
 import re
-from types import SimpleNamespace
 
 from pydantic import TypeAdapter
 from typer.main import get_command
@@ -12,8 +11,7 @@ from tailgate.config.loading import keys_of
 from tailgate.config.prices import Price
 from tailgate.config.schema import Discovery
 from tailgate.gateway.credentials import CREDENTIAL_HEADERS
-from tailgate.gateway.ending import INTERNAL_ERROR, STOPS, ending_of
-from tailgate.gateway.upstreams import FAILURES
+from tailgate.reason import Reason
 from tailgate.record import COLUMNS
 from tailgate.telemetry import spans
 from tests.test_docs import ROOT, page, quoted
@@ -97,16 +95,7 @@ def test_headers():
 
 
 def test_error_codes():
-    gateway = source("gateway/*.py")
-    sent = {(int(s), code) for s, code in re.findall(r'Refusal\(\s*(\d+),\s*"(\w+)"', gateway)}
-    sent |= {(503, code) for code in re.findall(r'_overloaded\(pool, "(\w+)"', gateway)}
-    attempt = SimpleNamespace(answer=None, forwarding=False, timer=SimpleNamespace(chunks=1))
-    attempt.lease = SimpleNamespace(demand=SimpleNamespace(stream=True))
-    attempt.replica = SimpleNamespace(name="r")
-    endings = [INTERNAL_ERROR]
-    for attempt.failure in (*FAILURES, *STOPS, "ended_early", "replica_frozen"):
-        endings.append(ending_of(attempt))
-    sent |= {(ending.status, ending.reason) for ending in endings if ending.status}
+    sent = {(reason.status, reason.value) for reason in Reason if reason.status}
     described = rows(section("relay", "Errors"))
     assert {(int(row[0]), code) for row in described for code in names(row[1])} == sent
 

@@ -15,7 +15,8 @@ from tests.support.waiting import eventually
 
 
 def pool(name, *upstreams, **settings):
-    return {"name": name, "replicas": [upstream.url for upstream in upstreams], **settings}
+    urls = [upstream.url for upstream in upstreams]
+    return {"name": name, "replicas": urls, "inject_usage": "off", **settings}
 
 
 @pytest.fixture
@@ -87,7 +88,10 @@ async def test_an_outage_is_not_mistaken_for_an_unknown_model(harness):
 
 
 async def with_fallback(harness, handler, spare_settings=None, **fallback):
-    primary, spare = await harness.upstream(handler), await harness.upstream(models=("spare",))
+    primary, spare = (
+        await harness.upstream(handler),
+        await harness.upstream(engine="vllm", models=("spare",)),
+    )
     pools = [
         pool("primary", primary, models=["m"], fallback={"pool": "spare", **fallback}),
         pool("spare", spare, **(spare_settings or {})),
@@ -213,7 +217,7 @@ async def test_without_a_model_neither_key_nor_data_goes_anywhere_on_a_guess(har
     pools = [
         pool("first", first, engine="provider", models=["a"]),
         pool("second", second, engine="provider", models=["b"], routes=["/v1/messages/batches*"]),
-        pool("inside", inside),
+        pool("inside", inside, engine="vllm"),
     ]
     gateway, key = await harness.gateway(pools=pools), {"x-api-key": "MINE"}
     assert (await gateway.send({}, "/v1/files", key)).json()["error"]["code"] == "ambiguous_pool"

@@ -114,6 +114,7 @@ class Upstream:
 
     def __init__(self, handler=healthy, engine=None, models=("m",), tls=None, at=None):
         self.handler = handler
+        self.engine = engine
         self.calls = []
         self.probes = []
         self.pages = {

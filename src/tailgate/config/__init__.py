@@ -4,6 +4,7 @@ from tailgate.config.errors import ConfigError
 from tailgate.config.loading import Sources, load_settings
 from tailgate.config.prices import Price, price_for
 from tailgate.config.schema import (
+    PROXY_OF_ENVIRONMENT,
     Dcgm,
     Discovery,
     Limits,
@@ -18,8 +19,10 @@ from tailgate.config.schema import (
 from tailgate.config.secrets import Secrets, load_secrets
 from tailgate.config.slos import Slo, Slos
 from tailgate.config.units import Address, host_port
+from tailgate.config.watched import Watched
 
 __all__ = [
+    "PROXY_OF_ENVIRONMENT",
     "Address",
     "ConfigError",
     "Dcgm",
@@ -37,6 +40,7 @@ __all__ = [
     "Sources",
     "Timeouts",
     "UpstreamTls",
+    "Watched",
     "host_port",
     "load_secrets",
     "load_settings",

@@ -26,6 +26,7 @@ from tailgate.config.units import (
     Duration,
     Listen,
     Name,
+    ReplicaUrl,
     Size,
     Timeout,
     Url,
@@ -139,7 +140,7 @@ class UpstreamTls(Section):
 
 
 class ReplicaSettings(Section):
-    url: Url
+    url: ReplicaUrl
     name: Name | None = None
     labels: dict[str, str] = Field(default_factory=dict)
 

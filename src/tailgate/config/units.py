@@ -103,7 +103,7 @@ def parse_address(value: Any) -> Address:
     return Address(ipv6 or ("127.0.0.1" if host is None else host or "0.0.0.0"), int(port))
 
 
-def check_url(url: str) -> str:
+def check_url(url: str, query_allowed: str = "") -> str:
     # The value is never quoted: a URL may hold a password.
     url = url.strip()
     try:
@@ -113,9 +113,13 @@ def check_url(url: str) -> str:
         usable = False
     if not usable or not re.fullmatch(r"[!-~]+", url):
         raise ValueError("is not an http:// or https:// URL; write http://127.0.0.1:8000")
-    if "@" in parts.netloc or parts.query or parts.fragment:
+    if "@" in parts.netloc or parts.fragment or not re.fullmatch(query_allowed, parts.query):
         raise ValueError("must hold no credentials or query; put a key in api_key_env")
     return url.rstrip("/")
+
+
+def _check_replica_url(url: str) -> str:
+    return check_url(url, r"(api-version=[\w.-]+)?")  # an Azure deployment needs it
 
 
 def _check_variable_name(name: str) -> str:
@@ -135,5 +139,6 @@ Timeout = Annotated[Duration, AfterValidator(_above_zero)]
 Size = Annotated[int, BeforeValidator(parse_size), AfterValidator(_above_zero)]
 Listen = Annotated[Address, PlainValidator(parse_address)]
 Url = Annotated[str, AfterValidator(check_url)]
+ReplicaUrl = Annotated[str, AfterValidator(_check_replica_url)]
 VariableName = Annotated[str, AfterValidator(_check_variable_name)]
 Name = Annotated[str, AfterValidator(_check_name)]

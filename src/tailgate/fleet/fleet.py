@@ -9,6 +9,7 @@ from typing import Any
 
 from tailgate.config import Settings
 from tailgate.fleet.keeper import Keeper
+from tailgate.fleet.own_models import is_meant_for
 from tailgate.fleet.pool import Pool
 from tailgate.fleet.probe import Fetch
 from tailgate.fleet.replica import Replica
@@ -25,6 +26,18 @@ Report = Callable[[str, str | None, str | None, str | None], None]
 
 class ModelsUnknown(Exception):
     """Of the pool that it names."""
+
+
+def is_ours(pool: Pool) -> bool:
+    """Every replica that it could pick now is an engine of our own."""
+    if pool.serving:
+        return all(replica.server.is_ours for replica in pool.serving)
+    return not is_external_pool(pool.settings)
+
+
+def _is_unlisted(keeper: Keeper) -> bool:
+    settings = keeper.pool.settings
+    return settings.models is None and not (keeper.listed_models or is_external_pool(settings))
 
 
 class Fleet:
@@ -81,16 +94,34 @@ class Fleet:
         """The first that serves it, or else the one whose models aren't known."""
         unlisted: list[Pool] = []
         for keeper in self.keepers.values():
-            settings = keeper.pool.settings
-            if self._serves(keeper, model):
-                if unlisted and is_external_pool(settings):  # it may be meant to stay inside
+            if self._serves(keeper, model) and not self._must_stay_inside(model, keeper):
+                if unlisted and is_external_pool(keeper.pool.settings):
                     raise ModelsUnknown(unlisted[0].name)
                 return keeper.pool
-            if settings.models is None and not (keeper.listed_models or is_external_pool(settings)):
+            if _is_unlisted(keeper):
                 unlisted.append(keeper.pool)
         if len(unlisted) > 1:
             raise ModelsUnknown(unlisted[0].name)
         return unlisted[0] if unlisted else None
+
+    def _must_stay_inside(self, model: str, taker: Keeper) -> bool:
+        """The wildcard of a pool that isn't ours never takes a name that is meant for our own."""
+        settings = taker.pool.settings
+        if len(self.keepers) == 1 or settings.models is None or model in settings.named_models:
+            return False
+        is_outside = is_external_pool(settings)
+        if not is_outside and (model in taker.listed_models or is_ours(taker.pool)):
+            return False
+        patterns = [glob for glob in settings.models if fnmatchcase(model, glob)]
+        for other in self.keepers.values():
+            if other is taker or is_external_pool(other.pool.settings):
+                continue
+            if is_outside and _is_unlisted(other):  # any name may be its own
+                raise ModelsUnknown(other.pool.name)
+            own = (*other.models_ever_listed, *(other.pool.settings.models or ()))
+            if all(is_meant_for(own, model, pattern) for pattern in patterns):
+                return True
+        return False
 
     def _serves(self, keeper: Keeper, model: str) -> bool:
         if (globs := keeper.pool.settings.models) is not None:

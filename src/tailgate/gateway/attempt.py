@@ -14,9 +14,11 @@ from tailgate.gateway.patience import TURN_S, TURNS_TO_CONNECT, TURNS_TO_READ
 from tailgate.gateway.timing import StreamTimer
 from tailgate.gateway.token_lane import TokenLane
 from tailgate.gateway.transport.base import Headers, Transfer, Transport, UpstreamRequest
+from tailgate.reason import REASONS, Reason, Retry
 from tailgate.wire.inflate import InflateError
+from tailgate.wire.usage_injection import blames_injection
 
-RETRIED_STATUSES = (429, 502, 503, 529)
+RETRIED_STATUSES = {int(code[-3:]): REASONS[code] for code in REASONS if code.startswith("status_")}
 REJECTING_STATUSES = (400, 422)
 
 _LARGEST_HELD_ANSWER = 256 * 1024
@@ -39,6 +41,7 @@ class Attempt:
         number: int,
         injected: bool,
         on_first_bytes: "OnFirstBytes",
+        is_fallback: bool = False,
     ) -> None:
         self._inbound = inbound
         self._client = client
@@ -47,6 +50,7 @@ class Attempt:
         self.lease = lease
         self.replica = lease.replica
         self.injected = injected
+        self.is_fallback = is_fallback
         self.request_id = inbound.identity.upstream_request_id(number)
         self.span_id = inbound.identity.attempt_span_id(number)
         self.timer = StreamTimer(timeouts.stall)
@@ -57,7 +61,7 @@ class Attempt:
         self.answer: Answer | None = None
         self.held_body: bytearray | None = None
         self.forwarding = False
-        self.failure: str | None = None  # why the body didn't reach its end
+        self.failure: Reason | None = None  # why the body didn't reach its end
         self.result = Result()
         self._reused = False
         self._transfer: Transfer | None = None
@@ -73,7 +77,7 @@ class Attempt:
         self._watch()
         return self._done
 
-    def stop(self, failure: str | None) -> None:
+    def stop(self, failure: Reason | None) -> None:
         if self.ended_at is not None:
             return
         self.ended_at = now = monotonic()
@@ -107,6 +111,25 @@ class Attempt:
             return False
         return self.timer.is_stalled(now, self._client.blocked_s(now))
 
+    def why_failed(self) -> Reason | None:
+        """None unless the client has nothing yet and another attempt could do better."""
+        answer, failure = self.answer, self.failure
+        if self.forwarding:
+            return None
+        if answer is None or self.held_body is None:
+            failure = Reason.RESET if failure is Reason.ENDED_EARLY else failure
+            return None if failure is None or failure.retry is Retry.NEVER else failure
+        # Until a server has taken the usage option once, any rejection may be about that.
+        doubtful = (
+            answer.status in REJECTING_STATUSES and not self.replica.server.takes_usage_option
+        )
+        if self.injected and (doubtful or blames_injection(bytes(self.held_body))):
+            return Reason.USAGE_REJECTED
+        if answer.reported_error:
+            return Reason.ERROR_EVENT
+        otherwise = Reason.FALLBACK_REFUSED if self.is_fallback else None
+        return RETRIED_STATUSES.get(answer.status, otherwise)
+
     def on_sending(self, reused: bool) -> None:
         self.sent_at = monotonic()
         self._reused = reused
@@ -114,10 +137,10 @@ class Attempt:
     def on_head(self, status: int, headers: Headers) -> None:
         self.head_at = monotonic()
         if not 200 <= status <= 599:
-            self.stop("bad_response")
+            self.stop(Reason.BAD_RESPONSE)
             return
         self.answer = Answer(self._inbound.call, status, headers, self.timer, self.injected)
-        if status in RETRIED_STATUSES or (self.injected and status in REJECTING_STATUSES):
+        if status >= 400 and self._may_be_spared(status):
             self.held_body = bytearray()
         if self._client.blocked_since is not None:  # by the response before, on this connection
             self.pause()
@@ -132,7 +155,7 @@ class Attempt:
         try:
             data = answer.feed(data, now, blocked)
         except InflateError:
-            self.stop("bad_response")
+            self.stop(Reason.BAD_RESPONSE)
             return None
         if not self.forwarding:
             self._hold_or_begin(answer, data)
@@ -163,20 +186,32 @@ class Attempt:
         assert answer is not None
         answer.at_end_of_body(now, self._client.blocked_s(now))
         if answer.is_measured_stream and not (answer.said_it_all or answer.reported_error):
-            self.stop("ended_early")
+            self.stop(Reason.ENDED_EARLY)
             return
         if answer.status == 200 and self._inbound.call.dialect and not answer.is_stream:
             self.replica.health.last_token_at = now
         self.stop(None)
 
-    def on_error(self, reason: str) -> None:
+    def on_error(self, reason: Reason) -> None:
         at_once = self.sent_at is not None and monotonic() - self.sent_at < _STALE_WITHIN_S
-        stale = reason == "reset" and self._reused and self.head_at is None and at_once
-        self.stop("stale_connection" if stale else reason)
+        stale = reason is Reason.RESET and self._reused and self.head_at is None and at_once
+        self.stop(Reason.STALE_CONNECTION if stale else reason)
+
+    def _may_be_spared(self, status: int) -> bool:
+        """Whether the client might get something better than this error."""
+        if self.is_fallback or status in RETRIED_STATUSES:
+            return True
+        is_untried = not self.replica.server.takes_usage_option
+        return self.injected and (is_untried or status in REJECTING_STATUSES)
 
     def _hold_or_begin(self, answer: Answer, data: bytes) -> None:
         # A dying vLLM tells the streams in its queue with an error event, under status 200.
-        if self.held_body is None and answer.began_with_server_error and not self.timer.chunks:
+        opens_with_error = answer.reported_error and not self.timer.chunks
+        if (self.held_body is None and opens_with_error) and (
+            answer.began_with_server_error
+            or self.is_fallback
+            or (self.injected and blames_injection(data))
+        ):
             self.held_body = bytearray()
         if self.held_body is not None:
             self.held_body += data
@@ -207,23 +242,25 @@ class Attempt:
         self._watchdog_due = inf
         self._watch()
 
-    def _nearest_deadline(self, now: float) -> tuple[float, str]:
+    def _nearest_deadline(self, now: float) -> tuple[float, Reason]:
         limits, answer = self._timeouts, self.answer
         blocked = self._client.blocked_s(now)
         stream = answer.stream if answer and answer.is_measured_stream else None
-        deadlines = [(self._inbound.at + limits.response + blocked - now, "response_timeout")]
+        deadlines = [(self._inbound.at + limits.response + blocked - now, Reason.RESPONSE_TIMEOUT)]
         if self.sent_at is None:
-            deadlines.append((self.started_at + limits.connect - now, "connect_timeout"))
+            deadlines.append((self.started_at + limits.connect - now, Reason.CONNECT_TIMEOUT))
         if stream and stream.over_at is not None:
             wait_s = min(_LAST_BYTES_WAIT_S, limits.idle)
-            deadlines.append((stream.over_at + blocked + wait_s - now, "idle_timeout"))
+            deadlines.append((stream.over_at + blocked + wait_s - now, Reason.IDLE_TIMEOUT))
         elif self.held_body is not None and self.head_at is not None:
-            deadlines.append((self.head_at + _LAST_BYTES_WAIT_S - now, "idle_timeout"))
+            deadlines.append((self.head_at + _LAST_BYTES_WAIT_S - now, Reason.IDLE_TIMEOUT))
         elif stream and self.timer.first_at is not None:
-            deadlines.append((limits.idle - self.timer.silence_s(now, blocked), "idle_timeout"))
+            deadlines.append(
+                (limits.idle - self.timer.silence_s(now, blocked), Reason.IDLE_TIMEOUT)
+            )
         elif stream or (answer is None and self._inbound.call.asked.stream):
             left_s = self.started_at + limits.first_token + blocked - now
-            deadlines.append((left_s, "first_token_timeout"))
+            deadlines.append((left_s, Reason.FIRST_TOKEN_TIMEOUT))
         return min(deadlines)
 
 

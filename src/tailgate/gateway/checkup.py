@@ -54,15 +54,15 @@ async def check_up(server: Server, fetch: Fetch, connect_s: float) -> Checkup:
     try:
         await _examine(checkup, fetch, connect_s)
     except Unreachable as error:
-        checkup.problem = str(error)
+        checkup.problem = f"{error} ({server.tls_error})" if server.tls_error else str(error)
     return checkup
 
 
 async def _examine(checkup: Checkup, fetch: Fetch, connect_s: float) -> None:
     server = checkup.server
     status = (await identify(server, fetch, connect_s + 3)).status
-    if status in (401, 403) and server.pool.api_key_env:
-        checkup.problem = f"it refuses the key in the pool's api_key_env (status {status})"
+    if status in (401, 403) and server.pool.key_source:
+        checkup.problem = f"it refuses the pool's own key (status {status})"
     elif status in (401, 403):
         checkup.advice.append(
             "it asks for a key, so no test request was sent. Clients' keys pass through; "
@@ -73,8 +73,8 @@ async def _examine(checkup: Checkup, fetch: Fetch, connect_s: float) -> None:
     elif server.engine is None or not server.models:
         checkup.advice.append(
             f"/v1/models (status {status}) names no known engine, so no test request was sent. "
-            "If it is one, set the pool's `engine`; for token counts on every stream, "
-            "set `inject_usage: on`"
+            "If it is one of your own, set the pool's `engine`: until then it gets no session "
+            "headers, and no fallback without `allow_external`"
         )
     else:
         await _try_request(checkup, fetch)

@@ -2,17 +2,18 @@
 
 import re
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
-from tailgate.fleet.fleet import Fleet, ModelsUnknown
+from tailgate.fleet.fleet import Fleet, ModelsUnknown, is_ours
 from tailgate.fleet.lease import Demand
 from tailgate.fleet.pool import Pool
 from tailgate.fleet.probe import RANK_HEADER
 from tailgate.fleet.replica import Replica
-from tailgate.fleet.server import is_external_pool
 from tailgate.gateway.gate import not_forwarded
 from tailgate.gateway.inbound import Inbound
 from tailgate.gateway.refusal import Refusal
 from tailgate.gateway.routes import Route, forwards, is_listed
+from tailgate.reason import Reason
 from tailgate.wire.prompt import prompt_parts
 from tailgate.wire.request import setting
 from tailgate.wire.responses import RESPONSES
@@ -49,14 +50,14 @@ def _without_a_model(inbound: Inbound, pools: list[Pool]) -> Destination:
     claiming = [pool for pool in pools if is_listed(pool.settings, inbound.path)]
     if len(claiming) == 1:
         return Destination(claiming[0])
-    inside = [pool for pool in pools if not is_external_pool(pool.settings)]
+    inside = [pool for pool in pools if is_ours(pool)]
     if inside and (inside == pools or inbound.route is Route.INFERENCE):
         return Destination(inside[0], is_meant=False)
     why = (
         "the request names no model, so its pool is unknown; list its path in one pool's "
         "`routes`, or send x-tailgate-replica"
     )
-    raise Refusal(400, "ambiguous_pool", why)
+    raise Refusal(Reason.AMBIGUOUS_POOL, why)
 
 
 def demand_on(pool: Pool, inbound: Inbound) -> Demand:
@@ -86,21 +87,24 @@ def _pool_serving(model: str, fleet: Fleet) -> Pool:
             return pool
     except ModelsUnknown as unknown:
         why = f"pool {unknown} has not listed its models and may be the one; set its `models`"
-        raise Refusal(503, "no_replica", why, [(b"retry-after", b"1")]) from None
+        raise Refusal(Reason.NO_REPLICA, why, [(b"retry-after", b"1")]) from None
     globs = [glob for pool in fleet.pools for glob in pool.settings.models or ()]
     served = _some(sorted({*fleet.models(), *globs}))
-    raise Refusal(404, "model_not_found", f"no pool serves {model!r}; the models are: {served}")
+    why = f"no pool serves {model!r}; the models are: {served}"
+    if any(fnmatchcase(model, glob) for glob in globs):
+        why += ". It is named like a model of our own, so no provider's wildcard takes it"
+    raise Refusal(Reason.MODEL_NOT_FOUND, why)
 
 
 def _pinned(name: str, pools: list[Pool]) -> tuple[Pool, Replica]:
     open_pools = [pool for pool in pools if pool.settings.routing.allow_pinning]
     if not open_pools:
         why = "x-tailgate-replica is not accepted, as routing.allow_pinning is false"
-        raise Refusal(400, "pinning_not_allowed", why)
+        raise Refusal(Reason.PINNING_NOT_ALLOWED, why)
     known = {r.name: (pool, r) for pool in reversed(open_pools) for r in pool.replicas}
     if name not in known:
         why = f"x-tailgate-replica: no replica {name!r}; there are: {_some(sorted(known))}"
-        raise Refusal(400, "unknown_replica", why)
+        raise Refusal(Reason.UNKNOWN_REPLICA, why)
     return known[name]
 
 

@@ -1,8 +1,11 @@
 """A request's attempts: where each goes, and whether another follows."""
 
-from functools import partial
+import contextlib
+import logging
+from functools import cache, partial
 from time import monotonic
 
+from tailgate.fleet.fleet import is_ours
 from tailgate.fleet.lease import Demand, Lease, Result
 from tailgate.fleet.pool import Pool
 from tailgate.gateway.admission import Admission
@@ -12,15 +15,21 @@ from tailgate.gateway.destination import Destination, demand_on
 from tailgate.gateway.inbound import Inbound
 from tailgate.gateway.outbound import upstream_request
 from tailgate.gateway.refusal import Refusal
-from tailgate.gateway.results import note_cache_request, result_of, why_failed
+from tailgate.gateway.results import note_cache_request, result_of
 from tailgate.gateway.routes import Route
 from tailgate.gateway.services import Services
+from tailgate.reason import Reason, Retry
+from tailgate.wire.chat import CHAT
+from tailgate.wire.effects import may_have_effects
+from tailgate.wire.fallback_body import fitted_to
 from tailgate.wire.responses import RESPONSES
 from tailgate.wire.usage_injection import with_usage
 
+log = logging.getLogger(__name__)
+
 _MOST_ATTEMPTS = 10
-# The first replica's work is gone, not doubled.
-_OUTSIDE_BUDGET = ("reset", "stale_connection", "error_event", "replica_frozen")
+# The upstream itself says that it did nothing. A 502 or 503 may come from a proxy that delivered.
+_TURNED_AWAY = (Reason.USAGE_REJECTED, Reason.STATUS_429, Reason.STATUS_529)
 
 
 class Dispatch:
@@ -37,14 +46,17 @@ class Dispatch:
         self.was_warm_before_fallback = False
         self.admission = Admission()
         self.attempts: list[Attempt] = []
-        self.reasons: dict[Attempt, str] = {}  # of those that failed before the client got a byte
-        self.stopped: str | None = None
+        self.reasons: dict[
+            Attempt, Reason
+        ] = {}  # of those that failed before the client got a byte
+        self.stopped: Reason | None = None
         self._pool_tried = pool
+        self._may_leave = False  # a fallback's own permission
         self._retries_made = 0
         self._usage_rejected = False
 
     async def run(self, on_first_bytes: OnFirstBytes) -> None:
-        """Raises Refusal if no attempt could be made."""
+        """Raises Refusal if the request's own pool made no attempt, and no fallback answered."""
         self.pool.budget.count_request(monotonic())
         try:
             while await self._try(self.pool, self.demand, on_first_bytes):
@@ -53,18 +65,15 @@ class Dispatch:
             else:
                 return
         except Refusal as refusal:
-            if not (self.attempts or (refusal.code == "no_replica" and self._fallback())):
-                raise
-        if fallback := self._fallback():
-            try:
-                demand = await self._redirect_to(fallback)
-                if not self.stopped:
-                    await self._try(fallback, demand, on_first_bytes)
-            except Refusal:
-                if not self.attempts:
+            if not self.attempts:
+                if refusal.reason is Reason.NO_REPLICA:
+                    await self._fall_back(on_first_bytes)
+                if self.final is None and not self.stopped:
                     raise
+                return
+        await self._fall_back(on_first_bytes)
 
-    def stop(self, reason: str) -> None:
+    def stop(self, reason: Reason) -> None:
         """End the wait or the attempt under way, and make no other."""
         self.stopped = self.stopped or reason
         self.admission.interrupt()
@@ -73,14 +82,21 @@ class Dispatch:
 
     @property
     def final(self) -> Attempt | None:
-        """The attempt that speaks for the request: the last, or else the last with an answer."""
-        if not self.attempts:
-            return None
-        last = self.attempts[-1]
-        if last in self.reasons and last.held_body is None and not self.stopped:
-            answered = (a for a in reversed(self.attempts) if a.held_body is not None)
-            return next((a for a in answered if self.reasons[a] != "usage_rejected"), last)
-        return last
+        """The attempt that speaks for the request: the last, or else the last with an answer.
+
+        A fallback that failed doesn't speak. The caller asked for another model, so that error is
+        no news of their request.
+        """
+        attempts = self.attempts
+        if not attempts or attempts[-1] not in self.reasons or self.stopped:
+            return attempts[-1] if attempts else None
+        own = [attempt for attempt in attempts if not attempt.is_fallback]
+        answered = [
+            attempt
+            for attempt in own
+            if attempt.held_body is not None and self.reasons[attempt] is not Reason.USAGE_REJECTED
+        ]
+        return (answered or own)[-1] if own else None
 
     def remember_response(self, attempt: Attempt) -> None:
         reader = attempt.answer.reader if attempt.answer else None
@@ -99,20 +115,21 @@ class Dispatch:
         try:
             deadline = self._inbound.at + pool.timeouts.response
             lease = await self.admission.acquire(pool, demand, deadline)
+            if pool is not self.pool and not (self._may_leave or lease.replica.server.is_ours):
+                return False  # it joined while the request waited
             while not self.stopped:
                 attempt = await self._attempt(pool, lease, on_first_bytes)
                 dialect = self._inbound.call.dialect
                 attempt.result = result = result_of(attempt, dialect.name if dialect else None)
                 self._learn(attempt)
-                if self.stopped or (reason := why_failed(attempt)) is None:
+                if self.stopped or (reason := attempt.why_failed()) is None:
                     return False
                 self.reasons[attempt] = reason
-                if attempt.sent_at is not None and not self._is_repeatable():
+                if not self._is_repeatable(attempt):
                     return False
-                # These two are our own doing, so the same replica gets the request again.
-                if reason == "usage_rejected":
+                if reason is Reason.USAGE_REJECTED:
                     self._usage_rejected = True
-                elif reason != "stale_connection" or not pool.retries:
+                elif reason.retry is not Retry.RESEND or not pool.retries:
                     break
         except Refusal:
             if not self.stopped:
@@ -125,16 +142,22 @@ class Dispatch:
         demand.tried.add(lease.replica)
         # One that gives others tokens is busy, not broken, and so may the next one be.
         busy = lease.replica.health.last_token_at > attempt.started_at
-        return not (reason == "first_token_timeout" and busy)
+        return not (reason is Reason.FIRST_TOKEN_TIMEOUT and busy)
 
     async def _attempt(self, pool: Pool, lease: Lease, on_first_bytes: OnFirstBytes) -> Attempt:
         inbound, server = self._inbound, lease.replica.server
         inbound.call.asked.thinking_summarised |= server.is_provider
         inject = server.wants_usage_injected and not self._usage_rejected
         body = with_usage(inbound.call, inbound.body) if inject else None
-        number = len(self.attempts)
         attempt = Attempt(
-            inbound, self._client, lease, pool.deadlines, number, body is not None, on_first_bytes
+            inbound,
+            self._client,
+            lease,
+            pool.deadlines,
+            len(self.attempts),
+            body is not None,
+            on_first_bytes,
+            is_fallback=pool is not self.pool,
         )
         request = upstream_request(
             inbound,
@@ -143,18 +166,24 @@ class Dispatch:
             request_id=attempt.request_id,
             span_id=attempt.span_id,
             api_key=self._services.upstreams.key_for(server),
+            client_keys=self._services.secrets.client_keys,
             with_credentials=pool is self.pool and self._is_meant_pool,
         )
-        request.fresh_connection = "stale_connection" in self.reasons.values()
+        request.fresh_connection = Reason.STALE_CONNECTION in self.reasons.values()
         self.attempts.append(attempt)
-        lease.cut = partial(attempt.stop, "replica_frozen")
+        lease.cut = partial(attempt.stop, Reason.REPLICA_FROZEN)
         done = attempt.start(self._services.upstreams.transport(server), request)
         del body, request  # a stream can last an hour
         await done
         return attempt
 
-    def _is_repeatable(self) -> bool:
-        return self._inbound.route is Route.INFERENCE or self._inbound.method in ("GET", "HEAD")
+    def _is_repeatable(self, failed: Attempt) -> bool:
+        inbound = self._inbound
+        if failed.sent_at is None or inbound.method in ("GET", "HEAD"):
+            return True
+        if inbound.route is not Route.INFERENCE:
+            return False
+        return self.reasons[failed] in _TURNED_AWAY or not may_have_effects(inbound.call)
 
     def _may_retry(self, failed: Attempt) -> bool:
         pool, now = self.pool, monotonic()
@@ -167,21 +196,30 @@ class Dispatch:
         if never_sent:
             return True
         self._retries_made += 1
-        return self.reasons[failed] in _OUTSIDE_BUDGET or pool.budget.spend(now)
+        return self.reasons[failed].retry is not Retry.BUDGETED or pool.budget.spend(now)
 
-    def _fallback(self) -> Pool | None:
-        settings = self.pool.settings
-        if settings.fallback is None or settings.observe or self.demand.only is not None:
-            return None
-        if self.stopped or self.demand.prompt is None:
-            return None
-        return self._services.fleet.pool_named(settings.fallback.pool)
+    async def _fall_back(self, on_first_bytes: OnFirstBytes) -> None:
+        settings, fallback = self.pool.settings, self.pool.settings.fallback
+        if fallback is None or settings.observe or self.demand.only is not None:
+            return
+        pool = self._services.fleet.pool_named(fallback.pool)
+        if pool is None or self.stopped or self.demand.prompt is None:
+            return
+        if not (fallback.allow_external or is_ours(pool)):
+            _warn_once_of_unused_fallback(self.pool.name, pool.name)
+            return
+        self._may_leave, self._usage_rejected = fallback.allow_external, False
+        with contextlib.suppress(Refusal):
+            demand = await self._redirect_to(pool, fallback.model)
+            if not self.stopped:
+                await self._try(pool, demand, on_first_bytes)
 
-    async def _redirect_to(self, pool: Pool) -> Demand:
-        fallback = self.pool.settings.fallback
-        assert fallback is not None
-        if fallback.model:
-            self._inbound.rename_model(fallback.model)
+    async def _redirect_to(self, pool: Pool, model: str | None) -> Demand:
+        call = self._inbound.call
+        if model:
+            if call.fields is not None and call.dialect in (CHAT, RESPONSES):
+                call.fields = fitted_to(model, call.fields)
+            self._inbound.rename_model(model)
         if self._inbound.is_large:
             await self._inbound.read_large_body(self._services.large_bodies)
         now, prompt = monotonic(), self.demand.prompt
@@ -199,5 +237,14 @@ class Dispatch:
             server.takes_usage_option = True
         elif self._usage_rejected:
             before = self.attempts[-2]
-            if before.replica is attempt.replica and self.reasons[before] == "usage_rejected":
+            if before.replica is attempt.replica and self.reasons[before] is Reason.USAGE_REJECTED:
                 server.takes_usage_option = False
+
+
+@cache
+def _warn_once_of_unused_fallback(pool: str, fallback: str) -> None:
+    log.warning(
+        "pool %s did not fall back to %s, which has not shown itself to be an engine of ours; "
+        "set that pool's `engine`, or fallback.allow_external if prompts may leave",
+        *(pool, fallback),
+    )

@@ -3,34 +3,41 @@
 from dataclasses import dataclass
 
 from tailgate.gateway.attempt import Attempt
-from tailgate.gateway.upstreams import FAILURES
+from tailgate.gateway.transport.base import FAILURES
+from tailgate.reason import Reason
 from tailgate.record import Outcome
 
 
 @dataclass(frozen=True, slots=True)
 class Ending:
     outcome: Outcome
-    reason: str | None = None
-    status: int | None = None  # set if we owe the client an error of our own
-    message: str = ""
+    reason: Reason | None = None
+    message: str = ""  # if we still owe the client an error of our own
+
+    @property
+    def status(self) -> int | None:
+        return self.reason.status if self.reason and self.message else None
 
 
 OK = Ending("ok")
-INTERNAL_ERROR = Ending("rejected", "internal_error", 500, "the gateway failed; see its log")
+INTERNAL_ERROR = Ending("rejected", Reason.INTERNAL_ERROR, "the gateway failed; see its log")
 
 
 def _timeout(outcome: Outcome, what: str) -> Ending:
     setting = outcome.removesuffix("_timeout")
-    return Ending(outcome, outcome, 504, f"{what} within timeouts.{setting}")
+    return Ending(outcome, Reason[outcome.upper()], f"{what} within timeouts.{setting}")
 
 
 STOPS = {
-    "client_left": Ending("cancelled", "client_left"),
-    "client_not_reading": Ending("cancelled", "client_not_reading"),
-    "shutdown": Ending("shutdown", "shutdown", 503, "the gateway is shutting down"),
-    "first_token_timeout": _timeout("first_token_timeout", "the upstream gave no token"),
-    "idle_timeout": _timeout("idle_timeout", "the upstream gave no further token"),
-    "response_timeout": _timeout("response_timeout", "the upstream did not finish"),
+    ending.reason: ending
+    for ending in (
+        Ending("cancelled", Reason.CLIENT_LEFT),
+        Ending("cancelled", Reason.CLIENT_NOT_READING),
+        Ending("shutdown", Reason.SHUTDOWN, "the gateway is shutting down"),
+        _timeout("first_token_timeout", "the upstream gave no token"),
+        _timeout("idle_timeout", "the upstream gave no further token"),
+        _timeout("response_timeout", "the upstream did not finish"),
+    )
 }
 
 
@@ -43,24 +50,23 @@ def ending_of(attempt: Attempt) -> Ending:
             callers_fault = answer.status < 500 and answer.status != 429
             return Ending("client_error" if callers_fault else "upstream_error")
         if answer.reported_error:
-            return Ending("upstream_error", "error_event")
+            return Ending("upstream_error", Reason.ERROR_EVENT)
         if answer.said_it_all and speaks:
             return OK
     if failure is None:
         return OK
-    if failure == "replica_frozen":
+    if failure is Reason.REPLICA_FROZEN:
         return _frozen(attempt)
     if failure in STOPS:
         return STOPS[failure]
     if attempt.forwarding:
-        return Ending("truncated", failure, 502, "the upstream ended the response early")
-    why = FAILURES.get(failure, FAILURES["reset"])
-    status = 504 if failure == "connect_timeout" else 502
-    return Ending("upstream_error", failure, status, f"no answer from the upstream: {why}")
+        return Ending("truncated", failure, "the upstream ended the response early")
+    why = FAILURES.get(failure, FAILURES[Reason.RESET])
+    return Ending("upstream_error", failure, f"no answer from the upstream: {why}")
 
 
 def _frozen(attempt: Attempt) -> Ending:
     """The timeout that the request was heading for, reached early."""
     outcome: Outcome = "idle_timeout" if attempt.timer.chunks else "first_token_timeout"
     outcome = outcome if attempt.lease.demand.stream else "response_timeout"
-    return Ending(outcome, "replica_frozen", 504, f"replica {attempt.replica.name} is frozen")
+    return Ending(outcome, Reason.REPLICA_FROZEN, f"replica {attempt.replica.name} is frozen")

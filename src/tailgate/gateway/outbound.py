@@ -1,8 +1,15 @@
 """A client's request as it goes to one replica."""
 
+from collections.abc import Collection
+
 from tailgate.fleet.probe import RANK_HEADER
 from tailgate.fleet.replica import Replica
-from tailgate.gateway.credentials import CREDENTIAL_HEADERS, key_header, without_keys
+from tailgate.gateway.credentials import (
+    CREDENTIAL_HEADERS,
+    key_header,
+    without_client_keys,
+    without_keys,
+)
 from tailgate.gateway.headers import end_to_end
 from tailgate.gateway.inbound import Inbound
 from tailgate.gateway.transport.base import UpstreamRequest
@@ -25,9 +32,11 @@ def upstream_request(
     request_id: bytes,
     span_id: str,
     api_key: bytes | None,
+    client_keys: Collection[bytes] | None,
     with_credentials: bool,
 ) -> UpstreamRequest:
     identity, query, server = inbound.identity, inbound.query, replica.server
+    given, path = inbound.header_list, server.origin.path_for(inbound.raw_path, server.pool.engine)
     without = list(_REWRITTEN)
     added = [(b"x-request-id", request_id), (b"traceparent", identity.traceparent(span_id))]
     if identity.parent_span_id is None:
@@ -35,7 +44,7 @@ def upstream_request(
     if inbound.call.dialect is not None:  # a compressor would hide tokens, and may batch them
         without.append(b"accept-encoding")
         added.append((b"accept-encoding", b"identity"))
-    if server.is_external:
+    if not server.is_ours:
         without += _INTERNAL
     elif inbound.peer:
         hops = [value for name, value in inbound.header_list if name == b"x-forwarded-for"]
@@ -46,14 +55,15 @@ def upstream_request(
     if api_key is not None or not with_credentials:
         without += CREDENTIAL_HEADERS
         query = without_keys(query)
+    elif client_keys:
+        given, query = without_client_keys(given, query, client_keys)
     if api_key is not None:
-        added.append(key_header(api_key, server, inbound.call.error_dialect.name, inbound.path))
+        added.append(key_header(api_key, server, inbound.call.error_dialect.name, path))
     if body or inbound.method in ("POST", "PUT", "PATCH"):
         added.append((b"content-length", b"%d" % len(body)))
     headers = [
         (b"host", server.origin.authority.encode()),
-        *end_to_end(inbound.header_list, inbound.headers, without),
+        *end_to_end(given, inbound.headers, without),
         *added,
     ]
-    target = server.origin.path_for(inbound.raw_path) + (b"?" + query if query else b"")
-    return UpstreamRequest(inbound.method, target, headers, body)
+    return UpstreamRequest(inbound.method, server.origin.target(path, query), headers, body)

@@ -3,6 +3,7 @@
 from time import monotonic
 
 from tailgate.fleet.lease import Lease
+from tailgate.fleet.server import ENGINES
 from tailgate.gateway.accounting import account_for
 from tailgate.gateway.attempt import Attempt
 from tailgate.gateway.client import Client
@@ -12,6 +13,7 @@ from tailgate.gateway.inbound import Inbound
 from tailgate.gateway.services import Services
 from tailgate.gateway.stages import early_stages, ms
 from tailgate.gateway.timing import StreamTimer
+from tailgate.reason import Reason
 from tailgate.record import RATE_LIMITS, AttemptSpan, FailedAttempt, Record, Transient, cache_result
 from tailgate.wire.reader import Reader
 
@@ -61,7 +63,7 @@ def build_record(
         failed_attempts=[],
         client_retry=inbound.client_retry,
         outcome=ending.outcome,
-        error_reason=ending.reason,
+        error_reason=str(ending.reason) if ending.reason else None,
         cache="unknown",
         upload_ms=stages.get("upload"),
         gateway_ms=stages.get("gateway"),
@@ -75,8 +77,8 @@ def build_record(
     )
     if dispatch is not None:
         _add_demand(record, dispatch, final)
-    if dispatch is not None and final is not None:
         _add_attempts(record, extra, dispatch, inbound.at)
+    if dispatch is not None and final is not None:
         add_replica(record, extra, final.lease)
         _add_answer(record, extra, final)
         if record.miss_reason == "first_seen" and dispatch.was_warm_before_fallback:
@@ -99,7 +101,9 @@ def _add_demand(record: Record, dispatch: Dispatch, final: Attempt | None) -> No
 def _add_attempts(record: Record, extra: Transient, dispatch: Dispatch, start: float) -> None:
     record.attempts = len(dispatch.attempts)
     record.failed_attempts = [
-        FailedAttempt(attempt.replica.name, reason, ms(attempt.length_s), _limit_inside(attempt))
+        FailedAttempt(
+            attempt.replica.name, reason.value, ms(attempt.length_s), _status(attempt, reason)
+        )
         for attempt, reason in dispatch.reasons.items()
     ]
     own_failure = record.outcome if record.outcome not in ("ok", "cancelled") else None
@@ -116,23 +120,30 @@ def _add_attempts(record: Record, extra: Transient, dispatch: Dispatch, start: f
             start_ms=ms(attempt.started_at - start),
             end_ms=ms(attempt.started_at + attempt.length_s - start),
             status=attempt.answer.status if attempt.answer else None,
-            failure=dispatch.reasons.get(attempt, own_failure),
+            failure=reason.value if (reason := dispatch.reasons.get(attempt)) else own_failure,
         )
         for attempt in dispatch.attempts
     )
 
 
-def _limit_inside(attempt: Attempt) -> int | None:
+def _status(attempt: Attempt, reason: Reason) -> int | None:
+    """Where the reason alone doesn't tell it."""
     answer = attempt.answer
+    if answer is not None and reason is Reason.FALLBACK_REFUSED:
+        return answer.status
     if answer is None or answer.reader is None or answer.status >= 400:
         return None
     return answer.reader.error_status if answer.reader.error_status in RATE_LIMITS else None
 
 
 def add_replica(record: Record, extra: Transient, lease: Lease) -> None:
+    server = lease.replica.server
+    record.engine = server.engine if server.engine in ENGINES else None
+    record.is_provider = server.is_provider or (False if server.is_ours else None)
+    record.engine_hit_rate = lease.engine_hit_rate
     record.replica = lease.replica.name
     record.replica_labels = lease.replica.labels
-    extra.model_listed = record.model in lease.replica.server.models
+    extra.model_listed = record.model in server.models
     record.inflight, record.gpu_usage = lease.inflight, lease.gpu_usage
     if lease.replica_age_s is not None:
         record.replica_age_s = round(lease.replica_age_s, 3)

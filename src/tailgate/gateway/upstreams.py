@@ -1,40 +1,37 @@
 """The transport for each replica, and the gateway's own small requests to them."""
 
 import asyncio
+import logging
 import ssl
 from collections.abc import Mapping
-from weakref import WeakKeyDictionary
+from functools import partial
+from pathlib import Path
+from weakref import WeakKeyDictionary, ref
 
 from tailgate import __version__
-from tailgate.config import Secrets, Settings, UpstreamTls
-from tailgate.fleet.origin import Origin
+from tailgate.config import Secrets, Settings, UpstreamTls, Watched
+from tailgate.fleet.discovery.endpoint import Endpoint
 from tailgate.fleet.probe import RANK_HEADER, Reply, Unreachable
 from tailgate.fleet.server import Server
 from tailgate.gateway.credentials import key_header
 from tailgate.gateway.patience import TURNS_TO_CONNECT, TURNS_TO_READ, timeout
-from tailgate.gateway.transport.base import Headers, Transport, UpstreamRequest
-from tailgate.gateway.transport.egress import client_tls, proxy_for
+from tailgate.gateway.transport.base import FAILURES, Headers, Transport, UpstreamRequest
+from tailgate.gateway.transport.egress import client_tls, proxy_of
 from tailgate.gateway.transport.library import LibraryTransport
 from tailgate.gateway.transport.plain import PlainTransport
+from tailgate.reason import Reason
 from tailgate.wire.warming import ANTHROPIC_VERSION
 
+log = logging.getLogger(__name__)
+
 _LARGEST_REPLY = 8 * 1024 * 1024
-FAILURES = {
-    "connect_failed": "the connection was refused, or the name did not resolve",
-    "connect_timeout": "no connection within timeouts.connect",
-    "tls_failed": "the TLS handshake failed; check the certificate and the pool's tls.ca",
-    "proxy_failed": "the egress proxy refused the connection",
-    "reset": "the connection was closed before the answer was complete",
-    "stale_connection": "the connection was closed before any answer",
-    "bad_response": "the answer was not valid HTTP",
-}
 
 
 class Upstreams:
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
-        self._api_keys: dict[str | None, bytes] = {}
-        self._tls: dict[UpstreamTls | None, ssl.SSLContext] = {}
+        self._api_keys: dict[str | Path | None, Watched[bytes]] = {}
+        self._tls: dict[UpstreamTls | None, Watched[ssl.SSLContext]] = {}
         # A transport that is dropped closes its connections once they are idle.
         self._for_requests: WeakKeyDictionary[Server, Transport] = WeakKeyDictionary()
         self._for_probes: WeakKeyDictionary[Server, Transport] = WeakKeyDictionary()
@@ -44,7 +41,7 @@ class Upstreams:
         tls = {pool.tls: client_tls(pool.tls, pool.name) for pool in settings.pools if pool.tls}
         for pool in settings.pools:
             for replica in pool.replicas:
-                proxy_for(Origin.parse(replica.url), self._environ)
+                self.proxy_for(Server(pool, Endpoint(replica.known_as, replica.url)))
         self._tls.update(tls.items())
         self._api_keys.update(secrets.api_keys.items())
         self._for_requests.clear()
@@ -52,11 +49,11 @@ class Upstreams:
 
     def key_for(self, server: Server) -> bytes | None:
         """By the settings that it joined under: one that is leaving never gets a newer key."""
-        return self._api_keys.get(server.pool.api_key_env)
+        key = self._api_keys.get(server.pool.key_source)
+        return key.current() if key else None
 
     def proxy_for(self, server: Server) -> str | None:
-        """Never for a discovered pod, whose address no proxy outside the cluster could reach."""
-        return None if server.discovered else proxy_for(server.origin, self._environ)
+        return proxy_of(server, self._environ)
 
     def transport(self, server: Server) -> Transport:
         return self._transport_in(self._for_requests, server)
@@ -64,16 +61,23 @@ class Upstreams:
     def _transport_in(
         self, known: WeakKeyDictionary[Server, Transport], server: Server
     ) -> Transport:
-        if (transport := known.get(server)) is None:
-            proxy, tls = self.proxy_for(server), server.pool.tls
+        transport = known.get(server)
+        if isinstance(transport, LibraryTransport) and transport.tls is not self._tls_of(server):
+            transport = None
+        if transport is None:
+            proxy = self.proxy_for(server)
             if proxy is None and server.origin.scheme == "http":
                 transport = PlainTransport(server.origin)
             else:
-                if tls not in self._tls:
-                    self._tls[tls] = client_tls(tls, server.pool.name)
-                transport = LibraryTransport(server.origin, self._tls[tls], proxy)
+                on_tls = partial(_note_tls, ref(server))
+                transport = LibraryTransport(server.origin, self._tls_of(server), proxy, on_tls)
             known[server] = transport
         return transport
+
+    def _tls_of(self, server: Server) -> ssl.SSLContext:
+        if (tls := server.pool.tls) not in self._tls:
+            self._tls[tls] = client_tls(tls, server.pool.name)
+        return self._tls[tls].current()
 
     async def aclose(self) -> None:
         for transport in (*self._for_requests.values(), *self._for_probes.values()):
@@ -94,14 +98,15 @@ class Upstreams:
         dialect = "anthropic" if path == "/v1/messages" else "chat"
         if dialect == "anthropic":
             headers.append((b"anthropic-version", ANTHROPIC_VERSION.encode()))
+        its_path = server.origin.path_for(path.encode(), server.pool.engine)
         if key := self.key_for(server):
-            headers.append(key_header(key, server, dialect, path))
+            headers.append(key_header(key, server, dialect, its_path))
         if rank is not None:
             headers.append((RANK_HEADER, rank.encode()))
         if body is not None:
             headers += [(b"content-type", b"application/json")]
             headers += [(b"content-length", b"%d" % len(body))]
-        target = server.origin.path_for(path.encode())
+        target = server.origin.target(its_path)
         request = UpstreamRequest("GET" if body is None else "POST", target, headers, body or b"")
         # llama.cpp spends one of its few threads on each open connection.
         request.fresh_connection = server.engine in (None, "llamacpp")
@@ -117,6 +122,15 @@ class Upstreams:
                 return await _collect(transport, request)
         except TimeoutError:
             raise Unreachable(f"no answer within {timeout_s:g} s", timed_out=True) from None
+
+
+def _note_tls(known: ref[Server], error: str | None) -> None:
+    """The reference is weak, or a transport would keep its server from being forgotten."""
+    if (server := known()) is None:
+        return
+    if error and error != server.tls_error:
+        log.warning("TLS to %s in pool %s failed: %s", server.origin, server.pool.name, error)
+    server.tls_error = error
 
 
 async def _collect(transport: Transport, request: UpstreamRequest) -> Reply:
@@ -143,12 +157,13 @@ class _Collector:
     def on_body(self, data: bytes, last: bool = False) -> None:
         self._body += data
         if len(self._body) > _LARGEST_REPLY:
-            self.on_error("bad_response")
+            self.on_error(Reason.BAD_RESPONSE)
 
     def on_end(self) -> None:
         if not self.reply.done():
             self.reply.set_result(Reply(self._status, bytes(self._body)))
 
-    def on_error(self, reason: str) -> None:
+    def on_error(self, reason: Reason) -> None:
         if not self.reply.done():
-            self.reply.set_exception(Unreachable(FAILURES[reason], reason == "connect_failed"))
+            refused = reason is Reason.CONNECT_FAILED
+            self.reply.set_exception(Unreachable(FAILURES[reason], refused))

@@ -1,10 +1,10 @@
 """What the relay needs from a transport."""
 
 import socket
-import ssl
 from dataclasses import dataclass
 from typing import Protocol
 
+from tailgate.reason import Reason
 from tailgate.wire.usage_injection import Spliced
 
 Headers = list[tuple[bytes, bytes]]
@@ -19,6 +19,16 @@ KEEP_ALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
     for name, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 3))
     if hasattr(socket, name)
 ]
+
+FAILURES = {
+    Reason.CONNECT_FAILED: "the connection was refused, or the name did not resolve",
+    Reason.CONNECT_TIMEOUT: "no connection within timeouts.connect",
+    Reason.TLS_FAILED: "the TLS handshake failed; check the certificate and the pool's tls.ca",
+    Reason.PROXY_FAILED: "the egress proxy refused the connection",
+    Reason.RESET: "the connection was closed before the answer was complete",
+    Reason.STALE_CONNECTION: "the connection was closed before any answer",
+    Reason.BAD_RESPONSE: "the answer was not valid HTTP",
+}
 
 
 @dataclass(slots=True)
@@ -51,7 +61,7 @@ class Receiver(Protocol):
         """`last` promises that `on_end` follows at once."""
 
     def on_end(self) -> None: ...
-    def on_error(self, reason: str) -> None: ...
+    def on_error(self, reason: Reason) -> None: ...
 
 
 class Transfer(Protocol):
@@ -66,11 +76,3 @@ class Transfer(Protocol):
 class Transport(Protocol):
     def send(self, request: UpstreamRequest, receiver: Receiver) -> Transfer: ...
     async def aclose(self) -> None: ...
-
-
-def connect_failure(error: BaseException | None) -> str:
-    while error is not None:
-        if isinstance(error, ssl.SSLError):
-            return "tls_failed"
-        error = error.__cause__ or error.__context__
-    return "connect_failed"

@@ -3,14 +3,20 @@
 import ipaddress
 import ssl
 from collections.abc import Mapping
+from functools import partial
 from urllib.parse import urlsplit
 
-from tailgate.config import ConfigError, UpstreamTls
+from tailgate.config import PROXY_OF_ENVIRONMENT, ConfigError, UpstreamTls, Watched
 from tailgate.fleet.origin import Origin
+from tailgate.fleet.server import Server
 
 
-def client_tls(tls: UpstreamTls | None, pool: str) -> ssl.SSLContext:
+def client_tls(tls: UpstreamTls | None, pool: str) -> Watched[ssl.SSLContext]:
     tls = tls or UpstreamTls()
+    return Watched(partial(_read_tls, tls, pool), (tls.ca, tls.cert, tls.key))
+
+
+def _read_tls(tls: UpstreamTls, pool: str) -> ssl.SSLContext:
     key = "ca"
     try:
         context = ssl.create_default_context(cafile=tls.ca)
@@ -27,7 +33,23 @@ def unusable_pem(error: OSError) -> str:
     return f"cannot be used ({cause}); give PEM files, and a matching key with no passphrase"
 
 
+def proxy_of(server: Server, environ: Mapping[str, str]) -> str | None:
+    """The environment's proxy is for providers. Others use one only if their pool names it."""
+    named = server.pool.proxy
+    if named not in (None, PROXY_OF_ENVIRONMENT):
+        return named
+    if named or server.is_provider:
+        return _environments_proxy(server.origin, environ)
+    return proxy_for(server.origin, environ) if server.is_external else None
+
+
 def proxy_for(origin: Origin, environ: Mapping[str, str]) -> str | None:
+    """For a URL of unknown kind: the environment's, if it may well be a provider's."""
+    is_public = origin.scheme == "https" and not origin.is_local
+    return _environments_proxy(origin, environ) if is_public else None
+
+
+def _environments_proxy(origin: Origin, environ: Mapping[str, str]) -> str | None:
     """As `HTTPS_PROXY`, `HTTP_PROXY`, `ALL_PROXY` and `NO_PROXY` say, in either case."""
 
     def variable(name: str) -> str:

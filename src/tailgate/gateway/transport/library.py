@@ -4,7 +4,7 @@ import asyncio
 import logging
 import re
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import httpx2
@@ -16,17 +16,23 @@ from tailgate.gateway.transport.base import (
     NOT_IN_HEADERS,
     Receiver,
     UpstreamRequest,
-    connect_failure,
 )
+from tailgate.reason import Reason
 
 log = logging.getLogger(__name__)
 # The library has one exception for a response that is cut off and one that is malformed.
 _CUT_OFF = re.compile(r"Server disconnected|peer (unexpectedly )?closed")
 _SLICE_BYTES = 256 * 1024
+# Under TLS 1.3, a server refuses our certificate only after we have begun to send.
+_CERTIFICATE_REFUSED = re.compile(r"ALERT_(\w*CERTIFICATE|UNKNOWN_CA)")
+
+OnTls = Callable[[str | None], None]  # told after each call why TLS failed, or None
 
 
 class LibraryTransport:
-    def __init__(self, origin: Origin, tls: ssl.SSLContext, proxy: str | None) -> None:
+    def __init__(
+        self, origin: Origin, tls: ssl.SSLContext, proxy: str | None, on_tls: OnTls | None = None
+    ) -> None:
         def pool(kept: int | None) -> httpx2.AsyncHTTPTransport:
             limits = httpx2.Limits(
                 max_connections=None,
@@ -38,6 +44,8 @@ class LibraryTransport:
             )
 
         self._base = httpx2.URL(f"{origin.scheme}://{origin.authority}")
+        self.tls = tls
+        self._on_tls = on_tls
         self._new_pool = pool
         self._reusing, self._fresh = pool(None), pool(0)
         self._tasks: set[asyncio.Task[None]] = set()
@@ -45,7 +53,7 @@ class LibraryTransport:
 
     def send(self, request: UpstreamRequest, receiver: Receiver) -> "_Transfer":
         pool = self._fresh if request.fresh_connection else self._reusing
-        transfer = _Transfer(receiver)
+        transfer = _Transfer(receiver, self._on_tls)
         self._tasks.add(task := transfer.start(pool, self._base, request))
         task.add_done_callback(self._on_done)
         return transfer
@@ -83,8 +91,9 @@ class _Body(httpx2.AsyncByteStream):
 
 
 class _Transfer:
-    def __init__(self, receiver: Receiver) -> None:
+    def __init__(self, receiver: Receiver, on_tls: OnTls | None) -> None:
         self._receiver = receiver
+        self._on_tls = on_tls
         self._reused = True
         self._sent = False
         self._over = False
@@ -126,12 +135,15 @@ class _Transfer:
             )
             del request  # a stream can last an hour
             response = await pool.handle_async_request(outgoing)
+            self._tell_of_tls(None)
             try:
                 await self._deliver(response)
             finally:
                 await response.aclose()
         except Exception as error:
-            failure = self._name(error)
+            tls_error = self._tls_error(error)
+            self._tell_of_tls(tls_error)
+            failure = Reason.TLS_FAILED if tls_error else self._name(error)
             _drop_tracebacks(error)
         if not self._over:
             self._over = True
@@ -162,15 +174,28 @@ class _Transfer:
                 self._sent = True
                 self._receiver.on_sending(self._reused)
 
-    def _name(self, error: Exception) -> str:
+    def _tell_of_tls(self, error: str | None) -> None:
+        if self._on_tls is not None:
+            self._on_tls(error)
+
+    def _tls_error(self, error: BaseException | None) -> str | None:
+        """In OpenSSL's own words."""
+        while error is not None and not isinstance(error, ssl.SSLError):
+            error = error.__cause__ or error.__context__
+        code = getattr(error, "reason", None) or "HANDSHAKE_BROKEN_OFF"
+        if error is None or (self._sent and not _CERTIFICATE_REFUSED.search(code)):
+            return None
+        return getattr(error, "verify_message", None) or code.lower().replace("_", " ")
+
+    def _name(self, error: Exception) -> Reason:
         if isinstance(error, httpx2.ProxyError):
-            return "proxy_failed"
+            return Reason.PROXY_FAILED
         malformed = isinstance(error, httpx2.RemoteProtocolError) and not _CUT_OFF.match(str(error))
         if self._sent and (malformed or isinstance(error, httpx2.DecodingError)):
-            return "bad_response"
+            return Reason.BAD_RESPONSE
         if not isinstance(error, httpx2.HTTPError | OSError):
             log.error("relaying a response failed with %s", type(error).__name__)
-        return "reset" if self._sent else connect_failure(error)
+        return Reason.RESET if self._sent else Reason.CONNECT_FAILED
 
 
 def _drop_tracebacks(error: BaseException | None) -> None:

@@ -15,6 +15,7 @@ from tailgate.gateway.transport.base import (
     Receiver,
     UpstreamRequest,
 )
+from tailgate.reason import Reason
 
 _MOST_BYTES_WITHOUT_BODY = 256 * 1024  # the head, or trailers
 _JOIN_BELOW_BYTES = 64 * 1024
@@ -46,7 +47,7 @@ class PlainTransport:
             connection = None
         transfer.starting = None
         if connection is None or connection.socket.is_closing():
-            transfer.receiver.on_error("connect_failed")
+            transfer.receiver.on_error(Reason.CONNECT_FAILED)
         else:
             connection.begin(request, transfer, reused=False)
 
@@ -201,7 +202,7 @@ class _Connection(asyncio.Protocol):
         if self._complete:
             transfer.receiver.on_end()
         else:
-            transfer.receiver.on_error("bad_response")
+            transfer.receiver.on_error(Reason.BAD_RESPONSE)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._parser = None  # it refers back to us
@@ -211,7 +212,7 @@ class _Connection(asyncio.Protocol):
         if exc is None and self._status and not self._is_framed():
             transfer.receiver.on_end()
         else:
-            transfer.receiver.on_error("reset")
+            transfer.receiver.on_error(Reason.RESET)
 
     def _is_framed(self) -> bool:
         return self._chunked or any(name == b"content-length" for name, _ in self._headers)
