@@ -92,6 +92,7 @@ class Transient(msgspec.Struct, kw_only=True):
     response_id: str | None = None
     response_model: str | None = None
     template_named: bool = False  # by the settings
+    warm_bytes: int | None = None  # of the prompt, that the replica was sent and has room to hold
     slo_met: bool | None = None  # None if the request doesn't count
     cache_read_saving: float = 0.0
     cache_write_premium: float = 0.0
