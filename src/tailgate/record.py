@@ -196,6 +196,7 @@ class Record(msgspec.Struct, kw_only=True):
     engine: str | None = None
     is_provider: bool | None = None
     engine_hit_rate: float | None = None
+    engine_deferred_max: int | None = None
 
     transient: Transient | None = None
 

@@ -1,7 +1,7 @@
 """What a foreign log's rows become."""
 
 import json
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 
 import polars as pl
@@ -195,9 +195,3 @@ def test_the_access_log_keeps_its_ids(desk):
     ]
     RecordStore("own.db").add([served])
     assert "Added 0 records" in tailgate("import", "log.csv", "--records", "own.db").text
-
-
-@pytest.mark.parametrize(("days", "warned"), [(6, False), (8, True)])
-def test_records_past_retention_are_warned_of(desk, days, warned):
-    log = f"ts,{BARE}{datetime.now(UTC) - timedelta(days=days)},7,1\n"
-    assert ("records.retention" in desk.take(log).text) == warned

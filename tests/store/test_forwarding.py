@@ -17,6 +17,7 @@ from tailgate.store.postgres import database, schema
 from tailgate.store.postgres import forwarder as forwarding
 from tailgate.store.postgres.forwarder import Forwarder
 from tailgate.store.records import RecordStore
+from tailgate.store.retention import Retention
 from tailgate.store.selection import Selection
 from tailgate.store.writer import StoreWriter
 from tests.real.postgres import PASSWORD, sql
@@ -48,7 +49,7 @@ def spool(tmp_path):
 @pytest.fixture
 def forward(spool):
     def start(url):
-        forwarder = Forwarder(url, spool._path, 7 * DAY.total_seconds())
+        forwarder = Forwarder(url, spool._path, Retention("g", 7 * DAY.total_seconds()))
         forwarder.start()
         running.callback(stop, forwarder)
         return forwarder
@@ -234,7 +235,7 @@ def test_the_way_round_another_programs_table_works(url):
 def test_a_lock_is_waited_for_briefly_and_the_session_keeps_no_setting(url, spool, monkeypatch):
     monkeypatch.setattr(database, "_LOCK_WAIT", "200ms")
     spool.write([record()])
-    forwarder = Forwarder(url, spool._path, DAY.total_seconds())
+    forwarder = Forwarder(url, spool._path, Retention("g", None))
     with (
         database.Database(url).connected() as db,
         closing(sqlite3.connect(spool._path, isolation_level=None)) as waiting,

@@ -11,11 +11,14 @@ from benchmarks.soak.disk import Disk
 from tailgate.store.errors import StoreError
 from tailgate.store.location import fingerprint_key_beside
 from tailgate.store.postgres.forwarder import Forwarder
+from tailgate.store.records import RecordStore
+from tailgate.store.retention import Retention
 from tailgate.store.rows import RECORDS
 from tailgate.store.spool import mark_of
 from tailgate.store.writer import StoreWriter
 from tests.real import netns
 from tests.store.test_forwarding import held, named, stop
+from tests.store.test_store import query
 from tests.support.records import record
 from tests.support.waiting import eventually
 
@@ -35,7 +38,7 @@ async def test_a_spool_is_forwarded_whole_and_notes_that_once_there_is_room(disk
     with closing(StoreWriter(path)) as writer, closing(sqlite3.connect(path)) as spool:
         writer.write(named(*names))
         disk.fill()
-        (forwarder := Forwarder(url, path, 3600)).start()
+        (forwarder := Forwarder(url, path, Retention("g", None))).start()
         try:
             await eventually(lambda: held(url) == set(names))
             await eventually(lambda: forwarder.count_backlog() or forwarder.backlog == 0)
@@ -46,19 +49,63 @@ async def test_a_spool_is_forwarded_whole_and_notes_that_once_there_is_room(disk
             stop(forwarder)
 
 
-@pytest.mark.parametrize("size", ["16m", "150m"])
-def test_a_store_that_has_filled_its_disk_is_emptied_by_retention_and_goes_on(disk, size):
-    def batch():
-        ids = ("request_id", "upstream_request_id", "trace_id")
-        return [record(app="a" * 3000, **dict.fromkeys(ids, token_hex(16))) for _ in range(256)]
+def large(count, size=3000):
+    def one():
+        ids = {name: token_hex(16) for name in ("request_id", "upstream_request_id", "trace_id")}
+        return record(started_at=datetime.now(UTC), app="a" * size, **ids)
 
+    return [one() for _ in range(count)]
+
+
+def ids_of(records):
+    return [one.record_id for one in records]
+
+
+def own_ids(path):
+    own = "SELECT record_id FROM records WHERE imported_from IS NULL ORDER BY rowid"
+    return [record_id for (record_id,) in query(path, own)]
+
+
+@pytest.mark.parametrize(("size", "record_size"), [("16m", 3000), ("140m", 30_000)])
+def test_on_a_full_disk_the_oldest_make_room_but_imports_stay(disk, size, record_size, caplog):
     disk.resize(size)
-    with closing(StoreWriter(disk.folder / "t.db")) as writer:
-        with pytest.raises(StoreError, match="disk is full"):
-            while True:
-                writer.write(batch())
-        assert writer.expire(datetime.now(UTC)) > 1000
-        writer.write(batch())
+    RecordStore(str(path := disk.folder / "t.db")).add(imported := large(10), "a file")
+    sent = []
+    with closing(StoreWriter(path)) as writer:
+        for _ in range(12):
+            writer.write(batch := large(256, record_size))
+            sent += ids_of(batch)
+        kept = own_ids(path)
+        assert 1000 < len(kept) < len(sent) and kept == sent[-len(kept) :]
+        assert writer.expired_unforwarded == len(sent) - len(kept)
+        assert writer.expire(datetime.now(UTC)) > 0  # there is still room for deleting
+    assert RecordStore(str(path)).by_id(imported[0].record_id)
+    assert caplog.text.count("the oldest make room") == 1
+
+
+def test_another_programs_files_cost_no_more_records_than_arrive(disk):
+    disk.resize("24m")
+    with closing(StoreWriter(path := disk.folder / "t.db")) as writer:
+        for _ in range(14):
+            writer.write(large(256))
+        before = len(own_ids(path))
+        query(path, "PRAGMA wal_checkpoint")  # as happens once a store has stopped growing
+        disk.fill()
+        for _ in range(60):
+            writer.write(batch := large(20))
+        kept = own_ids(path)
+    assert len(kept) > before - 256 and kept[-20:] == ids_of(batch)
+
+
+def test_where_deleting_cannot_help_the_records_stay(disk):
+    with closing(StoreWriter(path := disk.folder / "t.db")) as writer:
+        writer.write(large(500))  # all still in the log, which has no room to be moved to the file
+        disk.fill()
+        for _ in range(20):
+            with pytest.raises(StoreError, match="disk is full"):
+                writer.write(large(5))
+        disk.free()
+    assert len(own_ids(path)) == 500
 
 
 async def test_a_gateway_starts_on_a_full_disk_and_stores_once_there_is_room(disk, harness, caplog):

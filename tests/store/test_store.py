@@ -76,9 +76,12 @@ async def test_a_running_gateway_applies_retention(harness):
     await eventually(lambda: find_by_id(path, "new") and not find_by_id(path, "old"))
 
 
-async def test_a_full_disk_slows_no_request_and_its_records_arrive_afterwards(harness, caplog):
+async def test_a_full_disk_slows_no_request_and_its_records_arrive_afterwards(
+    harness, caplog, monkeypatch
+):
     _, gateway = await harness.pair()
     outputs = gateway.wiring.outputs
+    monkeypatch.setattr(writer, "lacks_pages", lambda *_: False)  # as if no record could make room
     outputs._writer._db.execute("PRAGMA max_page_count = 1")  # as small as the file is now
     for _ in range(40):
         assert (await gateway.send(headers={"x-request-id": "r"})).status == 200

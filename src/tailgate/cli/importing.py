@@ -61,6 +61,7 @@ def import_records(
     from tailgate.store.importing.adding import add_log
     from tailgate.store.importing.columns import parse_maps
     from tailgate.store.importing.log import read_log
+    from tailgate.store.importing.origin import Origin
     from tailgate.store.importing.readers import Hints
     from tailgate.views.importing import print_added, print_reading
 
@@ -74,13 +75,14 @@ def import_records(
         encoding=encoding,
         skip_bad_rows=skip_bad_rows,
     )
-    log = read_log(file, hints, skip_flag="--skip-bad-rows")
+    origin = Origin(() if dry_run else store.imports())
+    log = read_log(file, hints, "--skip-bad-rows", origin)
     print_reading(file, log)
     if dry_run or not log.rows:
         return
     store.add([])  # makes the store, beside which the key is kept
-    added = add_log(log, store, fingerprinter(settings) if log.names_people else None)
-    print_added(log, added, store.name, settings.records.retention)
+    fingerprint = fingerprinter(settings) if log.names_people else None
+    print_added(add_log(log, origin, hints, store, fingerprint), store.name)
     records = "URL" if "://" in (source.records or "") else source.records  # it may hold a password
     print(f"Next: {command_line('report', config=source.config, records=records)}")
 

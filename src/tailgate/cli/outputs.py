@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Sequence
-from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +12,7 @@ from tailgate.record import FleetEvent, Record
 from tailgate.store.errors import StoreError
 from tailgate.store.location import is_postgres
 from tailgate.store.reader import find_by_id
+from tailgate.store.retention import Retention
 from tailgate.store.writer import StoreWriter
 from tailgate.telemetry.access_log import write_access_log
 from tailgate.telemetry.batcher import Batcher
@@ -27,18 +27,18 @@ log = logging.getLogger("tailgate")
 
 _BAD_NEWS = ("ejected", "failing", "discovery_failed", "settings_rejected", "warmup_failed")
 _FLUSH_DEADLINE_S = 5.0
-_EXPIRE_EVERY_S = 60.0
 _STANDARD_OUTPUT = 1
 
 
 class Outputs:
     def __init__(self, settings: Settings, store: Path, tracing: Tracing | None, name: str) -> None:
         self.metrics = Metrics(tracing is not None)
-        self._forwarder = forwarder = _forwarder_for(settings, store)
+        asker = f"{name}:{settings.listen.port}"  # a machine may run several gateways
+        self._retention = Retention(asker, None)
+        self._forwarder = forwarder = _forwarder_for(settings, store, Retention(asker, None))
         self._writer = StoreWriter(store, waits_for_room=True)
         self.lookup = forwarder.lookup if forwarder else partial(find_by_id, store)
         self.configure(settings)
-        self._expire_at = 0.0
         self._records: Batcher[Record | FleetEvent] = Batcher(
             "records",
             self._writer.write,
@@ -67,10 +67,12 @@ class Outputs:
             forwarder.start()
 
     def configure(self, settings: Settings) -> None:
-        self._retention_s = settings.records.retention
+        records = settings.records
+        setting_s = records.retention if "retention" in records.model_fields_set else None
+        self._retention.setting_s = setting_s
         self._logs_requests = settings.access_log
         if self._forwarder:
-            self._forwarder.retention_s = settings.records.retention
+            self._forwarder.retention.setting_s = setting_s
 
     def _dropped(self, batcher: Batcher[Any]) -> int:
         if batcher is self._records and self._forwarder:
@@ -100,11 +102,8 @@ class Outputs:
     def _tend_store(self) -> None:
         if self._forwarder:
             self._forwarder.count_backlog()
-        now = time.monotonic()
-        if now >= self._expire_at:
-            self._expire_at = now + min(_EXPIRE_EVERY_S, self._retention_s / 2)
-            if self._writer.expire(datetime.now(UTC) - timedelta(seconds=self._retention_s)):
-                self._expire_at = now  # there may be more
+        if self._retention.is_due:
+            self._writer.apply(self._retention)
 
     def flush_and_close(self) -> None:
         deadline = time.monotonic() + _FLUSH_DEADLINE_S
@@ -120,9 +119,9 @@ class Outputs:
             self._writer.close()
 
 
-def _forwarder_for(settings: Settings, spool: Path) -> "Forwarder | None":
+def _forwarder_for(settings: Settings, spool: Path, retention: Retention) -> "Forwarder | None":
     if not is_postgres(settings.records.url):
         return None
     from tailgate.store.postgres.forwarder import Forwarder  # psycopg costs memory
 
-    return Forwarder(settings.records.url, spool, settings.records.retention)
+    return Forwarder(settings.records.url, spool, retention)

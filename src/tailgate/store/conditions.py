@@ -10,6 +10,7 @@ from tailgate.store.selection import Selection
 Condition = tuple[str, dict[str, str]]
 EngineTimes = Sequence[tuple[str, float | None, float | None]]
 
+IMPORTS = "SELECT DISTINCT imported_from FROM records WHERE imported_from IS NOT NULL"
 FILL_ENGINE_TIMES = """
     UPDATE records
     SET queue_ms = coalesce(queue_ms, given.queue), prefill_ms = coalesce(prefill_ms, given.prefill)

@@ -85,9 +85,16 @@ class RecordStore:
     def events(self, since: datetime | None, until: datetime | None) -> list[FleetEvent]:
         return self._store.events(since, until)
 
-    def add(self, items: Sequence[Record | FleetEvent]) -> int:
+    def add(self, items: Sequence[Record | FleetEvent], imported_from: str | None = None) -> int:
         """All or nothing, making the store if there is none. Returns how many were new."""
-        return self._store.add(items)
+        return self._store.add(items, imported_from)
+
+    def imports(self) -> list[str]:
+        """Each `imported_from` that the store holds. None if there is no store yet."""
+        return self._store.imports()
+
+    def remove_import(self, imported_from: str) -> int:
+        return self._store.remove_import(imported_from)
 
     def fill_engine_times(self, times: EngineTimes) -> int:
         """Sets null fields from (record_id, queue_ms, prefill_ms). Returns how many changed."""

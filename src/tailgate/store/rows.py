@@ -23,6 +23,7 @@ class Table:
     name: str
     columns: tuple[str, ...]  # the first is the unique ID
     time: str
+    expires: str = "true"  # SQL for the rows that retention and a full disk may delete
 
     @property
     def key(self) -> str:
@@ -37,13 +38,17 @@ class Table:
         return replace(self, columns=tuple(name for name in self.columns if name in known))
 
 
-RECORDS = Table("records", COLUMNS, "started_at")
+# An imported export keeps its `source`, and an older store's imports have nothing else to show.
+_NOT_IMPORTED = "imported_from IS NULL AND coalesce(source, '') <> 'import'"
+RECORDS = Table("records", (*COLUMNS, "imported_from"), "started_at", _NOT_IMPORTED)
 EVENTS = Table("fleet_events", FleetEvent.__struct_fields__, "at")
 TABLES = (RECORDS, EVENTS)
 
 
-def rows_by_table(items: Sequence[Record | FleetEvent]) -> list[tuple[Table, list[Row]]]:
-    records: list[Row] = [to_row(item) for item in items if isinstance(item, Record)]
+def rows_by_table(
+    items: Sequence[Record | FleetEvent], imported_from: str | None = None
+) -> list[tuple[Table, list[Row]]]:
+    records: list[Row] = [to_row(item, imported_from) for item in items if isinstance(item, Record)]
     events: list[Row] = [
         (item.event_id, format_time(item.at), *msgspec.structs.astuple(item)[2:])
         for item in items
@@ -52,8 +57,8 @@ def rows_by_table(items: Sequence[Record | FleetEvent]) -> list[tuple[Table, lis
     return [(RECORDS, records), (EVENTS, events)]
 
 
-def to_row(record: Record) -> list[Any]:
-    row = list(msgspec.structs.astuple(record)[: len(COLUMNS)])
+def to_row(record: Record, imported_from: str | None = None) -> list[Any]:
+    row = [*msgspec.structs.astuple(record)[: len(COLUMNS)], imported_from]
     row[_TIME_POSITION] = format_time(record.started_at)
     for position in _JSON_POSITIONS:
         if row[position] is not None:

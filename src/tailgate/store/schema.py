@@ -55,6 +55,7 @@ MIGRATIONS = (
     ALTER TABLE records ADD engine TEXT;
     ALTER TABLE records ADD is_provider BOOLEAN;
     ALTER TABLE records ADD engine_hit_rate REAL;
+    ALTER TABLE records ADD engine_deferred_max INTEGER;
     ALTER TABLE records ADD imported_from TEXT;
     CREATE TABLE tailgate_retention (
         gateway TEXT PRIMARY KEY, seconds REAL NOT NULL, asked_at TEXT NOT NULL

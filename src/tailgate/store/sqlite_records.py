@@ -1,6 +1,7 @@
 """What `RecordStore` does on a SQLite file."""
 
 import os
+import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -14,7 +15,7 @@ import polars as pl
 
 from tailgate.frame import SCHEMA
 from tailgate.record import COLUMNS, FleetEvent, Record, format_time
-from tailgate.store.conditions import FILL_ENGINE_TIMES, EngineTimes, between, matching
+from tailgate.store.conditions import FILL_ENGINE_TIMES, IMPORTS, EngineTimes, between, matching
 from tailgate.store.packing import Rows
 from tailgate.store.reader import find_by_id, reading
 from tailgate.store.rows import event_from_row, from_row, storable
@@ -82,9 +83,20 @@ class SqliteRecords:
         rows = self._ask(f"SELECT * FROM fleet_events WHERE {where} ORDER BY at", values)
         return [event_from_row(row) for row in rows]
 
-    def add(self, items: Sequence[Record | FleetEvent]) -> int:
+    def add(self, items: Sequence[Record | FleetEvent], imported_from: str | None) -> int:
         with closing(StoreWriter(self._path)) as writer:
-            return writer.add(items)
+            return writer.add(items, imported_from)
+
+    def imports(self) -> list[str]:
+        if not (self._path.exists() and self._path.stat().st_size):
+            return []
+        with reading(self._path) as db:
+            found = db.execute(IMPORTS) if "imported_from" in _columns(db) else ()
+            return [name for (name,) in found]
+
+    def remove_import(self, imported_from: str) -> int:
+        with closing(StoreWriter(self._path)) as writer:
+            return sum(iter(partial(writer.remove_import, imported_from), 0))
 
     def fill_engine_times(self, times: EngineTimes) -> int:
         given = "(SELECT ?1 AS id, ?2 AS queue, ?3 AS prefill)"
@@ -119,12 +131,16 @@ class SqliteRecords:
         equal = {name: storable(value) for name, value in selection.equal.items()}
         with reading(self._path) as db:
             db.execute("PRAGMA cache_size = 20")  # pages are read once; few stay in the CPU's cache
-            stored = {column["name"] for column in db.execute("PRAGMA table_info(records)")}
+            stored = _columns(db)
             rows, read = Rows(db, rowids, equal), [name for name in columns if name in stored]
             frame = rows.exactly(read) if exact else rows.quickly(read)
         # An older store lacks some columns.
         lacking = (pl.lit(None, SCHEMA[name]).alias(name) for name in columns if name not in stored)
         return frame.with_columns(lacking).select(columns)
+
+
+def _columns(db: sqlite3.Connection) -> set[str]:
+    return {column["name"] for column in db.execute("PRAGMA table_info(records)")}
 
 
 def _chunks(rowids: list[int]) -> Iterator[list[int]]:

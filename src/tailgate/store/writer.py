@@ -1,20 +1,28 @@
 """Writing to the store. Every call blocks, so the gateway makes them from a thread."""
 
+import logging
 import sqlite3
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from itertools import chain, compress, cycle, islice
 from pathlib import Path
+from typing import Any
 
 from tailgate.record import FleetEvent, Record, format_time
 from tailgate.store.errors import StoreError
-from tailgate.store.room import is_disk_full, leaving_room
+from tailgate.store.retention import Retention
+from tailgate.store.room import is_disk_full, lacks_pages, leaving_room, rows_that_fit_the_log
 from tailgate.store.rows import RECORDS, TABLES, Row, Table, cleaned, rows_by_table
 from tailgate.store.schema import VERSION, migrate, stored_version
 from tailgate.store.spool import keep_mark, mark_of
 
+log = logging.getLogger("tailgate")
+
 _EXPIRE_AT_ONCE = 2000
+_FEW = 64  # rows, whose deletion fits the log that is there
+_WARN_EVERY_S = 3600.0
 _KEPT_STATEMENTS = 24  # there is a large one for each set of filled columns
 _ROWS_A_STATEMENT = 10  # each statement gives the interpreter up, and has to win it back
 
@@ -24,6 +32,7 @@ class StoreWriter:
         """With `waits_for_room`, a full disk fails each write while it lasts, but not this call."""
         self._path = path
         self._is_prepared = False
+        self._quiet_until = 0.0
         self.expired_unforwarded = 0  # records; it means something only in a spool
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -76,14 +85,40 @@ class StoreWriter:
             yield db
 
     def write(self, items: Sequence[Record | FleetEvent]) -> None:
-        """All or nothing. Writing an item again changes nothing."""
-        with self._prepared() as db, leaving_room(db, self._path):
-            self.add(items)
+        """All or nothing. Writing an item again changes nothing. The oldest make room for it."""
+        with self._prepared() as db:
+            while not self._fits(items):
+                # The log is written from its start again only once the file has taken all of it.
+                db.execute("PRAGMA wal_checkpoint(PASSIVE)")
+                self._make_room(len(items))
 
-    def add(self, items: Sequence[Record | FleetEvent]) -> int:
-        """As `write`. Returns how many were new."""
-        tables = rows_by_table(items)
-        with self.transaction() as db:
+    def _fits(self, items: Sequence[Record | FleetEvent]) -> bool:
+        try:
+            with leaving_room(self._db, self._path):
+                self._add(items, None)
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_FULL:
+                raise
+            return False
+        return True
+
+    def _make_room(self, records: int) -> None:
+        is_of_use = lacks_pages(self._db, records)
+        if not (is_of_use and self._delete(RECORDS, RECORDS.expires, {}, records)):
+            raise StoreError(f"{self._path}: the disk is full")
+        if time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + _WARN_EVERY_S
+            log.warning("records: %s has filled its disk, so the oldest make room", self._path)
+
+    def add(self, items: Sequence[Record | FleetEvent], imported_from: str | None = None) -> int:
+        """As `write`, but nothing makes room. Returns how many were new."""
+        with self._prepared():
+            return self._add(items, imported_from)
+
+    def _add(self, items: Sequence[Record | FleetEvent], imported_from: str | None) -> int:
+        tables = rows_by_table(items, imported_from)
+        with self._db as db:
+            db.execute("BEGIN IMMEDIATE")
             before = db.total_changes
             for table, rows in tables:
                 try:
@@ -92,27 +127,51 @@ class StoreWriter:
                     _insert(db, table, [*map(cleaned, rows)])
             return db.total_changes - before
 
+    def apply(self, retention: Retention) -> None:
+        with self.transaction() as db:
+            cutoff = retention.cutoff(db.execute)
+        if self.expire(cutoff):
+            retention.again_soon()
+
     def expire(self, before: datetime) -> int:
         """Delete some of what is older, few enough not to hold up writing. Returns how many."""
-        return sum(self._expire(table, format_time(before)) for table in TABLES)
+        given = {"before": format_time(before)}
+        return sum(
+            self._delete(table, f"{table.time} < :before AND {table.expires}", given)
+            for table in TABLES
+        )
 
-    def _expire(self, table: Table, before: str) -> int:
+    def remove_import(self, imported_from: str) -> int:
+        """Some of its records, as `expire` does."""
+        return self._delete(RECORDS, "imported_from = :file", {"file": imported_from})
+
+    def _delete(
+        self, table: Table, where: str, values: Mapping[str, Any], most: int = _EXPIRE_AT_ONCE
+    ) -> int:
+        """The oldest such rows. The search may pass many imported ones, so it holds no lock."""
+        most = max(_FEW, min(most, rows_that_fit_the_log(self._path)))
         # In whole statements: for each row of a loop, this thread would take the interpreter back.
-        old = (
-            f"SELECT rowid AS row FROM {table.name} WHERE {table.time} < :before "
-            f"ORDER BY {table.time}, rowid LIMIT {_EXPIRE_AT_ONCE}"
+        oldest = f"SELECT rowid AS n FROM {table.name} WHERE {where} ORDER BY {table.time}, rowid"
+        listed = f"SELECT json_group_array(n), count(*) FROM ({oldest} LIMIT {most})"
+        with self._prepared() as db:
+            ((rowids, count),) = db.execute(listed, values)
+        if not count:
+            return 0
+        found = (
+            f"FROM {table.name} NOT INDEXED "
+            f"WHERE rowid IN (SELECT value FROM json_each(:rowids)) AND {where}"
         )
         with self.transaction() as db:
             mark = mark_of(db, table)
-            given = {"before": before, "mark": mark.row}
-            counts = f"SELECT count(*), total(row > :mark), total(row = :mark) FROM ({old})"
-            gone, unforwarded, marked = db.execute(counts, given).fetchone()
-            db.execute(f"DELETE FROM {table.name} WHERE rowid IN ({old})", given)
+            given = {**values, "rowids": rowids, "mark": mark.row}
+            counts = f"SELECT total(rowid > :mark), total(rowid = :mark) {found}"
+            ((unforwarded, marked),) = db.execute(counts, given)
+            db.execute(f"DELETE {found}", given)
             if marked:
                 keep_mark(db, table, mark.row)
         if table is RECORDS:
             self.expired_unforwarded += int(unforwarded)
-        return int(gone)
+        return int(count)
 
     def close(self) -> None:
         self._db.close()

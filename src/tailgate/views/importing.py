@@ -1,7 +1,6 @@
 """How a log was read, and what came of importing it."""
 
 from collections.abc import Iterator
-from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from tailgate.store.importing.adding import Added
@@ -24,22 +23,17 @@ def print_reading(file: Path, log: Log) -> None:
         print(plain(line))
 
 
-def print_added(log: Log, added: Added, store: str, retention_s: float) -> None:
+def print_added(added: Added, store: str) -> None:
     line = f"Added {_count(added.new, 'record{s}')} to {store}"
     print(plain(line + (f"; {added.known:,} already there." if added.known else ".")))
+    if added.replaced:
+        print(f"They replace {added.replaced:,} that were read from this file with other flags.")
     if added.filled:
         print(f"Filled queue_ms and prefill_ms of {_count(added.filled, 'stored record{s}')}.")
     if added.unmatched:
         print(
             f"Left out {_count(added.unmatched, 'span{s}')} of stored traces: "
             "of failed attempts, or fitting no single record."
-        )
-    kept_from = datetime.now(UTC) - timedelta(seconds=retention_s)
-    if added.new and log.period and log.period[0] < kept_from:
-        which = "These records" if log.period[1] < kept_from else "Some of these records"
-        print(
-            f"Warning: {which} are older than records.retention, so a gateway that writes to this "
-            "store will delete them. Use a store that no gateway writes to (--records)."
         )
 
 

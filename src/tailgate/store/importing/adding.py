@@ -15,6 +15,8 @@ from tailgate.store.errors import StoreError
 from tailgate.store.importing.log import Log
 from tailgate.store.importing.matching import pair_up
 from tailgate.store.importing.names import PEOPLE
+from tailgate.store.importing.origin import Origin
+from tailgate.store.importing.readers import Hints
 from tailgate.store.importing.spans import is_from_span
 from tailgate.store.records import RecordStore
 
@@ -31,17 +33,22 @@ _IDENTIFYING = (
 class Added:
     new: int = 0
     known: int = 0  # in the store already
+    replaced: int = 0  # from the same file, read with other flags
     filled: int = 0  # stored records that got their engine's times
     unmatched: int = 0  # spans in a stored trace that fit no one record
 
 
-def add_log(log: Log, store: RecordStore, fingerprint: Fingerprint | None) -> Added:
+def add_log(
+    log: Log, origin: Origin, hints: Hints, store: RecordStore, fingerprint: Fingerprint | None
+) -> Added:
     """In batches, so that a gateway on the same store is never locked out for long."""
     added = Added()
     batches = _records(log, fingerprint)
+    flags = f"{hints!r} {fingerprint and fingerprint('which key')}"
     try:
+        added.replaced = sum(map(store.remove_import, origin.read_otherwise(flags)))
         for batch in _unclaimed_spans(batches, store, added) if log.is_spans else batches:
-            new = store.add(batch)
+            new = store.add(batch, origin.name(flags))
             added.new += new
             added.known += len(batch) - new
     except StoreError as error:

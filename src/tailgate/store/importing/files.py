@@ -14,10 +14,12 @@ import polars as pl
 from tailgate.spelling import text_encoding
 from tailgate.store.importing.delimited import read_delimited
 from tailgate.store.importing.json_rows import is_json, read_json
+from tailgate.store.importing.origin import Origin
 from tailgate.store.importing.problems import LogError, Remarks
 from tailgate.store.importing.table import LINE, ROWS_AT_ONCE, Table, Wanted
 
 _LONGEST_LINE = 512 * 2**20
+_BLOCK = 2**20
 _NOT_LOGS = {
     (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "is a workbook or a ZIP archive; save it as CSV",
     (b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh9"): "is compressed, and not with gzip; unpack it",
@@ -25,18 +27,23 @@ _NOT_LOGS = {
 }
 
 
-def read_table(path: Path, wanted: Wanted, encoding: str | None, remarks: Remarks) -> Table:
+def read_table(
+    path: Path, wanted: Wanted, encoding: str | None, remarks: Remarks, origin: Origin
+) -> Table:
     try:
         with path.open("rb") as file:
             start = file.peek(16)
             if start.startswith(b"PAR1"):
+                while block := file.read(_BLOCK):
+                    origin.see(block)
                 return _read_parquet(path, wanted, remarks)
             stream = gzip.GzipFile(fileobj=file) if start.startswith(b"\x1f\x8b") else file
             start = stream.peek(16)
             for marks, cause in _NOT_LOGS.items():
                 if start.startswith(marks):
                     raise LogError(cause)
-            lines = _lines(cast(IO[bytes], stream), encoding or text_encoding(start))
+            watched = origin.watching(cast(IO[bytes], stream))
+            lines = _lines(watched, encoding or text_encoding(start))
             head = list(islice(lines, 50))
             if not any(map(str.strip, head)):
                 raise LogError("is empty")

@@ -25,6 +25,7 @@ from tailgate.store.importing.deriving import (
 )
 from tailgate.store.importing.files import read_table
 from tailgate.store.importing.names import MOMENTS, PEOPLE
+from tailgate.store.importing.origin import Origin
 from tailgate.store.importing.problems import LogError, Remarks, shown
 from tailgate.store.importing.readers import Hints, cells_of, make_readers
 from tailgate.store.importing.table import LINE, Chunks, Table
@@ -69,12 +70,15 @@ class Log:
         return found.sort("started_at", maintain_order=True).select(columns)
 
 
-def read_log(path: Path, hints: Hints, skip_flag: str | None = None) -> Log:
+def read_log(
+    path: Path, hints: Hints, skip_flag: str | None = None, origin: Origin | None = None
+) -> Log:
     """Raises ConfigError, which offers `skip_flag` where that would help."""
     remarks = Remarks()
     try:
         wanted = cache(partial(could_be_used, maps=hints.maps))
-        log = _read(read_table(path, wanted, hints.encoding, remarks), hints, remarks)
+        table = read_table(path, wanted, hints.encoding, remarks, origin or Origin())
+        log = _read(table, hints, remarks)
         if remarks.first_bad and not (hints.skip_bad_rows and log.rows):
             line, cause = remarks.first_bad
             if (more := remarks.bad_rows - 1) > 0:

@@ -2,10 +2,14 @@
 
 from tailgate.store.errors import StoreError
 from tailgate.store.postgres.database import Database, deadline
-from tailgate.store.postgres.schema import MIGRATIONS, stored_version
+from tailgate.store.postgres.schema import NEEDS_OWNER, VERSION, stored_version
 from tailgate.store.rows import TABLES
 
 _ANSWER_WITHIN_S = 5.0
+_MAY_MIGRATE = (
+    "SELECT pg_has_role(relowner, 'USAGE') AND has_schema_privilege(relnamespace, 'CREATE') "
+    "FROM pg_class WHERE oid = 'records'::regclass"
+)
 
 
 def check_database(database: Database) -> str:
@@ -28,6 +32,9 @@ def check_database(database: Database) -> str:
             why = "is read-only; give the primary's address" if read_only else lack
             raise StoreError(f"{database.name}: {why}")
         tables = f"store version {version}" if version else "`serve` will create the tables"
-        upgrade = ", which `serve` will migrate" if 0 < version < len(MIGRATIONS) else ""
+        upgrade = ""
+        if 0 < version < VERSION:
+            ((may_migrate,),) = db.execute(_MAY_MIGRATE)
+            upgrade = ", which `serve` will migrate" if may_migrate else f": {NEEDS_OWNER}"
         encryption = "TLS" if db.pgconn.ssl_in_use else "no TLS"
         return f"PostgreSQL {db.info.server_version // 10000}, {encryption}, {tables}{upgrade}"

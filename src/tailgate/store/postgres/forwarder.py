@@ -5,19 +5,19 @@ import logging
 import sqlite3
 import threading
 import time
-from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
 
-from psycopg.errors import InsufficientPrivilege
+from psycopg.errors import InsufficientPrivilege, UndefinedTable
 
 from tailgate.record import Record
 from tailgate.store import reader as local
 from tailgate.store.errors import StoreError
 from tailgate.store.postgres import reader as shared
 from tailgate.store.postgres.database import Connection, Database, cause_of, deadline, transaction
-from tailgate.store.postgres.schema import MIGRATIONS, migrate, stored_version
+from tailgate.store.postgres.schema import NEEDS_OWNER, VERSION, migrate, stored_version
 from tailgate.store.postgres.writing import expire, holds, insert
+from tailgate.store.retention import Retention
 from tailgate.store.rows import RECORDS, TABLES, Table
 from tailgate.store.spool import Mark, Marks, count_unsent
 
@@ -28,7 +28,6 @@ _INTERVAL_S = 0.5
 _RETRY_AFTER_S = 1.0
 _ANSWER_WITHIN_S = 30.0
 _MIGRATE_WITHIN_S = 600.0
-_EXPIRE_EVERY_S = 60.0
 _COMPLAIN_EVERY_S = 60.0
 _LOOKUP_WITHIN_S = 2
 _PATIENCE_AT_EXIT_S = 1.5
@@ -37,8 +36,8 @@ _PATIENCE_AT_EXIT_S = 1.5
 class Forwarder:
     """The spool must exist before `start`."""
 
-    def __init__(self, url: str, spool: Path, retention_s: float) -> None:
-        self.retention_s = retention_s
+    def __init__(self, url: str, spool: Path, retention: Retention) -> None:
+        self.retention = retention
         self.refused = 0  # records that PostgreSQL would not take
         self.backlog = 0
         self._database = Database(url)
@@ -46,7 +45,7 @@ class Forwarder:
         self._marks = Marks()
         self._reachable = False
         self._failing = False
-        self._expire_at = self._quiet_until = 0.0
+        self._quiet_until = 0.0
         self._batches = 0
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="forwarder", daemon=True)
@@ -106,11 +105,16 @@ class Forwarder:
     def _prepare(self, db: Connection, spool: sqlite3.Connection) -> None:
         spool.execute("PRAGMA synchronous = NORMAL")
         spool.text_factory = partial(str, errors="replace")
+        self.retention.reconnected()
         with deadline(db, _ANSWER_WITHIN_S), transaction(db):
-            current = stored_version(db, self._database.name) == len(MIGRATIONS)
-        if not current:
-            with deadline(db, _MIGRATE_WITHIN_S):
-                migrate(db, self._database.name)
+            version = stored_version(db, self._database.name)
+        if version < VERSION:
+            try:
+                with deadline(db, _MIGRATE_WITHIN_S):
+                    migrate(db, self._database.name)
+            except InsufficientPrivilege:  # an older store still takes the columns that it has
+                if not version:
+                    raise
         with deadline(db, _ANSWER_WITHIN_S), transaction(db):
             for table in TABLES:
                 last = self._marks.of(spool, table).id
@@ -154,18 +158,22 @@ class Forwarder:
         return len(rows)
 
     def _expire(self, db: Connection) -> bool:
-        now = time.monotonic()
-        if now < self._expire_at:
+        if not self.retention.is_due:
             return False
-        self._expire_at = now + min(_EXPIRE_EVERY_S, self.retention_s / 2)
         try:
             with transaction(db):
-                more = expire(db, datetime.now(UTC) - timedelta(seconds=self.retention_s))
-        except InsufficientPrivilege as error:
-            self._complain(f"{self._database.name}: retention is not applied: {cause_of(error)}")
+                cutoff = self.retention.cutoff(lambda *query: db.execute(*shared.bound(*query)))
+            with transaction(db):
+                more = expire(db, cutoff)
+        except (InsufficientPrivilege, UndefinedTable) as error:
+            is_older = stored_version(db, self._database.name) in range(1, VERSION)
+            if isinstance(error, UndefinedTable) and not is_older:
+                raise
+            why = NEEDS_OWNER if is_older else cause_of(error)
+            self._complain(f"{self._database.name}: retention is not applied: {why}")
             return False
         if more:
-            self._expire_at = now
+            self.retention.again_soon()
         return more
 
     def _complain(self, problem: str) -> None:

@@ -9,12 +9,12 @@ import polars as pl
 
 from tailgate.frame import SCHEMA
 from tailgate.record import COLUMNS, FleetEvent, Record, format_time
-from tailgate.store.conditions import FILL_ENGINE_TIMES, EngineTimes, between, matching
+from tailgate.store.conditions import FILL_ENGINE_TIMES, IMPORTS, EngineTimes, between, matching
 from tailgate.store.errors import StoreError
 from tailgate.store.postgres.database import Connection, Database
 from tailgate.store.postgres.reader import bound, find_by_id, reading, select, utc_text
-from tailgate.store.postgres.schema import as_stored, migrate
-from tailgate.store.postgres.writing import insert, searchable
+from tailgate.store.postgres.schema import as_stored, migrate, stored_version
+from tailgate.store.postgres.writing import insert, remove_import, searchable
 from tailgate.store.rows import EVENTS, RECORDS, event_from_row, from_row, rows_by_table
 from tailgate.store.schema import LONG_MS
 from tailgate.store.selection import Selection
@@ -89,18 +89,28 @@ class PostgresRecords:
             rows = select(db, EVENTS, f"{where} ORDER BY at, event_id", values)
         return [event_from_row(row) for row in rows]
 
-    def add(self, items: Sequence[Record | FleetEvent]) -> int:
+    def add(self, items: Sequence[Record | FleetEvent], imported_from: str | None) -> int:
         added = 0
         with self._database.connected() as db:
             migrate(db, self.name)
             with db.transaction():
-                for table, rows in rows_by_table(items):
+                for table, rows in rows_by_table(items, imported_from):
                     for at in range(0, len(rows), _INSERT_AT_ONCE):
                         new, refusals = insert(db, table, rows[at : at + _INSERT_AT_ONCE])
                         if refusals:
                             raise StoreError(f"{self.name}: refused a record: {refusals[0]}")
                         added += new
         return added
+
+    def imports(self) -> list[str]:
+        with self._database.connected() as db:
+            if not stored_version(db, self.name) or as_stored(db, RECORDS) != RECORDS:
+                return []
+            return [name for (name,) in db.execute(IMPORTS)]
+
+    def remove_import(self, imported_from: str) -> int:
+        with reading(self._database) as db:
+            return remove_import(db, imported_from)
 
     def fill_engine_times(self, times: EngineTimes) -> int:
         given = "(SELECT %s::text AS id, %s::float8 AS queue, %s::float8 AS prefill)"

@@ -49,11 +49,16 @@ MIGRATIONS = (
     # It reads no row, so gateways that are writing wait only for a moment.
     """
     ALTER TABLE records ADD engine text, ADD is_provider boolean, ADD engine_hit_rate float8,
-        ADD imported_from text;
+        ADD engine_deferred_max bigint, ADD imported_from text;
     CREATE TABLE IF NOT EXISTS tailgate_retention (
         gateway text PRIMARY KEY, seconds float8 NOT NULL, asked_at timestamptz NOT NULL
     )
     """,
+)
+VERSION = len(MIGRATIONS)
+NEEDS_OWNER = (
+    "the store is of an older version, and this user may not migrate it; start one gateway as the "
+    "tables' owner. Until then newer fields are not stored"
 )
 
 

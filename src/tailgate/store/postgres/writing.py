@@ -10,6 +10,7 @@ import psycopg
 
 from tailgate.record import JSON_COLUMNS
 from tailgate.store.postgres.database import Connection, cause_of, transaction
+from tailgate.store.postgres.schema import as_stored
 from tailgate.store.rows import TABLES, Row, Table, cleaned
 
 _EXPIRE_AT_ONCE = 2000
@@ -50,8 +51,9 @@ def _halves(rows: Sequence[Row]) -> tuple[Sequence[Row], Sequence[Row]]:
 def _insert(db: Connection, table: Table, rows: Sequence[Row]) -> int:
     try:
         with transaction(db):
+            listed = as_stored(db, table).listed
             return db.execute(
-                f"INSERT INTO {table.name} ({table.listed}) SELECT {table.listed} "
+                f"INSERT INTO {table.name} ({listed}) SELECT {listed} "
                 f"FROM json_populate_recordset(NULL::{table.name}, %s::json) "
                 f"ORDER BY {table.key} ON CONFLICT DO NOTHING",  # in order: no deadlock
                 (_as_json(table, rows),),
@@ -95,14 +97,20 @@ def searchable(text: str) -> str:
 
 
 def expire(db: Connection, before: datetime) -> bool:
-    """Deletes some of what is older, leaving what another gateway is at. True if more is left."""
-    deleted = [
-        db.execute(
-            f"DELETE FROM {table.name} WHERE {table.key} = ANY(ARRAY("
-            f"SELECT {table.key} FROM {table.name} WHERE {table.time} < %s "
-            f"ORDER BY {table.time} LIMIT {_EXPIRE_AT_ONCE} FOR UPDATE SKIP LOCKED))",
-            (before,),
-        ).rowcount
-        for table in TABLES
-    ]
+    """Deletes some of what is older. True if more is left."""
+    deleted = [_delete(db, t, f"{t.time} < %s AND {t.expires}", before) for t in TABLES]
     return _EXPIRE_AT_ONCE in deleted
+
+
+def remove_import(db: Connection, imported_from: str) -> int:
+    return db.execute("DELETE FROM records WHERE imported_from = %s", (imported_from,)).rowcount
+
+
+def _delete(db: Connection, table: Table, where: str, *values: object) -> int:
+    """The oldest such rows, leaving those that another gateway is at."""
+    return db.execute(
+        f"DELETE FROM {table.name} WHERE {table.key} = ANY(ARRAY("
+        f"SELECT {table.key} FROM {table.name} WHERE {where} "
+        f"ORDER BY {table.time} LIMIT {_EXPIRE_AT_ONCE} FOR UPDATE SKIP LOCKED))",
+        values,
+    ).rowcount

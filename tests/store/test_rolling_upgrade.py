@@ -1,0 +1,60 @@
+"""A PostgreSQL store of the first release, while gateways of both versions use it."""
+
+from contextlib import closing
+
+import psycopg
+import pytest
+
+from tailgate.store.postgres.checkup import check_database
+from tailgate.store.postgres.database import Database
+from tailgate.store.postgres.forwarder import Forwarder
+from tailgate.store.records import RecordStore
+from tailgate.store.retention import Retention
+from tailgate.store.writer import StoreWriter
+from tests.real.postgres import PASSWORD, sql
+from tests.store.test_forwarding import held, named, stop
+from tests.store.test_released import assert_whole, restore
+from tests.store.test_retention import FIRST_RELEASE
+from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.real
+
+
+@pytest.fixture
+def url(postgres):
+    restore(FIRST_RELEASE, url := postgres.new_database())
+    return url
+
+
+def test_a_released_gateway_writes_on_through_the_migration(url):
+    with psycopg.connect(url, autocommit=True, prepare_threshold=None) as released:
+        columns = released.execute("SELECT * FROM records LIMIT 0").description
+        listed = ", ".join(f'"{column.name}"' for column in columns)
+        RecordStore(url).add(named("new", engine="vllm"))
+        released.execute(
+            f"INSERT INTO records ({listed}) SELECT {listed} "
+            "FROM json_populate_recordset(NULL::records, %s::json)",
+            ('[{"record_id": "old", "started_at": "2030-01-01T00:00:00Z"}]',),
+        )
+    assert [RecordStore(url).by_id(name)[0].engine for name in ("old", "new")] == [None, "vllm"]
+
+
+async def test_a_user_who_may_not_migrate_still_reads_and_forwards(postgres, url, tmp_path, caplog):
+    sql(url, f"CREATE USER tenant PASSWORD '{PASSWORD}'")
+    sql(url, "GRANT ALL ON records, fleet_events, tailgate_schema TO tenant")
+    theirs = postgres.url(url.rpartition("/")[2], "tenant")
+    assert_whole(RecordStore(theirs), FIRST_RELEASE)
+    assert "may not migrate" in check_database(Database(theirs))
+    assert "`serve` will migrate" in check_database(Database(url))
+    with closing(StoreWriter(path := tmp_path / "spool.db")) as spool:
+        (forwarder := Forwarder(theirs, path, Retention("g", None))).start()
+        try:
+            spool.write(named("before", engine="vllm"))
+            await eventually(lambda: "before" in held(url))
+            await eventually(lambda: "start one gateway as the tables' owner" in caplog.text)
+            RecordStore(url).add([])
+            spool.write(named("after", engine="vllm"))
+            await eventually(lambda: "after" in held(url))
+        finally:
+            stop(forwarder)
+    assert [RecordStore(url).by_id(n)[0].engine for n in ("before", "after")] == [None, "vllm"]
