@@ -9,7 +9,7 @@ import anthropic
 import openai
 import pytest
 
-from tailgate.gateway import handshakes, intake, occupancy, server
+from tailgate.gateway import accepting, intake, occupancy, server
 from tests.support.bare import Bare, get
 from tests.support.events import CHAT, DONE, chat_body, chat_stream
 from tests.support.tls import Authority
@@ -228,7 +228,7 @@ async def test_unfinished_handshakes_are_bounded_in_number_and_time(harness, mon
     stuck = [await Bare.open(harness, gateway.url, b"\x16\x03\x01") for _ in range(10)]
     assert [await connection.rest() for connection in stuck[:6]] == [b""] * 6
     assert (await gateway.send(chat_body())).body.endswith(DONE)
-    monkeypatch.setattr(handshakes, "HANDSHAKE_S", 0.05)
+    monkeypatch.setattr(accepting, "HANDSHAKE_S", 0.05)
     assert await (await Bare.open(harness, gateway.url)).rest() == b""
     assert await refused(gateway, "handshake_unfinished") == 8
 

@@ -23,4 +23,4 @@ def test_inference_is_forwarded(path):
     "path", ["/v1/fault_tolerance/apply", "/abort_requests", "/weight_checker"]
 )
 def test_control_is_not(path):
-    assert classify("POST", path) is Route.UNKNOWN
+    assert classify("POST", path) is Route.CONTROL

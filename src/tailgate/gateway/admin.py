@@ -46,7 +46,10 @@ def admin_app(relay: Relay, exposition: Exposition, lookup: Lookup) -> FastAPI:
     @app.get("/metrics")
     async def metrics(request: Request) -> Response:
         content_type, text = exposition(request.headers.get("accept", ""))
-        return StreamingResponse(text, headers={"content-type": content_type})
+        headers = {"content-type": content_type}
+        if request.scope["http_version"] == "1.0":  # it has no chunks
+            return Response(b"".join([piece async for piece in text]), headers=headers)
+        return StreamingResponse(text, headers=headers)
 
     @operators.get("/token")
     async def token() -> Response:

@@ -48,10 +48,10 @@ class Client:
         data, self._last_bytes = self._last_bytes + data, b""
         if not data:
             return
-        if not self._chunked:
+        if not (self._chunked or self.connection.ends_by_closing):
             self._push({"type": "http.response.body", "body": data, "more_body": True})
         elif not self.over and not (socket := self.connection.transport).is_closing():
-            socket.write(_CHUNK % (len(data), data))  # what `send` would do, for less
+            socket.write(_CHUNK % (len(data), data) if self._chunked else data)  # cheaper than send
 
     @property
     def takes_chunks(self) -> bool:
@@ -59,6 +59,9 @@ class Client:
         return self._chunked and not self.over and self.blocked_since is None
 
     def end(self, data: bytes = b"") -> None:
+        if self.connection.ends_by_closing:  # `send` takes only chunks, or bytes that were declared
+            self.write(data)
+            data = b""
         self._push({"type": "http.response.body", "body": self._last_bytes + data})
         self.over, self._last_bytes = True, b""
 

@@ -3,15 +3,17 @@
 Writes never wait here. The listener hears that the client is behind, and stops reading upstream.
 """
 
+import asyncio
 from typing import Any, Protocol
 
 from starlette.types import Receive, Scope, Send
 from uvicorn.config import Config
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, RequestResponseCycle
 from uvicorn.server import ServerState
 
-from tailgate.gateway.handshakes import has_undelivered_bytes
+from tailgate.gateway.arrivals import Arrivals
 from tailgate.gateway.intake import Intake
+from tailgate.gateway.kernel import has_undelivered_bytes, reset_on_close
 from tailgate.gateway.occupancy import Occupancy
 from tailgate.gateway.transport.base import NOT_IN_HEADERS, Headers
 from tailgate.reason import Reason
@@ -33,12 +35,14 @@ class ClientConnection(Intake):
         self,
         config: Config,
         server_state: ServerState,
-        app_state: dict[str, Any],
+        arrivals: Arrivals,
         occupancy: Occupancy,
         patience_s: float,
     ) -> None:
-        state = {**app_state, "connection": self}
-        super().__init__(config, server_state, state, occupancy, patience_s)
+        super().__init__(config, server_state, {"connection": self}, occupancy, patience_s)
+        self.arrivals = arrivals
+        self.request_came_at = 0.0  # of the one that is being answered
+        self.ends_by_closing = False  # HTTP/1.0 has no chunks
         self.listener: Listener | None = None
         self.blocked = False
         self._lost_because = Reason.CLIENT_LEFT
@@ -46,11 +50,22 @@ class ClientConnection(Intake):
     def hang_up(self) -> None:
         """Close once what was written has left, without ending the response."""
         self._answering.disconnected = True  # or uvicorn logs the unfinished response as a bug
+        if self.ends_by_closing:
+            reset_on_close(self.arrivals.socket)  # or the client would take half for the whole
         self.transport.close()
         if not self.blocked and self in self.connections:
             self._watch_unread(None)
 
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.arrivals.connected()
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self.request_came_at = self.arrivals.of_new_request()
+        super()._start_asgi_task(cycle, app)
+
     def on_response_complete(self) -> None:
+        self.arrivals.answered()
         super().on_response_complete()
         if self.scheme == "https":
             self._await_goodbye()
@@ -69,8 +84,10 @@ class ClientConnection(Intake):
             cycle.expected_content_length = int(given[b"content-length"])
             cycle.chunked_encoding = False
         elif cycle.scope["method"] != "HEAD" and status not in (204, 304):
-            cycle.chunked_encoding = True
-            lines.append(b"transfer-encoding: chunked")
+            self.ends_by_closing = cycle.scope["http_version"] == "1.0"
+            if not self.ends_by_closing:
+                cycle.chunked_encoding = True
+                lines.append(b"transfer-encoding: chunked")
         fields = b"\r\n".join([*lines, b"", b""])
         if len(fields.translate(None, NOT_IN_HEADERS)) != len(fields) - 2 * len(lines) - 2:
             raise ValueError("a control character in a header")

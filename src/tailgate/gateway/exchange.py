@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import traceback
-from collections.abc import Awaitable
 from time import monotonic
 
 from starlette.types import Receive, Scope
@@ -33,7 +32,8 @@ class Exchange:
     def __init__(self, services: Services, scope: Scope, receive: Receive, client: Client) -> None:
         self._services = services
         self._receive = receive
-        self.inbound = Inbound(scope, services.identities, services.pseudonyms)
+        came_at = client.connection.request_came_at
+        self.inbound = Inbound(scope, came_at, services.identities, services.pseudonyms)
         self._client = client
         self._upload = Upload(services.body_memory, services.settings.limits)
         self._task = asyncio.current_task()
@@ -46,15 +46,15 @@ class Exchange:
         attempts = self._dispatch.attempts if self._dispatch else None
         return attempts[-1] if attempts and attempts[-1].ended_at is None else None
 
-    async def run(self) -> None:
+    async def run(self, overloaded: bool) -> None:
         connection = self._client.connection
         connection.listener = self
         connection.patience_s = self._services.settings.timeouts.client
         if connection.blocked:
-            self._client.block(self.inbound.at)
+            self._client.block(monotonic())
         ending = INTERNAL_ERROR
         try:
-            ending = await self._serve()
+            ending = await self._serve(overloaded)
         except Refusal as refusal:
             ending = Ending("rejected", refusal.reason.value)
             self._refuse(refusal)
@@ -93,10 +93,15 @@ class Exchange:
         if attempt := self.attempt:
             attempt.resume()
 
-    async def _serve(self) -> Ending:
+    async def _serve(self, overloaded: bool) -> Ending:
         services, inbound = self._services, self.inbound
         check_head(inbound, services)
-        inbound.take_body(await self._read_body())
+        # A body that is here already gives even a refused request's record its model.
+        if not overloaded or self._client.connection.has_whole_request:
+            await self._read_body()
+        if overloaded:
+            why = "this gateway has more requests than its CPU can relay; try again"
+            raise Refusal(Reason.OVERLOADED, why, [(b"retry-after", b"1")])
         if inbound.is_large:
             await inbound.read_large_body(services.large_bodies)
         if (models := merged_model_list(inbound, services.fleet)) is not None:
@@ -116,11 +121,16 @@ class Exchange:
             self._pass_on_the_rest(final)
         return ending
 
-    def _read_body(self) -> Awaitable[bytes]:
-        if self._client.connection.has_whole_request:
-            return self._upload.read_arrived(self._receive)
-        declared = self.inbound.headers.get(b"content-length")
-        return self._upload.read(self._receive, declared, self._services.settings.timeouts)
+    async def _read_body(self) -> None:
+        inbound, connection = self.inbound, self._client.connection
+        if connection.has_whole_request:
+            inbound.take_body(await self._upload.read_arrived(self._receive), inbound.at)
+        else:
+            declared = inbound.headers.get(b"content-length")
+            body = await self._upload.read(
+                self._receive, declared, self._services.settings.timeouts
+            )
+            inbound.take_body(body, connection.arrivals.last_bytes_at())
 
     def _start_response(self, attempt: Attempt, first: bytes) -> None:
         assert attempt.answer is not None and self._dispatch is not None

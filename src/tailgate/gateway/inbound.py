@@ -24,9 +24,12 @@ class Inbound:
     from_operator = False  # it came with the admin token
     fingerprinted: Fingerprinted | None = None
 
-    def __init__(self, scope: Scope, identities: Identities, pseudonyms: Pseudonyms) -> None:
-        self.at = time.monotonic()
-        self.started_at = datetime.now(UTC)
+    def __init__(
+        self, scope: Scope, came_at: float, identities: Identities, pseudonyms: Pseudonyms
+    ) -> None:
+        self.at = came_at  # every time of the request counts from here
+        self.waited_s = time.monotonic() - came_at  # in the kernel, and for its turn in the loop
+        self.started_at = datetime.fromtimestamp(time.time() - self.waited_s, UTC)
         self.method: str = scope["method"]
         self.path: str = scope["path"]
         self.raw_path: bytes = scope["raw_path"]
@@ -45,8 +48,9 @@ class Inbound:
         self.body_bytes: int | None = None
         self.uploaded_at: float | None = None
 
-    def take_body(self, body: bytes) -> None:
-        self.uploaded_at = time.monotonic()
+    def take_body(self, body: bytes, last_bytes_at: float) -> None:
+        # While we weren't reading, the client couldn't send more. So that time is ours.
+        self.uploaded_at = max(self.at, last_bytes_at - self.waited_s)
         self.body, self.body_bytes = body, len(body)
         if self.body_bytes > LARGE_BODY_BYTES:
             self.is_large = True

@@ -10,8 +10,9 @@ from starlette.types import ASGIApp
 from uvicorn.server import ServerState
 
 from tailgate.config import Address, ConfigError, Settings
+from tailgate.gateway.accepting import Acceptor
+from tailgate.gateway.arrivals import Arrivals
 from tailgate.gateway.connection import ClientConnection
-from tailgate.gateway.handshakes import TlsServer
 from tailgate.gateway.occupancy import Occupancy
 from tailgate.gateway.transport.egress import unusable_pem
 
@@ -68,7 +69,7 @@ class Port:
         self._patience_s = patience_s
         self._tls = tls
         self._state = ServerState()
-        self._server: asyncio.Server | TlsServer | None = None
+        self._server: Acceptor | None = None
         self.url = f"{'https' if tls else 'http'}://{Address(*listener.getsockname()[:2])}"
 
     async def open(self, app: ASGIApp) -> None:
@@ -85,16 +86,10 @@ class Port:
         )
         config.load()
 
-        def connection() -> ClientConnection:
-            return self._protocol(config, self._state, {}, self.occupancy, self._patience_s())
+        def connection(arrivals: Arrivals) -> ClientConnection:
+            return self._protocol(config, self._state, arrivals, self.occupancy, self._patience_s())
 
-        if self._tls is not None:
-            self._server = TlsServer(self._listener, connection, self._tls, self.occupancy)
-        else:
-            loop = asyncio.get_running_loop()
-            self._server = await loop.create_server(
-                connection, sock=self._listener, backlog=_BACKLOG
-            )
+        self._server = Acceptor(self._listener, connection, self._tls, self.occupancy)
 
     def retire_connections(self, within_s: float) -> None:
         """Each connection's next response is its last, so clients move to another gateway."""

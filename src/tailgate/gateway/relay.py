@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import Iterator
+from time import monotonic
 
 from starlette.types import Receive, Scope, Send
 
 from tailgate.gateway.attempt import Attempt
 from tailgate.gateway.client import Client
 from tailgate.gateway.exchange import Exchange
+from tailgate.gateway.overload import Overload
 from tailgate.gateway.services import Services
 from tailgate.reason import Reason
 
@@ -19,6 +21,7 @@ class Relay:
         self._health_headers = [(b"x-tailgate-admin-port", b"%d" % admin_port)]
         self.draining = False
         self._open: set[Exchange] = set()
+        self._overload = Overload()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Taken out, or the connection and its last request would keep each other alive.
@@ -28,9 +31,10 @@ class Relay:
             client.answer(status, b'{"status":"%b"}' % state, self._health_headers)
             return
         exchange = Exchange(self.services, scope, receive, client)
+        overloaded = self._overload.refuses(exchange.inbound.waited_s, monotonic(), len(self._open))
         self._open.add(exchange)
         try:
-            await exchange.run()
+            await exchange.run(overloaded)
         finally:
             self._open.discard(exchange)
 

@@ -1,4 +1,7 @@
-"""Which paths a pool forwards. They are listed, so an engine's new control route stays shut."""
+"""Which paths a pool forwards. They are listed, so an engine's new control route stays shut.
+
+A pool under `observe` stands in for a Service, so it shuts only what is known to control an engine.
+"""
 
 import re
 from enum import Enum
@@ -33,6 +36,17 @@ _REST_OF_API = re.compile(
     r"|chat/completions|containers|conversations|evals|files|fine_tuning|images|messages|responses"
     r"|skills|threads|uploads|vector_stores|videos)(/.*)?|/version"
 )
+# The words that vLLM, SGLang and llama.cpp name their control routes with. Words, and not whole
+# paths, because each release adds routes of the same families.
+_CONTROL_WORDS = (
+    "sleep|wake|pause|resume|continue|abort|shutdown|freeze|slow|switch|scale|fault_tolerance",
+    "reset|flush|clear|release|hicache|slots|corpus|corpora",  # caches, and the prompts in them
+    "weights?|lora|adapters?|unload|remote_instance",
+    "rpc|set|configure|profile|dump|dumper|expert|tools|proxy",
+    "server_info",  # it can show the engine's keys and environment
+)
+_CONTROL = re.compile(rf"[/_-]({'|'.join(_CONTROL_WORDS)})(?![a-z])")
+_CONTROL_UNLESS_READ = re.compile(r"/(props|models)(?![a-z])")
 # Servers disagree on what these mean, so the path that was checked might not be the one served.
 _AMBIGUOUS = re.compile(r"(^|/)\.\.?(;[^/]*)?(/|$)|[\\?#\x00-\x1f]")
 # One would make a tunnel of the connection, and the other can echo the pool's key.
@@ -43,6 +57,7 @@ class Route(Enum):
     INFERENCE = "inference"
     MODEL_LIST = "model_list"
     REST_OF_API = "rest_of_api"
+    CONTROL = "control"
     UNKNOWN = "unknown"
     AMBIGUOUS = "ambiguous"
 
@@ -60,13 +75,18 @@ def classify(method: str, path: str) -> Route:
         return Route.MODEL_LIST
     if method in NEVER_FORWARDED:
         return Route.AMBIGUOUS
-    return Route.REST_OF_API if _REST_OF_API.fullmatch(path) else Route.UNKNOWN
+    if _REST_OF_API.fullmatch(path):
+        return Route.REST_OF_API
+    path, reads = path.lower(), method in ("GET", "HEAD", "OPTIONS")
+    controls = _CONTROL.search(path) or (not reads and _CONTROL_UNLESS_READ.search(path))
+    return Route.CONTROL if controls else Route.UNKNOWN
 
 
 def forwards(pool: PoolSettings, route: Route, path: str) -> bool:
     if route is Route.INFERENCE or route is Route.MODEL_LIST:
         return True
-    if route is Route.REST_OF_API and not pool.key_source:
+    passes = route is Route.REST_OF_API or (route is Route.UNKNOWN and pool.observe)
+    if passes and not pool.key_source:
         return True
     return route is not Route.AMBIGUOUS and is_listed(pool, path)
 

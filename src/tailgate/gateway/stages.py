@@ -16,8 +16,8 @@ def early_stages(
 ) -> dict[str, float]:
     """Milliseconds for each stage that was reached."""
     if inbound.uploaded_at is None:
-        return {}
-    stages = {"upload": ms(inbound.uploaded_at - inbound.at)}
+        return {"gateway": ms(inbound.waited_s)}
+    stages = {"upload": ms(inbound.uploaded_at - inbound.at), "gateway": ms(inbound.waited_s)}
     if dispatch is None:
         return stages
     stages["wait"] = ms(dispatch.admission.wait_s)

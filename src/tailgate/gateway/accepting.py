@@ -1,41 +1,42 @@
-"""Accepting TLS connections. The loop's own server would hide them until their handshakes end."""
+"""Accepting connections, several at each turn of the event loop.
+
+uvloop's own server takes one at a turn, so a busy gateway's clients would wait in the kernel.
+It would also hide TLS connections until their handshakes end.
+"""
 
 import asyncio
 import contextlib
-import fcntl
 import socket
 import ssl
-import termios
 from collections.abc import Callable
+from functools import partial
 
+from tailgate.gateway.arrivals import Arrivals
 from tailgate.gateway.occupancy import Occupancy
 
 HANDSHAKE_S = 10.0
 _LAST_BYTES_S = 60.0  # once we close; what a slow client hasn't taken by then is lost
-_ACCEPTS_PER_TURN = 8  # each handshake takes the loop about a millisecond
+_ACCEPTS_PER_TURN = 64
+_HANDSHAKES_PER_TURN = 8  # each takes the loop about a millisecond
+_TURNS_UNTIL_READ = 4
 _OUT_OF_DESCRIPTORS_S = 0.1
 
 
-def has_undelivered_bytes(transport: asyncio.Transport) -> bool:
-    """The kernel is asked, since TLS hides the buffer beneath it. Only Linux answers."""
-    if (connected := transport.get_extra_info("socket")) is not None:
-        with contextlib.suppress(OSError, ValueError):
-            return any(fcntl.ioctl(connected.fileno(), termios.TIOCOUTQ, bytes(4)))
-    return False
-
-
-class TlsServer:
+class Acceptor:
     def __init__(
         self,
         listener: socket.socket,
-        protocol: Callable[[], asyncio.Protocol],
-        tls: ssl.SSLContext,
+        protocol: Callable[[Arrivals], asyncio.Protocol],
+        tls: ssl.SSLContext | None,
         occupancy: Occupancy,
     ) -> None:
         self._listener = listener
         self._protocol = protocol
         self._tls = tls
         self._occupancy = occupancy
+        most = _HANDSHAKES_PER_TURN if tls else _ACCEPTS_PER_TURN
+        # At a full port, newcomers must not push each other out before they have been read.
+        self._per_turn = max(1, min(most, occupancy.most_without_a_place // _TURNS_UNTIL_READ))
         self._loop = asyncio.get_running_loop()
         self._unfinished: dict[socket.socket, None] = {}  # oldest first
         self._tasks: set[asyncio.Task[None]] = set()
@@ -55,7 +56,7 @@ class TlsServer:
             self._loop.add_reader(self._listener, self._accept)
 
     def _accept(self) -> None:
-        for _ in range(_ACCEPTS_PER_TURN):
+        for _ in range(self._per_turn):
             try:
                 client, _ = self._listener.accept()
             except (BlockingIOError, ConnectionAbortedError):
@@ -64,21 +65,21 @@ class TlsServer:
                 self._loop.remove_reader(self._listener)
                 self._loop.call_later(_OUT_OF_DESCRIPTORS_S, self._listen)
                 return
-            if len(self._unfinished) >= self._occupancy.most_without_a_place:
+            if self._tls and len(self._unfinished) >= self._occupancy.most_without_a_place:
                 self._drop_oldest()
             self._unfinished[client] = None
-            task = self._loop.create_task(self._shake_hands(client))
+            task = self._loop.create_task(self._connect(client, Arrivals(client, bool(self._tls))))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 
-    async def _shake_hands(self, client: socket.socket) -> None:
+    async def _connect(self, client: socket.socket, arrivals: Arrivals) -> None:
         try:
             await self._loop.connect_accepted_socket(
-                self._protocol,
+                partial(self._protocol, arrivals),
                 client,
                 ssl=self._tls,
-                ssl_handshake_timeout=HANDSHAKE_S,
-                ssl_shutdown_timeout=_LAST_BYTES_S,
+                ssl_handshake_timeout=HANDSHAKE_S if self._tls else None,
+                ssl_shutdown_timeout=_LAST_BYTES_S if self._tls else None,
             )
         except OSError:
             self._occupancy.closed["handshake_unfinished"] += 1
