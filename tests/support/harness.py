@@ -171,6 +171,10 @@ def _request_tasks():
 
 def write_settings(folder, upstreams, pool=None, **settings):
     replicas = [getattr(upstream, "url", upstream) for upstream in upstreams]
+    # A scripted server that is no engine sends usage unasked, so its bytes pass as they are.
+    is_scripted = upstreams and all(isinstance(u, Upstream) and not u.engine for u in upstreams)
+    if is_scripted and (pool or {}).get("engine") in (None, "provider"):
+        pool = {"inject_usage": "off", **(pool or {})}
     defaults = {
         "listen": "127.0.0.1:0",
         "admin_listen": "127.0.0.1:0",
