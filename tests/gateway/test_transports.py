@@ -97,7 +97,7 @@ async def test_through_an_egress_proxy(harness, tinyproxy, scheme):
 def test_no_proxy(no_proxy, url, direct):
     environ = {"https_proxy": "proxy.example:3128", "NO_PROXY": no_proxy}
     expected = None if direct else "http://proxy.example:3128"
-    assert proxy_for(Origin.parse(url), environ) == expected
+    assert proxy_for(Origin.parse(url), environ, "env") == expected
 
 
 ODD = {

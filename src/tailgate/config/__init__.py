@@ -15,6 +15,7 @@ from tailgate.config.schema import (
     Settings,
     Timeouts,
     UpstreamTls,
+    check_proxy,
 )
 from tailgate.config.secrets import Secrets, load_secrets
 from tailgate.config.slos import Slo, Slos
@@ -41,6 +42,7 @@ __all__ = [
     "Timeouts",
     "UpstreamTls",
     "Watched",
+    "check_proxy",
     "host_port",
     "load_secrets",
     "load_settings",

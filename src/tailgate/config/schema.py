@@ -54,7 +54,7 @@ def _route(path: str) -> str:
     return path
 
 
-def _proxy(value: str) -> str:
+def check_proxy(value: str) -> str:
     if _keyword(value) == PROXY_OF_ENVIRONMENT:
         return PROXY_OF_ENVIRONMENT
     if "@" in value:
@@ -231,7 +231,7 @@ class PoolSettings(Section):
         Literal["auto", "authorization", "x-api-key", "api-key", "x-goog-api-key"], Keyword
     ] = "auto"
     tls: UpstreamTls | None = None
-    proxy: Annotated[str, AfterValidator(_proxy)] | None = None
+    proxy: Annotated[str, AfterValidator(check_proxy)] | None = None
     timeouts: Timeouts = Timeouts()
     warmup: Annotated[WarmupFile | None, PlainValidator(_warmup)] = None
 

@@ -140,7 +140,7 @@ def add_replica(record: Record, extra: Transient, lease: Lease) -> None:
     server = lease.replica.server
     record.engine = server.engine if server.engine in ENGINES else None
     record.is_provider = server.is_provider or (False if server.is_ours else None)
-    record.engine_hit_rate = lease.engine_hit_rate
+    record.engine_hit_rate, record.engine_deferred_max = lease.engine_hit_rate, lease.deferred_max
     record.replica = lease.replica.name
     record.replica_labels = lease.replica.labels
     extra.model_listed = record.model in server.models

@@ -35,18 +35,16 @@ def unusable_pem(error: OSError) -> str:
 
 def proxy_of(server: Server, environ: Mapping[str, str]) -> str | None:
     """The environment's proxy is for providers. Others use one only if their pool names it."""
-    named = server.pool.proxy
+    named = server.pool.proxy or (PROXY_OF_ENVIRONMENT if server.is_provider else None)
+    return proxy_for(server.origin, environ, named) if named or server.is_external else None
+
+
+def proxy_for(origin: Origin, environ: Mapping[str, str], named: str | None = None) -> str | None:
+    """The one that is named. Failing that, the environment's, for what may well be a provider."""
     if named not in (None, PROXY_OF_ENVIRONMENT):
         return named
-    if named or server.is_provider:
-        return _environments_proxy(server.origin, environ)
-    return proxy_for(server.origin, environ) if server.is_external else None
-
-
-def proxy_for(origin: Origin, environ: Mapping[str, str]) -> str | None:
-    """For a URL of unknown kind: the environment's, if it may well be a provider's."""
     is_public = origin.scheme == "https" and not origin.is_local
-    return _environments_proxy(origin, environ) if is_public else None
+    return _environments_proxy(origin, environ) if named or is_public else None
 
 
 def _environments_proxy(origin: Origin, environ: Mapping[str, str]) -> str | None:
