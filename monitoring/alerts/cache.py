@@ -16,6 +16,7 @@ HOLD = "15m"  # as long as the window, in which a few cold minutes linger
 REQUESTS = "tailgate:cache_requests:increase15m"
 INPUT = "tailgate:cache_input_tokens:increase15m"
 CACHED = "tailgate:cache_cached_tokens:increase15m"
+EXPECTED = "tailgate:cache_hit_ratio:15m_expected"
 HIT_RATE = "tailgate:cache_hit_ratio:15m"
 WHEN_BUSY = "tailgate:cache_hit_ratio:15m_when_busy"
 USUAL = "tailgate:cache_hit_ratio:usual"
@@ -44,6 +45,10 @@ def _tokens(per_request: str, of_engine: str) -> str:
         f"or ({total(POOL, counted)} and {known} > 0)",
         f"or {total(POOL, engine)}",
     )
+
+
+def _bytes(kind: str) -> str:
+    return total(TEMPLATE, f"increase(tailgate_template_{kind}_bytes_total[15m])")
 
 
 def _over_baselines(aggregate: str, past_day: str, same_time: str) -> str:
@@ -95,7 +100,9 @@ RULES = (
     Recording(REQUESTS, _both_levels("tailgate_template_requests_total")),
     Recording(INPUT, _tokens("input", "queries")),
     Recording(CACHED, _tokens("cached", "hits")),
-    Recording(HIT_RATE, f"{CACHED} / ({INPUT} > 0)"),
+    # The engines' counters can't be split by template, so there the fingerprints stand in.
+    Recording(EXPECTED, f"{_bytes('warm')}\n/ ({_bytes('prompt')} > 0)"),
+    Recording(HIT_RATE, f"{CACHED} / ({INPUT} > 0)\nor {EXPECTED}"),
     Recording(WHEN_BUSY, f"{HIT_RATE} and {REQUESTS} >= {BUSY}"),
     Recording(
         USUAL,
@@ -157,8 +164,8 @@ RULES = (
             "If a template's alert fires too, start there.",
             "Otherwise look for new traffic that doesn't cache, a load test, restarted replicas, "
             "or a change of `routing.policy`.",
-            "If the reason is `not reported`, the rate may come from the engines' counters. vLLM's "
-            "`--enable-prompt-tokens-details` adds templates and reasons.",
+            "If the reason is `not reported` on stock vLLM, the fingerprints expected hits that "
+            "the engines didn't have. Look for [KV pressure](#tailgatekvpressure).",
         ),
         annotations=_CONTEXT,
     ),

@@ -156,6 +156,9 @@ RULES = (
             "`replica_overload`: others have room. Look at `routing.policy`, and for traffic that "
             "bypasses tailgate.",
             "`slot_limit`: raise vLLM's `--max-num-seqs`. `fleet_overload`: add replicas.",
+            "If `tailgate_engine_deferred_requests` is above 0, more slots won't help. Those "
+            "requests wait for a LoRA adapter (raise `--max-loras`), a KV transfer or a grammar. "
+            "The replica's `advice` in `/status` says which.",
         ),
     ),
     Alert(

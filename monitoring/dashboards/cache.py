@@ -23,6 +23,7 @@ NAME = "{{template}} ({{pool}})"
 BEFORE = "$baseline"
 _MISSES = "tailgate_template_cache_misses_total"
 _ENGINE = ("prefix_cache_hits", "prefix_cache_queries")
+_BYTES_PER_TOKEN = 4
 _NO_COUNTS = "Needs vLLM's --enable-prompt-tokens-details"
 _NO_PRICES = "Needs prices, and cached counts"
 
@@ -33,6 +34,16 @@ def _tokens(kind: str, by: str, over: str = STEP, ago: str = "") -> str:
 
 def _hit_rate(by: str, over: str = STEP, ago: str = "") -> str:
     return ratio(_tokens("cached", by, over, ago), _tokens("input", by, over, ago))
+
+
+def _bytes(kind: str, over: str = STEP, ago: str = "") -> str:
+    return total(TEMPLATE, rate(f"tailgate_template_{kind}_bytes_total", over=over, ago=ago))
+
+
+def _of_templates(ago: str = "") -> str:
+    """Without cached counts, it is the hit rate that the fingerprints expect."""
+    expected = ratio(_bytes("warm", ago=ago), _bytes("prompt", ago=ago))
+    return f"{_hit_rate(TEMPLATE, ago=ago)} or {expected}"
 
 
 def _of_pools(over: str = STEP, ago: str = "") -> str:
@@ -103,16 +114,18 @@ def _pools() -> list[Panel]:
 
 
 def _templates() -> list[list[Panel]]:
-    uncached = f"{_tokens('input', TEMPLATE, RANGE)} - {_tokens('cached', TEMPLATE, RANGE)}"
+    counted = f"({_tokens('input', TEMPLATE, RANGE)} > 0) - {_tokens('cached', TEMPLATE, RANGE)}"
+    cold_bytes = f"{_bytes('prompt', RANGE)} - {_bytes('warm', RANGE)}"
+    uncached = f"{counted} or ({cold_bytes}) / {_BYTES_PER_TOKEN}"
     now, usual = (select(name, 'template!=""') for name in (HIT_RATE, USUAL))
     return [
         [
             lines(
                 "Hit rate by template",
-                "Each beside its own past. Replica doesn't apply to templates.",
+                "Each beside its own past. On stock vLLM it is the share of the prompts that their "
+                "replica was sent before. Replica doesn't apply to templates.",
                 SHARE,
-                {NAME: _hit_rate(TEMPLATE), f"before: {NAME}": _hit_rate(TEMPLATE, ago=BEFORE)},
-                if_empty=_NO_COUNTS,
+                {NAME: _of_templates(), f"before: {NAME}": _of_templates(BEFORE)},
             ),
             lines(
                 "Share of the usual hit rate",
@@ -120,22 +133,21 @@ def _templates() -> list[list[Panel]]:
                 "of traffic. Model doesn't apply.",
                 SHARE,
                 {NAME: ratio(now, usual)},
-                if_empty="Needs the alert rules, and cached counts",
+                if_empty="Needs the alert rules",
             ),
         ],
         [
             ranking(
                 "Most uncached tokens",
-                "Where a better hit rate would save most prefill, over the range.",
+                "Where a better hit rate would save most prefill, over the range. On stock vLLM "
+                f"it is estimated from the fingerprints, at {_BYTES_PER_TOKEN} bytes a token.",
                 "suffix:/s",
                 NAME,
                 uncached,
-                if_empty=_NO_COUNTS,
             ),
             lines(
                 "Requests by template",
-                "On stock vLLM, a template that appears as the pool's hit rate falls is the "
-                "suspect.",
+                "A template that appears as the pool's hit rate falls is the suspect.",
                 "reqps",
                 {NAME: total(TEMPLATE, rate("tailgate_template_requests_total"))},
                 stacked=True,
@@ -153,7 +165,7 @@ def _reasons() -> list[Panel]:
             "reqps",
             {"{{reason}}": total("reason", rate(_MISSES)) + " > 0"},
             stacked=True,
-            if_empty="No misses, or no cached counts",
+            if_empty="No misses",
         ),
         ranking(
             "Most misses",
@@ -161,7 +173,7 @@ def _reasons() -> list[Panel]:
             "short",
             "{{template}}: {{reason}}",
             f"round({total('template, reason', increase(_MISSES))}) > 0",
-            if_empty="No misses, or no cached counts",
+            if_empty="No misses",
         ),
     ]
 

@@ -43,6 +43,14 @@ def _signal(metric: str) -> Queries:
     return _beside_mean(lambda fleet: once(read(metric, fleet=fleet)))
 
 
+def _deferred() -> str:
+    """An engine that gives no reasons for waiting counts as deferring none."""
+    deferred, waiting = (
+        once(gauge(f"tailgate_engine_{kind}_requests")) for kind in ("deferred", "waiting")
+    )
+    return total("pool", f"{deferred} or 0 * {waiting}")
+
+
 def _against_peers(histogram: str) -> str:
     """A replica's mean over that of the other replicas of its model."""
 
@@ -132,9 +140,10 @@ def _load() -> list[list[Panel]]:
             ),
             lines(
                 "Waiting in the engine",
-                "One queue means uneven routing, and all a full fleet." + _OF_ENGINE,
+                "One queue means uneven routing, and all a full fleet. Deferred requests wait for "
+                "a LoRA adapter, a KV transfer or a grammar, not for a slot." + _OF_ENGINE,
                 "short",
-                _signal("tailgate_engine_waiting_requests"),
+                _signal("tailgate_engine_waiting_requests") | {"deferred: {{pool}}": _deferred()},
             ),
             lines(
                 "Queue time, mean",

@@ -41,6 +41,17 @@ def stock_vllm(hit_rate, requests=20):
     return made + engine("prefix_cache_hits_total", times(requests, 1000, hit_rate))
 
 
+def fingerprints(warm_share, name="bot"):
+    """What a gateway adds to a template's series with no cached count."""
+    labels = {"pool": "qwen", "model": "m", "template": name}
+    changed = times(20, lambda minute: value_at(warm_share, minute) < 0.5)
+    return [
+        *series("tailgate_template_prompt_bytes_total", 20 * 4000, **labels),
+        *series("tailgate_template_warm_bytes_total", times(20 * 4000, warm_share), **labels),
+        *series("tailgate_template_cache_misses_total", changed, reason="prefix_changed", **labels),
+    ]
+
+
 def latency(seconds, name=TTFT):
     return histogram(name, 20, seconds, (0.25, 0.5, 1, 2.5), pool="qwen", replica="a", model="m")
 
@@ -125,6 +136,14 @@ CASES = [
         minutes=SECOND_NIGHT + 30,
         not_before=SECOND_NIGHT,
     ),
+    fires(TEMPLATE, "on stock vLLM, from fingerprints", stock_vllm(0.9) + fingerprints(DROPS)),
+    fires(
+        TEMPLATE,
+        "cached counts outweigh fingerprints",
+        template(DROPS, misses={"evicted": changes(0, DROP_AT, 0.8)}) + fingerprints(0.95),
+        reason="evicted",
+    ),
+    quiet(TEMPLATE, "stock vLLM, with a steady prefix", stock_vllm(DROPS) + fingerprints(0.9)),
     quiet(TEMPLATE, "a small dip", template(changes(0.9, DROP_AT, 0.7))),
     quiet(TEMPLATE, "five cold minutes", template(changes(0.9, DROP_AT, 0, DROP_AT + 5))),
     quiet(TEMPLATE, "low traffic", template(DROPS, requests=1)),
@@ -160,6 +179,7 @@ CASES = [
     ),
     fires(POOL, "from cached counts", template(DROPS)),
     fires(POOL, "on stock vLLM, from two gateways", stock_vllm(DROPS), reason="not reported"),
+    fires(POOL, "on stock vLLM, with a reason", stock_vllm(DROPS) + fingerprints(DROPS)),
     quiet(POOL, "stock vLLM, steady", stock_vllm(0.9)),
     quiet(POOL, "stock vLLM at low traffic", stock_vllm(DROPS, requests=1)),
     quiet(

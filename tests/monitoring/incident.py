@@ -129,12 +129,12 @@ async def _play(incident, gateways, limited, api, manager):
         return [alert for alert in everything if "Cache" in alert["labels"]["alertname"]]
 
     async def have_baselines():
-        return len(await api("query", USUAL)) == 4  # two pools, and the templates of one
+        return len(await api("query", USUAL)) == 5  # two pools and three templates
 
     async def all_arrived():
         incident.alerts = await alerts()
         names = Counter(alert["labels"]["alertname"] for alert in incident.alerts)
-        return names["TailgateTemplateCacheDrop"] and names["TailgatePoolCacheDrop"] == 2
+        return names["TailgateTemplateCacheDrop"] == names["TailgatePoolCacheDrop"] == 2
 
     traffic = Traffic(gateways)
     sending = asyncio.create_task(traffic.run())

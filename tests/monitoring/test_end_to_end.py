@@ -13,11 +13,7 @@ from tests.monitoring.scenarios import GROUPS
 pytestmark = [pytest.mark.real, pytest.mark.timeout(300), pytest.mark.xdist_group("incident")]
 
 # Stock vLLM gives no cached count per request, and the cost depends on it.
-NOT_ON_STOCK_VLLM = {
-    *("TTFT, median", "Hit rate by template", "Share of the usual hit rate"),
-    *("Most uncached tokens", "Misses by reason", "Most misses", "Tokens read and written"),
-    *("Money", "Cost by template"),
-}
+NOT_ON_STOCK_VLLM = {"TTFT, median", "Tokens read and written", "Money", "Cost by template"}
 
 
 @pytest.fixture(scope="module")
@@ -39,26 +35,26 @@ def hit_rate(records):
     return sum(r.cached_tokens for r in records) / sum(r.input_tokens for r in records)
 
 
-def test_the_alert_reaches_alertmanager_with_the_template_and_the_reason(incident):
+@pytest.mark.parametrize(("pool", "template"), [("flagged", "support-bot"), ("stock", "mailer")])
+def test_the_alert_reaches_alertmanager_with_the_template_and_the_reason(incident, pool, template):
     assert incident.alerts_before == []
-    (alert,) = (
-        a for a in incident.alerts if a["labels"]["alertname"].endswith("TemplateCacheDrop")
-    )
-    assert alert["labels"].items() >= {"template": "support-bot", "severity": "ticket"}.items()
-    assert "template support-bot in pool flagged" in alert["annotations"]["summary"]
+    wanted = {"alertname": "TailgateTemplateCacheDrop", "pool": pool}
+    (alert,) = (a for a in incident.alerts if wanted.items() <= a["labels"].items())
+    assert alert["labels"].items() >= {"template": template, "severity": "ticket"}.items()
+    assert f"template {template} in pool {pool}" in alert["annotations"]["summary"]
     assert alert["annotations"]["reason"] == "prefix_changed"
     assert float(alert["annotations"]["usual"].rstrip("%")) > 90
-    assert alert["annotations"]["command"].endswith("--template 'support-bot'")
+    assert alert["annotations"]["command"].endswith(f"--template '{template}'")
 
 
 def test_the_pool_of_stock_vllm_alerts_from_its_counters(incident):
-    assert {record.cache for record in served(incident, pool="stock")} == {"unknown"}
+    assert {record.cached_tokens for record in served(incident, pool="stock")} == {None}
     reasons = {
         alert["labels"]["pool"]: alert["annotations"]["reason"]
         for alert in incident.alerts
         if alert["labels"]["alertname"] == "TailgatePoolCacheDrop"
     }
-    assert reasons == {"flagged": "prefix_changed", "stock": "not reported"}
+    assert reasons == {"flagged": "prefix_changed", "stock": "prefix_changed"}
 
 
 def test_every_rule_runs_and_reads_metrics_that_exist(incident):
@@ -140,9 +136,10 @@ def test_hit_rates_money_and_burn_are_those_of_the_records(incident):
     for name in ("support-bot", "search"):
         expected = hit_rate(served(incident, template=name))
         assert value(by_template, template=name) == pytest.approx(expected, abs=0.05)
-    # The mailer changed when the support bot did, but only its engines count what it hit.
+    # The mailer changed when the support bot did, but has no cached counts.
     stamped = hit_rate(served(incident, template="support-bot"))
     assert stat("cache", "Hit rate", "{{pool}}", pool="stock") == pytest.approx(stamped, abs=0.1)
+    assert value(by_template, template="mailer") == pytest.approx(stamped, abs=0.1)
 
     spent = sum(record.cost or 0 for record in incident.records)
     assert stat("cache", "Money", "spent") == pytest.approx(spent, rel=0.25)

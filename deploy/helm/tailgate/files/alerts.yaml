@@ -17,8 +17,14 @@ groups:
       sum by (project_id, location, cluster, namespace, pool, template) (increase(tailgate_template_cached_tokens_total[15m]))
       or (sum by (project_id, location, cluster, namespace, pool) (increase(tailgate_template_cached_tokens_total[15m])) and sum by (project_id, location, cluster, namespace, pool) (increase(tailgate_template_input_tokens_total[15m])) > 0)
       or sum by (project_id, location, cluster, namespace, pool) (max by (project_id, location, cluster, namespace, pool, replica) (increase(tailgate_engine_prefix_cache_hits_total[15m])))
+  - record: tailgate:cache_hit_ratio:15m_expected
+    expr: |-
+      sum by (project_id, location, cluster, namespace, pool, template) (increase(tailgate_template_warm_bytes_total[15m]))
+      / (sum by (project_id, location, cluster, namespace, pool, template) (increase(tailgate_template_prompt_bytes_total[15m])) > 0)
   - record: tailgate:cache_hit_ratio:15m
-    expr: tailgate:cache_cached_tokens:increase15m / (tailgate:cache_input_tokens:increase15m > 0)
+    expr: |-
+      tailgate:cache_cached_tokens:increase15m / (tailgate:cache_input_tokens:increase15m > 0)
+      or tailgate:cache_hit_ratio:15m_expected
   - record: tailgate:cache_hit_ratio:15m_when_busy
     expr: tailgate:cache_hit_ratio:15m and tailgate:cache_requests:increase15m >= 30
   - record: tailgate:cache_hit_ratio:usual
