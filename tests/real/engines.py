@@ -28,8 +28,8 @@ class Engine:
     running_metric: str
     ready_within_s: int
 
-    def __init__(self, folder, command, env=None):
-        self.port = free_port()
+    def __init__(self, folder, command, env=None, port=None):
+        self.port = port or free_port()
         self.name = f"127.0.0.1:{self.port}"
         self.url = f"http://{self.name}"
         self.log = folder / f"{self.kind}-{self.port}.log"
@@ -109,7 +109,7 @@ class LlamaCpp(Engine):
     running_metric = "llamacpp:requests_processing"
     ready_within_s = 90
 
-    def __init__(self, folder, slots=2, embeddings=False, flags=()):
+    def __init__(self, folder, slots=2, embeddings=False, flags=(), port=None):
         command = [
             program("llama-server", "scripts/install-part.sh llama"),
             *("--model", model_folder() / "model.gguf", "--alias", MODEL, "--threads", 1),
@@ -118,7 +118,7 @@ class LlamaCpp(Engine):
             *(("--embeddings", "--pooling", "mean") if embeddings else ()),
             *flags,
         ]
-        super().__init__(folder, command)
+        super().__init__(folder, command, port=port)
 
 
 class Vllm(Engine):
