@@ -59,6 +59,7 @@ PORT = text(LABEL, "integer", minimum=1, maximum=65535)
 NAME = text(r"[!-~]([ -~]{0,251}[!-~])?")
 SECRET = section(secret=text(DNS_NAME), key=text(r"[-._a-zA-Z0-9]+"))
 SECRET["dependencies"] = {"secret": ["key"], "key": ["secret"]}
+VOLUME_SIZE = text("[1-9][0-9]*[MGT]i?")
 AMOUNTS = mapped(text(r"[0-9]+(\.[0-9]+)?([mkMGT]|[KMGT]i)?", "number", minimum=0))
 
 DEFINITIONS = {
@@ -75,7 +76,8 @@ BY_VALIDATOR = {
         "number",
         **{"exclusiveMinimum": 0, "exclusiveMaximum": 100, "not": {"enum": [1, "1"]}},
     ),
-    units._check_url: text(URL),
+    units.check_url: text(URL),
+    config._proxy: text(f"{config.PROXY_OF_ENVIRONMENT}|{URL}"),
     units._check_name: NAME,
     config._route: text("/.*"),
     config._template_name: text(r"[^\x00-\x1f]{1,128}"),
@@ -161,11 +163,19 @@ def values_schema():
         records=complete(
             retention=shared("duration"),
             persistent=SWITCH,
-            size=text("[1-9][0-9]*[MGT]i?"),
+            size=VOLUME_SIZE,
             storageClass=text(f"({DNS_NAME})?"),
         ),
         # No pattern for the URL, since Helm's message would quote a password in it.
-        postgres=complete(url=TEXT, urlFrom=secret, password=secret),
+        postgres=section(
+            *("url", "urlFrom", "password"),
+            url=TEXT,
+            urlFrom=secret,
+            password=secret,
+            image=text(r"\S+"),
+            size=VOLUME_SIZE,
+            resources=shared("resources"),
+        ),
         keys=complete(fingerprint=secret, adminToken=secret, clients=secret),
         rbac=complete(create=SWITCH, readPods=SWITCH, readNodes=SWITCH),
         serviceAccount=complete(annotations=LABELS),

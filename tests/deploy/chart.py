@@ -11,6 +11,8 @@ from tests.real.parts import program
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "deploy/helm/tailgate"
+# Made by `helm package`, without the dashboards.
+RELEASED_CHART = Path(__file__).parent / "released/tailgate-0.1.0.tgz"
 LEAST = {"services": ["llm"]}
 
 
@@ -65,12 +67,12 @@ class Release:
         where = ("--namespace", self.namespace)
         return helm(*arguments, *where, values=values, kubeconfig=self.cluster.kubeconfig)
 
-    def attempt(self, **values):
-        return self.helm("upgrade", "--install", "tailgate", CHART, values=LEAST | values)
+    def attempt(self, *flags, chart=CHART, **values):
+        return self.helm("upgrade", "--install", "tailgate", chart, *flags, values=LEAST | values)
 
-    def install(self, **values):
+    def install(self, *flags, **values):
         """Or upgrade. Returns the notes."""
-        done = self.attempt(**values)
+        done = self.attempt(*flags, **values)
         assert done.returncode == 0, done.stderr
         return done.stdout.partition("NOTES:\n")[2]
 
@@ -89,12 +91,14 @@ class Release:
             "data"
         ]
 
+    def listed(self, kind):
+        return self.cluster.call("GET", f"/api/v1/namespaces/{self.namespace}/{kind}")["items"]
+
     def pods(self, count):
         """By name, once Pod Security has let so many in."""
 
         def found():
-            pods = self.cluster.call("GET", f"/api/v1/namespaces/{self.namespace}/pods")["items"]
-            return {pod["metadata"]["name"]: pod for pod in pods}
+            return {pod["metadata"]["name"]: pod for pod in self.listed("pods")}
 
         self.cluster.wait_for_controller(lambda: len(found()) == count)
         return found()

@@ -1,25 +1,31 @@
 """A pod's containers as processes, with the commands, variables and volumes that its spec gives.
 
-Mount paths in variables lead to folders of the test, and the gateway listens on free ports.
+Mount paths in variables lead to folders of the test, and the gateway listens on free ports. The
+name of each Service in the namespace leads to loopback.
 """
 
 import base64
 import contextlib
 import os
 import re
+import shlex
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from tests.deploy.chart import named
 from tests.real.netns import require
+from tests.real.postgres import in_memory, programs
 from tests.support.harness import GatewayClient
 from tests.support.waiting import eventually
 
-_MOUNT_ACCOUNT = """
+_MOUNT_AS_KUBELET = """
+mount --bind "$0/hosts" /etc/hosts &&
 mount -t tmpfs none /var/run && mkdir -p /var/run/secrets/kubernetes.io &&
-ln -s "$0" /var/run/secrets/kubernetes.io/serviceaccount && exec "$@"
+ln -s "$0/account" /var/run/secrets/kubernetes.io/serviceaccount && exec "$@"
 """
 ANY_PORTS = {"TAILGATE_LISTEN": "127.0.0.1:0", "TAILGATE_ADMIN_LISTEN": "127.0.0.1:0"}
 
@@ -44,12 +50,12 @@ class Container(GatewayClient):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
 
-    async def logged(self, pattern):
+    async def logged(self, pattern, seconds=60):
         def found():
             assert self.process.poll() is None, self._log.read_text()
             return re.search(pattern, self._log.read_text())
 
-        return await eventually(found, 60)
+        return await eventually(found, seconds)
 
     async def as_gateway(self):
         """Once its readiness probe would pass."""
@@ -69,6 +75,7 @@ class Pod:
         require("unshare", "mount")
         self._release, self._spec = release, manifest["spec"]
         self.name = manifest["metadata"]["name"]
+        self.containers = [one["name"] for one in self._all_containers()]
         self.folder = folder / self.name
         for volume in self._spec["volumes"]:
             source = volume.get("configMap")
@@ -78,21 +85,43 @@ class Pod:
         if name := self._spec.get("serviceAccountName"):
             account["token"] = release.kubectl("create", "token", name)
         self._write("account", account)
+        services = [one["metadata"]["name"] for one in release.listed("services")]
+        (self.folder / "hosts").write_text(f"127.0.0.1 localhost {' '.join(services)}\n")
 
     def start(self, stack, name):
         command = self.inside(*self._container(name)["command"])
         return Container(stack, command, self.env(name), self.folder / f"{name}.log")
 
+    async def start_postgres(self, stack):
+        """As in its image: as process 1, as the user postgres, and with its volumes in place."""
+        container, steps = self._container("postgres"), ["mount -t tmpfs none /var/lib/postgresql"]
+        for mount in container["volumeMounts"]:
+            volume = self.folder / mount["name"]
+            if not volume.is_symlink():
+                volume.rmdir()
+                volume.symlink_to(stack.enter_context(tempfile.TemporaryDirectory(dir=in_memory())))
+                shutil.chown(volume, "postgres")
+            steps.append(
+                shlex.join(["mount", "--mkdir", "--bind", str(volume), mount["mountPath"]])
+            )
+        steps.append('cd / && exec setpriv --reuid postgres --regid postgres --clear-groups "$@"')
+        script = ("sh", "-c", " && ".join(steps), "-", *container["command"])
+        command = ["unshare", "--pid", "--fork", *self.inside(*script)]
+        env = {one["name"]: self._value_of(one) for one in container["env"]}
+        env["PATH"] = f"{programs()}{os.pathsep}{os.environ['PATH']}"
+        server = Container(stack, command, env, self.folder / "postgres.log")
+        await server.logged("ready to accept connections")
+        return server
+
     def inside(self, *command):
-        """The command, with the service account's files where Kubernetes puts them."""
-        return ["unshare", "--mount", "sh", "-c", _MOUNT_ACCOUNT, self.folder / "account", *command]
+        """The command, with the Services' names and the service account's files."""
+        return ["unshare", "--mount", "sh", "-c", _MOUNT_AS_KUBELET, self.folder, *command]
 
     def env(self, name):
         container, env = self._container(name), {}
         mounts = {m["mountPath"]: self.folder / m["name"] for m in container["volumeMounts"]}
         for variable in container["env"]:
-            value = variable.get("value") or self._look_up(**variable["valueFrom"])
-            value = re.sub(r"\$\((\w+)\)", lambda used: env[used[1]], value)
+            value = re.sub(r"\$\((\w+)\)", lambda used: env[used[1]], self._value_of(variable))
             for path, folder in mounts.items():
                 if value.startswith(f"{path}/"):
                     value = f"{folder}{value.removeprefix(path)}"
@@ -101,6 +130,9 @@ class Pod:
         api = {"KUBERNETES_SERVICE_HOST": "127.0.0.1"}
         api["KUBERNETES_SERVICE_PORT"] = str(self._release.cluster.port)
         return image_env() | ANY_PORTS | api | env
+
+    def _value_of(self, variable):
+        return variable.get("value") or self._look_up(**variable["valueFrom"])
 
     def _look_up(self, secretKeyRef=None, fieldRef=None, resourceFieldRef=None):
         if secretKeyRef:
@@ -112,7 +144,10 @@ class Pod:
         return "1"
 
     def _container(self, name):
-        return named(self._spec["containers"] + self._spec.get("initContainers", []), name)
+        return named(self._all_containers(), name)
+
+    def _all_containers(self):
+        return self._spec["containers"] + self._spec.get("initContainers", [])
 
     def _write(self, volume, files):
         (self.folder / volume).mkdir(parents=True, exist_ok=True)

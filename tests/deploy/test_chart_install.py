@@ -5,7 +5,7 @@ import json
 import pytest
 import yaml
 
-from tests.deploy.chart import CHART, named, secret
+from tests.deploy.chart import CHART, RELEASED_CHART, named, secret
 
 pytestmark = pytest.mark.real
 ALERTS = yaml.safe_load((CHART / "files/alerts.yaml").read_text())
@@ -17,13 +17,15 @@ def rules_of(spec):
     return [(group["name"], group["rules"]) for group in spec["groups"]]
 
 
-def test_the_least_values_give_two_pods_with_a_volume_each_and_the_dashboards(release):
+def test_the_least_values_give_two_gateways_a_database_an_analysis_pod_and_dashboards(release):
     notes = release.install()
-    pods = release.pods(2).values()
-    volumes = [named(pod["spec"]["volumes"], "records") for pod in pods]
+    *stateful, analysis = (pod["spec"] for _, pod in sorted(release.pods(4).items()))
+    containers = [one["name"] for pod in (*stateful, analysis) for one in pod["containers"]]
+    assert containers == ["gateway", "gateway", "postgres", "analysis"]
+    volumes = [named(pod["volumes"], "records") for pod in stateful]
     claims = {claim["metadata"]["name"] for claim in release.get("pvc")["items"]}
     assert {volume["persistentVolumeClaim"]["claimName"] for volume in volumes} == claims
-    assert len(claims) == 2
+    assert len(claims) == 3
 
     maps = release.get("configmaps", "--selector", "grafana_dashboard=1")["items"]
     loaded = [json.loads(text) for one in maps for text in one["data"].values()]
@@ -34,18 +36,34 @@ def test_the_least_values_give_two_pods_with_a_volume_each_and_the_dashboards(re
 
 
 def test_the_keys_outlive_an_upgrade_a_rollback_and_a_new_install(release):
+    def generated():
+        return release.secret_data("tailgate") | release.secret_data("tailgate-postgres")
+
     release.install(dashboards={"enabled": False})
-    keys = release.secret_data("tailgate")
-    assert len(set(keys.values())) == 2
+    keys = generated()
+    assert len(set(keys.values())) == 3
 
     release.install(dashboards={"enabled": False}, replicas=3)
-    release.pods(3)
-    assert release.secret_data("tailgate") == keys
+    release.pods(5)
+    assert generated() == keys
     assert release.helm("rollback", "tailgate").returncode == 0
-    assert release.secret_data("tailgate") == keys
+    assert generated() == keys
     assert release.helm("uninstall", "tailgate").returncode == 0
     release.install(dashboards={"enabled": False})
+    assert generated() == keys
+
+
+def test_the_released_chart_upgrades_rolls_back_and_upgrades_again(release):
+    values = {"ui": {"mode": "deployment"}, "postgres": POSTGRES, "dashboards": {"enabled": False}}
+    release.install(chart=RELEASED_CHART, **values)
+    keys = release.secret_data("tailgate")
+    release.install(**values)
+    release.install(dashboards={"enabled": False})
+    password = release.secret_data("tailgate-postgres")
+    assert release.helm("rollback", "tailgate", "1").returncode == 0
+    release.install(dashboards={"enabled": False})
     assert release.secret_data("tailgate") == keys
+    assert release.secret_data("tailgate-postgres") == password
 
 
 def test_values_that_dont_fit_the_cluster_are_named(release):
@@ -56,6 +74,7 @@ def test_values_that_dont_fit_the_cluster_are_named(release):
         assert "services[0].port: must be" in release.attempt(services=[given]).stderr
     release.install(services=[stack | {"port": 8000}, stack | {"port": "api", "pool": "again"}])
     assert "records.size: " in release.attempt(records={"size": "50Gi"}).stderr
+    assert "postgres.size: " in release.attempt(postgres={"size": "80Gi"}).stderr
 
 
 def test_gateway_api_with_managed_prometheus_and_postgres(crds, release):
@@ -68,7 +87,6 @@ def test_gateway_api_with_managed_prometheus_and_postgres(crds, release):
         },
         networkPolicy={"dataFrom": [PEER], "uiFrom": [PEER]},
         postgres=POSTGRES,
-        ui={"mode": "deployment"},
         tracing={"cloudTrace": True, "sampleRatio": 0.1},
         rbac={"readNodes": True},
     )
@@ -101,7 +119,7 @@ def test_ingress_with_the_operator_autoscaling_and_own_keys(crds, release):
         extraVolumes=[{"name": "ca", "secret": {"secretName": "ca"}}],
         extraVolumeMounts=[{"name": "ca", "mountPath": "/etc/ca"}],
     )
-    release.pods(1)  # no autoscaler runs here
+    release.pods(3)  # no autoscaler runs here
     kinds = "service", "backendconfig", "prometheusrule", "podmonitor", "ingress", "hpa"
     service, backend, rules, scrape, ingress, _ = release.get(",".join(kinds), "tailgate")["items"]
     config = json.loads(service["metadata"]["annotations"]["cloud.google.com/backend-config"])

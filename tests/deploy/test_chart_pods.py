@@ -1,21 +1,26 @@
 """The installed chart's containers, run as processes against the cluster that holds them."""
 
 import asyncio
+import contextlib
 import re
 import shlex
 import subprocess
 from asyncio import to_thread
+from urllib.parse import quote
 
+import psycopg
 import pytest
 
-from tests.deploy.chart import ROOT, secret
+from tests.deploy.chart import RELEASED_CHART, ROOT, secret
 from tests.deploy.containers import Pod, image_env
 from tests.real.netns import add_address
-from tests.real.postgres import PASSWORD, Postgres
+from tests.real.postgres import PASSWORD, Postgres, sql
+from tests.store.test_released import RELEASED, made, restore
 from tests.support.collector import Collector
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.real
+pytestmark = [pytest.mark.real, pytest.mark.timeout(300)]
+UI = "http://127.0.0.1:8090"
 
 
 async def add_model(harness, cluster, service, number):
@@ -28,7 +33,37 @@ async def add_model(harness, cluster, service, number):
 
 
 def pods_of(release, count, folder):
-    return [Pod(release, manifest, folder) for manifest in release.pods(count).values()]
+    """By name: the gateways, the database, the analysis pod."""
+    return [Pod(release, manifest, folder) for _, manifest in sorted(release.pods(count).items())]
+
+
+async def start_gateways(harness, pods, name="gateway"):
+    started = [pod.start(harness, name) for pod in pods]
+    return [await gateway.as_gateway() for gateway in started]
+
+
+async def send_as_alice(gateway, request_id):
+    sent = await gateway.send(headers={"x-request-id": request_id, "x-tailgate-user": "alice"})
+    assert sent.status == 200
+    return sent
+
+
+async def until_stored(analysis, count):
+    """The records in the chart's database, oldest first, read with the analysis pod's password."""
+    url = f"postgresql://tailgate:{analysis.env('analysis')['PGPASSWORD']}@127.0.0.1/tailgate"
+
+    async def enough():
+        await asyncio.sleep(0.2)
+        with contextlib.suppress(psycopg.errors.UndefinedTable):
+            rows = sql(url, "SELECT to_json(records) FROM records ORDER BY started_at")
+            return len(rows) >= count and [record for (record,) in rows]
+
+    return await eventually(enough, 60)
+
+
+def target(pod):
+    """What the notes call it."""
+    return "deployment/tailgate-ui" if pod.name.startswith("tailgate-ui-") else pod.name
 
 
 async def run_notes(notes, pods, release, folder, *wanted):
@@ -36,15 +71,15 @@ async def run_notes(notes, pods, release, folder, *wanted):
     lines = [line.strip() for line in notes.splitlines() if line.startswith("  ")]
     chosen = [next(line for line in lines if part in line) for part in ("tg()", *wanted)]
     cases = [
-        f"{pod.name}/{name}) shift 7; "
+        f"{target(pod)}/{name}) shift 7; "
         + shlex.join(["env", "-i", *map("=".join, pod.env(name).items()), *map(str, pod.inside())])
         + f' "${{@//\\/tmp\\//{pod.folder}/tmp/}}";;'
         for pod in pods
-        for name in ("gateway", "analysis")
+        for name in pod.containers
     ]
     kubectl = f"""kubectl() {{
         [ "$3" = exec ] || {{ command kubectl "$@"; return; }}
-        case "${{4#pod/}}/$6" in {" ".join(cases)} *) echo "no container $4/$6" >&2;; esac
+        case "$4/$6" in {" ".join(cases)} *) echo "no container $4/$6" >&2;; esac
     }}"""
     done = await to_thread(
         subprocess.run,
@@ -59,16 +94,27 @@ async def run_notes(notes, pods, release, folder, *wanted):
     return done.stdout
 
 
-async def test_gateways_discover_with_the_charts_account_and_the_notes_find_a_request(
+async def test_gateways_serve_before_the_database_is_up_and_the_notes_find_their_requests(
     harness, release, tmp_path
 ):
     await add_model(harness, release.cluster, "qwen", 61)
     notes = await to_thread(release.install, services=["default/qwen"], rbac={"readNodes": True})
-    pods = await to_thread(pods_of, release, 2, tmp_path)
-    started = [pod.start(harness, "gateway") for pod in pods]
-    first, second = [await gateway.as_gateway() for gateway in started]
-    assert (await first.send()).headers["x-tailgate-replica"] == "qwen-0"
-    assert (await second.send(headers={"x-request-id": "complaint"})).status == 200
+    *pods, database, analysis = await to_thread(pods_of, release, 4, tmp_path)
+    ui = analysis.start(harness, "analysis")
+    first, second = await start_gateways(harness, pods)
+    assert (await send_as_alice(first, "early")).headers["x-tailgate-replica"] == "qwen-0"
+    await ui.logged("shows postgresql")
+    assert (await first.http.get(f"{UI}/healthz")).is_success
+
+    server = await database.start_postgres(harness)
+    await send_as_alice(second, "complaint")
+    await until_stored(analysis, 2)
+    server.kill()
+    await send_as_alice(first, "meanwhile")
+    await database.start_postgres(harness)
+    records = await until_stored(analysis, 3)
+    assert [record["request_id"] for record in records] == ["early", "complaint", "meanwhile"]
+    assert len({record["user"] for record in records}) == 1 and records[0]["user"]
     assert (await second.admin("/status")).status_code == 401
 
     second.http.headers["authorization"] = f"Bearer {pods[1].env('gateway')['ADMIN_TOKEN']}"
@@ -79,7 +125,10 @@ async def test_gateways_discover_with_the_charts_account_and_the_notes_find_a_re
 
     await eventually(is_labelled)
     (record,) = await second.stored("complaint")
-    second.kill()  # what follows reads the volume of a pod that has gone
+    page = await second.http.get(f"{UI}/explain?id=early", timeout=60)
+    assert page.is_success and "qwen-0" in page.text
+    second.kill()  # what follows reads the records of a pod that has gone
+    pods.append(analysis)
 
     found, explained = await asyncio.gather(
         run_notes(notes, pods, release, tmp_path, "tg find", "report.html"),
@@ -113,8 +162,8 @@ async def test_keys_spans_postgres_and_the_ui_are_wired_up(harness, release, tmp
         tracing={"endpoint": collector.env["OTEL_EXPORTER_OTLP_ENDPOINT"]},
         ui={"mode": "container"},
     )
-    (pod,) = await to_thread(pods_of, release, 1, tmp_path)
-    ui = pod.start(harness, "analysis")  # before there is a store
+    pod, analysis = await to_thread(pods_of, release, 2, tmp_path)
+    ui = analysis.start(harness, "analysis")  # before there is a store
     gateway = await pod.start(harness, "gateway").as_gateway()
     assert (await gateway.send()).status == 401
     headers = {"authorization": "Bearer sk-client", "x-request-id": "complaint"}
@@ -137,10 +186,67 @@ async def test_keys_spans_postgres_and_the_ui_are_wired_up(harness, release, tmp
     assert await to_thread(ui.process.wait, 30) == 0
 
 
-async def test_the_sidecar_names_its_replica_after_the_pod(harness, release, tmp_path):
+async def test_an_upgrade_forwards_what_the_volumes_hold(harness, release, tmp_path):
+    await add_model(harness, release.cluster, "llama", 63)
+    values = {"services": ["default/llama"], "records": {"retention": "5000w"}}
+    await to_thread(release.install, chart=RELEASED_CHART, **values)
+    old_pods = await to_thread(pods_of, release, 2, tmp_path)
+    stored = RELEASED / "sqlite_2_postgres_1"
+    restore(stored, old_pods[0].env("gateway")["TAILGATE_RECORDS"])
+    (old,) = await start_gateways(harness, old_pods[1:])
+    await send_as_alice(old, "before")
+    old.process.terminate()
+    assert await to_thread(old.process.wait, 60) == 0
+
+    await to_thread(release.install, "--reuse-values", **values)
+    # No kubelet makes them ready here, so the StatefulSet wouldn't replace them by itself.
+    release.kubectl("wait", "statefulset/tailgate", "--for=jsonpath={.status.observedGeneration}=2")
+    release.kubectl("delete", "pods", "--ignore-not-found", *(pod.name for pod in old_pods))
+    *pods, database, analysis = await to_thread(pods_of, release, 4, tmp_path)
+    assert [pod.containers for pod in pods] == [["gateway"]] * 2
+    first, _ = await start_gateways(harness, pods)
+    await database.start_postgres(harness)
+    await send_as_alice(first, "after")
+
+    earlier = {record["record_id"] for record in made(stored, "records")}
+    records = await until_stored(analysis, len(earlier) + 2)
+    before, after = (record for record in records if record["record_id"] not in earlier)
+    assert (before["request_id"], after["request_id"]) == ("before", "after")
+    assert before["user"] == after["user"] is not None
+
+
+async def test_the_database_takes_a_new_password_and_has_no_superuser_on_the_network(
+    harness, release, tmp_path
+):
+    await to_thread(release.install, replicas=1, postgres={"password": secret("password")})
+    _, database, _ = await to_thread(pods_of, release, 3, tmp_path)
+    for password in ("first", "it's a $$ \\ %s"):
+        release.kubectl("delete", "secret", "mine", "--ignore-not-found")
+        release.add_secret("mine", password=password)
+        server = await database.start_postgres(harness)
+        url = f"postgresql://tailgate:{quote(password)}@127.0.0.1/tailgate"
+        assert sql(url, "SELECT rolsuper FROM pg_roles WHERE rolname = user") == [(False,)]
+        for wrong in ("tailgate:wrong", f"postgres:{quote(password)}"):
+            with pytest.raises(psycopg.OperationalError, match=r"authentication failed|pg_hba"):
+                sql(f"postgresql://{wrong}@127.0.0.1/tailgate", "SELECT")
+        server.kill()
+
+
+async def test_sidecars_name_their_replicas_after_the_pods_and_share_a_store(
+    harness, release, tmp_path
+):
     await harness.upstream(at=("127.0.0.1", 8000))
     release.add_secret("tailgate", **{"fingerprint-key": "key", "admin-token": "token"})
+    release.add_secret("tailgate-postgres", password="password")
     release.kubectl("apply", "--filename", ROOT / "deploy/sidecar.yaml")
-    pod, _ = await to_thread(pods_of, release, 2, tmp_path)
-    gateway = await pod.start(harness, "tailgate").as_gateway()
-    assert (await gateway.send()).headers["x-tailgate-replica"] == pod.name
+    *pods, database, analysis = await to_thread(pods_of, release, 4, tmp_path)
+    ui = analysis.start(harness, "analysis")
+    await database.start_postgres(harness)
+    for pod, gateway in zip(pods, await start_gateways(harness, pods, "tailgate"), strict=True):
+        assert (await gateway.send()).headers["x-tailgate-replica"] == pod.name
+    records = await until_stored(analysis, 2)
+    assert [record["replica"] for record in records] == [pod.name for pod in pods]
+    await ui.logged("shows postgresql")
+    url = f"{UI}/explain?id={records[0]['record_id']}"
+    page = await gateway.http.get(url, headers={"authorization": "Bearer token"}, timeout=60)
+    assert page.is_success and pods[0].name in page.text

@@ -40,12 +40,16 @@ WRONG = [
     (service(timeouts={"stall": "0s"}), "/services/0/timeouts/stall"),
     (service(fallback={"pool": "llm"}), "services[0].fallback.pool"),
     (service(apiKey=secret("key")), "services[0].apiKey"),
+    (service(api_key_file="/keys/llm"), "services[0].api_key_file: anyone"),
+    (service(api_key_file="/keys/llm", apiKey=secret("key")), "so is apiKey"),
+    (service(proxy="squid:3128"), "/services/0/proxy"),
     (service(warmup="/warm/requests.jsonl"), "services[0].warmup"),
     ({"extraPools": [{"name": "p"}]}, "extraPools[0].replicas"),
     ({"settings": {"slos": {"batch": {"target": "100%"}}}}, "/settings/slos/batch/target"),
     ({"settings": {"listen": ":1"}}, "listen"),
     ({"keys": {"clients": {"secret": "mine"}}}, "/keys/clients"),
-    ({"ui": {"mode": "deployment"}}, "ui.mode"),
+    ({"ui": {"mode": "sidecar"}}, "/ui/mode"),
+    ({"postgres": {"size": "50GB"}}, "/postgres/size"),
     ({"postgres": {"url": "postgresql://u:hunter2@db/x"}}, "postgres.url: holds a password"),
     ({"postgres": {"url": "postgresql://db/x?password=hunter2"}}, "postgres.url: holds a password"),
     ({"postgres": {"url": "u:hunter2@db"}}, "postgres.url: must start"),
@@ -107,7 +111,7 @@ def test_values_reach_the_gateway_as_they_were_written(tmp_path):
     assert (settings.prices["*"].input, settings.slos.interactive.target) == (0.0000002, 0.995)
     assert settings.templates == {"t-1": "no: {{ .Chart }} # 'x'"}
 
-    gateway, analysis = pod_of(objects)["containers"]
+    (gateway,), analysis = pod_of(objects)["containers"], objects["Deployment", "tailgate-ui"]
     source = named(gateway["env"], provider.api_key_env)["valueFrom"]["secretKeyRef"]
     assert source == {"name": "mine", "key": "provider"}
     assert "mine" not in json.dumps(analysis)
@@ -150,7 +154,49 @@ def test_monitoring_follows_what_the_cluster_has():
 
 def test_an_empty_list_of_peers_closes_the_admin_port():
     policy = render(networkPolicy={"adminFrom": []})["NetworkPolicy", "tailgate"]
-    assert policy["spec"]["ingress"] == [{"ports": [{"port": 8080}]}]
+    assert [rule["ports"] for rule in policy["spec"]["ingress"]] == [
+        [{"port": 8080}],
+        [{"port": 5432}],
+    ]
+
+
+def test_only_the_releases_own_pods_may_reach_its_database():
+    objects = render()
+    policy = objects["NetworkPolicy", "tailgate"]["spec"]
+    own = {"app.kubernetes.io/name": "tailgate", "app.kubernetes.io/instance": "tailgate"}
+    (rule,) = (rule for rule in policy["ingress"] if rule["ports"] == [{"port": 5432}])
+    assert rule["from"] == [{"podSelector": {"matchLabels": own}}]
+    assert policy["podSelector"] == {"matchLabels": own}
+    pods = [
+        one["spec"]["template"] for one in objects.values() if "template" in one.get("spec", ())
+    ]
+    assert [own.items() <= pod["metadata"]["labels"].items() for pod in pods] == [True] * 3
+
+
+@pytest.mark.parametrize("own", [{"url": "postgresql://db/x"}, {"urlFrom": secret("url")}])
+def test_a_teams_own_database_replaces_the_charts(own):
+    assert "postgres" not in json.dumps(list(render(postgres=own)))
+
+
+def test_with_its_own_secrets_every_rendering_is_the_same():
+    keys = {name: secret(name) for name in ("fingerprint", "adminToken")}
+    values = {"keys": keys, "postgres": {"password": secret("password")}}
+    assert render(**values) == render(**values)
+
+
+def test_the_databases_defaults_are_those_that_the_values_file_shows():
+    shown = re.search(r"with their defaults:\n((?:  #.*\n)+)", (CHART / "values.yaml").read_text())
+    key = "StatefulSet", "tailgate-postgres"
+    assert render(postgres=yaml.safe_load(shown[1].replace("# ", "")))[key] == render()[key]
+
+
+def test_the_sidecar_example_runs_the_charts_database():
+    def container(statefulset):
+        return statefulset["spec"]["template"]["spec"]["containers"]
+
+    objects = yaml.safe_load_all((ROOT / "deploy/sidecar.yaml").read_text())
+    (example,) = (one for one in objects if one["kind"] == "StatefulSet")
+    assert container(example) == container(render()["StatefulSet", "tailgate-postgres"])
 
 
 @pytest.mark.parametrize("release", ["7", "a.b", "x" * 53])

@@ -22,12 +22,12 @@ _SETTINGS = ("listen_addresses=127.0.0.1", "unix_socket_directories=", "fsync=of
 _ODD_DEFAULTS = ("timezone=Asia/Kathmandu", "datestyle=German")  # nothing may rely on the usual
 
 
-def _programs():
+def programs():
     debian = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
     return Path(debian[-1] if debian else program("initdb", "apt-get install postgresql")).parent
 
 
-def _in_memory():
+def in_memory():
     """Deleting the thousands of files of a few databases from a disk takes many seconds."""
     folder = Path("/dev/shm")
     return folder if folder.is_dir() and shutil.disk_usage(folder).free > 2e9 else None
@@ -35,14 +35,14 @@ def _in_memory():
 
 class Postgres:
     def __init__(self):
-        self._programs = _programs()
+        self._programs = programs()
         self._user = "nobody" if os.geteuid() == 0 else None  # it refuses to run as root
         self._numbers = itertools.count()
         self._process = None
         self.port = free_port()
 
     def __enter__(self):
-        self._folder = Path(tempfile.mkdtemp(prefix="tailgate-postgres-", dir=_in_memory()))
+        self._folder = Path(tempfile.mkdtemp(prefix="tailgate-postgres-", dir=in_memory()))
         (self._folder / "password").write_text(PASSWORD)
         if self._user:
             shutil.chown(self._folder, self._user)

@@ -38,16 +38,15 @@ resources:
   requests: {cpu: 1, memory: 1Gi}
   limits: {memory: 1Gi}
 
-# The container beside each gateway in which find, explain, report and the UI run, so that they
-# can't take the gateway's memory.
+# The pod in which find, explain, report and the UI run, away from the requests' path.
 analysis:
   resources:
     requests: {cpu: 50m, memory: 256Mi}
     limits: {cpu: 1, memory: 2Gi}
 
 ui:
-  mode: none  # container: each pod's, by port-forward. deployment: one for all, which needs postgres
-  since: 2h   # the period of the first page
+  mode: deployment  # with a Service. container: for port-forward only. none: no UI
+  since: 2h         # the period of the first page
 
 # In this order. The grace period is their sum and 15 s to flush records and spans.
 shutdown:
@@ -57,15 +56,21 @@ shutdown:
 
 records:
   retention: 7d
-  persistent: true  # false: an emptyDir, which goes with its pod
-  size: 20Gi
+  persistent: true  # false: emptyDirs, which go with their pods, PostgreSQL's too
+  size: 20Gi        # of each gateway's volume, from which it forwards its records
   storageClass: ""
 
-# Optional: one store for all pods. Give `url` or `urlFrom`.
+# The one store of all gateways. The chart runs a PostgreSQL, unless `url` or `urlFrom` names yours.
 postgres:
   url: ""       # postgresql://tailgate@db/tailgate, without a password
   urlFrom: {}   # {secret: NAME, key: KEY}, as are all references to Secrets
-  password: {}
+  password: {}  # for the chart's own, generated once if not given
+  # The chart's own also takes these, shown with their defaults:
+  # image: docker.io/library/postgres:15-bookworm
+  # size: 50Gi
+  # resources:
+  #   requests: {cpu: 250m, memory: 1Gi}
+  #   limits: {memory: 1Gi}
 
 keys:
   fingerprint: {}  # generated once if not given

@@ -54,8 +54,27 @@ POOL_KEY_{{ print .secret "/" .key | sha256sum | trunc 12 | upper }}
 {{- end -}}
 {{- end -}}
 
-{{- define "tailgate.hasPostgres" -}}
-{{- if or .Values.postgres.url .Values.postgres.urlFrom }}yes{{ end -}}
+{{- define "tailgate.runsPostgres" -}}
+{{- if not (or .Values.postgres.url .Values.postgres.urlFrom) }}yes{{ end -}}
+{{- end -}}
+
+{{/* `postgres`, filled in for the chart's own. `helm upgrade --reuse-values` would miss defaults in values.yaml. */}}
+{{- define "tailgate.postgres" -}}
+{{- $postgres := deepCopy .Values.postgres -}}
+{{- if include "tailgate.runsPostgres" . -}}
+  {{- $name := include "tailgate.postgresName" . -}}
+  {{- $defaults := dict
+    "url" (printf "postgresql://tailgate@%s/tailgate" $name)
+    "password" (dict "secret" $name "key" "password")
+    "image" "docker.io/library/postgres:15-bookworm"
+    "size" "50Gi"
+    "resources" (dict "requests" (dict "cpu" "250m" "memory" "1Gi") "limits" (dict "memory" "1Gi"))
+  -}}
+  {{- range $key, $default := $defaults -}}
+    {{- $_ := set $postgres $key (get $postgres $key | default $default) -}}
+  {{- end -}}
+{{- end -}}
+{{- toJson $postgres -}}
 {{- end -}}
 
 {{/* gateway, ingress or nothing: the kind of Google's load balancer in front. */}}

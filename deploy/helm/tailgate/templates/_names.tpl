@@ -12,6 +12,14 @@
 {{- $name -}}
 {{- end -}}
 
+{{- define "tailgate.postgresName" -}}
+{{- $name := include "tailgate.name" . -}}
+{{- if gt (len $name) 43 -}}
+  {{- $name = print (trunc 36 $name) "-" (sha256sum $name | trunc 6) -}}
+{{- end -}}
+{{- $name }}-postgres
+{{- end -}}
+
 {{/* For objects outside the release's namespace, where another release may have the same name. */}}
 {{- define "tailgate.uniqueName" -}}
 {{ include "tailgate.name" . }}.{{ .Release.Namespace }}
@@ -30,6 +38,11 @@ app.kubernetes.io/component: gateway
 {{- define "tailgate.uiLabels" -}}
 {{ include "tailgate.releaseLabels" . }}
 app.kubernetes.io/component: ui
+{{- end -}}
+
+{{- define "tailgate.postgresLabels" -}}
+{{ include "tailgate.releaseLabels" . }}
+app.kubernetes.io/component: postgres
 {{- end -}}
 
 {{/* Takes the root, and optionally name, suffix, namespace, labels and annotations. */}}

@@ -1,4 +1,4 @@
-{{/* What the gateway's pods and the UI's have in common. */}}
+{{/* What the pods have in common. */}}
 
 {{- define "tailgate.podMetadata" -}}
 labels: {{- merge (include .labels .root | fromYaml) .root.Values.podLabels | toYaml | nindent 2 }}
@@ -7,35 +7,34 @@ annotations: {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- end -}}
 
+{{/* Takes the root and the user's number. */}}
 {{- define "tailgate.podSpec" -}}
-serviceAccountName: {{ include "tailgate.name" . }}
 enableServiceLinks: false
 securityContext:
   runAsNonRoot: true
-  runAsUser: 65532
-  runAsGroup: 65532
-  fsGroup: 65532
+  runAsUser: {{ .user }}
+  runAsGroup: {{ .user }}
+  fsGroup: {{ .user }}
   fsGroupChangePolicy: OnRootMismatch
   seccompProfile: {type: RuntimeDefault}
-{{- with .Values.image.pullSecrets }}
+{{- with .root.Values.image.pullSecrets }}
 imagePullSecrets:
   {{- range . }}
   - name: {{ quote . }}
   {{- end }}
 {{- end }}
-{{- range $key, $value := pick .Values "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
+{{- range $key, $value := pick .root.Values "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
 {{- with $value }}
 {{ dict $key . | toYaml }}
 {{- end }}
 {{- end }}
-volumes:
-  - name: settings
-    configMap: {name: {{ include "tailgate.name" . }}}
-  - name: tmp
-    emptyDir: {}
-  {{- with .Values.extraVolumes }}
-  {{- toYaml . | nindent 2 }}
-  {{- end }}
+{{- end -}}
+
+{{- define "tailgate.containerSecurity" -}}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
 {{- end -}}
 
 {{- define "tailgate.container" -}}
@@ -43,10 +42,38 @@ volumes:
 image: "{{ .repository }}:{{ .tag | default $.Chart.AppVersion }}{{ with .digest }}@{{ . }}{{ end }}"
 imagePullPolicy: {{ .pullPolicy }}
 {{- end }}
-securityContext:
-  allowPrivilegeEscalation: false
-  readOnlyRootFilesystem: true
-  capabilities: {drop: [ALL]}
+{{ include "tailgate.containerSecurity" . }}
+{{- end -}}
+
+{{/* The end of a StatefulSet: one more volume in its pod's list, or a claim. Takes the root and a size. */}}
+{{- define "tailgate.recordsVolume" -}}
+  {{- if not .root.Values.records.persistent }}
+        - name: records
+          emptyDir: {}
+  {{- else }}
+  volumeClaimTemplates:
+    - apiVersion: v1
+      kind: PersistentVolumeClaim
+      metadata:
+        name: records
+      spec:
+        accessModes: [ReadWriteOnce]
+        {{- with .root.Values.records.storageClass }}
+        storageClassName: {{ quote . }}
+        {{- end }}
+        resources:
+          requests: {storage: {{ .size }}}
+  {{- end }}
+{{- end -}}
+
+{{- define "tailgate.volumes" -}}
+- name: settings
+  configMap: {name: {{ include "tailgate.name" . }}}
+- name: tmp
+  emptyDir: {}
+{{- with .Values.extraVolumes }}
+{{ toYaml . }}
+{{- end }}
 {{- end -}}
 
 {{- define "tailgate.mounts" -}}
@@ -76,25 +103,18 @@ securityContext:
 {{ include "tailgate.fromSecret" (list "FINGERPRINT_KEY" (.Values.keys.fingerprint | default $generated)) }}
 {{ include "tailgate.fromSecret" (list "ADMIN_TOKEN" (include "tailgate.adminToken" . | fromJson)) }}
 - {name: TAILGATE_RECORDS_SPOOL, value: /var/lib/tailgate/tailgate.db}
-{{- if .Values.postgres.urlFrom }}
-{{ include "tailgate.fromSecret" (list "TAILGATE_RECORDS" .Values.postgres.urlFrom) }}
+{{- $postgres := include "tailgate.postgres" . | fromJson }}
+{{- if $postgres.urlFrom }}
+{{ include "tailgate.fromSecret" (list "TAILGATE_RECORDS" $postgres.urlFrom) }}
 {{- else }}
-- {name: TAILGATE_RECORDS, value: {{ .Values.postgres.url | default "/var/lib/tailgate/tailgate.db" | quote }}}
+- {name: TAILGATE_RECORDS, value: {{ quote $postgres.url }}}
 {{- end }}
-{{- with .Values.postgres.password }}
+{{- with $postgres.password }}
 {{ include "tailgate.fromSecret" (list "PGPASSWORD" .) }}
 {{- end }}
 {{- with .Values.extraEnv }}
 {{ toYaml . }}
 {{- end }}
-{{- end -}}
-
-{{- define "tailgate.analysisEnv" -}}
-- {name: MPLCONFIGDIR, value: /tmp/matplotlib}
-- name: POLARS_MAX_THREADS
-  valueFrom:
-    resourceFieldRef: {resource: limits.cpu}
-{{ include "tailgate.storeEnv" . }}
 {{- end -}}
 
 {{- define "tailgate.gatewayEnv" -}}

@@ -28,20 +28,29 @@
   {{- end }}
 {{- end }}
 
-{{- $name := include "tailgate.name" . }}
-{{- with lookup "apps/v1" "StatefulSet" .Release.Namespace $name }}
-  {{- $claim := (first (.spec.volumeClaimTemplates | default list)).spec | default dict }}
-  {{- $now := dict "persistent" (not (empty $claim)) }}
-  {{- if and $claim $.Values.records.persistent }}
-    {{- $_ := set $now "storageClass" ($claim.storageClassName | default "") }}
-    {{- $_ = set $now "size" $claim.resources.requests.storage }}
-  {{- end }}
-  {{- range $key, $value := $now }}
-    {{- $wanted := get $.Values.records $key }}
-    {{- /* The API server rewrites 1024Gi as 1Ti, so only sizes in one unit are compared. */}}
-    {{- $comparable := or (ne $key "size") (eq (regexFind "[A-Za-z]+" $value) (regexFind "[A-Za-z]+" $wanted)) }}
-    {{- if and $comparable (ne $wanted $value) }}
-      {{- fail (printf "records.%s: Kubernetes can't change this on a StatefulSet. Run `kubectl --namespace %s delete statefulset %s --cascade=orphan`, which leaves pods and volumes as they are, and upgrade again" $key $.Release.Namespace $name) }}
+{{- $sets := list (dict "name" (include "tailgate.name" .) "size" .Values.records.size "sizeFrom" "records") }}
+{{- if include "tailgate.runsPostgres" . }}
+  {{- $size := (include "tailgate.postgres" . | fromJson).size }}
+  {{- $sets = append $sets (dict "name" (include "tailgate.postgresName" .) "size" $size "sizeFrom" "postgres") }}
+{{- end }}
+{{- range $set := $sets }}
+  {{- with lookup "apps/v1" "StatefulSet" $.Release.Namespace $set.name }}
+    {{- $claim := (first (.spec.volumeClaimTemplates | default list)).spec | default dict }}
+    {{- $changed := "" }}
+    {{- if ne (not (empty $claim)) $.Values.records.persistent }}
+      {{- $changed = "records.persistent" }}
+    {{- else if $claim }}
+      {{- $size := $claim.resources.requests.storage }}
+      {{- /* The API server rewrites 1024Gi as 1Ti, so only sizes in one unit are compared. */}}
+      {{- $comparable := eq (regexFind "[A-Za-z]+" $size) (regexFind "[A-Za-z]+" $set.size) }}
+      {{- if and $comparable (ne $size $set.size) }}
+        {{- $changed = print $set.sizeFrom ".size" }}
+      {{- else if ne ($claim.storageClassName | default "") $.Values.records.storageClass }}
+        {{- $changed = "records.storageClass" }}
+      {{- end }}
+    {{- end }}
+    {{- if $changed }}
+      {{- fail (printf "%s: Kubernetes can't change this on a StatefulSet. Run `kubectl --namespace %s delete statefulset %s --cascade=orphan`, which leaves pods and volumes as they are, and upgrade again" $changed $.Release.Namespace $set.name) }}
     {{- end }}
   {{- end }}
 {{- end }}

@@ -20,8 +20,11 @@
   {{- if not (or .replicas .discovery) }}
     {{- fail (print $place ".replicas: is empty; list at least one URL, or set discovery") }}
   {{- end }}
-  {{- if and .apiKey (not $guarded) }}
-    {{- fail (print $place ".apiKey: anyone who reaches the gateway could use this key; " $guard) }}
+  {{- if and .apiKey .api_key_file }}
+    {{- fail (print $place ".api_key_file: is set, and so is apiKey; keep one") }}
+  {{- else if and (or .apiKey .api_key_file) (not $guarded) }}
+    {{- $key := ternary "api_key_file" "apiKey" (empty .apiKey) }}
+    {{- fail (print $place "." $key ": anyone who reaches the gateway could use this key; " $guard) }}
   {{- end }}
   {{- with .fallback }}
     {{- $others := without (keys $places) $pool.name | sortAlpha }}
@@ -29,7 +32,7 @@
       {{- fail (print $place ".fallback.pool: must name another pool: " (join ", " $others | default "there is none")) }}
     {{- end }}
   {{- end }}
-  {{- $files := merge (pick . "warmup") (dict "tls.ca" (.tls).ca "tls.cert" (.tls).cert "tls.key" (.tls).key) }}
+  {{- $files := merge (pick . "warmup" "api_key_file") (dict "tls.ca" (.tls).ca "tls.cert" (.tls).cert "tls.key" (.tls).key) }}
   {{- range $key, $path := $files }}
     {{- if and $path (not $.Values.extraVolumeMounts) }}
       {{- fail (print $place "." $key ": names a file; mount it with extraVolumes and extraVolumeMounts") }}
@@ -44,12 +47,7 @@
     {{- fail "postgres.url: must start with postgresql://" }}
   {{- else if regexMatch "^[a-z]+://[^:/@]*:.*@|[?&]password=" .url }}
     {{- fail "postgres.url: holds a password; put it in a Secret, named in postgres.password" }}
-  {{- else if and .password (not (include "tailgate.hasPostgres" $)) }}
-    {{- fail "postgres.password: is set without postgres.url" }}
   {{- end }}
-{{- end }}
-{{- if and (eq .Values.ui.mode "deployment") (not (include "tailgate.hasPostgres" .)) }}
-  {{- fail "ui.mode: a Deployment can't read the pods' own stores; set postgres.url, or ui.mode=container" }}
 {{- end }}
 
 {{- with .Values.autoscaling }}

@@ -15,6 +15,7 @@ spec:
   template:
     metadata: {{- include "tailgate.podMetadata" (dict "root" . "labels" "tailgate.gatewayLabels") | nindent 6 }}
     spec:
+      serviceAccountName: {{ $name }}
       terminationGracePeriodSeconds: {{ include "tailgate.graceSeconds" . }}
       topologySpreadConstraints:
         {{- range list "topology.kubernetes.io/zone" "kubernetes.io/hostname" }}
@@ -54,43 +55,6 @@ spec:
           volumeMounts:
             - {name: records, mountPath: /var/lib/tailgate}
             {{- include "tailgate.mounts" . | nindent 12 }}
-        # It has no probe and outlives a failing UI, or it would take the pod out of its Service.
-        - name: analysis
-          {{- include "tailgate.container" . | nindent 10 }}
-          command:
-            - sh
-            - -c
-            - |
-              trap 'exit 0' TERM
-              while true; do
-                {{- if eq .Values.ui.mode "container" }}
-                tailgate ui --since {{ .Values.ui.since | squote }} & wait $!
-                {{- end }}
-                sleep 5 & wait $!
-              done
-          env: {{- include "tailgate.analysisEnv" . | nindent 12 }}
-          lifecycle:
-            preStop:
-              sleep: {seconds: {{ include "tailgate.preStopSeconds" . }}}
-          resources: {{- toYaml .Values.analysis.resources | nindent 12 }}
-          volumeMounts:
-            - {name: records, mountPath: /var/lib/tailgate}
-            {{- include "tailgate.mounts" . | nindent 12 }}
-      {{- include "tailgate.podSpec" . | nindent 6 }}
-  {{- if not .Values.records.persistent }}
-        - name: records
-          emptyDir: {}
-  {{- else }}
-  volumeClaimTemplates:
-    - apiVersion: v1
-      kind: PersistentVolumeClaim
-      metadata:
-        name: records
-      spec:
-        accessModes: [ReadWriteOnce]
-        {{- with .Values.records.storageClass }}
-        storageClassName: {{ quote . }}
-        {{- end }}
-        resources:
-          requests: {storage: {{ .Values.records.size }}}
-  {{- end }}
+      {{- include "tailgate.podSpec" (dict "root" . "user" 65532) | nindent 6 }}
+      volumes: {{- include "tailgate.volumes" . | nindent 8 }}
+  {{- include "tailgate.recordsVolume" (dict "root" . "size" .Values.records.size) }}

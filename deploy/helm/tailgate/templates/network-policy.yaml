@@ -22,6 +22,12 @@ spec:
     - ports: [{port: 9464}]
       from: {{- toYaml . | nindent 8 }}
     {{- end }}
+    {{- if include "tailgate.runsPostgres" $ }}
+    - ports: [{port: 5432}]
+      from:
+        - podSelector:
+            matchLabels: {{- include "tailgate.releaseLabels" $ | nindent 14 }}
+    {{- end }}
     {{- with .uiFrom }}
     - ports: [{port: 8090}]
       from: {{- toYaml . | nindent 8 }}

@@ -17,7 +17,7 @@ spec:
   minReplicas: {{ .minReplicas }}
   maxReplicas: {{ .maxReplicas }}
   metrics:
-    - type: ContainerResource  # a report in the other container is no reason to scale
+    - type: ContainerResource  # a service mesh's container is no reason to scale
       containerResource:
         container: gateway
         name: cpu
