@@ -55,6 +55,7 @@ LABEL = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
 DNS_NAME = rf"{LABEL}(\.{LABEL})*"
 POSITIVE = r"(0*[1-9][0-9]*(\.[0-9]+)?|0*\.0*[1-9][0-9]*)"
 URL = r"https?://[^\s/@?#]+(/[^\s?#]*)?"
+REPLICA_URL = rf"{URL}(\?api-version=[^\s&#]+)?"
 PORT = text(LABEL, "integer", minimum=1, maximum=65535)
 NAME = text(r"[!-~]([ -~]{0,251}[!-~])?")
 SECRET = section(secret=text(DNS_NAME), key=text(r"[-._a-zA-Z0-9]+"))
@@ -77,6 +78,7 @@ BY_VALIDATOR = {
         **{"exclusiveMinimum": 0, "exclusiveMaximum": 100, "not": {"enum": [1, "1"]}},
     ),
     units.check_url: text(URL),
+    units._check_replica_url: text(REPLICA_URL),
     config._proxy: text(f"{config.PROXY_OF_ENVIRONMENT}|{URL}"),
     units._check_name: NAME,
     config._route: text("/.*"),
@@ -84,7 +86,7 @@ BY_VALIDATOR = {
     config._warmup: TEXT,
 }
 BEYOND_TYPES = {
-    config.ReplicaSettings: text(URL, "object"),
+    config.ReplicaSettings: text(REPLICA_URL, "object"),
     config.Discovery: {"minProperties": 1, "maxProperties": 1},
     config.Dcgm: {"anyOf": [{"required": ["urls"]}, {"required": ["discovery"]}]},
     config.UpstreamTls: {"dependencies": {"key": ["cert"]}},
@@ -160,7 +162,8 @@ def values_schema():
             delaySeconds=whole(1, 3600),
             drainSeconds=whole(1, 86400),
         ),
-        records=complete(
+        records=section(
+            *("persistent", "size", "storageClass"),
             retention=shared("duration"),
             persistent=SWITCH,
             size=VOLUME_SIZE,

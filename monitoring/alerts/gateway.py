@@ -76,8 +76,8 @@ RULES = (
         meaning="Records, spans or log lines were lost. Requests are served as usual.",
         command=_CHECK,
         steps=(
-            "`records`: the store's disk is full or locked, or PostgreSQL was away for longer than "
-            "the retention.",
+            "`records`: the store is locked, another program has filled its disk, or PostgreSQL "
+            "was away for longer than the spool could keep them.",
             "`spans`: the collector is slow or down. `access_log`: nothing reads standard output.",
         ),
     ),

@@ -117,6 +117,10 @@ def test_values_reach_the_gateway_as_they_were_written(tmp_path):
     assert "mine" not in json.dumps(analysis)
 
 
+def test_an_upgrade_that_forgets_its_values_cant_shorten_the_stores_retention():
+    assert "retention" not in settings_of(render())
+
+
 def test_leaving_observe_restarts_no_pod():
     assert pod_of(render(observe=True)) == pod_of(render(observe=False))
 

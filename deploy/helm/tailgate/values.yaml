@@ -55,7 +55,7 @@ shutdown:
   drainSeconds: 300  # open streams finish
 
 records:
-  retention: 7d
+  # retention: 30d  # if not given, the store keeps the one that it has, which is 7d at first
   persistent: true  # false: emptyDirs, which go with their pods, PostgreSQL's too
   size: 20Gi        # of each gateway's volume, from which it forwards its records
   storageClass: ""

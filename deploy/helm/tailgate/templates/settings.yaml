@@ -11,7 +11,9 @@ data:
   tailgate.yaml: |
     listen: 0.0.0.0:8080
     admin_listen: 0.0.0.0:9464
-    records: {retention: {{ toJson .Values.records.retention }}}
+    {{- with .Values.records.retention }}
+    records: {retention: {{ toJson . }}}
+    {{- end }}
     shutdown: {delay: {{ int .Values.shutdown.delaySeconds }}, drain: {{ int .Values.shutdown.drainSeconds }}}
     fingerprint_key_env: FINGERPRINT_KEY
     admin_token_env: ADMIN_TOKEN
