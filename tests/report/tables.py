@@ -12,6 +12,7 @@ START = datetime(2026, 3, 2, 9, tzinfo=UTC)
 LINE = HealthyLine(model="m", fixed_ms=100, input_token_ms=0.1, output_token_ms=20, fitted_on=99)
 _MARKS = {"slow": pl.Boolean, "above_line": pl.Boolean, "system_slow": pl.Boolean}
 _TYPES = SCHEMA | _MARKS | {"expected_ms": pl.Float64, "cause": pl.String}
+_TYPES["estimated_cached_tokens"] = pl.Int64
 
 
 def table(requests, seconds=None, **columns):

@@ -31,7 +31,7 @@ def test_they_are_read_where_most_counts_are_missing(tmp_path, monkeypatch, ever
     monkeypatch.setattr(prefixes, "MOST_PREFIXES", most)
     records = counted_in(every)
     store = RecordStore(str(write_store(tmp_path, records)))
-    assert read_material(store, Selection(), Settings()).frame["prefix"].count() == 100 * read
+    assert read_material(store, Selection(), Settings()).frame["prefix"].count() == 100
     assert ("prefix" in frame_around(store, records[-1])) == read
 
 

@@ -45,7 +45,8 @@ def marks_of(r: Record, usual: Usual) -> Iterator[str]:
         if ms and felt(ms):
             yield words.format(duration(ms))
     if times("ttft_ms") >= 2 and felt(r.ttft_ms):
-        missed = " (cache miss)" if r.cache == "miss" and r.miss_reason != "first_seen" else ""
+        is_miss = r.cache == "miss" or r.miss_reason is not None
+        missed = " (cache miss)" if is_miss and r.miss_reason != "first_seen" else ""
         yield f"first token {times('ttft_ms'):.1f}x usual{missed}"
     if r.max_gap_ms and (r.stalls or (felt(r.max_gap_ms) and r.max_gap_ms > 10 * _gap(r))):
         yield f"silent for {duration(r.max_gap_ms)}"

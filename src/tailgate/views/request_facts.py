@@ -18,10 +18,11 @@ def _time(ms: float | None) -> str | None:
 
 
 def _cache(record: Record) -> str:
-    if record.cache != "miss" or record.miss_reason is None:
+    if record.miss_reason is None:
         return record.cache if record.cache in ("hit", "miss") else ""
     where = record.changed_part and describe_change(record.changed_part, record.changed_offset)
-    return f"miss: {record.miss_reason}" + (f" ({where})" if where else "")
+    result = "miss" if record.cache == "miss" else "miss, by its fingerprints"
+    return f"{result}: {record.miss_reason}" + (f" ({where})" if where else "")
 
 
 def facts_of(record: Record, zone: tzinfo) -> list[tuple[str, str]]:

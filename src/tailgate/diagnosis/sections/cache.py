@@ -13,12 +13,13 @@ from tailgate.diagnosis.sections.cost import Prices
 from tailgate.diagnosis.sections.measures import HIT_RATE, MODEL_CALL, Spread, spread, value
 from tailgate.frame import CACHE_KNOWN, HIT_OR_MISS, OK
 
-EARLIER_COLUMNS = ("started_at", "source", "model", "template", "input_tokens", "cached_tokens")
+_EARLIER_COLUMNS = ("started_at", "model", "template", "input_tokens", "cached_tokens")
 _COLUMNS = (
-    *EARLIER_COLUMNS,
+    *_EARLIER_COLUMNS,
     *("app", "replica", "session", "outcome", "cache_write_tokens", "miss_reason", "dialect"),
     *("changed_part", "changed_offset", "upstream_ttft_ms", "ttft_ms", "total_ms", "prefix"),
 )
+_COUNTED_OR_ESTIMATED = pl.coalesce("cached_tokens", "estimated_cached_tokens")
 _MOST_MODELS = 4
 _CHAIN_LENGTHS = ((2, 4), (5, 9), (10, 19), (20, None))
 _LEAST_CHAINS = 5
@@ -46,7 +47,8 @@ class Chains:
 
 @dataclass(frozen=True, kw_only=True)
 class Cache:
-    requests: int  # whose cached count is known
+    requests: int  # whose cached count is known or estimated
+    estimated_requests: int
     unknown_requests: int
     hit_rate: float  # cached over input tokens
     hit_share: float  # of requests
@@ -65,14 +67,18 @@ def cache(
     floor: int,
 ) -> Cache | None:
     """`earlier` is the period before."""
+    estimated = table["estimated_cached_tokens"].count()
+    table = table.with_columns(_COUNTED_OR_ESTIMATED)
     known = table.select(_COLUMNS).filter(CACHE_KNOWN).with_columns(cache=HIT_OR_MISS)
     if known.height < floor:
         return None
     known = with_losses(known, lines, prices)
     if earlier is not None:
-        earlier = earlier.select(EARLIER_COLUMNS).filter(CACHE_KNOWN)
+        earlier = earlier.with_columns(_COUNTED_OR_ESTIMATED).select(_EARLIER_COLUMNS)
+        earlier = earlier.filter(CACHE_KNOWN)
     return Cache(
         requests=known.height,
+        estimated_requests=estimated,
         unknown_requests=value(table, (OK & MODEL_CALL & ~CACHE_KNOWN.fill_null(False)).sum()),
         hit_rate=value(known, HIT_RATE),
         hit_share=value(known, HIT.mean()),

@@ -13,7 +13,7 @@ COLUMNS = (
     *("changed_part", "changed_offset", "cost", "upload_ms", "gateway_ms", "wait_ms", "retry_ms"),
     *("connect_ms", "upstream_ttft_ms", "queue_ms", "ttft_ms", "decode_ms", "tpot_ms"),
     *("max_gap_ms", "stalls", "held_ms", "client_blocked_ms", "finish_ms", "total_ms"),
-    *("inflight", "kv_usage"),
+    *("inflight", "kv_usage", "engine", "is_provider", "engine_hit_rate"),
 )
 
 
@@ -25,6 +25,7 @@ def marked_table(diagnosis: Diagnosis) -> pl.DataFrame:
     return diagnosis.table.select(
         *COLUMNS,
         "prefix",  # null but for the latest requests
+        "estimated_cached_tokens",
         "expected_ms",
         cause,
         pl.col("slow", "above_line").fill_null(False),

@@ -32,6 +32,13 @@ def time_at(percentiles: Json | None, name: str) -> str:
 def headline(document: Json) -> str:
     if not document["ok"]:
         return "No request succeeded."
+    if not (failed := sum(document["errors"].values())):
+        return _result(document)
+    share = percent(failed / document["requests"])
+    return f"{failed:,} of {document['requests']:,} requests failed ({share}). {_result(document)}"
+
+
+def _result(document: Json) -> str:
     if document["test"] == "ttl":
         return _ttl_headline(*document["ttl_between_s"])
     if document["test"] == "sweep":

@@ -6,6 +6,7 @@ from datetime import datetime, tzinfo
 from tailgate.diagnosis.results import BlindSpot, Finding
 from tailgate.diagnosis.sections.cache import Cache
 from tailgate.diagnosis.sections.cost import Cost
+from tailgate.diagnosis.sections.engines import EngineRow
 from tailgate.diagnosis.sections.model import ModelSection
 from tailgate.diagnosis.sections.scatter import Point
 from tailgate.diagnosis.sections.slos import Attainment
@@ -38,6 +39,7 @@ class Report:
     slowed_by_system: int = 0
     failed: int = 0
 
+    engines: list[EngineRow] = field(default_factory=list)
     models: list[ModelSection] = field(default_factory=list)
     timeline: Timeline | None = None
     slowest: list[Point] = field(default_factory=list)

@@ -6,10 +6,11 @@ from datetime import datetime, timedelta, tzinfo
 import polars as pl
 
 from tailgate.config import Settings
-from tailgate.diagnosis.made_up_times import is_made_up
+from tailgate.diagnosis.made_up_times import is_made_up, timeless
 from tailgate.diagnosis.results import Finding, Where
 from tailgate.diagnosis.sections.cache import Cache, cache
 from tailgate.diagnosis.sections.cost import cost
+from tailgate.diagnosis.sections.engines import engines
 from tailgate.diagnosis.sections.measures import FAILED, MODEL_CALL, value
 from tailgate.diagnosis.sections.model import model_sections
 from tailgate.diagnosis.sections.scatter import slowest
@@ -30,6 +31,7 @@ from tailgate.views.text import counted
 
 SMALLEST_GROUP = 10  # that an aggregate-only report describes
 
+_FEWEST_FOR = {"p95": 100, "p99": 500}  # requests, or the percentile is one request's own time
 _MINUTE = timedelta(minutes=1)
 _TURN_ON_COUNTS = (
     "Start vLLM with --enable-prompt-tokens-details, or SGLang with --enable-cache-report. "
@@ -97,18 +99,21 @@ def _described(report: Report, material: Material, settings: Settings, floor: in
     if (previous := material.previous()) is not None:
         previous = previous.filter(MODEL_CALL)
     models = model_sections(calls, diagnosis.lines, previous, floor)
+    sizes = {model.model: model.requests for model in models}
+    sizes.setdefault(None, max(sizes.values(), default=0))
     histograms = [m.details.histogram for m in models if m.details and m.details.histogram]
     report = replace(
         report,
         verdict=diagnosis.verdict,
         shape="two_groups" if any(h.shape == "two_groups" for h in histograms) else "smooth",
-        findings=[_disclosed(finding, floor) for finding in diagnosis.findings],
+        findings=[_disclosed(f, sizes.get(f.where.model, 0), floor) for f in diagnosis.findings],
         headline=diagnosis.headline,
         since=first,
         until=last,
         slow=value(table, pl.sum("slow")),
         slowed_by_system=value(table, pl.sum("system_slow")),
         failed=value(table, FAILED.sum()),
+        engines=engines(calls),
         models=models,
     )
     prompt_cache = cache(calls, previous, diagnosis.lines, material.prices, floor)
@@ -135,15 +140,22 @@ def _cache_note(requests: int, section: Cache | None) -> str | None:
         return f"No record says how many tokens were cached. {_TURN_ON_COUNTS}"
     if (unknown := section.unknown_requests) > requests / 10:
         return f"{counted(unknown, 'request')} gave no cached count. {_TURN_ON_COUNTS}"
+    if section.estimated_requests > requests / 10:
+        return (
+            "The engine gave no cached counts, so these are estimates, from the prompts' "
+            "fingerprints and its own hit counters. For exact ones, start vLLM with "
+            "--enable-prompt-tokens-details."
+        )
     return None
 
 
-def _disclosed(finding: Finding, floor: int) -> Finding:
+def _disclosed(finding: Finding, requests: int, floor: int) -> Finding:
+    """`requests` are those of its model."""
     if floor == 1:
         return finding
     if finding.requests < floor:
         evidence = f"Withheld, as it is about fewer than {floor} requests."
-        return replace(finding, where=Where(), evidence=evidence)
+        return replace(timeless(finding), where=Where(), evidence=evidence, lost_s=None, gain=None)
     if finding.culprits and finding.culprits[1] < floor:
         evidence = finding.evidence.removesuffix(finding.culprits[0]).strip()
         finding = replace(finding, evidence=evidence, culprits=None)
@@ -153,7 +165,14 @@ def _disclosed(finding: Finding, floor: int) -> Finding:
         since=since and _whole_minute(since),
         until=until and _whole_minute(until) + _MINUTE,
     )
-    return replace(finding, where=where)
+    gains = (finding.gain or {}).items()
+    return replace(
+        finding,
+        where=where,
+        began=finding.began and _whole_minute(finding.began),
+        ended=finding.ended and _whole_minute(finding.ended) + _MINUTE,
+        gain={name: gain for name, gain in gains if requests >= _FEWEST_FOR[name]} or None,
+    )
 
 
 def _whole_minute(moment: datetime) -> datetime:

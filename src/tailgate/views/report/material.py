@@ -12,7 +12,7 @@ import polars as pl
 
 from tailgate.config import Settings
 from tailgate.diagnosis.caching import MOST_PREFIXES
-from tailgate.diagnosis.sections import cache_writes, table
+from tailgate.diagnosis.sections import cache_estimates, cache_writes, table
 from tailgate.diagnosis.sections.cost import Prices
 from tailgate.diagnosis.sections.measures import MODEL_CALL
 from tailgate.diagnosis.tail import FEWEST_REQUESTS, NEEDED_COLUMNS
@@ -84,8 +84,9 @@ def read_material(store: RecordStore, selection: Selection, settings: Settings) 
         return Material(frame=frame.clear(), events=[], prices={})
     first, last = frame["started_at"].gather([0, -1])
     prices = {model: settings.price_of(model) for model in frame["model"].unique()}
+    frame = frame.with_columns(_prefixes(store, frame, selection.model))
     return Material(
-        frame=frame.with_columns(_prefixes(store, frame, selection.model)),
+        frame=frame.with_columns(cache_estimates.estimated_cached_tokens(frame)),
         events=store.events(first - _EVENTS_BEFORE, last + timedelta(seconds=1)),
         prices={model: price for model, price in prices.items() if price},
     )
@@ -126,4 +127,7 @@ def _fingerprints_needed(frame: pl.DataFrame) -> int:
     if stand_in_for_counts(frame["cached_tokens"]):
         return MOST_PREFIXES
     changed = (frame["miss_reason"] == "prefix_changed").any()
-    return cache_writes.MOST_REQUESTS if changed or frame["cache_write_tokens"].sum() else 0
+    if changed or frame["cache_write_tokens"].sum():
+        return cache_writes.MOST_REQUESTS
+    lack_counts = frame.select(cache_estimates.LACKS_COUNT.any()).item()
+    return cache_estimates.MOST_COMPARED if lack_counts else 0

@@ -1,6 +1,8 @@
 """Replaces every name in the records, before anything is said about them.
 
 Text survives only if it is one of tailgate's own words, so a new column is hidden by default.
+The diagnosis only asks whether two names are equal, and no two names get one alias. So it finds the
+same causes, and no real name can reach its sentences.
 """
 
 import json
@@ -12,7 +14,8 @@ from typing import get_args
 import msgspec
 import polars as pl
 
-from tailgate.record import FleetEvent, Outcome
+from tailgate.reason import Reason
+from tailgate.record import FleetEvent, MissReason, Outcome
 
 _OWN_WORDS = {
     "source": "gateway import load warmup",
@@ -26,15 +29,12 @@ _OWN_WORDS = {
     "safety",
     "outcome": " ".join(get_args(Outcome)),
     "cache": "hit miss unknown",
-    "miss_reason": "first_seen too_short never_caches prefix_changed no_breakpoint expired evicted "
-    "replica_restarted other_replica unknown",
+    "miss_reason": " ".join(get_args(MissReason)),
     "changed_part": "system tools cache_salt chat_template chat_template_kwargs reasoning_effort "
     "reasoning thinking tool_choice",
+    "engine": "vllm llamacpp sglang provider",
     "mode": "throughput latency hybrid",
-    "error_reason": "connect_failed tls_failed proxy_failed reset ended_early bad_response "
-    "connect_timeout first_token_timeout idle_timeout response_timeout replica_frozen error_event "
-    "client_left client_not_reading internal_error queue_full queue_timeout no_replica "
-    "buffer_full shutdown usage_rejected",
+    "error_reason": " ".join(Reason),
     "label": "node zone gpu revision rank engine_version kv_capacity",
     "event": "joined left terminating restarted ejected readmitted failing slots_detected "
     "discovery_failed discovery_recovered settings_reloaded settings_rejected warming warmed "
@@ -45,6 +45,10 @@ _OWN_FORMS = {
     "error_reason": r"status_\d{3}",
     "kv_capacity": r"\d{1,9}",
 }
+# A release of vLLM, SGLang or llama.cpp, and then what a private build added, which may be a name.
+_VERSION = re.compile(
+    r"(v?\d{1,3}\.\d{1,3}\.\d{1,3}(?:(?:rc|\.post|\.dev)\d{1,4})*|b\d{1,6})([+-].*)?"
+)
 _INITIALS = {"replica": "R", "app": "A", "template": "T", "model": "M", "user": "U", "pool": "P"}
 _DROPPED = ("request_id", "upstream_request_id", "trace_id")
 _NUMBERS_ONLY = ("gaps", "prefix")  # and fingerprints, which no report shows
@@ -106,9 +110,12 @@ class Pseudonyms:
         labels = {}
         for name, value in (json.loads(text) or {}).items():
             label = self.of("label", name)
-            labels[label] = self.of(name if label == name else "value", str(value))
-            if label == "engine_version" and re.match(r"b\d", str(value)):
-                labels[label] = f"b0-{labels[label]}"  # the diagnosis knows llama.cpp by this form
+            kind = name if label == name else "value"
+            version = _VERSION.fullmatch(str(value)) if kind == "engine_version" else None
+            if version:
+                labels[label] = version[1] + (f"+{self.of('build', value)}" if version[2] else "")
+            else:
+                labels[label] = self.of(kind, str(value))
         return json.dumps(labels, separators=(",", ":"))
 
     def _attempts(self, text: str) -> str:

@@ -79,9 +79,10 @@ def _finding(report: Report, place: int, finding: Finding) -> Table:
             plain(finding.summary),
         )
     )
-    where = ", ".join(" ".join(pair) for pair in words.where(report, finding.where))
+    where = ", ".join(" ".join(pair) for pair in words.where(report, finding))
     evidence = finding.evidence + (" Partly estimated." if finding.estimated else "")
-    rows = [("where", where), ("evidence", evidence), ("fix", finding.fix)]
+    rows = [("where", where), ("when", words.when(report, finding)), ("harm", words.harm(finding))]
+    rows += [("evidence", evidence), ("fix", finding.fix)]
     card.add_row(Padding(_facts([row for row in rows if row[1]]), (0, 0, 0, 3)))
     return card
 

@@ -3,10 +3,10 @@
 import math
 from datetime import datetime
 
-from tailgate.diagnosis.results import Where
+from tailgate.diagnosis.results import Finding
 from tailgate.diagnosis.sections.cache_templates import Template
 from tailgate.views.report.contents import Report
-from tailgate.views.text import duration, number, percent
+from tailgate.views.text import counted, duration, number, percent
 
 VERDICTS = {"system": "System", "workload": "Workload", "insufficient_data": "Too little data"}
 LABELS = {
@@ -34,6 +34,8 @@ LABELS = {
     "tpot": "TPOT",
     "total": "total time",
 }
+_ENGINES = {"vllm": "vLLM", "llamacpp": "llama.cpp", "sglang": "SGLang", None: "engine"}
+_NOTICED_GAIN = 0.95
 TIMES = "\N{MULTIPLICATION SIGN}"
 
 
@@ -87,16 +89,59 @@ def scope(report: Report) -> list[str]:
         filters[name] = "" if report.requests else f"{at:%Y-%m-%d %H:%M %Z}"
     chosen = [f"{name} {value}" for name, value in filters.items() if value]
     source = report.store or "aggregates only, names replaced"
-    return [part for part in (period(report), *chosen, source) if part]
+    return [part for part in (period(report), *chosen, *engines(report), source) if part]
 
 
-def where(report: Report, place: Where) -> list[tuple[str, str]]:
+def engines(report: Report) -> list[str]:
+    names = (f"{_ENGINES.get(e.engine, e.engine)} {e.version or ''}" for e in report.engines)
+    return [listed([name.strip() for name in names])]
+
+
+def when(report: Report, finding: Finding) -> str:
+    if finding.began is None:
+        return ""
+    began = clock(report, finding.began)
+    if finding.ended:
+        return f"from {began} to {clock(report, finding.ended)}"
+    if "until" in report.filters:
+        return f"since {began}, and still going on at the end of the period"
+    return f"since {began}, and still going on" if finding.ongoing else f"since {began}"
+
+
+def harm(finding: Finding) -> str:
+    """The time that it cost, and what a fix would gain."""
+    sentences = []
+    if finding.lost_s:
+        lost = seconds(finding.lost_s)
+        sentences.append(f"It cost {lost} in all, over {counted(finding.requests, 'request')}.")
+    gains = [
+        f"{name.upper()} from {duration(gain.now_ms)} to about {rough(gain.without_ms)}"
+        for name, gain in (finding.gain or {}).items()
+        if gain.without_ms < _NOTICED_GAIN * gain.now_ms
+    ]
+    if gains:
+        sentences.append(f"A fix would take {listed(gains)}.")
+    elif finding.gain and finding.lost_s:
+        percentiles = listed([name.upper() for name in finding.gain], joint="or")
+        sentences.append(f"A fix would hardly move {percentiles} of total time.")
+    return " ".join(sentences)
+
+
+def rough(ms: float) -> str:
+    """An estimate, so with two digits."""
+    return f"{float(f'{ms / 1000:.2g}'):g} s" if ms >= 1000 else f"{float(f'{ms:.2g}'):g} ms"
+
+
+def where(report: Report, finding: Finding) -> list[tuple[str, str]]:
+    place = finding.where
     named = {name: getattr(place, name) for name in ("replica", "app", "user", "template")}
     if len(report.models) > 1:
         named["model"] = place.model
     parts = [*named.items(), *(place.labels or {}).items()]
-    times = (("from", place.since), ("to", place.until))
-    parts += [(word, clock(report, at)) for word, at in times if at]
+    parts.append(("requests with", place.trait))
+    if finding.began is None:  # otherwise `when` says it
+        times = (("from", place.since), ("to", place.until))
+        parts += [(word, clock(report, at)) for word, at in times if at]
     return [(name, value) for name, value in parts if value is not None]
 
 
