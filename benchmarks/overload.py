@@ -25,7 +25,7 @@ from benchmarks.throttle import throttled
 TTFT_MS, TPOT_MS, TOKENS = 200, 20, 100
 LOADS = (0.5, 2, 4)
 MOST_ERROR = 0.2
-_FIRST_RATE_PER_CORE, _RATE_STEP, _STEP_S = 200, 1.2, 4
+_FIRST_RATE_PER_CORE, _RATE_STEP, _STEP_S = 80, 1.2, 6
 _KEEPS_UP_WITHIN_MS = 100  # added to the median TTFT
 _MOST_PER_S = 5000
 _GIVE_UP_S = 30
@@ -74,9 +74,9 @@ async def capacity_of(route, options):
     kept_up, per_s = None, _FIRST_RATE_PER_CORE * options.share
     while per_s < _MOST_PER_S:
         replies = await send(route, per_s, _STEP_S, "capacity", options.keep_alive)
-        late = [reply.ttft_ms for reply in served(replies[len(replies) // 2 :])]
-        whole = len(served(replies)) == len(replies)
-        if not whole or percentile(late, 50) > TTFT_MS + _KEEPS_UP_WITHIN_MS:
+        seen = as_clients_saw_it(replies)
+        results.progress(f"{per_s:.0f} requests a second: median TTFT {seen['P50']:.0f} ms")
+        if seen["served"] < seen["sent"] or seen["P50"] > TTFT_MS + _KEEPS_UP_WITHIN_MS:
             break
         kept_up, per_s = per_s, per_s * _RATE_STEP
     if kept_up is None:

@@ -134,8 +134,12 @@ def _cpu_s(process):
     ended_children_s = times.children_user + times.children_system
     if sys.platform != "linux":
         return times.user + times.system + ended_children_s
-    # The clock that clock_getcpuclockid(3) names. It counts nanoseconds, and /proc only 10 ms.
-    return time.clock_gettime(~process.pid << 3 | 2) + ended_children_s
+    return time.clock_gettime(cpu_clock(process.pid)) + ended_children_s
+
+
+def cpu_clock(pid):
+    """The one that Linux's clock_getcpuclockid(3) names. It counts nanoseconds, and /proc 10 ms."""
+    return ~pid << 3 | 2
 
 
 class Processes(contextlib.ExitStack):

@@ -1,4 +1,4 @@
-"""Gives a process a share of one core, by stopping and continuing it. That needs no privileges."""
+"""Limits a process to a share of one core, as a pod's CPU limit does, and needs no privileges."""
 
 import os
 import signal
@@ -7,25 +7,39 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-_PERIOD_S = 0.02
+from benchmarks.processes import cpu_clock
+
+_SAVED_FOR_S = 0.1  # an unused share, as in Kubernetes
+_CHECK_EVERY_S = 0.002
 
 
 @contextmanager
 def throttled(processes, program, share):
-    program.pin({max(os.sched_getaffinity(0))})
-    command = (sys.executable, Path(__file__).absolute(), program.process.pid, share)
-    throttle = processes.start("throttle", command[0], "-I", *command[1:])
+    command = (sys.executable, "-m", __name__, program.process.pid, share)
+    throttle = processes.start("throttle", *command, cwd=Path(__file__).parents[1])
     try:
+        throttle.wait_for_log("ready")
         yield
     finally:
         throttle.kill()
         program.process.resume()
 
 
-if __name__ == "__main__":
-    pid, share = int(sys.argv[1]), float(sys.argv[2])
+def throttle(pid, share):
+    clock, credit_s = cpu_clock(pid), 0.0
+    now, used_s = time.monotonic(), time.clock_gettime(clock)
+    print("ready", flush=True)
     while True:
-        os.kill(pid, signal.SIGSTOP)
-        time.sleep(_PERIOD_S * (1 - share))
-        os.kill(pid, signal.SIGCONT)
-        time.sleep(_PERIOD_S * share)
+        time.sleep(_CHECK_EVERY_S)
+        before, used_before_s = now, used_s
+        now, used_s = time.monotonic(), time.clock_gettime(clock)
+        credit_s += share * (now - before) - (used_s - used_before_s)
+        credit_s = min(credit_s, share * _SAVED_FOR_S)
+        if credit_s < 0:
+            os.kill(pid, signal.SIGSTOP)
+            time.sleep(-credit_s / share)
+            os.kill(pid, signal.SIGCONT)
+
+
+if __name__ == "__main__":
+    throttle(int(sys.argv[1]), float(sys.argv[2]))

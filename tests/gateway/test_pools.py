@@ -143,7 +143,8 @@ async def test_a_fallback_to_a_provider_must_be_allowed(harness):
 async def test_pinning(harness):
     first, second = await harness.upstream(replies({}, 503)), await harness.upstream()
     gateway = await harness.gateway(first, second, pool={"routing": {"exclude": [first.name]}})
-    assert (await gateway.send(headers={"x-tailgate-replica": first.name})).status == 503
+    pin = {"x-tailgate-replica": first.name, "x-tailgate-admin-token": gateway.services.local_token}
+    assert (await gateway.send(headers=pin)).status == 503
     assert (len(first.calls), second.calls) == (1, [])
     unknown = await gateway.send(headers={"x-tailgate-replica": "nope"})
     assert unknown.status == 400

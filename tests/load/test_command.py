@@ -131,10 +131,11 @@ async def test_tls(load, scripted, tmp_path):
     assert json.loads((await process.communicate())[0])["ok"] == 2
 
 
-async def test_a_proxy_is_used(load, scripted, monkeypatch):
+async def test_a_proxy_is_used_only_if_it_is_named(load, scripted, monkeypatch):
     proxy, target = await scripted(), await scripted()
     monkeypatch.setenv("http_proxy", proxy.url)
-    assert (await load("cold", target, TWO)).json["ok"] == 2
+    assert ((await load("cold", target, TWO)).json["ok"], proxy.posts) == (2, [])
+    assert (await load("cold", target, f"{TWO} --proxy env")).json["ok"] == 2
     assert {call.target for call in proxy.posts} == {f"{target.url}/v1/chat/completions"}
 
 
@@ -162,7 +163,7 @@ async def test_failures_during_a_run_are_results(load, scripted):
 
 @pytest.mark.parametrize("way", ["plain", "tls", "proxy"])
 async def test_a_connection_that_closes_just_after_its_answer_is_not_used_again(
-    load, scripted, way, tmp_path, monkeypatch
+    load, scripted, way, tmp_path
 ):
     async def like_llamacpp(call):
         await healthy(call)
@@ -179,7 +180,7 @@ async def test_a_connection_that_closes_just_after_its_answer_is_not_used_again(
     else:
         upstream = await scripted(like_llamacpp)
         if way == "proxy":
-            monkeypatch.setenv("http_proxy", upstream.url)
+            flags += f" --proxy {upstream.url}"
         found = (await load("sweep", upstream, flags)).json
     assert found["ok"] == 5
 
@@ -187,7 +188,7 @@ async def test_a_connection_that_closes_just_after_its_answer_is_not_used_again(
 async def test_a_proxy_s_connection_is_used_again_once_it_has_settled(load, scripted, monkeypatch):
     proxy = await scripted()
     monkeypatch.setenv("http_proxy", proxy.url)
-    await load("cold", proxy, "--requests 4 --interval 500ms")
+    await load("cold", proxy, "--requests 4 --interval 500ms --proxy env")
     assert len({call.writer for call in proxy.posts[1:]}) < 4
 
 

@@ -11,6 +11,7 @@ import ssl
 from collections.abc import Callable
 from functools import partial
 
+from tailgate.config import Watched
 from tailgate.gateway.arrivals import Arrivals
 from tailgate.gateway.occupancy import Occupancy
 
@@ -27,7 +28,7 @@ class Acceptor:
         self,
         listener: socket.socket,
         protocol: Callable[[Arrivals], asyncio.Protocol],
-        tls: ssl.SSLContext | None,
+        tls: Watched[ssl.SSLContext] | None,
         occupancy: Occupancy,
     ) -> None:
         self._listener = listener
@@ -77,7 +78,7 @@ class Acceptor:
             await self._loop.connect_accepted_socket(
                 partial(self._protocol, arrivals),
                 client,
-                ssl=self._tls,
+                ssl=self._tls.current() if self._tls else None,
                 ssl_handshake_timeout=HANDSHAKE_S if self._tls else None,
                 ssl_shutdown_timeout=_LAST_BYTES_S if self._tls else None,
             )

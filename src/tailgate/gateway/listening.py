@@ -4,12 +4,14 @@ import asyncio
 import socket
 import ssl
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
 import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.server import ServerState
 
-from tailgate.config import Address, ConfigError, Settings
+from tailgate.config import Address, ConfigError, Settings, Watched
 from tailgate.gateway.accepting import Acceptor
 from tailgate.gateway.arrivals import Arrivals
 from tailgate.gateway.connection import ClientConnection
@@ -43,12 +45,17 @@ def bind(address: Address, key: str) -> socket.socket:
     return listener
 
 
-def server_tls(settings: Settings) -> ssl.SSLContext | None:
-    if settings.tls is None:
+def server_tls(settings: Settings) -> Watched[ssl.SSLContext] | None:
+    """A renewed certificate serves from the next handshake on."""
+    if (tls := settings.tls) is None:
         return None
+    return Watched(partial(_read_tls, tls.cert, tls.key), (tls.cert, tls.key))
+
+
+def _read_tls(cert: Path, key: Path) -> ssl.SSLContext:
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
-        context.load_cert_chain(settings.tls.cert, settings.tls.key, password="")
+        context.load_cert_chain(cert, key, password="")
     except OSError as error:
         raise ConfigError(f"tls.cert and tls.key: {unusable_pem(error)}") from None
     return context
@@ -61,7 +68,7 @@ class Port:
         protocol: type[ClientConnection],
         occupancy: Occupancy,
         patience_s: Callable[[], float],
-        tls: ssl.SSLContext | None = None,
+        tls: Watched[ssl.SSLContext] | None = None,
     ) -> None:
         self._listener = listener
         self._protocol = protocol

@@ -46,6 +46,9 @@ class Common:
     admin_token_env: Annotated[
         str | None, text_option("NAME", "The variable with a gateway's admin token.")
     ] = None
+    proxy: Annotated[
+        str | None, text_option("URL", "Or env. [default: env for a public https:// target]")
+    ] = None
     label: Annotated[str | None, text_option("NAME", "The `run` of its records.")] = None
     timeout: Annotated[str, text_option("TIME", "For one request.")] = "5m"
     max_open: Annotated[int, count_option("A request beyond so many open ones fails.")] = 2000

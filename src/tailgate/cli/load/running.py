@@ -14,7 +14,7 @@ import uvloop
 
 from tailgate.cli.load.common import Common, seconds, share
 from tailgate.cli.output_files import check_outputs, write_output
-from tailgate.config import ConfigError, Sources, load_settings
+from tailgate.config import ConfigError, Sources, check_proxy, load_settings
 from tailgate.fleet.origin import Origin
 from tailgate.gateway.transport.egress import proxy_for
 from tailgate.load.experiments.base import Experiment
@@ -87,7 +87,11 @@ def _target(common: Common) -> Target:
         raise ConfigError("--model: give the name that the target knows its model by")
     key = _secret("--api-key-env", common.api_key_env)
     token = _secret("--admin-token-env", common.admin_token_env)
-    proxy = proxy_for(Origin.parse(common.url.strip()), os.environ)
+    try:
+        named = check_proxy(common.proxy) if common.proxy else None
+    except ValueError as error:
+        raise ConfigError(f"--proxy: {error}") from None
+    proxy = proxy_for(Origin.parse(common.url.strip()), os.environ, named)
     return Target(
         url=common.url, model=common.model, api=api, key=key, admin_token=token, proxy=proxy
     )
