@@ -18,6 +18,7 @@ class Retry(Enum):
 
     NEVER = auto()
     UNSENT = auto()  # on another replica, for free: this one got nothing
+    SEARCH = auto()  # on another that may have what it names, for free: this one did nothing
     RESEND = auto()  # on the same replica, for free: the way we sent it was at fault
     LOST = auto()  # on another, within `retries`: the first one's work is gone, not doubled
     BUDGETED = auto()  # on another, within `retries` and the budget: it adds load
@@ -54,6 +55,7 @@ class Reason(StrEnum):
     OVERLOADED = "gateway_overloaded", Source.GATEWAY, 503
     SHUTDOWN = "shutdown", Source.GATEWAY, 503
     USAGE_REJECTED = "usage_rejected", Source.GATEWAY, None, Retry.RESEND
+    NOT_HERE = "not_here", Source.GATEWAY, None, Retry.SEARCH
 
     NO_REPLICA = "no_replica", Source.REPLICA, 503
     CONNECT_FAILED = "connect_failed", Source.REPLICA, 502, Retry.UNSENT

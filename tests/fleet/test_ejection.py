@@ -3,7 +3,9 @@
 import pytest
 
 from tailgate.fleet.ejection import Probe, conclude, readmit_if_recovered, suspicion
-from tailgate.fleet.signals import Signals
+from tailgate.fleet.signals import Signals, parse_signals
+from tailgate.sim import Engine, EngineConfig, Fault, Prompt, Request, VirtualClock
+from tailgate.sim.metrics import render_metrics
 from tests.fleet.pools import Bench
 
 
@@ -132,3 +134,53 @@ def test_a_lone_frozen_replica_gives_its_requests_up_to_a_fallback():
     bench, pool, first = busy(1, fallback={"pool": "spare"})
     conclude(pool, first, "frozen", Probe.SILENT, 61, 71)
     assert (first.state, bench.cut) == ("failing", ["r0"])
+
+
+def test_a_replica_that_stopped_starting_requests_gets_one_at_a_time_until_one_starts():
+    bench = Bench(2, routing={"policy": "round_robin"})
+
+    def share_of_first(now):
+        for number in range(6):
+            bench.ask((now, number), now)
+        return [name for name, got in bench.granted.items() if got.replica is bench.replicas[0]]
+
+    late, old, _ = share_of_first(0)
+    bench.end(late, 5, "timed_out")
+    bench.granted[old].first_token()  # It was sent before, so it proves nothing.
+    [trial] = share_of_first(6)[3:]
+    bench.granted[trial].first_token()
+    assert len(share_of_first(7)[4:]) == 3
+
+
+def simulated_prefill(with_metrics, frozen_at=None):
+    """When the replica is first suspected during one prompt of 100,000 tokens, if ever."""
+    clock, bench = VirtualClock(), Bench(2)
+    engine = Engine(clock, EngineConfig(prefill_ms=750, chunk_tokens=2048))
+    pool, first = bench.pool, bench.replicas[0]
+    bench.ask("long", only=first)
+    bench.granted["long"].prompt_tokens = 100_000
+    request = engine.submit(Request(Prompt(100_000), 1))
+    if frozen_at:
+        engine.inject(Fault("freeze", at=frozen_at))
+    for now in range(1, 1000):
+        clock.run(until=now)
+        if request.outcome:
+            assert now > pool.timeouts.frozen
+            return None
+        if with_metrics:
+            pool.take_signals(first, parse_signals(render_metrics(engine).encode()).total(), now)
+        if suspicion(pool, first, now):
+            return now
+    raise AssertionError("a freeze went unnoticed")
+
+
+@pytest.mark.parametrize("with_metrics", [True, False])
+def test_a_long_prompt_is_no_freeze(with_metrics):
+    assert simulated_prefill(with_metrics) is None
+
+
+@pytest.mark.parametrize(
+    ("with_metrics", "earliest", "latest"), [(True, 69, 72), (False, 500, 502)]
+)
+def test_a_freeze_during_a_long_prompt_is_still_found(with_metrics, earliest, latest):
+    assert earliest <= simulated_prefill(with_metrics, frozen_at=10) <= latest

@@ -140,17 +140,6 @@ async def test_the_budget_stops_a_retry_storm(harness):
     assert len(asked) == 130
 
 
-async def test_a_busy_replicas_first_token_timeout_is_not_retried(harness):
-    ticking = streams(*[step for _ in range(500) for step in (token(), 0.02)])
-    turns = (ticking, ticking, streams(then="hang"))
-    asked, gateway = await fleet(harness, *turns, timeouts={"first_token": "700ms"})
-    others = [await gateway.open() for _ in range(2)]
-    await eventually(lambda: len(asked) == 2)
-    assert ((await gateway.send()).status, len(asked)) == (504, 3)
-    for _, writer in others:
-        writer.close()
-
-
 async def test_a_connection_closed_as_it_is_reused_is_replaced_once(harness):
     async def closes_on_reuse(call):
         if not call.reused:

@@ -9,6 +9,7 @@ from tailgate.fleet.replica import Replica
 _TRIAL_AFTER_S = 10.0
 _RECENT_S = 3.0  # longer than the time between scrapes
 _DOUBT_FOR_S = 5.0
+_SLOWEST_PREFILL_TOKENS_PER_S = 200
 
 
 class Probe(Enum):
@@ -28,7 +29,8 @@ def suspicion(pool: Pool, replica: Replica, now: float) -> str | None:
         return None
     if (replica.server.down or replica.is_leaving) and not replica.leases:
         return None
-    return replica.health.suspicion(now, _is_busy(replica), frozen_after_s(pool))
+    silence_s = max(frozen_after_s(pool), _unseen_prefill_s(replica, now))
+    return replica.health.suspicion(now, _is_busy(replica), silence_s)
 
 
 def readmit_if_recovered(pool: Pool, replica: Replica, now: float) -> None:
@@ -46,6 +48,7 @@ def conclude(
     health = replica.health
     if probe is Probe.TOKEN:
         health.last_token_at = now
+        health.request_started(began_at)
         readmit_if_recovered(pool, replica, now)
     if not _is_confirmed(pool, replica, reason, probe, began_at):
         if reason == "errors" and probe is Probe.IMPOSSIBLE:
@@ -84,6 +87,15 @@ def _is_confirmed(pool: Pool, replica: Replica, reason: str, probe: Probe, began
         long_ago = began_at - frozen_after_s(pool) / 2
         return reason == "frozen" and any(lease.granted_at < long_ago for lease in replica.leases)
     return True
+
+
+def _unseen_prefill_s(replica: Replica, now: float) -> float:
+    """How long a healthy engine may be silent over its longest prompt, if no metric shows that."""
+    signals = replica.fresh_signals(now)
+    if signals and (signals.kv_usage is not None or signals.steps is not None):
+        return 0.0
+    longest = max((lease.prompt_tokens for lease in replica.leases), default=0.0)
+    return longest / _SLOWEST_PREFILL_TOKENS_PER_S
 
 
 def _is_busy(replica: Replica) -> bool:

@@ -13,6 +13,8 @@ class Health:
         self.on_trial = False  # ejected, but given one request at a time: it can't be probed
         self.verdict: str | None = None  # of the last probe, even if it could not be ejected
         self.errors = 0
+        # Since a request got no first token in time, and until a later one gets its own.
+        self.stalled_since: float | None = None
         self._busy_since: float | None = None
         self._checked_at = float("-inf")
 
@@ -28,6 +30,14 @@ class Health:
     def work_answered(self, now_idle: bool) -> None:
         if now_idle:
             self._busy_since = None
+
+    def request_timed_out(self, now: float) -> None:
+        if self.stalled_since is None:
+            self.stalled_since = now
+
+    def request_started(self, sent_at: float) -> None:
+        if self.stalled_since is not None and sent_at >= self.stalled_since:
+            self.stalled_since = None
 
     def suspicion(self, now: float, busy: bool, frozen_s: float) -> str | None:
         if now - self._checked_at < RECHECK_S:

@@ -17,9 +17,16 @@ class Demand:
     stream: bool = True
     batch: bool = False
     generates: bool = True  # other calls are neither limited nor queued
-    only: Replica | None = None  # pinned, or the maker of a stored Response
+    only: Replica | None = None  # pinned
+    stored: bool = False  # it names something that one server keeps, such as a Response
+    likely: Replica | None = None  # where this process saw that made
     rank: str | None = None  # asked for by the client itself
     tried: set[Replica] = field(default_factory=set)
+    was_not_found: bool = False  # by one of those
+
+    @property
+    def is_particular(self) -> bool:
+        return bool(self.only or self.stored or self.tried)
 
 
 @dataclass(slots=True)
@@ -27,8 +34,11 @@ class Result:
     """How an attempt went, as far as the pool needs to know."""
 
     # served: the engine computed the prompt. declined: it answered, and the cause isn't its health.
-    # abandoned: we gave up before any token.
-    kind: Literal["served", "declined", "abandoned", "unreachable", "error"] = "abandoned"
+    # not_here: it lacks the model or the stored object. timed_out: it gave no first token in time.
+    # abandoned: we gave up before any token, for another reason.
+    kind: Literal[
+        "served", "declined", "not_here", "timed_out", "abandoned", "unreachable", "error"
+    ] = "abandoned"
     input_tokens: int | None = None
     cached_tokens: int | None = None
     output_tokens: int | None = None
@@ -49,8 +59,10 @@ class Lease:
         self.granted_at = now
         self.verdict: Verdict | None = None
         self.cut: Callable[[], None] | None = None  # ends its attempt when the replica is frozen
-        self.prefill_tokens = uncached
+        self.prompt_tokens = uncached  # until its first token
+        self.prefill_tokens = uncached  # the same, but an unstreamed call's soon stop counting
         self.has_token = False
+        self.unlisted_model = None if demand.model in replica.server.models else demand.model
 
         self.inflight = replica.inflight  # the others
         self.limit = replica.limit
@@ -70,6 +82,11 @@ class Lease:
         self._hits_counted_from = fresh
 
     def first_token(self) -> None:
+        self.replica.health.request_started(self.granted_at)
+        self.prompt_tokens = 0.0
+        self.leave_prefill()
+
+    def leave_prefill(self) -> None:
         """Its prompt no longer stands in other requests' way."""
         self.replica.prefill_tokens = max(0.0, self.replica.prefill_tokens - self.prefill_tokens)
         self.prefill_tokens, self.has_token = 0.0, True

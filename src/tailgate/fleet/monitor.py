@@ -7,7 +7,7 @@ from collections.abc import Callable
 from time import monotonic
 
 from tailgate.fleet.pool import Pool
-from tailgate.fleet.probe import Fetch, Unreachable, identify, read_details
+from tailgate.fleet.probe import Fetch, Unreachable, identify, read_details, read_models
 from tailgate.fleet.ranks import RankWatch
 from tailgate.fleet.replica import counters_reset
 from tailgate.fleet.server import ENGINES, Server
@@ -17,7 +17,9 @@ from tailgate.fleet.tasks import pause
 HEALTH_EVERY_S = 1.0
 SCRAPE_EVERY_S = 1.0
 _LLAMACPP_SCRAPE_EVERY_S = 2.5  # any faster and it stops noticing clients that have left
-_IDENTIFY_EVERY_S = 30.0  # adapters come and go
+_IDENTIFY_EVERY_S = 30.0
+_IDENTIFY_OPAQUE_EVERY_S = 300.0
+_ENGINES_WITH_ADAPTERS = ("vllm", "sglang")  # which come and go, so their lists are read each time
 _ANSWER_WITHIN_S = 3.0
 _SCRAPE_WITHIN_S = 10.0  # llama.cpp answers only between batches
 _MISSES_TO_GO_DOWN = 2
@@ -114,20 +116,27 @@ class Monitor:
             for replica in self._pool.replicas_of(server):
                 replica.born_at = monotonic()
         self._was_refused, self._was_up = False, True
-        if not server.down and monotonic() < self._identify_at:
-            return
         known = (server.engine, server.version, server.stated_slots, set(server.models))
         with contextlib.suppress(Unreachable):
-            reply = await identify(server, self._fetch, timeout_s)
-            await read_details(server, self._fetch, timeout_s)
-            if reply.status < 500:
-                self._identify_at = monotonic() + _IDENTIFY_EVERY_S * (1 + 9 * server.is_opaque)
+            if server.down or monotonic() >= self._identify_at:
+                await self._identify(timeout_s)
+            elif server.lists_promptly:
+                await read_models(server, self._fetch, timeout_s)
         if known == (server.engine, server.version, server.stated_slots, set(server.models)):
             return
         for replica in self._pool.replicas_of(server):
             replica.relabel()
         self._on_identified()
         self._pool.refresh(monotonic())
+
+    async def _identify(self, timeout_s: float) -> None:
+        server = self._server
+        reply = await identify(server, self._fetch, timeout_s)
+        await read_details(server, self._fetch, timeout_s)
+        server.lists_promptly = reply.status == 200 and server.engine in _ENGINES_WITH_ADAPTERS
+        if reply.status < 500:
+            every_s = _IDENTIFY_OPAQUE_EVERY_S if server.is_opaque else _IDENTIFY_EVERY_S
+            self._identify_at = monotonic() + every_s
 
     async def _look_for_restart(self) -> None:
         """Before it is let back in, or traffic would reach it ahead of its warm-up."""

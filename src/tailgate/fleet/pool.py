@@ -9,6 +9,7 @@ from typing import Protocol
 from tailgate.config import PoolSettings, Timeouts
 from tailgate.fleet.lease import Demand, Lease, Result
 from tailgate.fleet.modes import Mode
+from tailgate.fleet.placement import Placement, replicas_to_search
 from tailgate.fleet.queue import Queue, Waiter
 from tailgate.fleet.replica import Replica
 from tailgate.fleet.retry_budget import RetryBudget
@@ -49,7 +50,7 @@ class Pool:
         self.serving: Sequence[Replica] = ()  # the healthy, warm ones; failing that, the next best
         self._router = Router(self.tracker)
         self._mode = Mode(settings.routing)
-        self.models_differ = False
+        self._placement = Placement()
         self._dispatches = 0
         self.configure(settings, timeouts)
 
@@ -60,6 +61,10 @@ class Pool:
         if self.settings.retries is not None:
             return self.settings.retries
         return 0 if any(replica.server.is_provider for replica in self.serving) else 1
+
+    @property
+    def models_differ(self) -> bool:
+        return self._placement.models_differ
 
     @property
     def effective_limit(self) -> int | None:
@@ -86,10 +91,10 @@ class Pool:
             r for r in allowed if not r.server.down and (not r.health.ejected or r.health.on_trial)
         ]
         self.serving = allowed if self.settings.observe else _ready(well) or allowed
-        self.models_differ = len({frozenset(r.server.models) for r in self.replicas}) > 1
+        self._placement.set_members(self.replicas)
         self._router.set_members(self.serving)
         self._set_limits(now)
-        particular = (w for w in self.queue if not self.serving or w.demand.only or w.demand.tried)
+        particular = (w for w in self.queue if not self.serving or w.demand.is_particular)
         for waiter in [w for w in particular if not self._eligible(w.demand, now)]:
             self.queue.remove(waiter)
             waiter.wake(None)
@@ -121,13 +126,17 @@ class Pool:
         eligible = self._eligible(demand, now)
         return any(even_if_asked_to_wait or r.retry_after <= now for r in eligible)
 
+    def has_one_starting_requests(self, demand: Demand, now: float) -> bool:
+        """Whether a request that waited in vain at one replica has better hopes at another."""
+        return any(r.health.stalled_since is None for r in self._eligible(demand, now))
+
     def release(self, lease: Lease, result: Result, now: float) -> None:
         """A second release does nothing."""
         replica = lease.replica
         if lease not in replica.leases:
             return
         replica.leases.remove(lease)
-        lease.first_token()
+        lease.leave_prefill()
         if lease.visit is not None and result.kind == "served":
             lease.verdict = self.tracker.finished(
                 lease.visit,
@@ -141,6 +150,8 @@ class Pool:
         elif lease.visit is not None:
             self.tracker.abandoned(lease.visit)
         lease.cut = lease.visit = None
+        if result.kind == "not_here":
+            self._placement.note_not_found(lease.demand, replica.server, now)
         self._note_health(lease, result, now)
         self._serve_queue(now)
 
@@ -160,7 +171,7 @@ class Pool:
         for replica in self.replicas:
             for lease in replica.leases if replica.prefill_tokens else ():
                 if not lease.demand.stream and now - lease.granted_at > _UNSEEN_PREFILL_S:
-                    lease.first_token()
+                    lease.leave_prefill()
         if not self.queue:
             self._mode.ease(now, max((replica.inflight for replica in self.replicas), default=0))
         self._set_limits(now)
@@ -170,9 +181,9 @@ class Pool:
     def _eligible(self, demand: Demand, now: float) -> Sequence[Replica]:
         if demand.only is not None:
             return () if demand.only.is_leaving or demand.tried else (demand.only,)
-        found = self.serving
-        if self.models_differ:
-            found = [r for r in found if demand.model in r.server.models] or found
+        if demand.stored:
+            return replicas_to_search(demand, self.serving, self.replicas)
+        found = self._placement.may_serve(demand, self.serving, now)
         if demand.rank is not None:
             found = [r for r in found if r.rank in (demand.rank, None)] or found
         if demand.tried:
@@ -180,17 +191,20 @@ class Pool:
             # The ranks of one server tend to fail together.
             tried = {replica.server for replica in demand.tried}
             found = [r for r in found if r.server not in tried and not r.health.verdict] or found
+            found = [r for r in found if r.health.stalled_since is None] or found
         if self.settings.observe:
             return found
-        willing = [r for r in found if r.avoid_until <= now]
+        willing = [r for r in found if r.is_willing(now)]
         return willing or [r for r in found if r.retry_after <= now] or found
 
     def _try_shortlist(self, demand: Demand, now: float) -> Lease | None:
         policy = self.settings.routing.policy
-        particular = demand.only or demand.tried or demand.rank is not None or self.models_differ
+        particular = (
+            demand.is_particular or demand.rank is not None or self._placement.matters_to(demand)
+        )
         if particular or self.settings.observe or policy == "round_robin":
             return None
-        few = [r for r in self._router.shortlist(policy, demand) if r.avoid_until <= now]
+        few = [r for r in self._router.shortlist(policy, demand) if r.is_willing(now)]
         return self._try_grant(few, demand, now)
 
     def _try_grant(self, eligible: Sequence[Replica], demand: Demand, now: float) -> Lease | None:
@@ -228,7 +242,8 @@ class Pool:
         blocked = set()
         for waiter in self.queue if any_room else self.queue.pinned:
             demand = waiter.demand
-            needs = (demand.model, demand.rank, demand.only, frozenset(demand.tried))
+            place = (demand.rank, demand.only, demand.stored, demand.likely)
+            needs = (demand.model, place, frozenset(demand.tried), demand.was_not_found)
             if needs not in blocked:
                 if lease := self._try_grant(self._eligible(demand, now), demand, now):
                     return waiter, lease
@@ -262,10 +277,14 @@ class Pool:
             replica.avoid_until = max(now + _BUSY_FOR_S, replica.retry_after)
         if result.kind == "served":
             replica.health.errors = 0
+            replica.health.request_started(lease.granted_at)
             server.last_model = lease.demand.model or server.last_model
+            server.unlisted_model = lease.unlisted_model or server.unlisted_model
         elif result.kind == "error":
             replica.health.errors += 1
-        if result.kind in ("declined", "unreachable", "error"):
+        elif result.kind == "timed_out":
+            replica.health.request_timed_out(now)
+        if result.kind in ("declined", "not_here", "unreachable", "error"):
             replica.health.work_answered(now_idle=not replica.leases)
         if result.kind == "unreachable" and not server.is_opaque:
             self.set_down(server, server.why_unreachable, now)

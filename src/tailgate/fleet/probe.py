@@ -50,13 +50,21 @@ class Fetch(Protocol):
         """GET, or POST of a JSON body, with the pool's key."""
 
 
-async def identify(server: Server, fetch: Fetch, timeout_s: float) -> Reply:
-    """Learn the server's models, and its engine unless that is set."""
+async def read_models(server: Server, fetch: Fetch, timeout_s: float) -> Reply:
+    served, server.unlisted_model = server.unlisted_model, None
     reply = await fetch(server, "/v1/models", timeout_s)
     listed = reply.json().get("data") if reply.status == 200 else None
     if isinstance(listed, list):
         entries = (entry for entry in listed[:_MOST_MODELS] if isinstance(entry, dict))
         server.models = {entry["id"]: entry for entry in entries if type(entry.get("id")) is str}
+        if served is not None and served not in server.models:
+            server.ignores_model_names = True
+    return reply
+
+
+async def identify(server: Server, fetch: Fetch, timeout_s: float) -> Reply:
+    """Learn the server's models, and its engine unless that is set."""
+    reply = await read_models(server, fetch, timeout_s)
     if server.engine is None:
         owners = [entry.get("owned_by") for entry in server.models.values()]
         server.engine = next((engine for engine in ENGINES if engine in owners), None)

@@ -41,7 +41,7 @@ class Queue:
         demand = waiter.demand
         line = self._retries if demand.tried else self._batch if demand.batch else self._interactive
         line[waiter] = None
-        if demand.only is not None:
+        if demand.only is not None or demand.stored:
             self.pinned[waiter] = None
 
     def remove(self, waiter: Waiter) -> None:

@@ -69,6 +69,15 @@ class Replica:
             return "warming"
         return "failing" if self.health.verdict else "healthy"
 
+    def is_willing(self, now: float) -> bool:
+        """One that has stopped starting requests gets one at a time, to show when that is over."""
+        if self.avoid_until > now:
+            return False
+        since = self.health.stalled_since
+        return since is None or not any(
+            lease.granted_at >= since and lease.demand.generates for lease in self.leases
+        )
+
     def slots(self, now: float) -> int | None:
         return self.server.stated_slots or self.slot_detector.cap(now)
 

@@ -40,6 +40,9 @@ class Server:
         if is_provider(pool, self.origin):
             self.engine = "provider"
         self.models: dict[str, dict[str, Any]] = {}  # its /v1/models, by ID
+        self.lists_promptly = False  # `models` is read every second
+        self.ignores_model_names = False  # it has served a model that it doesn't have
+        self.unlisted_model: str | None = None  # one that it has just served, and should now list
         self.last_model: str | None = None  # of a request that it served
         self.version: str | None = None
         self.stated_slots: int | None = None
@@ -75,6 +78,14 @@ class Server:
     def wants_usage_injected(self) -> bool:
         return self.pool.inject_usage != "off" and self.takes_usage_option is not False
 
+    @property
+    def may_load_adapters(self) -> bool:
+        """With a LoRA resolver vLLM loads an adapter when asked, and without one it says 404.
+
+        Other engines answer with their base model, whatever the name.
+        """
+        return self.engine == "vllm" and not self.ignores_model_names
+
     def caches_like_a_provider(self, dialect: str) -> bool:
         """An unknown server that speaks Anthropic's API is most likely a proxy for it."""
         return self.is_opaque or (self.engine is None and dialect == "anthropic")
@@ -90,5 +101,6 @@ class Server:
     def forget_habits(self) -> None:
         """After a restart, which may have changed its flags."""
         self.takes_usage_option = None
+        self.ignores_model_names = False
         self.answers.clear()
         self._reports_cached.clear()

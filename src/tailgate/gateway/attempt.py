@@ -7,6 +7,7 @@ from time import monotonic
 
 from tailgate.config import Timeouts
 from tailgate.fleet.lease import Lease, Result
+from tailgate.fleet.placement import may_say_not_here, says_not_here
 from tailgate.gateway.answer import Answer
 from tailgate.gateway.client import Client
 from tailgate.gateway.inbound import Inbound
@@ -105,6 +106,12 @@ class Attempt:
     def length_s(self) -> float:
         return (self.ended_at or monotonic()) - self.started_at
 
+    @property
+    def is_not_here(self) -> bool:
+        if self.answer is None or self.held_body is None or self.is_fallback:
+            return False
+        return says_not_here(self.lease, self.answer.status, bytes(self.held_body))
+
     def is_stalled(self, now: float) -> bool:
         stream = self.answer.stream if self.answer else None
         if stream is None or stream.blind or stream.over_at is not None:
@@ -119,6 +126,8 @@ class Attempt:
         if answer is None or self.held_body is None:
             failure = Reason.RESET if failure is Reason.ENDED_EARLY else failure
             return None if failure is None or failure.retry is Retry.NEVER else failure
+        if self.is_not_here:
+            return Reason.NOT_HERE
         # Until a server has taken the usage option once, any rejection may be about that.
         doubtful = (
             answer.status in REJECTING_STATUSES and not self.replica.server.takes_usage_option
@@ -200,6 +209,8 @@ class Attempt:
     def _may_be_spared(self, status: int) -> bool:
         """Whether the client might get something better than this error."""
         if self.is_fallback or status in RETRIED_STATUSES:
+            return True
+        if may_say_not_here(self.lease, status):
             return True
         is_untried = not self.replica.server.takes_usage_option
         return self.injected and (is_untried or status in REJECTING_STATUSES)

@@ -19,6 +19,7 @@ from tailgate.wire.request import setting
 from tailgate.wire.responses import RESPONSES
 
 _STORED_RESPONSE = re.compile(r"/responses/([^/]+)")
+_STORED_OBJECT = re.compile(r"/v1(beta)?/[^/]+/[^/]")
 _NAMED_MODEL = re.compile(r"/models/(.+)")
 _NAMES_SHOWN = 20
 
@@ -28,6 +29,10 @@ class Destination:
     pool: Pool
     only: Replica | None = None  # the one replica that must serve
     is_meant: bool = True  # False if it is a guess, which the client's credentials don't follow
+    is_stored: bool = False  # the request names something that one server keeps
+    likely: Replica | None = None  # where this process saw that made
+    otherwise: "Destination | None" = None  # if no replica of this pool has it
+    may_be_outside: bool = False  # a pool that isn't searched may have it
 
 
 def choose_destination(inbound: Inbound, fleet: Fleet) -> Destination:
@@ -40,9 +45,32 @@ def choose_destination(inbound: Inbound, fleet: Fleet) -> Destination:
         raise not_forwarded(inbound)
     if name := inbound.label(b"x-tailgate-replica"):
         return Destination(*_pinned(name, pools))
-    if (maker := _maker_of_stored_response(inbound, fleet)) and maker[0] in pools:
-        return Destination(*maker)
-    return Destination(pools[0]) if len(candidates) == 1 else _without_a_model(inbound, pools)
+    response_id = _stored_response_id(inbound)
+    if response_id and (maker := fleet.maker_of(response_id)) and maker[0] in pools:
+        return Destination(maker[0], is_stored=True, likely=maker[1])
+    if response_id and len(candidates) > 1 and (search := _search_for_response(inbound, pools)):
+        return search
+    found = Destination(pools[0]) if len(candidates) == 1 else _without_a_model(inbound, pools)
+    found.is_stored = bool(response_id) or _names_other_stored_object(inbound)
+    return found
+
+
+def _search_for_response(inbound: Inbound, pools: list[Pool]) -> Destination | None:
+    """The one pool that lists the path, if there is one, and then each engine pool of ours."""
+    claiming = [pool for pool in pools if is_listed(pool.settings, inbound.path)]
+    meant = claiming if len(claiming) == 1 else []
+    guessed = [pool for pool in pools if pool not in meant and pool.serving and is_ours(pool)]
+    unsearched = not meant and any(not is_ours(pool) for pool in pools)
+    search = None
+    for pool in reversed(meant + guessed):
+        search = Destination(
+            pool,
+            is_meant=pool in meant,
+            is_stored=True,
+            otherwise=search,
+            may_be_outside=unsearched,
+        )
+    return search
 
 
 def _without_a_model(inbound: Inbound, pools: list[Pool]) -> Destination:
@@ -53,11 +81,15 @@ def _without_a_model(inbound: Inbound, pools: list[Pool]) -> Destination:
     inside = [pool for pool in pools if is_ours(pool)]
     if inside and (inside == pools or inbound.route is Route.INFERENCE):
         return Destination(inside[0], is_meant=False)
+    raise ambiguous_pool()
+
+
+def ambiguous_pool() -> Refusal:
     why = (
         "the request names no model, so its pool is unknown; list its path in one pool's "
         "`routes`, or send x-tailgate-replica"
     )
-    raise Refusal(Reason.AMBIGUOUS_POOL, why)
+    return Refusal(Reason.AMBIGUOUS_POOL, why)
 
 
 def demand_on(pool: Pool, inbound: Inbound) -> Demand:
@@ -108,13 +140,21 @@ def _pinned(name: str, pools: list[Pool]) -> tuple[Pool, Replica]:
     return known[name]
 
 
-def _maker_of_stored_response(inbound: Inbound, fleet: Fleet) -> tuple[Pool, Replica] | None:
+def _stored_response_id(inbound: Inbound) -> str | None:
     call = inbound.call
     if call.dialect is RESPONSES and call.fields is not None:
         response_id = setting(call.fields, "previous_response_id")
     else:
         response_id = (in_path := _STORED_RESPONSE.search(inbound.path)) and in_path[1]
-    return fleet.maker_of(response_id) if isinstance(response_id, str) else None
+    is_named = call.dialect is RESPONSES or inbound.route is Route.REST_OF_API
+    return response_id if is_named and isinstance(response_id, str) else None
+
+
+def _names_other_stored_object(inbound: Inbound) -> bool:
+    call = inbound.call
+    if call.dialect is RESPONSES and call.fields is not None:
+        return setting(call.fields, "conversation") is not None
+    return inbound.route is Route.REST_OF_API and _STORED_OBJECT.search(inbound.path) is not None
 
 
 def _some(names: list[str]) -> str:

@@ -11,7 +11,7 @@ from tailgate.fleet.pool import Pool
 from tailgate.gateway.admission import Admission
 from tailgate.gateway.attempt import Attempt, OnFirstBytes
 from tailgate.gateway.client import Client
-from tailgate.gateway.destination import Destination, demand_on
+from tailgate.gateway.destination import Destination, ambiguous_pool, demand_on
 from tailgate.gateway.inbound import Inbound
 from tailgate.gateway.outbound import upstream_request
 from tailgate.gateway.refusal import Refusal
@@ -39,10 +39,7 @@ class Dispatch:
         self._services = services
         self._inbound = inbound
         self._client = client
-        self._is_meant_pool = destination.is_meant
-        self.pool = pool = destination.pool
-        self.demand = demand_on(pool, inbound)
-        self.demand.only = destination.only
+        self._aim_at(destination)
         self.was_warm_before_fallback = False
         self.admission = Admission()
         self.attempts: list[Attempt] = []
@@ -50,17 +47,17 @@ class Dispatch:
             Attempt, Reason
         ] = {}  # of those that failed before the client got a byte
         self.stopped: Reason | None = None
-        self._pool_tried = pool
+        self._pool_tried = destination.pool
         self._may_leave = False  # a fallback's own permission
         self._retries_made = 0
         self._usage_rejected = False
 
     async def run(self, on_first_bytes: OnFirstBytes) -> None:
-        """Raises Refusal if the request's own pool made no attempt, and no fallback answered."""
+        """Raises Refusal if no attempt was made whose answer can stand for the request."""
         self.pool.budget.count_request(monotonic())
         try:
             while await self._try(self.pool, self.demand, on_first_bytes):
-                if not self._may_retry(self.attempts[-1]):
+                if not (self._may_retry(self.attempts[-1]) or self._search_next_pool()):
                     break
             else:
                 return
@@ -71,7 +68,10 @@ class Dispatch:
                 if self.final is None and not self.stopped:
                     raise
                 return
-        await self._fall_back(on_first_bytes)
+        if (final := self.final) is None or not final.is_not_here:
+            await self._fall_back(on_first_bytes)
+        elif self._destination.may_be_outside:
+            raise ambiguous_pool()
 
     def stop(self, reason: Reason) -> None:
         """End the wait or the attempt under way, and make no other."""
@@ -91,6 +91,8 @@ class Dispatch:
         if not attempts or attempts[-1] not in self.reasons or self.stopped:
             return attempts[-1] if attempts else None
         own = [attempt for attempt in attempts if not attempt.is_fallback]
+        # A replica that failed may be the one that has what the others lack.
+        own = [a for a in own if self.reasons[a].retry not in (Retry.SEARCH, Retry.RESEND)] or own
         answered = [
             attempt
             for attempt in own
@@ -107,6 +109,20 @@ class Dispatch:
     def answer_began(self, attempt: Attempt) -> None:
         """While the request's body is still held."""
         note_cache_request(self._pool_tried, attempt.lease, self._inbound.call)
+
+    def _aim_at(self, destination: Destination) -> None:
+        self._destination = destination
+        self.pool = destination.pool
+        self.demand = demand = demand_on(self.pool, self._inbound)
+        demand.only, demand.likely = destination.only, destination.likely
+        demand.stored = destination.is_stored
+
+    def _search_next_pool(self) -> bool:
+        following = self._destination.otherwise
+        if following is None or self.reasons[self.attempts[-1]] is not Reason.NOT_HERE:
+            return False
+        self._aim_at(following)
+        return True
 
     async def _try(self, pool: Pool, demand: Demand, on_first_bytes: OnFirstBytes) -> bool:
         """One replica's turn. True if it failed in a way that another replica might not."""
@@ -140,9 +156,11 @@ class Dispatch:
         if self.stopped:
             return False
         demand.tried.add(lease.replica)
-        # One that gives others tokens is busy, not broken, and so may the next one be.
-        busy = lease.replica.health.last_token_at > attempt.started_at
-        return not (reason is Reason.FIRST_TOKEN_TIMEOUT and busy)
+        if reason is not Reason.FIRST_TOKEN_TIMEOUT:
+            return True
+        # If no replica starts requests and this one still gives tokens, the pool is only full.
+        is_silent = lease.replica.health.last_token_at <= attempt.started_at
+        return is_silent or pool.has_one_starting_requests(demand, monotonic())
 
     async def _attempt(self, pool: Pool, lease: Lease, on_first_bytes: OnFirstBytes) -> Attempt:
         inbound, server = self._inbound, lease.replica.server
@@ -167,7 +185,7 @@ class Dispatch:
             span_id=attempt.span_id,
             api_key=self._services.upstreams.key_for(server),
             client_keys=self._services.secrets.client_keys,
-            with_credentials=pool is self.pool and self._is_meant_pool,
+            with_credentials=pool is self.pool and self._destination.is_meant,
         )
         request.fresh_connection = Reason.STALE_CONNECTION in self.reasons.values()
         self.attempts.append(attempt)
@@ -179,7 +197,7 @@ class Dispatch:
 
     def _is_repeatable(self, failed: Attempt) -> bool:
         inbound = self._inbound
-        if failed.sent_at is None or inbound.method in ("GET", "HEAD"):
+        if failed.sent_at is None or failed.is_not_here or inbound.method in ("GET", "HEAD"):
             return True
         if inbound.route is not Route.INFERENCE:
             return False
@@ -187,20 +205,27 @@ class Dispatch:
 
     def _may_retry(self, failed: Attempt) -> bool:
         pool, now = self.pool, monotonic()
+        reason = self.reasons[failed]
+        if reason.retry is Retry.SEARCH:
+            return pool.can_retry(self.demand, now, even_if_asked_to_wait=True)
         never_sent = failed.sent_at is None
         allowed = pool.retries if never_sent else pool.retries - self._retries_made
-        if allowed <= 0 or len(self.attempts) >= _MOST_ATTEMPTS:
+        if allowed <= 0 or sum(not a.is_not_here for a in self.attempts) >= _MOST_ATTEMPTS:
             return False
         if not pool.can_retry(self.demand, now, even_if_asked_to_wait=never_sent):
             return False
         if never_sent:
             return True
         self._retries_made += 1
-        return self.reasons[failed].retry is not Retry.BUDGETED or pool.budget.spend(now)
+        if reason is Reason.FIRST_TOKEN_TIMEOUT and pool.has_one_starting_requests(
+            self.demand, now
+        ):
+            return True  # It only moves from one replica's queue to a shorter one.
+        return reason.retry is not Retry.BUDGETED or pool.budget.spend(now)
 
     async def _fall_back(self, on_first_bytes: OnFirstBytes) -> None:
         settings, fallback = self.pool.settings, self.pool.settings.fallback
-        if fallback is None or settings.observe or self.demand.only is not None:
+        if fallback is None or settings.observe or self.demand.only or self.demand.stored:
             return
         pool = self._services.fleet.pool_named(fallback.pool)
         if pool is None or self.stopped or self.demand.prompt is None:

@@ -1,43 +1,29 @@
-"""What an attempt's end means: for another attempt, and for the replica's standing."""
+"""What an attempt's end means for the replica's standing."""
 
 from time import monotonic
 
 from tailgate.fleet.lease import Lease, Result
 from tailgate.fleet.pool import Pool
-from tailgate.gateway.attempt import REJECTING_STATUSES, RETRIED_STATUSES, Attempt
+from tailgate.gateway.attempt import RETRIED_STATUSES, Attempt
 from tailgate.gateway.headers import retry_after_s
+from tailgate.reason import Reason, Retry
 from tailgate.wire.cache_request import read_cache_request
 from tailgate.wire.call import Call
 from tailgate.wire.reader import Reader
-from tailgate.wire.usage_injection import blames_injection
 
-_CONNECT_FAILURES = ("connect_failed", "connect_timeout", "tls_failed", "proxy_failed")
-_CUTS = ("reset", "ended_early", "bad_response")
+_CUTS = (Reason.RESET, Reason.ENDED_EARLY, Reason.BAD_RESPONSE)
 _LONGEST_RETRY_AFTER_S = 600.0
-
-
-def why_failed(attempt: Attempt) -> str | None:
-    """None unless the client has nothing yet and another attempt could do better."""
-    answer, failure = attempt.answer, attempt.failure
-    if attempt.forwarding:
-        return None
-    if answer is not None and attempt.held_body is not None:
-        if answer.reported_error:
-            return "error_event"
-        if answer.status not in REJECTING_STATUSES:
-            return f"status_{answer.status}"
-        doubtful = not attempt.replica.server.takes_usage_option
-        return "usage_rejected" if doubtful or blames_injection(bytes(attempt.held_body)) else None
-    if failure == "response_timeout":
-        return None
-    return "reset" if failure == "ended_early" else failure
 
 
 def result_of(attempt: Attempt, dialect: str | None) -> Result:
     answer, failure = attempt.answer, attempt.failure
     reader = answer.reader if answer else None
-    if failure in _CONNECT_FAILURES:
+    if failure and failure.retry is Retry.UNSENT:
         return Result("unreachable")
+    if attempt.is_not_here:
+        return Result("not_here")
+    if failure is Reason.FIRST_TOKEN_TIMEOUT:
+        return Result("timed_out")
     if answer is not None and answer.status >= 400:
         return _refused(attempt, answer.status, retry_after_s(answer.headers))
     if reader and dialect and (attempt.timer.chunks or (failure is None and not reader.failed)):

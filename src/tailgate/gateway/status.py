@@ -54,6 +54,7 @@ def _replica(replica: Replica, now: float) -> dict[str, Any]:
         "healthy": state == "healthy",
         "reason": reason or (server.why_unreachable if server.tls_error else None),
         "tls_error": server.tls_error,
+        "stalled": replica.health.stalled_since is not None,
         "warmup": replica.warmup,
         "labels": replica.labels,
         "inflight": replica.inflight,

@@ -29,10 +29,12 @@ class Scheduler:
 
     def stats(self) -> RankStats:
         counters = self.counters
+        # vLLM admits a prompt only if all of it fits, but takes its blocks a chunk at a time.
+        promised = sum(job.prefill_left // self.config.block_size for job in self.prefilling)
         return RankStats(
             running=self.running,
             waiting=len(self.waiting),
-            kv_usage=1 - self.cache.free / self.cache.capacity,
+            kv_usage=1 - (self.cache.free + promised) / self.cache.capacity,
             preemptions=counters.preemptions,
             prompt_tokens=counters.prompt_tokens,
             generation_tokens=counters.generation_tokens,
