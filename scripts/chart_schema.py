@@ -79,7 +79,7 @@ BY_VALIDATOR = {
     ),
     units.check_url: text(URL),
     units._check_replica_url: text(REPLICA_URL),
-    config._proxy: text(f"{config.PROXY_OF_ENVIRONMENT}|{URL}"),
+    config.check_proxy: text(f"{config.PROXY_OF_ENVIRONMENT}|{URL}"),
     units._check_name: NAME,
     config._route: text("/.*"),
     config._template_name: text(r"[^\x00-\x1f]{1,128}"),
