@@ -14,7 +14,7 @@ from benchmarks.processes import TAILGATE_COMMAND, BrokenRun, clean_environment
 from benchmarks.results import print_table, target, verdict
 from benchmarks.vllm.recording import STORE, TRUTH
 
-_ONSET_WITHIN_S = 10
+ONSET_WITHIN_S = 10
 _LEAST_GAIN = 0.1  # of the P95. Two runs of the same traffic differ by a few percent.
 
 
@@ -107,9 +107,9 @@ def _targets(scores):
         met = len(right) >= 0.9 * len(faults)
         yield target("cause and place right in 90%", f"{len(right)} of {len(faults)}", met)
     if errors_s := [one.onset_error_s for one in right]:
-        timely = sum(error_s <= _ONSET_WITHIN_S for error_s in errors_s)
+        timely = sum(error_s <= ONSET_WITHIN_S for error_s in errors_s)
         value = f"{timely} of {len(right)}, median error {median(errors_s):.1f} s"
-        goal = f"onset within {_ONSET_WITHIN_S} s in 90% of those"
+        goal = f"onset within {ONSET_WITHIN_S} s in 90% of those"
         yield target(goal, value, timely >= 0.9 * len(right))
     if healthy:
         alarms = sum(not one.is_right for one in healthy)
