@@ -46,7 +46,8 @@ async def test_a_planted_marker_is_kept_nowhere(harness):
     sent += 3
     assert MARK.encode() in upstream.calls[0].body
 
-    kept = {"records": str(await gateway.stored("r", sent)), "metrics": await gateway.metrics()}
+    records = await gateway.stored("r", sent - 1)  # the one without a key keeps no ID
+    kept = {"records": str(records), "metrics": await gateway.metrics()}
     kept["explain"] = (await run(harness.folder, "explain", "r")).out
     kept["check"] = str(await run(harness.folder, "check", "--config", config, env=env))
     assert await gateway.terminate() == 0

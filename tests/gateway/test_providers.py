@@ -1,6 +1,9 @@
 """Providers as they are: their base URLs, short-lived keys, and what they refuse."""
 
+import asyncio
+import contextlib
 import shutil
+import socket
 
 import openai
 import pytest
@@ -99,6 +102,28 @@ async def test_a_tls_failure_is_named_and_a_new_ca_file_ends_it(harness, caplog,
     shutil.copy(new.ca, old.ca)
     assert (await gateway.send()).status == 200
     await gateway.until_replicas("reason", {upstream.name: None})
+
+
+async def test_a_server_that_wants_a_client_certificate_is_a_tls_failure(harness):
+    authority = Authority(harness.folder)
+
+    def refuse_one(listener):
+        """As OpenSSL's own servers do, with an alert. asyncio's would only hang up."""
+        tls = authority.server(require_client=True)
+        with tls.wrap_socket(listener.accept()[0], True, do_handshake_on_connect=False) as client:
+            with contextlib.suppress(OSError):
+                client.do_handshake()
+            while socket.socket.recv(client, 65536):
+                pass
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.settimeout(20)
+        url = f"https://127.0.0.1:{listener.getsockname()[1]}"
+        gateway = await harness.gateway(url, pool=PROVIDER | {"tls": {"ca": authority.ca}})
+        received, _ = await asyncio.gather(gateway.send(), asyncio.to_thread(refuse_one, listener))
+    assert received.json()["error"]["code"] == "tls_failed"
+    (replica,) = (await gateway.replicas()).values()
+    assert "certificate required" in replica["tls_error"]
 
 
 @pytest.mark.parametrize("settings", [{}, PROVIDER])

@@ -46,7 +46,7 @@ async def send_warmup(
         result = _read_reply(record, call, replica, reply.status, reply.body)
         return None if record.outcome == "ok" else f"status {record.error_status}"
     except Refusal as refusal:
-        record.outcome, record.error_reason = "rejected", refusal.code
+        record.outcome, record.error_reason = "rejected", refusal.reason.value
         return refusal.message
     except Unreachable as error:
         record.outcome = "response_timeout" if error.timed_out else "upstream_error"
