@@ -30,6 +30,14 @@ SYSTEMS = {
     "simulator, busy": Engine(rate=10),
     "simulator, slots nearly full": Engine(rate=4, slots=16),
 }
+replay = partial(Engine, requests=63, noise=0.01)
+REPLAYS = {
+    "replay of 63, light": replay(rate=3),
+    "replay of 63, slots nearly full": replay(rate=4, slots=16),
+    "replay of 63, overloaded": replay(rate=4, slots=8),
+    "replay of 63, three full replicas at random": replay(rate=7, slots=8, replicas=3),
+    "replay of 500, slots nearly full": replay(rate=4, slots=16, requests=500),
+}
 
 
 def pairs(name, system, trials, seed):
@@ -37,6 +45,24 @@ def pairs(name, system, trials, seed):
     if "shared" in name:
         return ([system.run([s, side + 2], 0, [s, 1]) for side in (0, 1)] for s in seeds[1:])
     return pairwise(system.run(s, (s - seed) * LATER_S) for s in seeds)
+
+
+def print_replays(trials, first_seed, only):
+    """Here the engines themselves are slowed, so queues grow as they would."""
+    print("\n| system | false claims | 10% slower | twice as slow |")
+    print("|---|--:|--:|--:|")
+    for number, (name, engine) in enumerate(REPLAYS.items()):
+        if only not in name:
+            continue
+        counts = np.zeros(3)
+        for seed in range(first_seed + number * trials, first_seed + (number + 1) * trials):
+            a = engine.run(seed)
+            same, *slower = (
+                judge(a, engine.run(seed, LATER_S, luck=1, slowdown=factor)).verdict
+                for factor in (1, 1.1, 2)
+            )
+            counts += [same != "no_difference_shown", *(found == "worse" for found in slower)]
+        print(f"| {name} | {' | '.join(f'{n / trials:.1%}' for n in counts)} |", flush=True)
 
 
 def main():
@@ -65,6 +91,7 @@ def main():
             counts = [count + hit for count, hit in zip(counts, hits, strict=True)]
         shares = " | ".join(f"{count / arguments.trials:.1%}" for count in counts)
         print(f"| {name} | ±{np.log(p95s).std():.0%} | {shares} |", flush=True)
+    print_replays(arguments.trials, arguments.seed, arguments.only)
     print(f"{arguments.trials} trials each, {time.process_time():.0f} s of CPU")
 
 

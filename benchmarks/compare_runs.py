@@ -1,6 +1,6 @@
 """Runs for `tailgate compare` to judge: from the simulator's virtual clock, or drawn as series."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 
 import numpy as np
@@ -11,6 +11,7 @@ from tailgate.diagnosis.comparison import COMPARED_COLUMNS
 from tailgate.frame import SCHEMA
 
 REQUESTS = 2000
+STEP_COSTS = ("ttft_ms", "tpot_ms", "batch_ms", "context_ms", "prefill_ms", "attention_ms")
 START_S = 1_772_359_200
 
 
@@ -66,30 +67,40 @@ class Series:
 
 @dataclass(frozen=True)
 class Engine:
-    """Poisson arrivals at one simulated engine, which starts empty as in a load test."""
+    """Poisson arrivals at simulated engines, which start empty as in a load test."""
 
     rate: float
     slots: int = 256
     spread: float = 0.8
+    requests: int = REQUESTS
+    replicas: int = 1
+    noise: float = 0.0  # sigma of a run's own speed; that of each request's times is twice as much
 
-    def run(self, seed, start_s=0.0):
-        rng, clock = Random(seed), sim.VirtualClock()
-        engine = sim.Engine(clock, sim.EngineConfig(slots=self.slots), "r")
+    def run(self, seed, start_s=0.0, luck=0, slowdown=1.0):
+        """`seed` decides the traffic, and `luck` the noise and each request's replica."""
+        rng, chance, clock = Random(seed), Random(f"{seed}/{luck}"), sim.VirtualClock()
+        usual = sim.EngineConfig(slots=self.slots)
+        factor = slowdown * chance.lognormvariate(0, self.noise)
+        config = replace(usual, **{cost: factor * getattr(usual, cost) for cost in STEP_COSTS})
+        engines = [sim.Engine(clock, config, f"{luck}/{n}") for n in range(self.replicas)]
         requests, at = [], 0.0
-        for _ in range(REQUESTS):
+        for _ in range(self.requests):
             prompt = sim.Prompt(1 + int(rng.lognormvariate(6.5, 0.8)))
             requests.append(sim.Request(prompt, 2 + int(rng.lognormvariate(5.3, self.spread))))
-            clock.call_at(at := at + rng.expovariate(self.rate), engine.submit, requests[-1])
+            at += rng.expovariate(self.rate)
+            clock.call_at(at, chance.choice(engines).submit, requests[-1])
         clock.run()
         rows = [
-            (t.arrived_at, t.total_s, t.ttft_s, t.decode_s, r.prompt.tokens, r.output_tokens)
+            (t.arrived_at, t.ttft_s, t.decode_s, r.prompt.tokens, r.output_tokens)
             for r in requests
             if (t := r.truth) and r.outcome == "ok"
         ]
-        at_s, total, ttft, decode, inputs, outputs = np.array(rows).T
+        at_s, ttft, decode, inputs, outputs = np.array(rows).T
+        scatter = np.random.default_rng([seed, luck]).lognormal(0, 2 * self.noise, (2, len(rows)))
+        ttft, decode = scatter * (ttft, decode)
         return as_frame(
             start_s + at_s,
-            total_ms=total * 1000,
+            total_ms=(ttft + decode) * 1000,
             ttft_ms=ttft * 1000,
             tpot_ms=decode * 1000 / (outputs - 1),
             input_tokens=inputs,

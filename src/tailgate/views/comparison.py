@@ -9,10 +9,11 @@ from tailgate.diagnosis.comparison.results import Comparison, Metric, Side
 from tailgate.views.terminal import plain_console
 from tailgate.views.text import counted, duration, plain
 
+_LEVELS = {"p50": " P50", "p95": " P95", "p99": " P99", "same_request": ", same request"}
 _NAMES = {
-    f"{time}_p{percent}_ms": f"{name} P{percent}"
+    f"{time}_{level}_ms": name + words
     for time, name in (("total", "total time"), ("ttft", "TTFT"), ("tpot", "TPOT"))
-    for percent in (50, 95, 99)
+    for level, words in _LEVELS.items()
 } | {"error_rate": "errors", "requests_per_s": "requests/s", "output_tokens_per_s": "tokens/s"}
 _RESULTS = {
     "worse": ("worse", "bold red"),
@@ -38,9 +39,7 @@ def print_comparison(result: Comparison, names: tuple[str, str], zone: tzinfo) -
 
 def _headline(result: Comparison) -> str:
     def changes(kind: str) -> str:
-        return ", ".join(
-            f"{_NAMES[m.name]} {_change(m, m.change)}" for m in result.metrics if m.result == kind
-        )
+        return ", ".join(_finding(metric) for metric in result.metrics if metric.result == kind)
 
     if result.verdict == "insufficient_data":
         return "Too few requests succeeded to compare times: each side needs at least 10."
@@ -54,6 +53,14 @@ def _headline(result: Comparison) -> str:
             most = _change(metric, metric.high)
             return f"No difference shown. Up to {most} in {_NAMES[metric.name]} is not ruled out."
     return "No difference shown."
+
+
+def _finding(metric: Metric) -> str:
+    name, change = _NAMES[metric.name], _change(metric, metric.change)
+    if metric.pairs is None:
+        return f"{name} {change}"
+    slower = f"{metric.slower:,} of {metric.pairs:,} slower"
+    return f"{name.partition(',')[0]} {change} for the same request ({slower})"
 
 
 def _describe(side: Side, zone: tzinfo) -> str:
@@ -110,6 +117,8 @@ def _footnotes(result: Comparison) -> list[str]:
     notes = []
     if any(metric.at_equal_tokens for metric in result.metrics):
         notes.append("* At equal token counts.")
+    if result.same_traffic:
+        notes.append('B replays A, so "same request" is the median change of each against itself.')
     blocks = "the same blocks of time" if result.paired else "blocks of time"
     notes.append(
         f"Times are those of requests that succeeded. The intervals of times and errors come from "

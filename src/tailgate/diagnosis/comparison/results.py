@@ -20,6 +20,9 @@ class Metric(msgspec.Struct, kw_only=True):
     result: Result = "too_few_requests"  # of B
     at_equal_tokens: bool = False
     blocks: int | None = None
+    # Of the metrics that end in `_same_request_ms`: the pairs, and those in which B was the slower.
+    pairs: int | None = None
+    slower: int | None = None
 
 
 class Side(msgspec.Struct, kw_only=True):
@@ -34,6 +37,7 @@ class Comparison(msgspec.Struct, kw_only=True):
     a: Side
     b: Side
     paired: bool  # both cover the same minutes, and were compared block by block
+    same_traffic: bool  # B replays A's requests, so each was compared with itself
     min_change: float
     metrics: list[Metric]
     requests_for_p99: int

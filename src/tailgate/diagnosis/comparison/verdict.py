@@ -10,13 +10,23 @@ import polars as pl
 from tailgate.diagnosis.comparison.blocks import Pair, shared_part
 from tailgate.diagnosis.comparison.percentiles import Percentiles
 from tailgate.diagnosis.comparison.rates import error_rate, throughput
+from tailgate.diagnosis.comparison.replays import pair_requests, same_request
 from tailgate.diagnosis.comparison.results import Comparison, Metric, Side, Verdict
 from tailgate.diagnosis.comparison.sides import TOKENS, Sides, has_real_times
 from tailgate.diagnosis.comparison.workloads import MIX, other_differences, token_differences
 from tailgate.frame import OK
 
 COMPARED_COLUMNS = (
-    *("record_id", "started_at", "outcome", "replica", "total_ms", "ttft_ms", "tpot_ms"),
+    *(
+        "record_id",
+        "request_id",
+        "started_at",
+        "outcome",
+        "replica",
+        "total_ms",
+        "ttft_ms",
+        "tpot_ms",
+    ),
     *("cached_tokens", *TOKENS, *MIX),
 )
 RISK = 0.05  # of claiming any difference where there is none
@@ -26,6 +36,7 @@ _PARTS = {
     "ttft": {50: 0.08, 95: 0.18, 99: 0.04},
     "tpot": {50: 0.06, 95: 0.08, 99: 0.02},
 }
+_SAME_REQUEST_PARTS = {"total": 0.10, "ttft": 0.08, "tpot": 0.06}
 _ERRORS_PART = 0.10
 _FEWEST = {50: 10, 95: 200, 99: 1000}  # 10 requests must lie beyond a tail's percentile
 
@@ -40,7 +51,9 @@ def compare(
     sides = Sides.of(a.select(COMPARED_COLUMNS), b.select(COMPARED_COLUMNS))
     timed = {time: sides.where(OK, pl.col(f"{time}_ms").is_not_null()) for time in _PARTS}
     parts = (part for t in _PARTS for p, part in _PARTS[t].items() if timed[t].fewest >= _FEWEST[p])
-    risk = RISK / (sum(parts) + _ERRORS_PART)
+    pairs = pair_requests(sides)
+    same_request_parts = {} if pairs is None else _SAME_REQUEST_PARTS
+    risk = RISK / (sum(parts) + sum(same_request_parts.values()) + _ERRORS_PART)
     in_tokens = list(token_differences(sides))
     differences = [*in_tokens, *other_differences(sides)]
     errors = error_rate(sides, risk * _ERRORS_PART, min_change)
@@ -60,6 +73,12 @@ def compare(
                 if side := _flattered_side(metric, values, percent / 100, errors):
                     metric.result = "no_difference_shown"
                     flattered.add(side)
+        if pairs is not None:
+            metric = same_request(pairs, time, risk * same_request_parts[time], min_change)
+            if side := _flattered_side(metric, values, 0.5, errors):
+                metric.result = "no_difference_shown"
+                flattered.add(side)
+            metrics.append(metric)
     metrics += [
         errors,
         throughput(sides, "requests_per_s", pl.lit(1), RISK),
@@ -75,6 +94,7 @@ def compare(
         a=_side(sides.a),
         b=_side(sides.b),
         paired=sides.paired,
+        same_traffic=pairs is not None,
         min_change=min_change,
         metrics=metrics,
         requests_for_p99=_requests_for_p99(timed["total"].arrays("total_ms")),
@@ -106,7 +126,7 @@ def _judge(metric: Metric, test: Percentiles, level: float, risk: float, least: 
 
 def _flattered_side(metric: Metric, values: Pair, level: float, errors: Metric) -> str | None:
     """The faster side, if it is no longer so once its extra failures count as its slowest."""
-    if metric.result == "no_difference_shown":
+    if metric.result not in ("better", "worse"):
         return None
     faster = int(metric.result == "better")
     failed = errors.a or 0.0, errors.b or 0.0
@@ -153,7 +173,8 @@ def _cautions(sides: Sides, metrics: list[Metric], errors: Metric) -> Iterator[s
     real = all(map(has_real_times, sides))
     if real and not sides.paired and shared_part(sides.arrays("at_s")) > 0.05 and sides.fewest > 50:
         yield "The periods overlap only in part. --since and --until can make them the same."
-    if sides.fewest > 50 and any(m.blocks == 4 and m.name.endswith("_ms") for m in metrics):
+    deciding = [m for m in metrics if m.pairs] or [m for m in metrics if m.name.endswith("_ms")]
+    if sides.fewest > 50 and any(metric.blocks == 4 for metric in deciding):
         yield (
             "Latency drifts over much of the period, so only a large change can be shown. "
             "Run for longer, or run both sides at the same time."
