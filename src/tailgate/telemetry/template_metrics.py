@@ -26,12 +26,19 @@ class TemplateMetrics:
                 ("cache_write", "Written"),
             )
         }
+        self._prompt_bytes = _counter("prompt_bytes", "Bytes of prompt that were fingerprinted.")
+        self._warm_bytes = _counter(
+            "warm_bytes", "Those that their replica was sent before, and has room to hold."
+        )
         self._misses = _counter(
             "cache_misses", "Requests with less than half of their input cached.", "reason"
         )
         self._cost = _counter("cost", "Cost, in the currency of the prices.")
         self._have_hit: set[Labels] = set()
-        self.families = [self._requests, *self._tokens.values(), self._misses, self._cost]
+        self.families = [
+            *(self._requests, *self._tokens.values(), self._prompt_bytes, self._warm_bytes),
+            *(self._misses, self._cost),
+        ]
 
     def expect_misses(self) -> None:
         """Of templates that may have hit. One that never has misses all the time."""
@@ -42,6 +49,10 @@ class TemplateMetrics:
     def observe(self, record: Record, key: Labels) -> None:
         self._requests.add(key)
         self._cost.add(key, record.cost)
+        if record.prefix and record.transient and record.transient.warm_bytes is not None:
+            whole_prompt, _ = record.prefix[-1]
+            self._prompt_bytes.add(key, whole_prompt)
+            self._warm_bytes.add(key, record.transient.warm_bytes)
         if record.cache in ("hit", "miss"):
             for field, tokens in self._tokens.items():
                 tokens.add(key, getattr(record, field))
