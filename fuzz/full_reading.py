@@ -3,6 +3,7 @@
 from fuzz import oracles
 from tailgate.wire.json_array import JsonArrayFramer
 from tailgate.wire.reader import Event
+from tailgate.wire.usage_injection import with_moved_fields
 
 
 def findings(reader, timer):
@@ -20,9 +21,19 @@ def read_stream(call, stream, injected, is_sse=True):
     reader = call.dialect.reader(call.asked)
     events = list(oracles.sse_events(stream)) if is_sse else JsonArrayFramer().feed(stream)
     rest = stream[sum(len(raw) for raw, _ in events) :]
-    kinds = [reader.read_event(data) if data else Event.OTHER for _, data in events]
-    removed = Event.USAGE_ONLY if injected else None
-    kept = [raw for (raw, _), kind in zip(events, kinds, strict=True) if kind is not removed]
+    kinds, kept, finish = [], [], None
+    for raw, data in events:
+        kinds.append(reader.read_event(data) if data else Event.OTHER)
+        if injected and kinds[-1] is Event.USAGE_ONLY:
+            if finish:
+                at, before = finish
+                kept[at] = kept[at].replace(before, with_moved_fields(before, data), 1)
+            finish = None
+            continue
+        if not raw.isspace():
+            is_finish = data and reader.finished and not (reader.terminal or reader.failed)
+            finish = (len(kept), data) if is_finish else None
+        kept.append(raw)
     if call.dialect.reads_unterminated_event:
         ended = oracles.sse_events(rest + b"\n\n") if is_sse else ()
         last = [data for _, data in ended] or [JsonArrayFramer().payload(rest)]

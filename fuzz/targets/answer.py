@@ -34,25 +34,37 @@ def check(case):
     injected = injected and call.dialect.usage_on_request
     headers = [(b"content-type", media_type), *[(b"content-encoding", b"gzip")] * zipped]
 
-    if is_stream := media_type == _SSE or path == samples.GEMINI:
-        expected, kept, pieces = full_reading.read_stream(
-            call, case.data, injected, is_sse=media_type == _SSE
-        )
+    data = case.data.lstrip(b" \t\r\n\xef\xbb\xbf")
+    padding = case.data.removesuffix(data)
+    is_sse, is_stream = _form(data, media_type, path)
+    if is_stream:
+        expected, kept, pieces = full_reading.read_stream(call, data, injected, is_sse)
     else:
-        expected, kept, pieces = full_reading.read_body(call, case.data), None, [case.data]
+        expected, kept, pieces = full_reading.read_body(call, data), data, [data]
+    pieces = [padding, *pieces]
     if zipped:
         pieces = [gzip.compress(piece, 1, mtime=0) for piece in pieces]
     sent = b"".join(pieces)
     for reads in (pieces, case.cut(sent)):
         forwarded, found = _relay(call, headers, injected, reads)
-        assert forwarded == (kept if is_stream and injected else sent)
+        assert forwarded == (padding + kept if injected else sent)
         assert found == expected
+
+
+def _form(data, media_type, path):
+    """Whether it is server-sent events, and whether it is a stream at all."""
+    if data.startswith((b"data:", b"event:", b"id:", b"retry:", b":")):
+        return True, True
+    if data.startswith((b"{", b"[")):
+        return False, data.startswith(b"[") and path == samples.GEMINI
+    return media_type == _SSE, media_type == _SSE or path == samples.GEMINI
 
 
 def _relay(call, headers, injected, reads):
     timer = StreamTimer(stall_s=2)
     answer = Answer(call, 200, headers, timer, injected)
     forwarded = [answer.feed(read, now, 0.0) for now, read in enumerate(reads, 1) if read]
+    forwarded.append(answer.stream.release() if answer.stream else b"")
     answer.at_end_of_body(len(reads) + 1, 0.0)
     assert answer.is_measured_stream == answer.is_stream
     found = full_reading.findings(answer.reader, timer)

@@ -5,7 +5,13 @@ import zlib
 
 from fuzz import samples
 from fuzz.case import Case
-from tailgate.wire.inflate import MAX_INFLATED_LINES, MAX_INFLATED_READ, InflateError, Inflater
+from tailgate.wire.inflate import (
+    MAX_INFLATED_LINES,
+    MAX_INFLATED_READ,
+    InflateError,
+    decoders_for,
+    inflate_read,
+)
 
 _PACKINGS = (
     (b"gzip", lambda data: gzip.compress(data, 1, mtime=0)),
@@ -31,9 +37,9 @@ def check(case):
 
 
 def _inflate(encoding, reads):
-    inflater = Inflater(encoding)
+    decoders = decoders_for([(b"content-encoding", encoding)])
     try:
-        pieces = [inflater.feed(read) for read in reads]
+        pieces = [inflate_read(decoders, read) for read in reads]
     except InflateError:
         return None
     assert all(len(piece) <= MAX_INFLATED_READ for piece in pieces)

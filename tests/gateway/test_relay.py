@@ -203,7 +203,7 @@ async def test_a_compressed_body_is_relayed_raw_and_measured(harness):
     assert (await gateway.record()).output_tokens == 3
 
 
-@pytest.mark.parametrize("encoding", ["br", "gzip"])
+@pytest.mark.parametrize("encoding", ["compress", "gzip"])
 async def test_an_unreadable_encoding_is_relayed_unmeasured(harness, encoding):
     handler = streams(b"\x0b\x02\x80", headers=[*SSE, ("content-encoding", encoding)])
     _, gateway = await harness.pair(handler)

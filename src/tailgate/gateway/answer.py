@@ -1,5 +1,7 @@
 """One upstream response on its way through: how its body is read, and which headers go on."""
 
+from enum import Enum, auto
+
 from tailgate.fleet.origin import Origin
 from tailgate.gateway.headers import end_to_end
 from tailgate.gateway.timing import StreamTimer
@@ -8,73 +10,148 @@ from tailgate.gateway.watch import BodyWatch, StreamWatch
 from tailgate.wire.call import Call
 from tailgate.wire.dialect import Problem
 from tailgate.wire.gemini import GEMINI
-from tailgate.wire.inflate import ENCODINGS, InflateError, Inflater
+from tailgate.wire.inflate import Decoder, InflateError, decoders_for, inflate_read
 from tailgate.wire.json_array import JsonArrayFramer
 from tailgate.wire.sse import SseFramer
 from tailgate.wire.values import identifier
 
 _ID_HEADERS = (b"x-request-id", b"request-id", b"apim-request-id")
+_PADDING = b" \t\r\n\xef\xbb\xbf"  # keep-alives, and a byte order mark
+_SSE_STARTS = (b"data:", b"event:", b"id:", b"retry:", b":")
+
+
+class Form(Enum):
+    DOCUMENT = auto()
+    SSE = auto()
+    ARRAY = auto()  # Gemini's stream without `alt=sse`
 
 
 class Answer:
+    """Its first bytes decide how a body is read, since proxies and servers mislabel them."""
+
     def __init__(
         self, call: Call, status: int, headers: Headers, timer: StreamTimer, injected: bool
     ) -> None:
         self._call = call
+        self._timer = timer
+        self._injected = injected
         self.status = status
         self._header_list = headers
         self.headers = dict(headers)
-        media_type = self.headers.get(b"content-type", b"").lower()
-        encoding = self.headers.get(b"content-encoding", b"").lower()
-        self._inflater = Inflater(encoding) if encoding in ENCODINGS else None
-        readable = self._inflater is not None or encoding in (b"", b"identity")
-        succeeded = 200 <= status < 300
-        self._is_sse = media_type.startswith(b"text/event-stream")
-        is_array = call.dialect is GEMINI and bool(call.asked.stream) and not self._is_sse
-        self.is_stream = succeeded and (self._is_sse or is_array)
-
-        self.reader = call.dialect.reader(call.asked) if call.dialect else None
-        self.stream: StreamWatch | None = None
-        self._body: BodyWatch | None = None
-        if self.reader and readable and self.is_stream:
-            framer = SseFramer() if self._is_sse else JsonArrayFramer()
-            self.stream = StreamWatch(self.reader, framer, timer, remove_usage=injected)
-        elif self.reader and readable and succeeded:
-            self._body = BodyWatch(self.reader, self._inflater)
-        # A compressed stream goes on as it came, unless our usage chunk has to come out of it.
-        self._reframed = self.stream is not None and (self._inflater is None or injected)
         declared = self.headers.get(b"content-length", b"")
         self._bytes_left = int(declared) if declared.isdigit() else -1
 
+        self.reader = call.dialect.reader(call.asked) if call.dialect else None
+        self._is_read = self.reader is not None and 200 <= status < 300
+        self._decoders: list[Decoder] = []
+        if self._is_read and b"content-encoding" in self.headers:
+            try:
+                self._decoders = decoders_for(headers)
+            except InflateError:
+                self._is_read = False
+        # A compressed body goes on as it came, unless our usage chunk has to come out of it.
+        self._is_read_from_a_copy = bool(self._decoders) and not injected
+        self._is_sent_decoded = False  # from its first read on, if that could be decoded
+
+        self.stream: StreamWatch | None = None
+        self._body: BodyWatch | None = None
+        self._start: bytes | None = b""  # until it shows the form
+        self._form = self._labelled_form()
+        if self._is_read and call.asked.stream and self._form is Form.DOCUMENT:
+            self._form = Form.SSE  # so that a stream's timeouts hold until the first bytes
+        self._watch()
+
     def feed(self, data: bytes, now: float, blocked: float) -> bytes:
         """What to forward. Raises InflateError if nothing can be."""
-        if self.stream is None:
-            self._bytes_left -= len(data)
-            if self._body is not None:
-                self._body.feed(data)
-                if self._bytes_left == 0:  # now, so that its ID can go in our headers
-                    self._body.finish()
+        self._bytes_left -= len(data)
+        if not self._is_read:
             return data
-        if self._inflater is None:
-            return self.stream.feed(data, now, blocked)
-        if self._reframed:
-            return self.stream.feed(self._inflater.feed(data), now, blocked)
         try:
-            if not self.stream.blind:
-                self.stream.feed(self._inflater.feed(data), now, blocked)
+            plain = inflate_read(self._decoders, data) if self._decoders else data
         except InflateError:
-            self.stream.blind = True
+            if self._is_sent_decoded:
+                raise
+            self._is_read, self._body, self._is_read_from_a_copy = False, None, True
+            if self.stream is not None:
+                self.stream.blind = True
+            return data
+        if self._decoders:
+            self._is_sent_decoded = not self._is_read_from_a_copy
+        if self._start is None:
+            passed = self._read(plain, now, blocked)
+        else:
+            passed = self._read_start(plain, now, blocked)
+        return data if self._is_read_from_a_copy else passed
+
+    def _read_start(self, data: bytes, now: float, blocked: float) -> bytes:
+        start = self._start + data if self._start else data.lstrip(_PADDING)
+        padding = data[: max(len(data) - len(start), 0)]
+        if start.startswith(_SSE_STARTS):
+            form = Form.SSE
+        elif any(opening.startswith(start) for opening in _SSE_STARTS):
+            self._start = start
+            return padding
+        elif start.startswith(b"["):
+            form = Form.ARRAY if self._may_be_array else Form.DOCUMENT
+        else:
+            form = Form.DOCUMENT if start.startswith(b"{") else self._labelled_form()
+        self._start = None
+        self._settle(form)
+        return padding + self._read(start, now, blocked)
+
+    def _read(self, data: bytes, now: float, blocked: float) -> bytes:
+        if self.stream is not None:
+            return self.stream.feed(data, now, blocked) + self.stream.release()
+        if self._body is not None:
+            self._body.feed(data)
+            if self._bytes_left == 0:  # now, so that its ID can go in our headers
+                self._body.finish()
         return data
 
+    @property
+    def _may_be_array(self) -> bool:
+        return self._call.dialect is GEMINI and bool(self._call.asked.stream)
+
+    def _labelled_form(self) -> Form:
+        if self.headers.get(b"content-type", b"").lower().startswith(b"text/event-stream"):
+            return Form.SSE
+        return Form.ARRAY if self._may_be_array else Form.DOCUMENT
+
+    def _settle(self, form: Form) -> None:
+        if form is not self._form:
+            self._form = form
+            self._watch()
+
+    def _watch(self) -> None:
+        self.stream = self._body = None
+        if self.reader is None or not self._is_read:
+            return
+        if self._form is Form.DOCUMENT:
+            self._body = BodyWatch(self.reader)
+        else:
+            framer = SseFramer() if self._form is Form.SSE else JsonArrayFramer()
+            self.stream = StreamWatch(self.reader, framer, self._timer, self._injected)
+
     def at_end_of_body(self, now: float, blocked: float) -> None:
+        if self._start is not None:
+            self._settle(self._labelled_form())
         if self._body is not None:
             self._body.finish()
         elif self.stream and self._call.error_dialect.reads_unterminated_event:
             self.stream.read_unterminated(now, blocked)
 
     @property
+    def is_stream(self) -> bool:
+        return 200 <= self.status < 300 and self._form is not Form.DOCUMENT
+
+    @property
     def is_compressed(self) -> bool:
-        return self._inflater is not None
+        return bool(self._decoders)
+
+    @property
+    def _reframed(self) -> bool:
+        """Only whole events are forwarded."""
+        return self.stream is not None and not self._is_read_from_a_copy
 
     @property
     def is_measured_stream(self) -> bool:
@@ -101,12 +178,14 @@ class Answer:
         return self._reframed and self.stream is not None and self.stream.framer.mid_event
 
     def unfinished_bytes(self) -> bytes:
-        return self.stream.framer.held if self.stream and self._reframed else b""
+        if self._is_read_from_a_copy:
+            return b""
+        return self._start or (self.stream.framer.held if self.stream else b"")
 
     def error_event(self, problem: Problem) -> bytes:
         if not self._reframed or self.is_mid_event:
             return b""
-        if self._is_sse:
+        if self._form is Form.SSE:
             return self._call.error_event(problem)
         return b",%b" % self._call.error_body(problem)
 
@@ -121,8 +200,8 @@ class Answer:
         without = [b"x-request-id"]
         if self.is_stream:
             without.append(b"x-accel-buffering")
-        if self._reframed:
-            without.append(b"content-encoding")
+        if self._is_sent_decoded:
+            without += (b"content-encoding", b"content-length")
         if self._reframed or self.status in (204, 304) or b"transfer-encoding" in self.headers:
             without.append(b"content-length")
         headers = end_to_end(self._header_list, self.headers, without)

@@ -5,10 +5,10 @@ import logging
 from tailgate.gateway.timing import StreamTimer
 from tailgate.wire.excerpt import Excerpt
 from tailgate.wire.framing import Framer
-from tailgate.wire.inflate import InflateError, Inflater
 from tailgate.wire.lookalike import Shape, shape_of
 from tailgate.wire.reader import Event, Reader
 from tailgate.wire.sse import SseFramer
+from tailgate.wire.usage_injection import with_moved_fields
 
 log = logging.getLogger(__name__)
 _LARGEST_WHOLE_BODY = 256 * 1024  # parsing more would hold up other streams
@@ -24,18 +24,12 @@ def _report(error: Exception) -> None:
 class BodyWatch:
     """A response that isn't a stream. Its bytes are forwarded as they are."""
 
-    def __init__(self, reader: Reader, inflater: Inflater | None) -> None:
+    def __init__(self, reader: Reader) -> None:
         self._reader = reader
-        self._inflater = inflater
         self._seen: bytearray | Excerpt | None = bytearray()
 
     def feed(self, data: bytes) -> None:
         if self._seen is None:
-            return
-        try:
-            data = self._inflater.feed(data) if self._inflater else data
-        except InflateError:
-            self._seen = None
             return
         if isinstance(self._seen, Excerpt):
             self._seen.add(data)
@@ -64,6 +58,8 @@ class StreamWatch:
         self._timer = timer
         self._remove_usage = remove_usage
         self._owes_line_feed = False
+        # The finishing event and its data, while it waits for what our usage chunk took from it.
+        self.withheld = self._withheld_data = b""
         self._shape: Shape | None = None  # of the last event, if that was a token
         self._chunks_at_lesson = 0
         self._lessons_left = _LESSONS
@@ -86,14 +82,36 @@ class StreamWatch:
                     continue
                 self._forget_shape()
             if payload and self._read(payload, now, blocked) and self._remove_usage:
+                forward.append(self.release(payload))
                 self._owes_line_feed = (
                     frame is frames[-1] and raw.endswith(b"\r") and not self.framer.held
                 )
+                continue
+            if self.withheld:
+                if raw.isspace():
+                    self.withheld += raw
+                    continue
+                forward.append(self.release())
+            if self._remove_usage and type(payload) is bytes and self._awaits_usage:
+                self.withheld, self._withheld_data = raw, payload
                 continue
             forward.append(raw)
             if self._timer.chunks > 1 and self._lessons_left and type(payload) is bytes:
                 self._learn_shape(raw)
         return b"".join(forward)
+
+    @property
+    def _awaits_usage(self) -> bool:
+        reader = self._reader
+        return reader.finished and not (reader.terminal or reader.failed or self.blind)
+
+    def release(self, usage_chunk: bytes | Excerpt | None = None) -> bytes:
+        """The withheld event, as the client would have got it had we not asked for usage."""
+        event, data = self.withheld, self._withheld_data
+        self.withheld = self._withheld_data = b""
+        if event and type(usage_chunk) is bytes:
+            return event.replace(data, with_moved_fields(data, usage_chunk), 1)
+        return event
 
     @property
     def next_shape(self) -> Shape | None:

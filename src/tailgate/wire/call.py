@@ -11,7 +11,15 @@ from tailgate.wire.completions import COMPLETIONS
 from tailgate.wire.dialect import Dialect, Problem
 from tailgate.wire.embeddings import EMBEDDINGS
 from tailgate.wire.gemini import GEMINI
-from tailgate.wire.request import Asked, Fields, count_images, model_in_form, setting, split_fields
+from tailgate.wire.request import (
+    Asked,
+    Fields,
+    count_images,
+    is_form,
+    model_in_form,
+    setting,
+    split_fields,
+)
 from tailgate.wire.responses import RESPONSES
 from tailgate.wire.values import text
 
@@ -39,16 +47,16 @@ class Call:
     fields: Fields | None = None  # None until the body is read, or if it is no JSON object
 
     def read_body(self, body: bytes) -> None:
-        self.read_fields(split_fields(body) if body else None, body)
-        if self.dialect is not None and self.fields is not None:
-            self.asked.images = count_images(body)
-
-    def read_fields(self, fields: Fields | None, body: bytes) -> None:
-        self.fields = fields
-        if fields is None:
-            if body.startswith(b"--"):
+        if (fields := split_fields(body) if body else None) is None:
+            if is_form(body):
                 self.asked.model = self.asked.model or model_in_form(body)
             return
+        self.read_fields(fields)
+        if self.dialect is not None:
+            self.asked.images = count_images(body)
+
+    def read_fields(self, fields: Fields) -> None:
+        self.fields = fields
         from_path = self.asked
         if self.dialect is None:
             from_path.model = from_path.model or text(setting(fields, "model"))

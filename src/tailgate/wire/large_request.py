@@ -7,14 +7,22 @@ from msgspec import Raw
 from tailgate.wire.call import Call
 from tailgate.wire.completions import COMPLETIONS
 from tailgate.wire.outline import Steps, Unbalanced, is_one_member, runs_of, trimmed
-from tailgate.wire.request import MOST_FIELDS, Fields, count_images, split_fields
+from tailgate.wire.request import (
+    LONGEST_FORM_MODEL,
+    MOST_FIELDS,
+    Fields,
+    count_images,
+    is_form,
+    model_in_form,
+    split_fields,
+)
 from tailgate.wire.values import count, load
 
 MOST_CONTAINERS = 2048  # arrays and objects in what is decoded in one step
 MOST_COMMAS = 16 * 1024
 LARGEST_LIGHT = 512 * 1024
 _LARGEST_PLAIN_SETTING = 16 * 1024
-_IMAGE_WINDOW = 256 * 1024
+_WINDOW = 256 * 1024
 _BOM = b"\xef\xbb\xbf"
 _KEY = re.compile(rb'("(?:[^"\\]|\\.){0,1024}")\s{0,1024}:')
 _SEVERAL_PROMPTS = re.compile(rb'\[\s{0,4096}["\[]')
@@ -34,16 +42,20 @@ def is_light(value: memoryview) -> bool:
 
 
 def read_large_body(call: Call, body: bytes) -> Steps[None]:
+    if is_form(body):
+        for at in range(0, len(body), _WINDOW):
+            end = at + _WINDOW + LONGEST_FORM_MODEL
+            call.asked.model = call.asked.model or model_in_form(body[at:end])
+            yield
     fields = yield from _fields(body)
     if fields is None:
-        call.read_fields(None, body)
         return
     switches = dict(fields)
     for name, raw in fields.items():
         if len(raw) > _LARGEST_PLAIN_SETTING and not _is_quickly_read(name, raw):
             switches[name] = _TOO_HEAVY
         yield
-    call.read_fields(switches, body)
+    call.read_fields(switches)
     call.fields = fields
     if call.dialect is None:
         return
@@ -51,9 +63,9 @@ def read_large_body(call: Call, body: bytes) -> Steps[None]:
         prompts = yield from _count_prompts(memoryview(fields["prompt"]))
         call.asked.choices = count((call.asked.choices or 1) * prompts)
     images = 0
-    for at in range(0, len(body), _IMAGE_WINDOW):
+    for at in range(0, len(body), _WINDOW):
         yield
-        end = at + _IMAGE_WINDOW  # one that spans it is counted here, and no other past it
+        end = at + _WINDOW  # one that spans it is counted here, and no other past it
         images += count_images(body[at : end + 256]) - count_images(body[end : end + 256])
     call.asked.images = images
 

@@ -19,8 +19,9 @@ _EMPTY = re.compile(rb"null|false|\[\s*\]|\{\s*\}")
 _IMAGE = re.compile(
     rb'"(?:type"\s*:\s*"(?:image_url|input_image|image)"|mime_?[tT]ype"\s*:\s*"image/)'
 )
-_FORM_MODEL = re.compile(rb'; name="model"\r\n(?:[^\r]{1,256}\r\n){0,8}\r\n([^\r]{1,256})\r\n--')
-_FORM_EDGE = 16 * 1024
+# .NET leaves the name unquoted.
+_FORM_MODEL = re.compile(rb'; ?name="?model"?\r\n(?:[^\r]{1,256}\r\n){0,8}\r\n([^\r]{1,256})\r\n--')
+LONGEST_FORM_MODEL = 4096  # the field, with its headers
 _LARGEST_SETTING = 256 * 1024
 
 
@@ -58,9 +59,13 @@ def split_fields(body: bytes, lenient: bool = True) -> Fields | None:
         return None
 
 
+def is_form(body: bytes) -> bool:
+    """A multipart upload, such as audio."""
+    return body.startswith((b"--", b"\r\n--"))
+
+
 def model_in_form(body: bytes) -> str | None:
-    """Of a multipart upload, such as audio. The field comes before the file or after it."""
-    found = _FORM_MODEL.search(body[:_FORM_EDGE]) or _FORM_MODEL.search(body[-_FORM_EDGE:])
+    found = _FORM_MODEL.search(body)
     return found[1].decode(errors="replace") if found else None
 
 

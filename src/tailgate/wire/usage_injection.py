@@ -1,11 +1,13 @@
-"""Asking for usage on a stream whose client did not: the one change made to a request body."""
+"""Asking for usage on a stream whose client did not, without the client seeing a difference."""
 
 import msgspec
 
 from tailgate.wire.call import Call
-from tailgate.wire.request import Fields, setting
+from tailgate.wire.request import Fields, setting, split_fields
 
 _OPTION = b',"stream_options":{"include_usage":true}'
+# vLLM puts the first on a stream's last chunk, and llama.cpp the second.
+_ON_THE_LAST_CHUNK = ("system_fingerprint", "timings")
 _LARGEST_COPIED = 128 * 1024
 
 
@@ -49,6 +51,17 @@ def _spliced(fields: Fields) -> Spliced:
         opening = b"%b%b:" % (b"," if pieces else b"{", msgspec.json.encode(name))
         pieces += (opening, memoryview(value))
     return Spliced([*pieces, b"}"])
+
+
+def with_moved_fields(finish: bytes, usage: bytes) -> bytes:
+    """The finishing chunk, with the fields that it lost to the usage chunk that followed it."""
+    has, moved = split_fields(finish), split_fields(usage)
+    if not has or not moved:
+        return finish
+    lost = [name for name in _ON_THE_LAST_CHUNK if name in moved and name not in has]
+    added = b"".join(b',"%b":%b' % (name.encode(), bytes(moved[name])) for name in lost)
+    end = finish.rindex(b"}")
+    return finish[:end] + added + finish[end:]
 
 
 def blames_injection(error_body: bytes) -> bool:
