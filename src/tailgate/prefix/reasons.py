@@ -1,5 +1,7 @@
 """Names why a request missed the cache."""
 
+from dataclasses import dataclass, field
+
 import msgspec
 
 from tailgate.prefix.engines import Engines, Replica
@@ -11,13 +13,15 @@ TOKEN_SLACK = 0.04  # of a prompt: bytes map to tokens only roughly
 _MAX_ADDED_TOKENS = 512  # by a chat template
 
 
-class Verdict(msgspec.Struct, frozen=True):
+@dataclass(slots=True)
+class Verdict:
     """The Record's fields of the same names."""
 
     cache: CacheResult
     miss_reason: MissReason | None = None
     changed_part: str | None = None
     changed_offset: int | None = None
+    warm_bytes: int | None = field(default=None, compare=False)  # as expected at dispatch
 
 
 class Stretch(msgspec.Struct, frozen=True, gc=False):
@@ -88,9 +92,9 @@ def judge_by_fingerprints(
         return Verdict("unknown", "too_short")
     enough = [s.use for s in history.stretches if s.reach(prompt) >= history.needed]
     if not enough:
-        return msgspec.structs.replace(
-            without_a_loss(prompt, history, usage, engines), cache="unknown"
-        )
+        verdict = without_a_loss(prompt, history, usage, engines)
+        verdict.cache = "unknown"
+        return verdict
     if all(use.cache.gone for use in enough):
         return Verdict("unknown", _fate_before_restart(enough[0], engines.ttl))
     return Verdict("unknown")

@@ -150,6 +150,7 @@ class PrefixTracker:
             else:
                 usage = Usage(input_tokens, cached_tokens, kv_usage, cache_write_tokens)
                 visit.verdict = self._judge(visit, usage)
+            visit.verdict.warm_bytes = visit.warm_bytes
             if replica := self._engines.serving(visit.use.cache):
                 self._engines.update_capacity(replica)
         return visit.verdict
