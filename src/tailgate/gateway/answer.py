@@ -101,7 +101,7 @@ class Answer:
 
     def _read(self, data: bytes, now: float, blocked: float) -> bytes:
         if self.stream is not None:
-            return self.stream.feed(data, now, blocked) + self.stream.release()
+            return self.stream.feed(data, now, blocked)
         if self._body is not None:
             self._body.feed(data)
             if self._bytes_left == 0:  # now, so that its ID can go in our headers

@@ -25,6 +25,7 @@ REJECTING_STATUSES = (400, 422)
 _LARGEST_HELD_ANSWER = 256 * 1024
 _LAST_BYTES_WAIT_S = 2.0  # for usage after the finish reason, or for an error's body
 _STALE_WITHIN_S = 0.5
+_USAGE_WAIT_S = 0.05  # an engine writes its usage chunk right behind the finishing one
 
 
 class Attempt:
@@ -81,6 +82,7 @@ class Attempt:
     def stop(self, failure: Reason | None) -> None:
         if self.ended_at is not None:
             return
+        self._pass_on_finish()
         self.ended_at = now = monotonic()
         self.failure = failure
         if self._watchdog is not None:
@@ -174,6 +176,8 @@ class Attempt:
             client.write(data)
         if (stream := answer.stream) is None:
             return None
+        if stream.withheld:
+            self._done.get_loop().call_later(_USAGE_WAIT_S, self._pass_on_finish)
         health = self.replica.health
         if self.timer.last_at == now:
             health.last_token_at = now
@@ -214,6 +218,16 @@ class Attempt:
             return True
         is_untried = not self.replica.server.takes_usage_option
         return self.injected and (is_untried or status in REJECTING_STATUSES)
+
+    def _pass_on_finish(self) -> None:
+        """The finishing event waits no longer for the usage chunk."""
+        answer = self.answer
+        if answer is None or answer.stream is None or not (event := answer.stream.release()):
+            return
+        if self.forwarding:
+            self._client.write(event)
+        else:
+            self._hold_or_begin(answer, event)
 
     def _hold_or_begin(self, answer: Answer, data: bytes) -> None:
         # A dying vLLM tells the streams in its queue with an error event, under status 200.
