@@ -153,7 +153,7 @@ def add_replica(record: Record, extra: Transient, lease: Lease) -> None:
     record.kv_usage_max, record.engine_waiting_max = lease.kv_usage_max, lease.waiting_max
     record.replica_preemptions = lease.preemptions
     if (verdict := lease.verdict) is not None:
-        record.miss_reason = verdict.miss_reason
+        record.miss_reason, extra.warm_bytes = verdict.miss_reason, verdict.warm_bytes
         record.changed_part, record.changed_offset = verdict.changed_part, verdict.changed_offset
 
 
