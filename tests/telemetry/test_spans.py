@@ -122,3 +122,14 @@ def test_the_standard_variables_are_honoured(monkeypatch):
         tracing_from_environment()
     monkeypatch.setenv("OTEL_SDK_DISABLED", "true")
     assert tracing_from_environment() is None
+
+
+@pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
+async def test_spans_in_plain_text_never_go_to_the_environments_proxy(harness, protocol):
+    upstream, proxy = await harness.upstream(), await harness.upstream(replies({}, 502))
+    collector = await Collector.start(harness, protocol)
+    proxied = {"http_proxy": proxy.url, "https_proxy": proxy.url, "no_proxy": "", "NO_PROXY": ""}
+    gateway = await harness.process(f"--upstream={upstream.url}", env=collector.env | proxied)
+    await gateway.send()
+    assert await gateway.terminate() == 0
+    assert (len(collector.spans), proxy.calls) == (2, [])

@@ -20,6 +20,7 @@ class Tracing:
     endpoint: str  # without credentials, for showing
     ratio: float
     follows_parent: bool
+    is_https: bool  # any other endpoint is reached directly, as a proxy could read what is sent
 
     def samples(self, trace_id: str, parent_sampled: bool | None) -> bool:
         """Decided when a request starts, as the engine's span follows the decision."""
@@ -45,7 +46,8 @@ def tracing_from_environment() -> Tracing | None:
     except ValueError:
         raise ConfigError("OTEL_EXPORTER_OTLP_ENDPOINT: is not a URL") from None
     shown = address.rpartition("@")[2]
-    return Tracing(protocol, shown, _ratio(sampler), sampler.startswith("parentbased_"))
+    follows_parent, is_https = sampler.startswith("parentbased_"), endpoint.startswith("https://")
+    return Tracing(protocol, shown, _ratio(sampler), follows_parent, is_https)
 
 
 def _ratio(sampler: str) -> float:

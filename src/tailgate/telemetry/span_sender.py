@@ -21,7 +21,8 @@ class SpanSender:
         # Imported here: the SDK and gRPC cost memory that a gateway without tracing can keep.
         from opentelemetry.sdk.resources import Resource
 
-        self._export = _grpc_export() if tracing.protocol == "grpc" else _http_export()
+        exporter = _grpc_export if tracing.protocol == "grpc" else _http_export
+        self._export = exporter(may_use_proxy=tracing.is_https)
         # They log each retry; the batcher reports a failing collector once a minute.
         logging.getLogger("opentelemetry").setLevel(logging.CRITICAL)
         self._endpoint = tracing.endpoint
@@ -49,14 +50,17 @@ class SpanSender:
 # to send spans that are already encoded, so pyproject.toml holds them to one minor release.
 
 
-def _http_export() -> Callable[[bytes], bool]:
+def _http_export(may_use_proxy: bool) -> Callable[[bytes], bool]:
+    import requests
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 
-    client = OTLPSpanExporter()._client
+    direct = requests.Session()
+    direct.trust_env = False
+    client = OTLPSpanExporter(session=None if may_use_proxy else direct)._client
     return lambda request: client.export(request).success
 
 
-def _grpc_export() -> Callable[[bytes], bool]:
+def _grpc_export(may_use_proxy: bool) -> Callable[[bytes], bool]:
     from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
     from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
     from opentelemetry.sdk.trace.export import SpanExportResult
@@ -65,5 +69,6 @@ def _grpc_export() -> Callable[[bytes], bool]:
         def _translate_data(self, data: Any) -> Any:
             return ExportTraceServiceRequest.FromString(*data)
 
-    export: Callable[[Any], SpanExportResult] = Exporter().export
+    options: Any = (("grpc.enable_http_proxy", int(may_use_proxy)),)
+    export: Callable[[Any], SpanExportResult] = Exporter(channel_options=options).export
     return lambda request: export([request]) is SpanExportResult.SUCCESS
