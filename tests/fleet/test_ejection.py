@@ -136,20 +136,43 @@ def test_a_lone_frozen_replica_gives_its_requests_up_to_a_fallback():
     assert (first.state, bench.cut) == ("failing", ["r0"])
 
 
-def test_a_replica_that_stopped_starting_requests_gets_one_at_a_time_until_one_starts():
-    bench = Bench(2, routing={"policy": "round_robin"})
+def stalled():
+    """The first replica has let a request time out, and still writes an older answer."""
+    bench, pool, first = busy(routing={"policy": "round_robin"})
+    bench.ask("late", only=first)
+    bench.end("late", 5, "timed_out")
+    bench.granted["r0"].first_token()  # It was sent before the stall, so it proves nothing.
+    return bench, pool, first
 
-    def share_of_first(now):
-        for number in range(6):
-            bench.ask((now, number), now)
-        return [name for name, got in bench.granted.items() if got.replica is bench.replicas[0]]
 
-    late, old, _ = share_of_first(0)
-    bench.end(late, 5, "timed_out")
-    bench.granted[old].first_token()  # It was sent before, so it proves nothing.
-    [trial] = share_of_first(6)[3:]
-    bench.granted[trial].first_token()
-    assert len(share_of_first(7)[4:]) == 3
+def sent_to(replica, bench, now):
+    """Those of six more requests that it gets."""
+    for number in range(6):
+        bench.ask((now, number), now)
+    return [lease for lease in replica.leases if lease.granted_at == now]
+
+
+def test_a_stalled_replica_gets_no_request_until_a_probe_starts():
+    bench, pool, first = stalled()
+    assert suspicion(pool, first, 6) == "stalled"
+    conclude(pool, first, "stalled", Probe.SILENT, 6, 16)
+    assert (first.state, bench.cut, sent_to(first, bench, 17)) == ("healthy", [], [])
+    conclude(pool, first, "stalled", Probe.TOKEN, 17, 18)
+    assert (suspicion(pool, first, 20), len(sent_to(first, bench, 20))) == (None, 3)
+
+
+def test_a_stalled_replica_that_cannot_be_probed_gets_one_request_at_a_time():
+    bench, pool, first = stalled()
+    conclude(pool, first, "stalled", Probe.IMPOSSIBLE, 6, 6)
+    [trial] = sent_to(first, bench, 7)
+    trial.first_token()
+    assert len(sent_to(first, bench, 8)) == 3
+
+
+def test_the_probes_of_a_stall_do_not_hide_a_freeze():
+    _, pool, first = stalled()
+    conclude(pool, first, "stalled", Probe.SILENT, 49, 59)
+    assert suspicion(pool, first, 61) == "frozen"
 
 
 def simulated_prefill(with_metrics, frozen_at=None):

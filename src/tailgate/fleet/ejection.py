@@ -50,6 +50,9 @@ def conclude(
         health.last_token_at = now
         health.request_started(began_at)
         readmit_if_recovered(pool, replica, now)
+    if reason == "stalled":  # It may only be full, which is no reason to eject it.
+        health.stall_checked(now, takes_probes=probe is not Probe.IMPOSSIBLE)
+        return
     if not _is_confirmed(pool, replica, reason, probe, began_at):
         if reason == "errors" and probe is Probe.IMPOSSIBLE:
             replica.avoid_until = max(replica.avoid_until, now + _DOUBT_FOR_S)

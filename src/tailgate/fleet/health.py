@@ -15,6 +15,7 @@ class Health:
         self.errors = 0
         # Since a request got no first token in time, and until a later one gets its own.
         self.stalled_since: float | None = None
+        self.takes_probes = True  # as far as the last probe of a stall showed
         self._busy_since: float | None = None
         self._checked_at = float("-inf")
 
@@ -33,7 +34,7 @@ class Health:
 
     def request_timed_out(self, now: float) -> None:
         if self.stalled_since is None:
-            self.stalled_since = now
+            self.stalled_since, self.takes_probes = now, True
 
     def request_started(self, sent_at: float) -> None:
         if self.stalled_since is not None and sent_at >= self.stalled_since:
@@ -53,7 +54,10 @@ class Health:
             and now - max(since, progress) > frozen_s
         ):
             return "frozen"
-        return None
+        return "stalled" if self.stalled_since is not None and self.takes_probes else None
+
+    def stall_checked(self, now: float, takes_probes: bool) -> None:
+        self._checked_at, self.takes_probes = now, takes_probes
 
     def checked(self, now: float, verdict: str | None, busy: bool) -> None:
         self._checked_at = now

@@ -70,13 +70,16 @@ class Replica:
         return "failing" if self.health.verdict else "healthy"
 
     def is_willing(self, now: float) -> bool:
-        """One that has stopped starting requests gets one at a time, to show when that is over."""
+        """If not, it gets requests only while no other replica is willing either."""
         if self.avoid_until > now:
             return False
         since = self.health.stalled_since
-        return since is None or not any(
-            lease.granted_at >= since and lease.demand.generates for lease in self.leases
-        )
+        if since is None:
+            return True
+        # A probe shows when a stall is over. Failing that, one real request at a time does.
+        if self.health.takes_probes and not self.server.is_opaque:
+            return False
+        return not any(each.granted_at >= since and each.demand.generates for each in self.leases)
 
     def slots(self, now: float) -> int | None:
         return self.server.stated_slots or self.slot_detector.cap(now)
