@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL_PART := PYTHON=$(PYTHON) bash scripts/install-part.sh
 export PATH := $(PATH):$(CURDIR)/.parts/bin
 
-.PHONY: help install demo engine test test-install test-image test-vllm lint format monitoring soak fuzz bench bench-strain bench-routing bench-diagnosis bench-report bench-load
+.PHONY: help install demo engine test test-install test-image test-vllm lint format monitoring soak fuzz bench bench-strain bench-routing bench-diagnosis bench-vllm bench-report bench-load
 
 help:  ## list these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-16s %s\n", $$1, $$2}' Makefile
@@ -68,6 +68,11 @@ bench-routing: .venv/dev.stamp  ## the routing policies on public traces: TRACES
 
 bench-diagnosis: .venv/dev.stamp  ## blind trials of every cause, with a confusion matrix
 	@$(BIN)/python -m benchmarks.diagnosis $(ARGS)
+
+bench-vllm: .venv/dev.stamp  ## blind trials on real vLLM, about an hour and 15 GB: TRIALS=folder
+	@$(INSTALL_PART) vllm
+	@$(BIN)/python -m benchmarks.vllm record $(or $(TRIALS),.parts/trials) $(ARGS)
+	@$(BIN)/python -m benchmarks.vllm score $(or $(TRIALS),.parts/trials)
 
 bench-report: .venv/dev.stamp  ## a report and an explain on a million records
 	@$(BIN)/python -m benchmarks.report_speed $(ARGS)
