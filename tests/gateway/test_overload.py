@@ -60,7 +60,7 @@ def test_nobody_is_refused_by_a_gateway_that_catches_up(per_s, burst, pauses, se
 
 @pytest.mark.parametrize("per_s", [750, 1000, 2000])
 def test_past_capacity_waits_stay_short_and_the_refusals_end_with_the_overload(per_s):
-    fates = worked_off(arrivals(per_s, 0, 20), arrivals(250, 20, 30), pauses=[(25, 25.2)])
+    fates = worked_off(arrivals(per_s, 0, 20), arrivals(250, 20, 40), pauses=[(35, 35.2)])
     served = [wait for came_at, wait, refused in fates if 10 < came_at < 20 and not refused]
     what_is_left = (1 - per_s * REFUSE_S) / (SERVE_S - REFUSE_S)
     assert max(served) <= overload.SHORT_WAIT_S and len(served) / 10 > 0.95 * what_is_left

@@ -8,16 +8,15 @@ short, and with them the gaps in open streams.
 
 from dataclasses import dataclass
 
-LONG_WAIT_S = 0.25
+LONG_WAIT_S = 0.15  # more than a CPU limit stops a container for
 SHORT_WAIT_S = 0.03  # the longest that is accepted during an overload
 ALWAYS_ADMITTED = 32  # open requests. So few can't be what keeps the loop busy
 
 _CHECK_EVERY_S = 0.5  # of the requests' arrivals and of our own time, both
 _FEWEST_PER_CHECK = 10
 _CHECKS_BEHIND = 2
-_REVIEW_EVERY_S = 1.0
-_QUIET_S = 5.0  # without a review, which means without a request
-_SHARE_THAT_PROLONGS = 0.25  # of the requests since the last review, refused
+_REVIEW_EVERY_S = 5.0  # refusals come in waves, since a stream costs most after it was admitted
+_SHARE_THAT_PROLONGS = 0.2  # of the requests since the last review, refused
 
 
 @dataclass(slots=True)
@@ -75,6 +74,6 @@ class Overload:
 
     def _review(self, shedding: _Shedding, now: float) -> None:
         if now - shedding.since >= _REVIEW_EVERY_S:
-            was_quiet = now - shedding.since > _QUIET_S
+            was_quiet = now - shedding.since > 2 * _REVIEW_EVERY_S
             goes_on = shedding.refused >= _SHARE_THAT_PROLONGS * shedding.requests and not was_quiet
             self._shedding = _Shedding(now) if goes_on else None
