@@ -36,7 +36,8 @@ class Traffic:
         for failure in filter(None, failures):
             raise failure
         for reply in self._replies:
-            reply.verify(lambda _, tokens: "".join(map(word, range(tokens))))
+            if b"gateway_overloaded" not in b"".join(reply.pieces):
+                reply.verify(lambda _, tokens: "".join(map(word, range(tokens))))
 
     async def _send(self):
         loop = asyncio.get_running_loop()

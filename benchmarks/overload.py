@@ -158,7 +158,7 @@ async def measure(options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--share", type=float, default=0.2, help="of a core, for each proxy")
+    parser.add_argument("--share", type=float, default=0.3, help="of a core, for each proxy")
     parser.add_argument("--seconds", type=float, default=20, help="of requests, at each load")
     parser.add_argument("--capacity", type=float, help="in requests a second; else it is measured")
     parser.add_argument("--loads", type=float, nargs="+", default=LOADS, help="times the capacity")

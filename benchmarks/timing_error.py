@@ -97,7 +97,7 @@ RUNS = {"half": lambda gateway, neighbours: contextlib.nullcontext(), **STARVATI
 
 def timings_of(gateway, urls, run):
     columns = "upstream_request_id, replica, ttft_ms, upstream_ttft_ms, tpot_ms"
-    query = f"SELECT {columns} FROM records WHERE run = ?"
+    query = f"SELECT {columns} FROM records WHERE run = ? AND outcome != 'rejected'"
     timings = []
     for answer_id, replica, *recorded in gateway.query(query, run):
         port = int(urls[int(replica.removeprefix("r"))].rpartition(":")[2])

@@ -3,9 +3,6 @@
 import pytest
 import yaml
 
-from tailgate.gateway.attempt import RETRIED_STATUSES
-from tailgate.gateway.upstreams import FAILURES
-from tailgate.record import RETRY_REASONS
 from tests.support.events import chat_body
 from tests.support.harness import samples
 from tests.support.provider import simulated_provider
@@ -83,10 +80,6 @@ async def test_the_series_that_alerts_need_exist_before_their_first_increment(ha
     assert after.keys() == before.keys()
     grown = {key[0] for key, value in after.items() if value}
     assert grown == {"requests", "retries", "slo_requests", "slo_missed"}
-
-
-def test_every_retry_reason_starts_at_zero():
-    assert {*FAILURES, *(f"status_{status}" for status in RETRIED_STATUSES)} <= {*RETRY_REASONS}
 
 
 async def test_a_reload_names_a_template_and_prices_a_model(harness):

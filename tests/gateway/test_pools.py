@@ -251,7 +251,7 @@ async def test_an_https_url_is_outside_whatever_it_says_it_runs(harness):
 async def test_a_miss_on_the_fallback_was_warm_elsewhere(harness):
     primary, spare = await harness.simulated(2)
     pools = [pool("a", primary, models=["m"], fallback={"pool": "b"}), pool("b", spare)]
-    gateway = await harness.gateway(pools=pools)
+    gateway = await harness.gateway(pools=[each | {"inject_usage": "auto"} for each in pools])
     await gateway.send(body := ask("a long prompt " * 300))
     primary.inject("reject:status=503")
     await gateway.send(body)

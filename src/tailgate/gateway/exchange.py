@@ -56,7 +56,7 @@ class Exchange:
         try:
             ending = await self._serve(overloaded)
         except Refusal as refusal:
-            ending = Ending("rejected", refusal.reason.value)
+            ending = Ending("rejected", refusal.reason)
             self._refuse(refusal)
         except ClientLeft:
             ending = STOPS[Reason.CLIENT_LEFT]
@@ -98,7 +98,7 @@ class Exchange:
         check_head(inbound, services)
         # A body that is here already gives even a refused request's record its model.
         if not overloaded or self._client.connection.has_whole_request:
-            await self._read_body()
+            await self._read_body(decode=not overloaded)
         if overloaded:
             why = "this gateway has more requests than its CPU can relay; try again"
             raise Refusal(Reason.OVERLOADED, why, [(b"retry-after", b"1")])
@@ -121,16 +121,19 @@ class Exchange:
             self._pass_on_the_rest(final)
         return ending
 
-    async def _read_body(self) -> None:
+    async def _read_body(self, decode: bool) -> None:
         inbound, connection = self.inbound, self._client.connection
         if connection.has_whole_request:
-            inbound.take_body(await self._upload.read_arrived(self._receive), inbound.at)
+            body, last_bytes_at = await self._upload.read_arrived(self._receive), inbound.at
         else:
             declared = inbound.headers.get(b"content-length")
             body = await self._upload.read(
                 self._receive, declared, self._services.settings.timeouts
             )
-            inbound.take_body(body, connection.arrivals.last_bytes_at())
+            last_bytes_at = connection.arrivals.last_bytes_at()
+        if decode:
+            body = await self._upload.decode(body, inbound)
+        inbound.take_body(body, last_bytes_at)
 
     def _start_response(self, attempt: Attempt, first: bytes) -> None:
         assert attempt.answer is not None and self._dispatch is not None
