@@ -2,9 +2,10 @@
 
 import csv
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
+from itertools import islice
 
 from tailgate.load.traces.request import (
     MOST_TOKENS,
@@ -13,7 +14,7 @@ from tailgate.load.traces.request import (
     TraceRequest,
     excerpt,
 )
-from tailgate.load.traces.timestamps import Cell, read_times
+from tailgate.load.traces.timestamps import Cell, Times
 from tailgate.spelling import CSV_DELIMITERS, name_key
 
 _COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
@@ -28,22 +29,29 @@ class _Header:
     keys: list[str]  # up to the last named column
 
 
-def read_azure(lines: Sequence[str]) -> list[TraceRequest]:
-    if not any(map(str.strip, lines)):
-        return []
-    header = _find_header(lines)
-    rows = list(_rows(lines, header))
-    times, inputs, outputs = (
-        [Cell(line, row[position]) for line, row in rows]
-        for position in (header.keys.index(name_key(name)) for name in _COLUMNS)
-    )
-    columns = read_times(times), _counts(_COLUMNS[1], inputs), _counts(_COLUMNS[2], outputs)
-    return [TraceRequest(*fields) for fields in zip(*columns, strict=True)]
+def read_azure(lines: Callable[[], Iterator[str]]) -> Iterator[TraceRequest]:
+    """Goes through the lines twice, as only a whole column says how its cells are to be read."""
+    if not any(map(str.strip, lines())):
+        return
+    header = _find_header(lines())
+    time, *counts = (header.keys.index(name_key(name)) for name in _COLUMNS)
+    times, has_bare_number = Times(), dict.fromkeys(counts, False)
+    for line, row in _rows(lines(), header):
+        times.see(Cell(line, row[time]))
+        for position in counts:
+            has_bare_number[position] |= row[position].isdecimal()
+    times.settle()
+    for line, row in _rows(lines(), header):
+        input_tokens, output_tokens = (
+            _count(name, Cell(line, row[position]), has_bare_number[position])
+            for name, position in zip(_COLUMNS[1:], counts, strict=True)
+        )
+        yield TraceRequest(times.seconds(Cell(line, row[time])), input_tokens, output_tokens)
 
 
-def _find_header(lines: Sequence[str]) -> _Header:
+def _find_header(lines: Iterable[str]) -> _Header:
     wanted = [name_key(name) for name in _COLUMNS]
-    for number, line in enumerate(lines[:50], 1):
+    for number, line in enumerate(islice(lines, 50), 1):
         for delimiter in CSV_DELIMITERS:
             cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True))
             keys = [name_key(cell) for cell in cells]
@@ -61,9 +69,9 @@ def _find_header(lines: Sequence[str]) -> _Header:
     )
 
 
-def _rows(lines: Sequence[str], header: _Header) -> Iterator[tuple[int, list[str]]]:
+def _rows(lines: Iterable[str], header: _Header) -> Iterator[tuple[int, list[str]]]:
     # Line ends are put back so that a quoted cell of two lines doesn't read as one number.
-    body = (line.rstrip(" ") + "\n" for line in lines[header.line :])
+    body = (line.rstrip(" ") + "\n" for line in islice(lines, header.line, None))
     reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=True, strict=True)
     width = len(header.keys)
     while True:
@@ -87,23 +95,20 @@ def _rows(lines: Sequence[str], header: _Header) -> Iterator[tuple[int, list[str
         yield number, row + [""] * (width - len(row))
 
 
-def _counts(name: str, cells: Sequence[Cell]) -> list[int]:
-    # A number format with three decimals would leave no bare number in the column.
-    has_bare_number = any(cell.text.isdecimal() for cell in cells)
-    counts = []
-    for line, text in cells:
-        count = None
-        if grouped := _GROUPED.fullmatch(text):
-            count = Decimal(grouped[1].replace(grouped[2], ""))
-            if re.fullmatch(r"\d+[.,]\d+", text) and not has_bare_number:
-                raise LineError(
-                    line,
-                    f"{name} is {text!r}, which has either decimals or a thousands separator. "
-                    "Save the column as plain whole numbers.",
-                )
-        elif _DECIMAL.fullmatch(text):
-            count = Decimal(text.replace(",", "."))
-        if count is None or count > MOST_TOKENS or count % 1:
-            raise LineError(line, f"{name} is {excerpt(text)}, not a count of tokens.")
-        counts.append(int(count))
-    return counts
+def _count(name: str, cell: Cell, column_has_bare_number: bool) -> int:
+    line, text = cell
+    count = None
+    if grouped := _GROUPED.fullmatch(text):
+        count = Decimal(grouped[1].replace(grouped[2], ""))
+        # A number format with three decimals would leave no bare number in the column.
+        if re.fullmatch(r"\d+[.,]\d+", text) and not column_has_bare_number:
+            raise LineError(
+                line,
+                f"{name} is {text!r}, which has either decimals or a thousands separator. "
+                "Save the column as plain whole numbers.",
+            )
+    elif _DECIMAL.fullmatch(text):
+        count = Decimal(text.replace(",", "."))
+    if count is None or count > MOST_TOKENS or count % 1:
+        raise LineError(line, f"{name} is {excerpt(text)}, not a count of tokens.")
+    return int(count)

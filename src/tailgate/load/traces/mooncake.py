@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tailgate.load.traces.request import (
@@ -23,15 +23,13 @@ class _Pairs(list[tuple[str, Any]]):
     """A JSON object that still shows a repeated key."""
 
 
-def read_mooncake(lines: Sequence[str]) -> list[TraceRequest]:
-    requests = []
+def read_mooncake(lines: Iterable[str]) -> Iterator[TraceRequest]:
     for number, line in enumerate(map(str.strip, lines), 1):
         if line and not line.startswith(("#", "//")):
             try:
-                requests.append(_read_request(*_read_fields(line)))
+                yield _read_request(*_read_fields(line))
             except ValueError as error:
                 raise LineError(number, error) from None
-    return requests
 
 
 def _read_fields(line: str) -> list[Any]:

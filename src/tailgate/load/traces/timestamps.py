@@ -4,7 +4,7 @@ General date parsers guess at each cell alone, which can move a request by month
 """
 
 import re
-from collections.abc import Sequence
+from itertools import combinations
 from typing import NamedTuple
 
 from tailgate.load.traces.request import LineError, excerpt
@@ -24,37 +24,50 @@ class _Moment(NamedTuple):
     has_zone: bool
 
 
-def read_times(cells: Sequence[Cell]) -> list[float]:
-    """Seconds from the first cell."""
-    if not cells:
-        return []
-    moments = [_read_moment(cell) for cell in cells]
-    for cell, moment in zip(cells, moments, strict=True):
-        if moment.has_zone != moments[0].has_zone:
+class Times:
+    """It is shown every cell and then settled, before it reads any. It keeps only the first."""
+
+    def __init__(self) -> None:
+        self._first: tuple[int, _Moment] | None = None
+        self._orders = [*DATE_ORDERS]  # those in which every date so far is one
+        self._differ_at: dict[tuple[str, str], Cell] = {}
+        self._last_date: str | None = ""
+
+    def see(self, cell: Cell) -> None:
+        moment = _read_moment(cell)
+        line, first = self._first = self._first or (cell.line, moment)
+        if moment.has_zone != first.has_zone:
             raise LineError(
                 cell.line,
-                f"only one of this time and that on line {cells[0].line} has a time zone. "
+                f"only one of this time and that on line {line} has a time zone. "
                 "Give one for all times or for none.",
             )
+        if moment.date == self._last_date:
+            return
+        self._last_date = moment.date
+        days = {order: _days_s(first, moment, order) for order in self._orders}
+        self._orders = [order for order in days if days[order] is not None]
+        if not self._orders:
+            cause = "has a date that is invalid, or unlike the others"
+            raise LineError(cell.line, f"{excerpt(cell.text)} {cause}. {_HOW}")
+        # Only the gaps matter, so a trace of one day reads the same in every order.
+        for one, other in combinations(self._orders, 2):
+            if days[one] != days[other]:
+                self._differ_at.setdefault((one, other), cell)
 
-    attempts = [_midnights(moments, order) for order in DATE_ORDERS]
-    readings = [days for days in attempts if len(days) == len(cells)]
-    if not readings:
-        line, text = cells[max(map(len, attempts))]
-        raise LineError(
-            line, f"{excerpt(text)} has a date that is invalid, or unlike the others. {_HOW}"
-        )
-    # Only the gaps matter, so a trace of one day reads the same in every order.
-    for cell, days in zip(cells, zip(*readings, strict=True), strict=True):
-        if len(set(days)) > 1:
+    def settle(self) -> None:
+        pairs = self._differ_at.keys() & set(combinations(self._orders, 2))
+        if cell := min((self._differ_at[pair] for pair in pairs), default=None):
             raise LineError(
                 cell.line,
                 f"the order of day, month and year in {excerpt(cell.text)} is ambiguous. {_HOW}",
             )
-    first = moments[0].seconds
-    return [
-        day + (moment.seconds - first) for day, moment in zip(readings[0], moments, strict=True)
-    ]
+
+    def seconds(self, cell: Cell) -> float:
+        """From the first cell."""
+        moment = _read_moment(cell)
+        _, first = self._first or (cell.line, moment)
+        return (_days_s(first, moment, self._orders[0]) or 0.0) + (moment.seconds - first.seconds)
 
 
 def _read_moment(cell: Cell) -> _Moment:
@@ -79,12 +92,7 @@ def _read_moment(cell: Cell) -> _Moment:
     return _Moment(written.date, written.seconds, written.has_zone)
 
 
-def _midnights(moments: Sequence[_Moment], order: str) -> list[float]:
-    """Each date in seconds from the first, up to the first one that is no date in that order."""
-    midnights = []
-    for moment in moments:
-        start = 0.0 if moment.date is None else midnight(moment.date, order)
-        if start is None:
-            break
-        midnights.append(start)
-    return [start - midnights[0] for start in midnights]
+def _days_s(first: _Moment, moment: _Moment, order: str) -> float | None:
+    """From the first one's date to the other's. None if either is no date in that order."""
+    start, end = (0.0 if m.date is None else midnight(m.date, order) for m in (first, moment))
+    return None if start is None or end is None else end - start
