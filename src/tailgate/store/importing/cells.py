@@ -9,7 +9,7 @@ import msgspec
 import polars as pl
 
 from tailgate.frame import SCHEMA
-from tailgate.record import JSON_COLUMNS, LONGEST_LABEL, Record
+from tailgate.record import JSON_COLUMNS, Record
 from tailgate.store.exporting import TEXT_MARK
 from tailgate.store.importing import vocabulary
 from tailgate.store.importing.columns import Column, map_flag
@@ -28,6 +28,7 @@ _UNKNOWN = ["", "-", "--", "\u2013", "\u2014", "null", "(null)", "nil", "nan", "
 _UNKNOWN += ["<na>", "\\n", "undefined", "nat", "none"]
 _LONGEST_MS = 30 * MS_PER["days"]
 _MOST = 2**31 - 1
+_SHARES = ("kv_usage", "kv_usage_max", "gpu_usage", "engine_hit_rate")
 
 
 _OWN_READERS = {
@@ -74,13 +75,20 @@ class Reader:
         return values, values.is_null() & texts.is_not_null()
 
     @property
+    def keeps_text(self) -> bool:
+        """Whether the cells' own text would be stored, and not a word of ours for it."""
+        field = self.column.field
+        is_translated = field in (*_OWN_READERS, *vocabulary.WORDS)
+        return SCHEMA.get(field) == pl.String and not is_translated and field != "gaps"
+
+    @property
     def expected(self) -> str:
         field = self.column.field
         if field in MOMENTS:
             return "a date and time such as 2026-03-01 10:40:05"
         if field in DURATIONS:
             return "a duration"
-        if "usage" in field:
+        if field in _SHARES:
             return "a share from 0 to 1"
         if field in _JSON:
             return "JSON as in an export"
@@ -114,7 +122,7 @@ class Reader:
         if self.is_export:
             fits = plain.is_finite() & (plain.abs() < 2**63 * 1.0)
         else:
-            most = _LONGEST_MS if field in DURATIONS else 1 if "usage" in field else _MOST
+            most = _LONGEST_MS if field in DURATIONS else 1 if field in _SHARES else _MOST
             fits = plain.is_between(0, most)
         if SCHEMA[field] == pl.Int64:
             fits &= plain == plain.floor()
@@ -130,8 +138,7 @@ class Reader:
                 "--encoding cp1252",
                 lines.filter(damaged)[0],
             )
-        names = texts.set(_is_prose(texts, self.column), None)
-        return names.str.normalize("NFC").str.replace_all("\u00a0", " ", literal=True)
+        return texts.str.normalize("NFC").str.replace_all("\u00a0", " ", literal=True)
 
     def _each(
         self, texts: pl.Series, lines: pl.Series, read: Callable[[str], Any], kind: pl.DataType
@@ -156,14 +163,6 @@ def known_texts(cells: pl.Series, keep: str | None = None) -> pl.Series:
     texts = cells.cast(pl.String).str.strip_chars()
     unknown = texts.str.to_lowercase().is_in([word for word in _UNKNOWN if word != keep])
     return texts.set(unknown.fill_null(False), None)
-
-
-def _is_prose(texts: pl.Series, column: Column) -> pl.Series:
-    """Too long for a name. Other logs use some of our names for prompts and error text."""
-    risky = column.field in ("template", "error_reason", "changed_part") and not column.by_flag
-    spaces = texts.str.count_matches(r"\s+")
-    long = (texts.str.len_chars() > LONGEST_LABEL) | (spaces > (0 if risky else 12))
-    return long.fill_null(False)
 
 
 def _text_reader(field: str) -> Callable[[str], str] | None:

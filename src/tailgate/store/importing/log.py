@@ -24,6 +24,7 @@ from tailgate.store.importing.deriving import (
     with_every_field,
 )
 from tailgate.store.importing.files import read_table
+from tailgate.store.importing.free_text import is_free_text
 from tailgate.store.importing.names import MOMENTS, PEOPLE
 from tailgate.store.importing.origin import Origin
 from tailgate.store.importing.problems import LogError, Remarks, shown
@@ -104,10 +105,10 @@ def _read(table: Table, hints: Hints, remarks: Remarks) -> Log:
         columns.pop("source", None)
         _take_row_numbers_as_request_ids(table, columns)
     readers = make_readers(table, columns, is_export, hints, remarks)
-    if not is_export:
-        for reader in [reader for reader in readers if not _means_what_ours_does(reader, table)]:
+    for reader in [] if is_export else [*readers]:
+        if why := _why_ignored(reader, table):
             readers.remove(reader)
-            remarks.note(_why_ignored(reader))
+            remarks.note(why)
     columns = {reader.column.field: reader.column for reader in readers}
     used = {name for column in columns.values() for name in (column.name, column.clock)}
     ignored = [name for name in table.names if name not in used]
@@ -116,7 +117,7 @@ def _read(table: Table, hints: Hints, remarks: Remarks) -> Log:
     sums: Counter[str] = Counter()
     timed = 0
     for chunk in table.chunks.drain():
-        frame = _values(chunk, readers, remarks)
+        frame = _values(chunk, readers, log)
         if table.delimiter and not is_export:
             frame = _without_sum_row(frame, sums, not table.chunks, remarks)
         frame = finished(_checked(frame, log))
@@ -149,44 +150,57 @@ def _take_row_numbers_as_request_ids(table: Table, columns: dict[str, Column]) -
             del columns["record_id"]
 
 
-def _why_ignored(reader: Reader) -> str:
-    column = reader.column
-    if reader.expected != "a short name":
-        return f"{column.name} was ignored: none of its values is {reader.expected}."
-    return (
-        f"{column.name} was ignored, as it may hold prompts or error text. If it holds names of "
-        f"a few words, pass {map_flag(column)}."
-    )
-
-
-def _means_what_ours_does(reader: Reader, table: Table) -> bool:
+def _why_ignored(reader: Reader, table: Table) -> str | None:
     """Other logs have a `stream` that is stdout, and a `template` that is a prompt."""
     column = reader.column
-    if column.by_flag or column.field in _ALWAYS_MEANT or table.is_spans:
-        return True
+    if column.by_flag or column.field in (*_ALWAYS_MEANT, *PEOPLE):
+        return None
     good = bad = 0
     for chunk in table.chunks:
         values, unread = reader.read(cells_of(chunk, column), chunk[LINE])
         good, bad = good + values.count(), bad + int(unread.sum())
-        if bad and reader.expected == "a short name":
-            return False
-        if good and reader.expected != "a short name":
+        if reader.keeps_text and is_free_text(values, column, is_export=False).any():
+            return f"{column.name} was ignored, as it {_maybe_free_text(column)}"
+        if good and not reader.keeps_text:
             break
-    return good > 0 or not bad
+    if bad and not (good or table.is_spans):
+        return f"{column.name} was ignored: none of its values is {reader.expected}."
+    return None
 
 
-def _values(chunk: pl.DataFrame, readers: list[Reader], remarks: Remarks) -> pl.DataFrame:
+def _maybe_free_text(column: Column) -> str:
+    return (
+        "may hold prompts or error text. If it holds names of a few words, "
+        f"pass {map_flag(column)}."
+    )
+
+
+def _read_column(reader: Reader, chunk: pl.DataFrame, log: Log) -> tuple[pl.Series, pl.Series]:
+    """As `Reader.read`, without free text. A foreign log's other columns have none by now."""
+    column = reader.column
+    values, unread = reader.read(cells_of(chunk, column), chunk[LINE])
+    is_fingerprinted = column.field in PEOPLE and log.names_people
+    if is_fingerprinted or not (reader.keeps_text and (column.by_flag or log.is_export)):
+        return values, unread
+    free = is_free_text(values, column, log.is_export)
+    if column.by_flag:
+        unread |= free
+    elif free.any():
+        log.remarks.note(f"Some of {column.name} was left out, as it {_maybe_free_text(column)}")
+    return values.set(free, None), unread
+
+
+def _values(chunk: pl.DataFrame, readers: list[Reader], log: Log) -> pl.DataFrame:
     lines = chunk[LINE]
     values, bad = {LINE: lines}, lines.is_null()
     for reader in readers:
-        cells = cells_of(chunk, reader.column)
-        values[reader.column.field], unread = reader.read(cells, lines)
+        values[reader.column.field], unread = _read_column(reader, chunk, log)
         if (new := unread & ~bad).any():
-            value = shown(cells.filter(new)[0])
+            value = shown(cells_of(chunk, reader.column).filter(new)[0])
             cause = f"{reader.column.name} is {value}, not {reader.expected}"
             if reader.column.field in MOMENTS and not values[reader.column.field].count():
                 cause += f"; --map {reader.column.field}= does without it"
-            remarks.bad(lines.filter(new)[0], cause, int(new.sum()))
+            log.remarks.bad(lines.filter(new)[0], cause, int(new.sum()))
             bad |= new
     return with_every_field(pl.DataFrame(values).filter(~bad))
 
