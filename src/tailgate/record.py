@@ -58,7 +58,7 @@ class FailedAttempt(msgspec.Struct, frozen=True, omit_defaults=True):
     replica: str
     reason: str
     ms: float
-    status: int | None = None  # of a rate limit that came as an `error_event`
+    status: int | None = None  # of a rate limit inside a 200 stream, or a fallback's refusal
 
 
 class AttemptSpan(msgspec.Struct, frozen=True):

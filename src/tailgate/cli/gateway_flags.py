@@ -32,7 +32,7 @@ class GatewayFlags:
 
     @property
     def sources(self) -> Sources:
-        upstreams = tuple(self.upstream or ())
+        upstreams, records = tuple(self.upstream or ()), options.only_store(self.records)
         return Sources(
-            self.config, upstreams, self.listen, self.admin_listen, self.records, self.access_log
+            self.config, upstreams, self.listen, self.admin_listen, records, self.access_log
         )

@@ -5,22 +5,22 @@ from typing import Annotated, Literal
 
 import typer
 
+from tailgate.cli import options
 from tailgate.cli.filters import zone_of
-from tailgate.cli.flag_groups import with_flag_groups
 from tailgate.cli.store_flags import StoreFlags, command_line
 from tailgate.config import ConfigError
 
 _LABELS = ("model", "app", "replica", "pool", "run")
 
 
-@with_flag_groups
 def import_records(
     *,
     file: Annotated[
         Path,
         typer.Argument(metavar="FILE", help="CSV, JSON Lines, JSON, Parquet or OTLP JSON; or .gz."),
     ],
-    source: StoreFlags,
+    records: options.Records = None,
+    config: options.Config = None,
     maps: Annotated[
         list[str] | None,
         typer.Option(
@@ -65,6 +65,8 @@ def import_records(
     from tailgate.store.importing.readers import Hints
     from tailgate.views.importing import print_added, print_reading
 
+    url = options.only_store(records)
+    source = StoreFlags(records, config)
     settings, store = source.settings, source.store
     hints = Hints(
         maps=parse_maps(maps or ()),
@@ -83,8 +85,8 @@ def import_records(
     store.add([])  # makes the store, beside which the key is kept
     fingerprint = fingerprinter(settings) if log.names_people else None
     print_added(add_log(log, origin, hints, store, fingerprint), store.name)
-    records = "URL" if "://" in (source.records or "") else source.records  # it may hold a password
-    print(f"Next: {command_line('report', config=source.config, records=records)}")
+    shown = "URL" if "://" in (url or "") else url  # it may hold a password
+    print(f"Next: {command_line('report', config=config, records=shown)}")
 
 
 def _label(flag: str) -> tuple[str, str]:

@@ -1,5 +1,6 @@
 """The `tailgate` command. Each subcommand imports what it needs when it runs."""
 
+import os
 import sys
 from typing import Annotated
 
@@ -22,6 +23,8 @@ from tailgate.cli.ui import ui
 from tailgate.cli.warm import warm
 from tailgate.config import ConfigError
 from tailgate.store.errors import StoreError
+
+_OWNER_ALONE = 0o077  # for every file and folder that a command or a library of its creates
 
 app = typer.Typer(
     help="A drop-in gateway for LLM serving that tells you why a request was slow.",
@@ -53,6 +56,7 @@ def _options(
 
 
 def main() -> None:
+    os.umask(_OWNER_ALONE)
     give_way(sys.argv[1] if sys.argv[1:] else None)
     try:
         app(prog_name="tailgate")

@@ -25,11 +25,8 @@ def check_outputs(outputs: Mapping[str, Path | None], inputs: Iterable[Path | No
 
 
 def write_output(path: Path, text: str, private: bool = False) -> None:
-    def opener(name: str, flags: int) -> int:
-        return os.open(name, flags, 0o600 if private else 0o666)
-
     try:
-        with open(path, "w", encoding="utf-8", opener=opener) as file:
+        with path.open("w", encoding="utf-8") as file:
             if private and path.is_file():  # one that was there has kept its mode
                 path.chmod(0o600)
             file.write(text)

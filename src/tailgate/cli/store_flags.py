@@ -16,35 +16,43 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class StoreFlags:
-    records: options.Records = None
+    records: options.ManyRecords = None
     config: options.Config = None
 
     @cached_property
+    def each(self) -> list[Settings]:
+        """The settings, once with each store."""
+        given = self.records or [None]
+        return [load_settings(Sources(self.config, records=url), need_pools=False) for url in given]
+
+    @property
     def settings(self) -> Settings:
-        return load_settings(Sources(self.config, records=self.records), need_pools=False)
+        return self.each[0]
 
     @cached_property
     def store(self) -> "RecordStore":
         from tailgate.store.records import RecordStore
 
-        return RecordStore(self.settings.records.url)
+        return RecordStore(*(settings.records.url for settings in self.each))
 
     @property
     def files(self) -> list[Path | None]:
         """Those that no output may overwrite."""
-        if is_postgres(url := self.settings.records.url):
-            return [self.config]
+        paths = [store_path(s.records.url) for s in self.each if not is_postgres(s.records.url)]
         endings = ("", "-wal", "-shm", ".key")
-        return [self.config, *(Path(f"{store_path(url)}{ending}") for ending in endings)]
+        return [self.config, *(Path(f"{path}{ending}") for path in paths for ending in endings)]
 
     def explain_command(self, record_id: str, tz: str | None) -> str:
-        records = self.records and self.store.name  # a URL may hold a password
+        records = self.records and self.store.names  # a URL may hold a password
         return command_line("explain", record_id, records=records, config=self.config, tz=tz)
 
 
 def command_line(command: str, *arguments: str, **flags: object) -> str:
-    """One to suggest, ready to paste. Flags that are None are left out."""
-    given = [word for name, value in flags.items() if value for word in (f"--{name}", str(value))]
+    """One to suggest, ready to paste. A flag that is None is left out, and a list repeats one."""
+    given = []
+    for name, value in flags.items():
+        for one in value if isinstance(value, list) else [value]:
+            given += [f"--{name}", str(one)] if one else []
     if any(argument.startswith("-") for argument in arguments):
         return shlex.join(["tailgate", command, *given, "--", *arguments])
     return shlex.join(["tailgate", command, *arguments, *given])

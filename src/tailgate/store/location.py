@@ -1,5 +1,6 @@
 """Where a store lives, and the fingerprint key kept beside it."""
 
+import fcntl
 import os
 import re
 import secrets
@@ -55,13 +56,23 @@ def fingerprint_key_beside(store: Path) -> bytes:
     path = store.with_name(store.name + ".key")
     try:
         if not path.exists():
-            draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}")
-            with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
-                file.write(secrets.token_hex(32) + "\n")
-            draft.replace(path)
+            _make_key(path)
         key = path.read_bytes().strip()
     except OSError as error:
         raise StoreError(f"{path}: {error.strerror}; fix that or set fingerprint_key_env") from None
     if not key:
         raise StoreError(f"{path}: is empty; delete it to get a new fingerprint key")
     return key
+
+
+def _make_key(path: Path) -> None:
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX)  # gateways that start together must get the same key
+        if not path.exists():
+            draft = path.with_name(f"{path.name}.new")
+            draft.touch(0o600)
+            draft.write_text(secrets.token_hex(32) + "\n")
+            draft.replace(path)
+    finally:
+        os.close(folder)

@@ -22,6 +22,8 @@ log = logging.getLogger("tailgate")
 
 _EXPIRE_AT_ONCE = 2000
 _FEW = 64  # rows, whose deletion fits the log that is there
+_LOCK_WAIT_S = 5.0
+_TRY_AGAIN_S = 0.01
 _WARN_EVERY_S = 3600.0
 _KEPT_STATEMENTS = 24  # there is a large one for each set of filled columns
 _ROWS_A_STATEMENT = 10  # each statement gives the interpreter up, and has to win it back
@@ -38,6 +40,7 @@ class StoreWriter:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._db = sqlite3.connect(
                 path,
+                timeout=_LOCK_WAIT_S,
                 isolation_level=None,
                 check_same_thread=False,
                 cached_statements=_KEPT_STATEMENTS,
@@ -61,7 +64,7 @@ class StoreWriter:
 
     def _prepare(self) -> None:
         version = stored_version(self._db, self._path)  # before anything that writes
-        self._db.execute("PRAGMA journal_mode = WAL")
+        _switch_to_wal(self._db)
         self._db.execute("PRAGMA synchronous = NORMAL")
         self._db.execute(f"PRAGMA journal_size_limit = {64 * 1024 * 1024}")
         if version < VERSION:
@@ -175,6 +178,19 @@ class StoreWriter:
 
     def close(self) -> None:
         self._db.close()
+
+
+def _switch_to_wal(db: sqlite3.Connection) -> None:
+    """Alone among statements, this one doesn't wait for a gateway that starts on the same file."""
+    deadline = time.monotonic() + _LOCK_WAIT_S
+    while True:
+        try:
+            db.execute("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(_TRY_AGAIN_S)
 
 
 def _insert(db: sqlite3.Connection, table: Table, rows: Sequence[Row]) -> None:

@@ -19,6 +19,8 @@ from tailgate.load.workloads.from_records import (
     workload_from_records,
 )
 from tailgate.load.workloads.planned import Scale, Workload
+from tailgate.store.merging import merged_frames
+from tailgate.store.records import RecordStore
 from tailgate.store.rows import from_row
 from tailgate.store.selection import Selection
 
@@ -69,9 +71,19 @@ def records_workload(
 
 
 def _open(flags: StoreFlags) -> tuple[str, _Read]:
-    records = flags.records
-    if records is None or "://" in records or not records.lower().endswith(_EXPORTS):
-        return flags.store.name, flags.store.frame
+    opened = [_open_one(settings.records.url) for settings in flags.each]
+
+    def read(selection: Selection, columns: tuple[str, ...]) -> pl.DataFrame:
+        keyed = tuple(dict.fromkeys((*columns, "record_id"))) if opened[1:] else columns
+        return merged_frames([one(selection, keyed) for _, one in opened]).select(columns)
+
+    return " + ".join(name for name, _ in opened), read
+
+
+def _open_one(records: str) -> tuple[str, _Read]:
+    if "://" in records or not records.lower().endswith(_EXPORTS):
+        store = RecordStore(records)
+        return store.name, store.frame
 
     from tailgate.store.importing.log import read_log
     from tailgate.store.importing.readers import Hints

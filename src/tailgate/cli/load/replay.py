@@ -34,7 +34,8 @@ def replay(
     *,
     context: typer.Context,
     records: Annotated[
-        str | None, text_option("PATH_OR_URL", "Replay a store of records, or an export.")
+        list[str] | None,
+        text_option("PATH_OR_URL", "Replay a store of records, or an export. Repeat for several."),
     ] = None,
     trace: Annotated[Path | None, text_option("FILE", "Or a Mooncake or Azure trace.")] = None,
     prompts: Annotated[
