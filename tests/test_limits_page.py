@@ -18,8 +18,8 @@ UNITS = {"": 1, "KiB": 1 << 10, "MiB": 1 << 20, "s": 1, "min": 60, "days": 86400
 CONSTANTS = {
     "Open on the admin port": "gateway.server.ADMIN_CONNECTIONS",
     "Without a place": "gateway.occupancy.MOST_WITHOUT_A_PLACE",
-    "A TLS handshake": "gateway.handshakes.HANDSHAKE_S",
-    "Taking the last bytes": "gateway.handshakes._LAST_BYTES_S",
+    "A TLS handshake": "gateway.accepting.HANDSHAKE_S",
+    "Taking the last bytes": "gateway.accepting._LAST_BYTES_S",
     "Idle": "gateway.listening._KEEP_ALIVE_S",
     "Pipelined": "gateway.intake.MOST_PIPELINED",
     "Unread answers": "gateway.connection.MOST_UNREAD_BYTES",

@@ -63,7 +63,7 @@ def test_an_export_imports_as_the_same_records(desk, kept, name):
 @settings(max_examples=25)
 @given(st.lists(st.tuples(st.none() | st.text(), st.floats(0, 1e12)), min_size=1, max_size=5))
 def test_any_text_and_number_survive_csv(values):
-    frame = to_frame(record(app=app, user=app, total_ms=ms) for app, ms in values)
+    frame = to_frame(record(app=app, run=app, total_ms=ms) for app, ms in values)
     with tempfile.TemporaryDirectory() as folder:
         export_records([frame], path := Path(folder, "a.csv"))
         assert pl.concat(read_log(path, Hints()).frames).rows() == frame.rows()
