@@ -51,6 +51,7 @@ def test_the_engines_counters_show_what_it_was_sent_and_did_not_keep(tmp_path):
         assert template["drop"]["hit_rate"] == pytest.approx(0.2, abs=0.05)
 
 
-def test_nothing_is_guessed_of_a_providers_cache(tmp_path):
-    records = [stock(record, engine=None, is_provider=True) for record in story()[:100]]
+@pytest.mark.parametrize("fields", [{"engine": None, "is_provider": True}, {"prefix": None}])
+def test_nothing_is_guessed_at_a_provider_or_without_fingerprints(tmp_path, fields):
+    records = [stock(record, **fields) for record in story()[:100]]
     assert as_json(write_store(tmp_path, records))["cache"] is None

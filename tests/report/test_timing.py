@@ -119,3 +119,11 @@ def test_a_change_is_placed_at_its_own_moment(start, end, what):
         assert found.ended is None
     else:
         assert abs(found.ended - times[end]).total_seconds() < 2
+
+
+def test_a_change_in_the_tail_alone_is_placed_too():
+    struck = (np.arange(2000) >= 600) & (np.arange(2000) % 15 == 0)
+    rows = traffic(np.random.default_rng(0), 2000, tpot_ms=np.where(struck, 80, 20))
+    found = change(rows, None, LINE, 1)
+    assert found.what == "speed"
+    assert abs(found.at - rows["started_at"][600]).total_seconds() < 10

@@ -9,7 +9,7 @@ from tailgate.diagnosis.comparison.results import Comparison, Metric, Side
 from tailgate.views.terminal import plain_console
 from tailgate.views.text import counted, duration, plain
 
-_LEVELS = {"p50": " P50", "p95": " P95", "p99": " P99", "same_request": ", same request"}
+_LEVELS = {"p50": " P50", "p95": " P95", "p99": " P99", "same_request": ", each"}
 _NAMES = {
     f"{time}_{level}_ms": name + words
     for time, name in (("total", "total time"), ("ttft", "TTFT"), ("tpot", "TPOT"))
@@ -118,7 +118,7 @@ def _footnotes(result: Comparison) -> list[str]:
     if any(metric.at_equal_tokens for metric in result.metrics):
         notes.append("* At equal token counts.")
     if result.same_traffic:
-        notes.append('B replays A, so "same request" is the median change of each against itself.')
+        notes.append('B replays A, so "each" is the median change of a request against itself.')
     blocks = "the same blocks of time" if result.paired else "blocks of time"
     notes.append(
         f"Times are those of requests that succeeded. The intervals of times and errors come from "

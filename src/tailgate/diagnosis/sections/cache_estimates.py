@@ -24,11 +24,11 @@ LACKS_COUNT = (
 
 def estimated_cached_tokens(frame: pl.DataFrame) -> pl.Series:
     """Null where there is a count, or nothing to go by. Give it all of the replicas' requests."""
-    if not frame.select(LACKS_COUNT.any()).item():
+    if not frame.select((LACKS_COUNT & pl.col("prefix").is_not_null()).any()).item():
         return pl.Series("estimated_cached_tokens", dtype=pl.Int64).clear(frame.height)
     seen, reason, tokens = pl.col("seen"), pl.col("miss_reason"), pl.col("input_tokens")
     # A gateway that names the engine also gives a reason for every miss that it is sure of.
-    was_judged = pl.col("engine").is_not_null()
+    was_judged = pl.col("engine").is_not_null() & pl.col("template").is_not_null()
     # It remembers more than was read here, restarts too, so its word decides between hit and miss.
     own = pl.when(~was_judged | ((seen >= 0.5) == reason.is_null())).then(seen)
     usual = pl.coalesce(

@@ -26,10 +26,14 @@ _MOST_EDGES = 200  # moments that are tried at first
 _LEAST_Z = 3.6
 _LEAST_Z_IF_CHOSEN = 5  # the most different of all stretches differs more by chance
 _LEAST_FACTOR = 1.15
+# A tail of a few requests moves no median. These took twice as long as their neighbours' work did.
+_SLOWDOWN = pl.when(OK).then("slowdown")
+_LATE = _SLOWDOWN / _SLOWDOWN.rolling_median(LEAST_REQUESTS, min_samples=1, center=True) >= 2
 # Each with the least difference that counts.
 _SHARES = {
     "miss_share": (~MOSTLY_CACHED, 0.1),
     "failed_share": (FAILED, 0.01),
+    "late_share": (pl.col("late"), 0.02),
 }
 
 # `slowdown` is total time over the healthy line's for the same tokens.
@@ -91,7 +95,7 @@ def change(
     requests = pl.concat(part.select(COLUMNS) for part in (previous, table))
     if requests.height < 2 * LEAST_REQUESTS or table.height < LEAST_REQUESTS:
         return None
-    requests = requests.with_columns(slowdown=_slowdown(line))
+    requests = requests.with_columns(slowdown=_slowdown(line)).with_columns(late=_LATE)
     start, end = _most_different(requests, earliest_end=previous.height + LEAST_REQUESTS)
     if end < requests.height and not _ended(requests, start, end, floor):
         end = requests.height
@@ -252,8 +256,14 @@ def _share(name: str, before: pl.DataFrame, after: pl.DataFrame, chosen: bool) -
     sides = [side.select(marked).to_series().drop_nulls().to_numpy() for side in (before, after)]
     if min(map(len, sides)) < LEAST_REQUESTS or not (both := np.concatenate(sides).mean()):
         return None
-    calm = min(np.std([block.mean() for block in np.array_split(s, _BLOCKS)]) for s in sides)
-    noise = math.sqrt(sum(max(both * (1 - both) / len(s), calm**2 / _BLOCKS) for s in sides))
+    swings = [np.std([block.mean() for block in np.array_split(s, _BLOCKS)]) for s in sides]
+    if chosen:  # as in `_compare`
+        long = int(len(sides[1]) > len(sides[0]))
+        wanders = [swings[long] ** 2 * len(sides[long]) / len(side) for side in sides]
+    else:
+        wanders = [min(swings) ** 2] * 2
+    by_side = zip(sides, wanders, strict=True)
+    noise = math.sqrt(sum(max(both * (1 - both) / len(s), w / _BLOCKS) for s, w in by_side))
     earlier, later = (float(side.mean()) for side in sides)
     by_chance = (_LEAST_Z_IF_CHOSEN if chosen else _LEAST_Z) * noise
     return Shift(name, None, earlier, later, abs(later - earlier) >= max(by_chance, least))

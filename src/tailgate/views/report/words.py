@@ -29,6 +29,7 @@ LABELS = {
     "requests_per_s": "requests per second",
     "slowdown": "time for the same work",
     "miss_share": "cache misses",
+    "late_share": "share far slower than the rest",
     "failed_share": "failures",
     "ttft": "TTFT",
     "tpot": "TPOT",
