@@ -75,6 +75,17 @@ def test_the_commands_read_them_all(urls, tmp_path):
     assert len(replayed.requests) == 6
 
 
+def test_a_user_is_found_by_each_stores_own_key(tmp_path):
+    both = []
+    for name in ("a", "b"):
+        (log := tmp_path / f"{name}.csv").write_text(
+            f"id,user,output_tokens,total_ms\n{name},ann,7,9"
+        )
+        both += ["--records", tmp_path / f"{name}.db"]
+        assert tailgate("import", log, *both[-2:]).code == 0
+    assert tailgate("find", "--user", "ann", "--json", *both).json["requests"] == 2
+
+
 def test_one_that_is_missing_is_not_passed_over(tmp_path):
     RecordStore(there := str(tmp_path / "t.db")).add(numbered(0))
     ran = tailgate("report", "--records", "absent.db", "--records", there)

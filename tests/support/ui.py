@@ -38,7 +38,7 @@ def running_ui(folder, *flags, env=None):
 
 @asynccontextmanager
 async def visiting(store, token=None, on_loopback=True, **defaults):
-    pages = Pages(RecordStore(str(store)), str.upper, Settings())
+    pages = Pages(RecordStore(str(store)), lambda name: [name.upper()], Settings())
     app = ui_app(pages, Access(token, on_loopback), {"tz": "UTC"} | defaults)
     transport = httpx2.ASGITransport(app)
     async with httpx2.AsyncClient(transport=transport, base_url="http://127.0.0.1:1") as http:

@@ -47,11 +47,11 @@ def find(
         window_s = parse_duration(window)
     selection = replace(filters.selection(), user=user, session=session)
 
-    from tailgate.cli.fingerprints import fingerprint_of
+    from tailgate.cli.fingerprints import fingerprints_of
     from tailgate.views.find import find_requests
     from tailgate.views.find_terminal import print_found
 
-    fingerprint = partial(fingerprint_of, source.settings)
+    fingerprint = partial(fingerprints_of, source.each)
     found = find_requests(source.store, span, selection, zone, fingerprint, window_s, limit)
     if as_json:
         print(json.dumps(found.to_json(), indent=2))

@@ -1,7 +1,7 @@
 """Users and sessions as the gateway stores them."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from tailgate.config import ConfigError, Settings, load_secrets
@@ -11,9 +11,16 @@ from tailgate.store.location import fingerprint_key_beside, local_store
 from tailgate.store.rows import storable
 
 
-def fingerprint_of(settings: Settings, name: str) -> str | None:
-    """Raises ConfigError if the gateway's key isn't here."""
-    return fingerprinter(settings, _existing_key_beside)(name)
+def fingerprints_of(stores: Iterable[Settings], name: str) -> Iterator[str | None]:
+    """With each store's key that is here. Then raises ConfigError if one isn't."""
+    missing = None
+    for settings in stores:
+        try:
+            yield fingerprinter(settings, _existing_key_beside)(name)
+        except ConfigError as error:
+            missing = error
+    if missing:
+        raise missing
 
 
 def fingerprinter(

@@ -42,13 +42,13 @@ def ui(
     token = _token(settings, token_env, address, allow_unauthenticated)
     filters.selection()  # refuses a bad one now, and not on each page
 
-    from tailgate.cli.fingerprints import fingerprint_of
+    from tailgate.cli.fingerprints import fingerprints_of
     from tailgate.gateway.listening import bind
     from tailgate.views.ui.access import Access
     from tailgate.views.ui.app import ui_app
     from tailgate.views.ui.pages import Pages
 
-    pages = Pages(source.store, partial(fingerprint_of, settings), settings)
+    pages = Pages(source.store, partial(fingerprints_of, source.each), settings)
     defaults = {name: value for name, value in asdict(filters).items() if value}
     site = ui_app(pages, Access(token, address.is_loopback), defaults)
     with bind(address, "listen") as listener:

@@ -1,6 +1,6 @@
 """The requests that were open around a time, slowest first."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from datetime import timedelta, tzinfo
 from itertools import product
@@ -19,8 +19,8 @@ from tailgate.views.clock import period
 from tailgate.views.find_marks import USUAL_COLUMNS, marks_of, usual_by_model
 from tailgate.views.text import counted
 
-# A user's or session's name as the gateway stores it. Raises ConfigError if there is no key.
-Fingerprinter = Callable[[str], str | None]
+# A user's or session's name as each store has it. Raises ConfigError if a key is missing.
+Fingerprinter = Callable[[str], Iterable[str | None]]
 
 WINDOW = "30s"
 _USUAL_FROM = 3000  # requests
@@ -123,7 +123,7 @@ def _as_stored(
     for name in (selection.user, selection.session):
         spellings.append({name})
         try:
-            spellings[-1].add(name and fingerprint(name))
+            spellings[-1].update(fingerprint(name) if name else ())
         except ConfigError as error:
             no_key = no_key if is_fingerprint(name) else error
     return [replace(selection, user=u, session=s) for u, s in product(*spellings)], no_key
