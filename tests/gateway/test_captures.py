@@ -119,10 +119,15 @@ async def test_health_is_the_gateways_own(harness, name):
         for kind in ("chat-stream-usage", "chat-stream-n2", "completions-stream")
     ],
 )
-async def test_injected_usage_is_recorded_and_only_its_own_chunk_removed(harness, name):
+async def test_injected_usage_is_recorded_and_the_client_sees_no_difference(harness, name):
     capture = load(name)
     whole = b"".join(capture["pieces"])
-    kept = [e for e in whole.split(b"\n\n")[:-1] if not (b'"choices":[]' in e and b"usage" in e)]
+    events = whole.split(b"\n\n")[:-1]
+    kept = [e for e in events if not (b'"choices":[]' in e and b"usage" in e)]
+    # Unasked, the engine puts this field on the finishing chunk, which stands before [DONE].
+    last_field = rb',"system_fingerprint":"[^"]+"' if "vllm" in name else rb',"timings":\{.*?\}'
+    if moved := re.search(last_field, events[-2]):
+        kept[-2] = kept[-2] if moved[0] in kept[-2] else kept[-2][:-1] + moved[0] + b"}"
     body = {key: v for key, v in capture["request"]["body"].items() if key != "stream_options"}
     upstream, gateway = await harness.pair(engine=name.partition("/")[0])
     _, received = await replay(upstream, gateway, capture, recut(whole, 3), body)

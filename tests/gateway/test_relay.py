@@ -133,7 +133,7 @@ async def test_usage_is_injected_without_disturbing_the_body(harness):
 @pytest.mark.parametrize(
     ("engine", "setting", "body", "injected"),
     [
-        (None, "auto", chat_body(), False),
+        (None, "auto", chat_body(), True),
         (None, "on", chat_body(), True),
         ("vllm", "off", chat_body(), False),
         ("vllm", "auto", chat_body(False), False),

@@ -93,7 +93,7 @@ class Siege:
             keys,
         ):
             assert await self.status(post(b'{"model":"m",%b}' % inside)) == 200
-        assert await self.status(post(BOMBS["spaces"], "content-encoding: gzip")) == 200
+        assert await self.status(post(BOMBS["spaces"], "content-encoding: gzip")) == 413
         head = f"POST {CHAT} HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n".encode()
         assert await self.status(head + b"1\r\n \r\n" * 1_000_000 + b"0\r\n\r\n") == 200
 

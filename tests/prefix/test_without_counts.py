@@ -65,3 +65,7 @@ async def test_an_app_that_breaks_its_prefix_shows_in_records_and_metrics(harnes
     misses = samples(await gateway.metrics(), "tailgate_template_cache_misses_total")
     counted = {s.labels["reason"]: s.value for s in misses if s.value}
     assert counted == {"first_seen": 1, "prefix_changed": 5}
+    prompt_bytes = [r.prefix[-1][0] for r in records]
+    assert await gateway.metric("tailgate_template_prompt_bytes_total") == sum(prompt_bytes)
+    warm = await gateway.metric("tailgate_template_warm_bytes_total")
+    assert warm == pytest.approx(sum(prompt_bytes[1:5]), rel=0.03)
