@@ -54,7 +54,9 @@ async def test_malformed_json_goes_upstream_untouched(harness, body):
 
 async def test_path_query_body_and_headers_arrive_as_sent(harness):
     answer_headers = [*SSE, ("set-cookie", "a=1"), ("set-cookie", "b=2"), ("keep-alive", "max=1")]
-    upstream, gateway = await harness.pair(streams(*chat_stream(), headers=answer_headers))
+    upstream, gateway = await harness.pair(
+        streams(*chat_stream(), headers=answer_headers), engine="vllm", pool={"inject_usage": "off"}
+    )
     path = "/openai/deployments/a%20b/chat/completions?api-version=1&q=%2F"
     headers = ["x-twice: 1", "x-twice: 2", "connection: x-hop", "x-hop: 1", "te: trailers"]
     headers += ["x-forwarded-for: 192.0.2.9", "x-tailgate-user: ann", "authorization: Bearer k"]
