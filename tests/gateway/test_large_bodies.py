@@ -53,7 +53,7 @@ async def test_a_fallback_gets_it_under_its_own_model(harness):
     fallback = {"pool": "spare", "model": "other"}
     pools = [
         {"name": "main", "models": "m", "replicas": failing.url, "fallback": fallback},
-        {"name": "spare", "models": "other", "replicas": spare.url},
+        {"name": "spare", "models": "other", "replicas": spare.url, "engine": "vllm"},
     ]
     gateway = await harness.gateway(pools=pools)
     assert (await gateway.send(LARGE)).status == 200
