@@ -49,7 +49,8 @@ async def test_it_arrives_whole_and_is_let_go_while_its_stream_lasts(harness, se
 
 
 async def test_a_fallback_gets_it_under_its_own_model(harness):
-    failing, spare = await harness.upstream(replies({}, 503)), await harness.upstream()
+    failing = await harness.upstream(replies({}, 503))
+    spare = await harness.upstream(engine="vllm", models=["other"])
     fallback = {"pool": "spare", "model": "other"}
     pools = [
         {"name": "main", "models": "m", "replicas": failing.url, "fallback": fallback},
@@ -57,7 +58,8 @@ async def test_a_fallback_gets_it_under_its_own_model(harness):
     ]
     gateway = await harness.gateway(pools=pools)
     assert (await gateway.send(LARGE)).status == 200
-    assert spare.calls[0].json() == LARGE | {"model": "other"}
+    usage = {"stream_options": {"include_usage": True}}
+    assert spare.calls[0].json() == LARGE | {"model": "other"} | usage
     assert (await gateway.record()).prefix
 
 
