@@ -12,12 +12,12 @@ from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
-from benchmarks.trials import CAUSES, HARD, run_trial
+from benchmarks.trials import CAUSES, EXTREMES, HARD, run_trial
 from benchmarks.trials.scoring import is_right
 from tailgate.diagnosis.tail import diagnose
 from tailgate.frame import to_frame
 
-UNTUNED_FROM = 1000  # the diagnosis was developed on lower seeds
+UNTUNED_FROM = 2000  # the diagnosis was developed on lower seeds
 
 
 def kept_trial(folder, kind, seed):
@@ -62,7 +62,9 @@ def main():
     parser.add_argument("--jobs", type=int)
     parser.add_argument("--keep", type=Path, help="a folder in which to keep and find the trials")
     options = parser.parse_args()
-    counts = dict.fromkeys((*CAUSES, *HARD), options.trials) | {"healthy": options.healthy}
+    counts = dict.fromkeys((*CAUSES, *EXTREMES, *HARD), options.trials) | {
+        "healthy": options.healthy
+    }
     trials = [
         (kind, options.first_seed + n) for kind, count in counts.items() for n in range(count)
     ]
@@ -75,11 +77,11 @@ def main():
         if not right:
             print(f"wrong: {kind} {seed} ({note}) was called {', '.join(named)}")
     print()
-    for kind in HARD:
+    for kind in (*EXTREMES, *HARD):
         print("{}: {} of {}".format(kind, *rate(results, (kind,))))
     missed = False
     for title, kinds, target in (
-        ("right in cause and place", CAUSES, 0.95),
+        ("right in cause and place", (*CAUSES, *EXTREMES), 0.95),
         ("right in the hard tier", HARD, 0.8),
         ("healthy with no system finding", ("healthy",), 0.98),
     ):

@@ -9,7 +9,7 @@ from tests.support.harness import Harness
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-_OUTSIDE_DATA = ("needs shared/traces", "needs shared/crds")
+_OUTSIDE_DATA = ("needs shared/traces", "needs shared/crds", "needs shared/gpu-runs")
 
 
 def pytest_asyncio_loop_factories(config, item):

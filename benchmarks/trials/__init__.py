@@ -14,9 +14,22 @@ from tailgate.sim import Fault
 WORKLOAD = ("long_output", "reasoning", "long_prompt")
 CAUSES = tuple(FAULTS)
 HARD = ("two_faults", "slightly_slow", "no_signals")
+EXTREMES = ("rare", "everywhere")
 # Pairs are drawn from causes that an ordinary fleet can have, and of which neither makes the other.
 _PAIRED = ("slow_replica", "stall", "prefill_interference", "retry", "slow_client", "buffering")
 _SIZINGS = 4
+# The causes that can strike so few or so many. A rare fault must be severe to matter.
+_RARE = ("retry", "slow_client", "stall", "unexplained")
+_EVERYWHERE = ("fleet_slowdown", "slot_limit", "slow_client", "gateway_queue", "fleet_overload")
+
+
+@dataclass(frozen=True)
+class Extent:
+    """The share of requests that a fault at least doubles, and how far it slows their median."""
+
+    share: tuple[float, float] = (0.05, 0.2)
+    factor: tuple[float, float] = (2, 10)
+    size: float = 1.0  # at which to start looking
 
 
 @dataclass
@@ -28,7 +41,7 @@ class Trial:
 
 
 def run_trial(kind, seed):
-    """`kind` is a cause, one of HARD, or "healthy"."""
+    """`kind` is a cause, one of HARD or EXTREMES, or "healthy"."""
     rng = Random(f"{kind}/{seed}")
     if kind == "healthy":
         stage = _healthy(list(QUIRKS)[seed % len(QUIRKS)])
@@ -39,6 +52,12 @@ def run_trial(kind, seed):
     elif kind == "no_signals":
         system = [cause for cause in CAUSES if cause not in WORKLOAD]
         stage = _faulty([system[seed % len(system)]], signals=False)
+    elif kind == "rare":
+        extent = Extent((0.005, 0.02), (10, 30), size=4)
+        stage = _faulty([_RARE[seed % len(_RARE)]], extent=extent, reach=0.1)
+    elif kind == "everywhere":
+        extent = Extent((0.5, 1), (2, 30), size=2)
+        stage = _faulty([_EVERYWHERE[seed % len(_EVERYWHERE)]], extent=extent, reach=8)
     else:
         stage = _faulty([kind])
     while not (staged := stage(rng)):
@@ -70,10 +89,11 @@ def _slightly_slow(rng):
     return usable and (world, {"slow_replica": {"replica": world.name(replica)}}, "")
 
 
-def _faulty(causes, signals=True):
+def _faulty(causes, signals=True, extent=None, reach=1.0):
     def stage(rng):
         shape = FAULTS[causes[0]][1]
         world = draw_world(rng, replace(shape, replicas=(3, 8)) if causes[1:] else shape)
+        world.reach = reach
         if not signals:
             world.signals = False
             world.config = replace(world.config, per_request_metrics=False)
@@ -82,7 +102,7 @@ def _faulty(causes, signals=True):
             return None
         truth = {}
         for cause in causes:
-            if not (sized := _sized(cause, world, before, rng.getrandbits(32))):
+            if not (sized := _sized(cause, world, before, rng.getrandbits(32), extent or Extent())):
                 return None
             world, before, truth[cause] = sized
         return world, truth, "+".join(causes)
@@ -90,9 +110,9 @@ def _faulty(causes, signals=True):
     return stage
 
 
-def _sized(cause, world, before, seed):
-    """The fault at a size that makes 5 to 20% of requests 2 to 10 times slower, if one is found."""
-    size, too_small, too_large = 1.0, None, None
+def _sized(cause, world, before, seed, extent):
+    """The fault at a size that gives it this extent, if one is found."""
+    size, too_small, too_large = extent.size, None, None
     for _ in range(_SIZINGS):
         changed = replace(world, calls=[copy(call) for call in world.calls])
         for name in ("routing", "labels", "engine_faults", "loop_blocks"):
@@ -101,9 +121,10 @@ def _sized(cause, world, before, seed):
         after = VirtualGateway(changed, rough=True).run()
         ratios = _slowdowns(before, after, by_first_token=cause == "buffering")
         hit = [ratio for ratio in ratios.values() if ratio >= 2]
-        if len(hit) < 0.05 * len(ratios):
+        share, (least, most) = len(hit) / len(ratios), extent.factor
+        if share < extent.share[0] or median(hit) < least:
             too_small = size
-        elif len(hit) > 0.2 * len(ratios) or (median(hit) > 10 and cause not in _UNBOUNDED):
+        elif share > extent.share[1] or (median(hit) > most and cause not in _UNBOUNDED):
             too_large = size
         else:
             return _is_as_labelled(cause, after, ratios) and (changed, after, place)

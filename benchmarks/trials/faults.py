@@ -34,7 +34,7 @@ def _at_once(world):
 
 
 def _window(rng, world, share):
-    length = min(share, 0.6) * world.period_s
+    length = min(share * world.reach**0.5, 0.6) * world.period_s
     start = rng.uniform(0.1 * world.period_s, 0.95 * world.period_s - length)
     return start, start + length
 
@@ -96,7 +96,9 @@ def _gateway_queue(rng, world, size):
         world.routing["mode"] = "latency"
     else:
         world.routing["max_concurrency"] = round(1.5 * _at_once(world)) + 1
-    _more_calls(rng, world, 0.08 * size * len(world.calls), _window(rng, world, 0.06))
+    _more_calls(
+        rng, world, 0.08 * size * world.reach**0.5 * len(world.calls), _window(rng, world, 0.06)
+    )
     return {}
 
 
@@ -172,7 +174,7 @@ def _replica_overload(rng, world, size):
 @stages("fleet_overload", replicas=(2, 6), busy=(2, 8), batching=(0.04, 0.15))
 def _fleet_overload(rng, world, size):
     window = _window(rng, world, rng.uniform(0.03, 0.06))
-    _more_calls(rng, world, 0.13 * size * len(world.calls), window)
+    _more_calls(rng, world, 0.13 * size * world.reach**0.5 * len(world.calls), window)
     return {}
 
 
@@ -284,6 +286,22 @@ def _slow_replica(rng, world, size):
     return place
 
 
+@stages("fleet_slowdown", replicas=(2, 8))
+def _fleet_slowdown(rng, world, size):
+    start = world.period_s * max(0.1, 1 - rng.uniform(0.08, 0.15) * world.reach)
+    factor = between(rng, 2.1, 3) * size**0.5
+    world.engine_faults.append(Fault("slow", at=start, duration=9 * world.period_s, factor=factor))
+    return {}
+
+
+@stages("structured_output")
+def _structured_output(rng, world, size):
+    calls, seconds = some(rng, world), _typical_s(world) * between(rng, 1.5, 6) * size
+    for call in calls:
+        call.structured, call.delay_s = True, seconds * rng.uniform(0.7, 1.3)
+    return {}
+
+
 @stages("stall", policies=_SHARED_POLICIES)
 def _stall(rng, world, size):
     seconds = _typical_s(world) * between(rng, 1.5, 5)
@@ -292,7 +310,9 @@ def _stall(rng, world, size):
             call.pause_s += seconds * size * rng.uniform(0.7, 1.3)
         return {}
     replica = rng.randrange(world.replicas)
-    times = max(1, round(0.12 * size * world.period_s * world.replicas / (1.5 * seconds)))
+    times = max(
+        1, round(0.12 * size * world.reach * world.period_s * world.replicas / (1.5 * seconds))
+    )
     for number in range(min(times, 60)):
         at = world.period_s * (number + rng.uniform(0.2, 0.6)) / min(times, 60)
         world.engine_faults.append(Fault("freeze", replica, at, seconds))

@@ -4,7 +4,7 @@ from benchmarks.trials.world import between
 
 
 def some(rng, world, low=0.06, high=0.18):
-    share = rng.uniform(low, high)
+    share = rng.uniform(low, high) * world.reach
     return [call for call in world.calls if rng.random() < share]
 
 

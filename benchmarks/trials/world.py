@@ -28,6 +28,7 @@ class Call:
     thinking: str | None = None
     hides_reasoning: bool = False
     tool_tokens: int = 0  # the answer's end, which the engine holds back until it is whole
+    structured: bool = False
     max_tokens: int | None = None
     pin: int | None = None
     bypasses: bool = False  # goes straight to the pinned replica
@@ -56,6 +57,7 @@ class World:
     signals: bool = True
     provider: bool = False
     reports_reasoning: bool = True
+    reach: float = 1.0  # a factor on the share of requests that a fault strikes
     noise_s: float = 0.0  # the size of the host's hiccups
     labels: dict[int, dict[str, str]] = field(default_factory=dict)
     engine_faults: list[sim.Fault] = field(default_factory=list)

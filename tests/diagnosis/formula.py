@@ -58,3 +58,26 @@ def diagnosed(records, events=()):
 
 def system_causes(diagnosis):
     return [found.cause for found in diagnosis.findings if found.kind == "system"]
+
+
+def fail(record, outcome, reason=None, status=None):
+    record.outcome, record.error_reason, record.status = outcome, reason, status
+    record.error_status = None if reason else status
+    record.ttft_ms = record.output_tokens = record.chunks = record.reads = None
+    record.total_ms = 5
+
+
+def freeze(records, replica, moment, ms):
+    """Returns the streams that it stopped. Those that come meanwhile start when it is over."""
+    stopped = []
+    for record in records:
+        since_ms = (moment - record.started_at).total_seconds() * 1000
+        if record.replica != replica or not -ms < since_ms < record.total_ms:
+            continue
+        if since_ms < record.ttft_ms:
+            delay(record, ms + min(0, since_ms))
+        else:
+            record.total_ms += ms
+            record.max_gap_ms, record.gaps = ms, [(since_ms, ms)]
+            stopped.append(record)
+    return stopped

@@ -1,19 +1,14 @@
 """What the diagnosis tells people to do fits their engine and their requests."""
 
-import numpy as np
 import pytest
 
-from tailgate.diagnosis.causes.case import Case
-from tailgate.diagnosis.results import Where
-from tailgate.diagnosis.scene import Scene
-from tailgate.frame import to_frame
-from tests.diagnosis.formula import diagnosed, fleet
+from tests.diagnosis.formula import delay, diagnosed, fleet
 
 ENGINE = {"inflight": 0, "engine_running": 0}
 
 
-def on(version):
-    return fleet(40, replica_labels={"engine_version": version}, gpu_usage=0.1, **ENGINE)
+def on(engine):
+    return fleet(40, engine=engine, gpu_usage=0.1, **ENGINE)
 
 
 def missing(records):
@@ -21,20 +16,24 @@ def missing(records):
 
 
 @pytest.mark.parametrize(
-    ("version", "named", "unnamed"),
+    ("engine", "named", "unnamed"),
     [
-        ("0.32.0", "--max-num-seqs (SGLang: --max-running-requests)", "--parallel"),
-        ("b9222-3c585b3", "--parallel", "--max-num-seqs"),
+        ("vllm", "--max-num-seqs", "--parallel"),
+        ("sglang", "--max-running-requests", "--max-num-seqs"),
+        ("llamacpp", "--parallel", "--max-num-seqs"),
     ],
 )
-def test_the_flag_for_more_slots_is_the_engines_own(version, named, unnamed):
-    fix = Case(Scene(to_frame(on(version)), []), np.arange(40), Where()).capacity_fix()
+def test_the_flag_for_more_slots_is_the_engines_own(engine, named, unnamed):
+    records = on(engine)
+    for record in records:
+        delay(record, 5000, "queue_ms")
+    fix = diagnosed(records).findings[0].fix
     assert named in fix and unnamed not in fix
 
 
 def test_only_vllm_is_told_to_set_vllms_flags():
-    assert missing(on("0.32.0")) == {"queue time per request", "cached tokens per request"}
-    assert missing(on("b9222-3c585b3")) == set()
+    assert missing(on("vllm")) == {"queue time per request", "cached tokens per request"}
+    assert missing(on("llamacpp")) == set()
 
 
 def test_streams_that_failed_are_not_told_to_stream():

@@ -6,13 +6,14 @@ import pytest
 
 from benchmarks.trials import CAUSES, WORKLOAD, run_trial
 from benchmarks.trials.scoring import is_right
-from tailgate.diagnosis.causes.names import Cause
+from tailgate.diagnosis import attribution
 from tailgate.diagnosis.tail import explain
 from tests.diagnosis.formula import diagnosed
 
 
 def test_every_cause_is_staged():
-    assert set(CAUSES) == {cause.public for cause in Cause if cause}
+    by_formula = {"replicas_down", "gateway_failure", "deferred"}  # in test_faults.py
+    assert {*CAUSES, *by_formula} == set(attribution.CAUSES)
 
 
 @pytest.mark.parametrize("cause", CAUSES)

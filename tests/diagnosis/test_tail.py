@@ -325,15 +325,14 @@ def test_only_a_young_replica_is_cold():
     assert (top.cause, top.where.replica) == ("cold_start", "r1")
 
 
-def test_scattered_delays_do_not_outvote_a_replicas_bad_spell():
+def test_scattered_delays_and_a_replicas_bad_spell_are_two_findings():
     records = fleet(20_000, every_s=2)
     for record in records[::97]:
         delay(record, 6000)
     for record in records[9001:9241:4]:
         slow_down(record, 5)
-    diagnosis = diagnosed(records)
-    assert system_causes(diagnosis) == ["slow_replica"]
-    assert diagnosis.findings[0].where.replica == "r1"
+    places = {f.cause: f.where.replica for f in diagnosed(records).findings if f.kind == "system"}
+    assert places == {"slow_replica": "r1", "unexplained": None}
 
 
 def test_a_cache_miss_that_doubles_only_the_first_token_is_found():

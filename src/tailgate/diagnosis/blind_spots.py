@@ -3,15 +3,15 @@
 import numpy as np
 import polars as pl
 
-from tailgate.diagnosis.arrays import mostly, typical
+from tailgate.diagnosis.features import Features
 from tailgate.diagnosis.results import BlindSpot
-from tailgate.diagnosis.scene import Scene
+from tailgate.diagnosis.statistics import mostly
 
 _GATEWAY = "Put `tailgate serve` in front of the engines, or add that column to the log."
 _TOKENS = BlindSpot(
     "output tokens",
     "A long answer can't be told from a slow one.",
-    "Ask for usage: inject_usage: on for the pool, or stream_options.include_usage in the client.",
+    "The server gave no usage, or the pool has inject_usage: off. A log needs that column.",
 )
 _INPUT = BlindSpot("input tokens", "A long prompt looks like a delay.", _GATEWAY)
 _REPLICA = BlindSpot("the replica of each request", "Replicas can't be compared.", _GATEWAY)
@@ -32,33 +32,30 @@ _QUEUE = BlindSpot(
 )
 _CACHED = BlindSpot(
     "cached tokens per request",
-    "Cache misses are inferred, and have no reason.",
+    "What was cached is inferred from fingerprints and the engine's own counters.",
     "Start vLLM with --enable-prompt-tokens-details.",
 )
 _OTHERS = BlindSpot(
     "some of the replicas' requests",
-    "Load and long prompts that aren't in these records can look like stalls or a slow replica.",
-    "Drop the --run filter, merge all gateways' records in PostgreSQL, and look for other callers.",
+    "A pause can't be told from a long prompt that isn't in these records, so it is unexplained.",
+    "Give every gateway's store to --records, or share one, and look for other callers.",
 )
 
 
-def blind_spots(scene: Scene) -> list[BlindSpot]:
-    requests = scene.requests
-    has, ours = requests.has, requests.has("inflight") and not scene.is_provider
-    generates = not requests.flags(pl.col("operation") == "embeddings").all()
-    open_requests = scene.crowding.open.at(requests.replica, requests.sent)
-    unseen = typical(scene.crowding.unrecorded, 0.5, 0) > 1 + 0.3 * typical(open_requests)
+def blind_spots(features: Features) -> list[BlindSpot]:
+    has, ok = features.has, features.ok
+    ours = has("inflight") and not mostly(features.at_provider)
+    generates = not features.flags(pl.col("operation").is_in(("embeddings", "other"))).all()
     # No setting gives a time or a count to a request that failed, or a queue time to llama.cpp.
-    ok = requests.ok
-    vllm_flags_help = ours and bool(ok.any()) and not mostly(requests.on_llama_cpp[ok])
+    vllm_flags_help = ours and bool(ok.any()) and not mostly(features.on_llama_cpp[ok])
     lacking = {
-        _TOKENS: generates and mostly(np.isnan(requests.output[ok])),
+        _TOKENS: generates and mostly(np.isnan(features.output[ok])),
         _INPUT: not (has("input_tokens") or has("prompt_bytes")),
-        _FIRST_TOKEN: generates and mostly(np.isnan(requests.ttft[ok])),
+        _FIRST_TOKEN: generates and mostly(np.isnan(features.ttft[ok])),
         _REPLICA: not has("replica"),
         _SIGNALS: ours and not has("engine_running"),
         _QUEUE: vllm_flags_help and not has("queue_ms"),
         _CACHED: vllm_flags_help and not has("cached_tokens"),
-        _OTHERS: unseen,
+        _OTHERS: mostly(features.incomplete),
     }
     return [spot for spot, lacks in lacking.items() if lacks]

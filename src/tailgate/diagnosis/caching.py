@@ -5,69 +5,73 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from tailgate.diagnosis.arrays import Flags, Floats, known
-from tailgate.diagnosis.requests import Requests
+from tailgate.diagnosis.features import Features
+from tailgate.diagnosis.statistics import Flags, Floats, known
 
 MOST_PREFIXES = 100_000  # records whose fingerprints are worth reading
-_LOST = ("prefix_changed", "evicted", "expired", "other_replica", "replica_restarted")
+_LOST = (
+    *("prefix_changed", "evicted", "expired"),
+    *("other_replica", "replica_restarted", "no_breakpoint"),
+)
 _FEWEST_HITS = 5
+_SAME_LENGTH = 1.25
 
 
 @dataclass(frozen=True)
 class CacheUse:
     cached: Floats
     presumed: Flags  # the engine gave no count
-    guessed: Flags  # and there were no fingerprints to go by either
     lost: Floats  # tokens that such a request usually finds cached, and this one didn't
-    first_use: Flags  # of its template on its replica
+    first_use: Flags  # of its template on its replica, which has to compute it once
 
 
-def cache_use(requests: Requests) -> CacheUse:
-    counted = requests.number("cached_tokens")
-    presumed = np.isnan(counted)
-    seen = np.full(requests.count, np.nan)
-    if not requests.has("cached_tokens") and requests.has("prefix"):
-        seen = _share_seen_before(requests) * requests.input
-    guessed = presumed & np.isnan(seen)
-    cached = known(counted, seen)
-    if guessed.any():
-        cached = known(cached, _shortest_of_template(requests))
-    cached = np.minimum(cached, requests.input)
-    lost = np.where(guessed, 0, _lost(requests, cached))
-    return CacheUse(cached, presumed, guessed, lost, _first_use(requests))
+def cache_use(features: Features) -> CacheUse:
+    counted = cached = features.number("cached_tokens")
+    if not features.has("cached_tokens") and "prefix" in features.frame:
+        cached = known(cached, _share_sent_before(features) * features.input)
+    if np.isnan(cached).any():
+        cached = known(cached, _repeated_by_template_or_session(features))
+    cached = np.minimum(cached, features.input)
+    return CacheUse(cached, np.isnan(counted), _lost(features, cached), _first_use(features))
 
 
-def _share_seen_before(requests: Requests) -> Floats:
+def _share_sent_before(features: Features) -> Floats:
     """By the longest prefix that the same replica was sent earlier."""
     entries = (
-        requests.frame.select("replica", entry=pl.col("prefix").str.extract_all(r'\d+, ?"\w+"'))
+        features.frame.select("replica", "prefix")
         .with_row_index()
-        .explode("entry")
+        .drop_nulls("prefix")
+        .select("index", "replica", entry=pl.col("prefix").str.extract_all(r'\d+, ?"\w+"'))
+        .explode("entry", empty_as_null=True)
         .with_columns(
             offset=pl.col("entry").str.extract(r"^(\d+)").cast(pl.Float64),
             new=pl.struct("replica", "entry").is_first_distinct(),
         )
     )
     seen = pl.col("offset").filter(~pl.col("new")).max().fill_null(0) / pl.col("offset").max()
-    return entries.group_by("index").agg(seen=seen).sort("index")["seen"].to_numpy()
+    found, shares = entries.group_by("index").agg(seen=seen), np.full(features.count, np.nan)
+    shares[found["index"].to_numpy()] = found["seen"].to_numpy()
+    return shares
 
 
-def _shortest_of_template(requests: Requests) -> Floats:
-    """What a template's requests share can't be longer than the shortest of them."""
-    template = pl.col("template")
-    usable = template.is_not_null() & (template != "none") & (pl.len().over("template") >= 10)
-    shortest = pl.col("input_tokens").quantile(0.02).over("template")
-    return known(requests.numbers(pl.when(usable).then(shortest)))
+def _repeated_by_template_or_session(features: Features) -> Floats:
+    """A template shares no more than its shortest prompt, and a turn repeats the one before."""
+    template, size = pl.col("template"), pl.col("input_tokens")
+    common = (template != "none") & (pl.len().over("template") >= 2 * _FEWEST_HITS)
+    head = pl.when(common).then(size.quantile(0.02).over("template"))
+    before = pl.when(pl.col("session").is_not_null()).then(size.shift().over("session", "replica"))
+    repeated = pl.max_horizontal(head, pl.when(before < size).then(before))
+    missed = pl.col("miss_reason").is_in(_LOST).fill_null(False)
+    return known(features.number(pl.when(~missed).then(repeated)))
 
 
-def _lost(requests: Requests, cached: Floats) -> Floats:
+def _lost(features: Features, cached: Floats) -> Floats:
     size, have, reason = pl.col("size"), pl.col("have"), pl.col("miss_reason")
-    is_hit = (2 * have >= size) & (size > 0)
-    table = requests.frame.select("miss_reason", kind=pl.coalesce("template", "app")).with_columns(
-        size=requests.input, have=cached
+    table = features.frame.select("miss_reason", kind=pl.coalesce("template", "app")).with_columns(
+        size=features.input, have=cached
     )
     usual = (
-        table.filter(is_hit)
+        table.filter(2 * have >= size, size > 0)
         .group_by("kind")
         .agg(
             hits=pl.len(),
@@ -77,28 +81,28 @@ def _lost(requests: Requests, cached: Floats) -> Floats:
         )
     )
     table = table.join(usual, "kind", "left", nulls_equal=True, maintain_order="left")
-    cacheable = pl.col("hits") >= _FEWEST_HITS
+    low, cacheable = pl.col("low"), pl.col("hits") >= _FEWEST_HITS
     # New content is no loss, unless this template's hits all end at one fixed prefix.
-    fixed = cacheable & (pl.col("high") <= 1.25 * pl.col("low")) & (size >= 0.9 * pl.col("low"))
+    fixed = cacheable & (pl.col("high") <= _SAME_LENGTH * low) & (size >= 0.9 * low)
     should = (
         pl.when(reason == "too_short")
         .then(0)
         .when(fixed)
-        .then(pl.col("low"))
-        .when(reason.is_in((*_LOST, "no_breakpoint")))
-        .then(size * pl.col("share").fill_null(0.5 if cached.any() else 0))
-        .when(cacheable & (reason.fill_null("") != "first_seen"))
-        .then(pl.min_horizontal(pl.col("low"), size * pl.col("share")))
+        .then(low)
+        .when(reason.is_in(_LOST))
+        .then(size * pl.col("share").fill_null(0.75))
+        .when(cacheable & (reason.fill_null("") != "first_seen") & (pl.col("kind") != "none"))
+        .then(pl.min_horizontal(low, size * pl.col("share")))
         .otherwise(0)
     )
     lost = pl.when(have < 0.5 * should).then(should - have).otherwise(0).cast(pl.Float64)
     return table.select(lost).to_series().to_numpy()
 
 
-def _first_use(requests: Requests) -> Flags:
+def _first_use(features: Features) -> Flags:
     """Sent before any request of its template had been computed there."""
-    table = requests.frame.select("replica", "template").with_columns(
-        sent=requests.sent, computed=known(requests.first_token, requests.ended)
+    table = features.frame.select("replica", "template").with_columns(
+        sent=features.sent, computed=known(features.sent + features.start_ms, features.ended)
     )
     first = pl.col("sent") <= pl.col("computed").min().over("replica", "template")
     return table.select(first).to_series().to_numpy()

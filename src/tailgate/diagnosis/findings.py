@@ -1,144 +1,222 @@
-"""A cause and its requests as a Finding."""
+"""The causes whose harm amounts to a fault, each with its place, its time and a fix's gain."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tailgate.diagnosis.arrays import Floats, Rows, typical
-from tailgate.diagnosis.causes import (
-    decode,
-    failures,
-    gateway,
-    interference,
-    memory,
-    overload,
-    prefill,
-    queueing,
-    workload,
-)
-from tailgate.diagnosis.causes.case import Account, Case
-from tailgate.diagnosis.causes.names import Cause
-from tailgate.diagnosis.delays import Symptom
-from tailgate.diagnosis.places import named_group, shared_labels, standing_out, stretch
-from tailgate.diagnosis.results import Finding, Where
-from tailgate.diagnosis.scene import Scene
+from tailgate.diagnosis import policy
+from tailgate.diagnosis.attribution import CAUSES, Attribution
+from tailgate.diagnosis.causes.case import Case, Cause, Felt
+from tailgate.diagnosis.causes.service import SLOWDOWNS, cause_of
+from tailgate.diagnosis.features import Features
+from tailgate.diagnosis.places import Period, labels_of, period_of, place_of, spell_of
+from tailgate.diagnosis.results import Finding, Gain, Where
+from tailgate.diagnosis.slowdowns import Slowdown
+from tailgate.diagnosis.statistics import Flags, Floats, Rows, best_run, median, sample, split_by
 
-_ACCOUNTS: dict[Cause, Callable[[Case], Account]] = {
-    Cause.LONG_OUTPUT: workload.long_output,
-    Cause.REASONING: workload.reasoning,
-    Cause.LONG_PROMPT: workload.long_prompt,
-    Cause.GATEWAY_QUEUE: queueing.gateway_queue,
-    Cause.GATEWAY_OVERLOAD: gateway.overload,
-    Cause.RETRY: failures.retry,
-    Cause.RATE_LIMITED: failures.rate_limited,
-    Cause.SLOW_CLIENT: gateway.slow_client,
-    Cause.BUFFERING: gateway.buffering,
-    Cause.REPLICA_OVERLOAD: overload.replica_overload,
-    Cause.FLEET_OVERLOAD: overload.fleet_overload,
-    Cause.PROVIDER_SLOW: overload.provider_slow,
-    Cause.KV_PRESSURE: memory.kv_pressure,
-    Cause.SLOT_LIMIT: queueing.slot_limit,
-    Cause.CACHE_MISS: prefill.cache_miss,
-    Cause.COLD_START: prefill.cold_start,
-    Cause.PREEMPTION: memory.preemption,
-    Cause.PREFILL_INTERFERENCE: interference.prefill_interference,
-    Cause.LOCKSTEP: interference.lockstep,
-    Cause.SLOW_REPLICA: decode.slow_replica,
-    Cause.STALL: decode.stall,
-    Cause.UNEXPLAINED: overload.unexplained,
-}
-# Where these requests ended up says nothing about their cause.
-_OF_NO_REPLICA = (
-    *(Cause.GATEWAY_QUEUE, Cause.GATEWAY_OVERLOAD, Cause.RETRY, Cause.RATE_LIMITED),
-    *(Cause.FLEET_OVERLOAD, Cause.LOCKSTEP),
-)
-# Who happened to be on the replica says nothing about these.
-_OF_NO_CALLER = (
-    *(Cause.SLOW_REPLICA, Cause.COLD_START, Cause.PREFILL_INTERFERENCE, Cause.LOCKSTEP),
-    *(Cause.KV_PRESSURE, Cause.PREEMPTION, Cause.GATEWAY_OVERLOAD, Cause.PROVIDER_SLOW),
-)
-_OF_ONE_REPLICA = (Cause.SLOW_REPLICA, Cause.COLD_START, Cause.REPLICA_OVERLOAD)
-# A request that has met these stays delayed after they are over.
-_MET_ON_ARRIVAL = (
-    *(Cause.PROVIDER_SLOW, Cause.UNEXPLAINED, Cause.CACHE_MISS),
-    *(Cause.RETRY, Cause.RATE_LIMITED),
-)
-_MOST_APART = 4
+_MOST_COMPARED = 20_000
+_MOST_INCIDENTS = 10
+_PARTS = 5  # of the period, whose median tells the harm that is always there
+_SCOPES = ("replica", "app", "template")
+_NORMAL_90 = 1.645
 
 
-def by_place(scene: Scene, cause: Cause, rows: Rows, own: Rows) -> list[tuple[Rows, Where]]:
-    """One place, or each of a few replicas with nothing in common. `own` show the sign itself."""
-    requests = scene.requests
-    names = requests.groups("replica")[1]
-    counts = np.bincount(requests.replica[own])
-    says_nothing = requests.replicas == 1 and cause in (Cause.SLOW_CLIENT, Cause.CACHE_MISS)
-    if cause in _OF_NO_REPLICA or says_nothing:
-        replicas = []
-    elif cause in _OF_ONE_REPLICA or requests.replicas == 1:
-        replicas = [int(n) for n in np.flatnonzero(counts >= max(1, 0.3 * counts.max()))]
-    else:
-        replicas = standing_out(requests.replica, own)
-    replicas = [number for number in replicas if names[number] is not None]
-    if len(replicas) == 1:
-        labels = shared_labels(requests, replicas) if cause == Cause.SLOW_REPLICA else None
-        return [(rows, Where(replica=names[replicas[0]], labels=labels or None))]
-    if replicas and (labels := shared_labels(requests, replicas)):
-        return [(rows, Where(labels=labels))]
-    if cause in _OF_ONE_REPLICA and 1 < len(replicas) <= min(_MOST_APART, requests.replicas - 1):
-        return [(rows[requests.replica[rows] == n], Where(replica=names[n])) for n in replicas]
-    return [(rows, Where())]
+@dataclass(frozen=True)
+class Fault:
+    """As found among all the model's requests, whichever of them are shown."""
+
+    cause: Cause
+    rows: Rows  # that it harmed
+    where: Where
+    period: Period | None = None
 
 
-def narrowed(scene: Scene, cause: Cause, rows: Rows, where: Where) -> Where:
-    """With the callers and the time that set these requests apart."""
-    requests = scene.requests
-    if cause not in _OF_NO_CALLER:
-        callers = {key: named_group(requests, key, rows) for key in ("app", "template", "user")}
-        where = replace(where, **callers)  # type: ignore[arg-type]
-    scope = np.ones(requests.count, bool)
-    if where.replica or where.labels:
-        scope = np.isin(requests.replica, requests.replica[rows])
-    is_hit = requests.chosen(rows)
-    # A replica that was only there for a while has its trouble in a part of everyone's time.
-    for among in (np.flatnonzero(scope), np.arange(requests.count)):
-        if run := stretch(is_hit[among]):
-            break
-    else:
-        return where
-    inside = among[run][is_hit[among[run]]]
-    since, until = _struck(scene, cause)
-    start, end = typical(since[inside], 0.02), typical(until[inside], 0.98)
-    return replace(where, since=requests.moment(start), until=requests.moment(end))
+def faults_of(attribution: Attribution, shown: Flags) -> list[Fault]:
+    features, faults = attribution.features, list(_slowdowns(attribution))
+    proven = {fault.cause.name for fault in faults}
+    for name, everyones in attribution.harm.items():
+        # What only adds a little to another cause's harm is no fault of its own.
+        harm = everyones * attribution.main_cause[name]
+        if name in proven or not len(rows := _harmful(attribution, CAUSES[name], harm, shown)):
+            continue
+        cause, scope = CAUSES[name], np.ones(features.count, bool)
+        where = place_of(features, cause, harm * features.chosen(rows))
+        if where.replica or where.labels:
+            scope = np.isin(features.replica, features.replica[rows])
+        # Stray harm far from the rest doesn't date the fault, unless it is a fault by itself.
+        inside = spell_of(everyones, scope)[rows]
+        stray, whole = harm[rows[~inside]].sum(), harm[rows].sum()
+        if stray < whole * (1 - policy.MOST_OF_IT) or (stray < min(whole / 3, policy.FAULT_HARM)):
+            rows = rows[inside]
+        period = period_of(attribution.ledger, cause, rows, scope)
+        # One hiccup harms a whole batch at once, and is over before anyone could act.
+        if period.until - period.since >= policy.LONG_SILENCE_MS or features.failed[rows].any():
+            faults.append(Fault(cause, rows, where, period))
+    return faults
 
 
-def _struck(scene: Scene, cause: Cause) -> tuple[Floats, Floats]:
-    """For each request, a time during which its cause must have been at work."""
-    delays, began = scene.delays, scene.requests.began
-    # A long answer reaches far past both ends of what slowed it.
-    spare = np.maximum(0, delays.until - delays.since - delays.size) / 2
-    since, until = began.copy(), began.copy()
-    since[delays.rows], until[delays.rows] = delays.since + spare, delays.until - spare
-    if cause in _MET_ON_ARRIVAL:
-        at_once = delays.rows[delays.shows(Symptom.LATE, Symptom.CACHE, Symptom.RETRY)]
-        until[at_once] = since[at_once]
-    return since, until
+def _harmful(attribution: Attribution, cause: Cause, harm: Floats, shown: Flags) -> Rows:
+    """Those that it harmed, in the whole period or in its incidents, if that is enough."""
+    # No healthy engine stands still for seconds, so one such silence is an incident.
+    least = policy.FAULT_HARM / 2 if cause.felt is Felt.AS_A_SILENCE else policy.INCIDENT_HARM
+    features = attribution.features
+    found = np.zeros(features.count, bool)
+    # Scattered harm of an everyday kind counts only where a request lost a second more.
+    spare = np.minimum(1, policy.LONG_SILENCE_MS / attribution.ledger.expected_ms) * cause.everyday
+    scattered = harm * (harm >= 1 + spare) if cause.everyday else harm
+    for among in (np.ones(features.count, bool), shown):
+        enough = max(policy.FAULT_HARM, policy.FAULT_HARM_PER_REQUEST * among.sum())
+        if scattered[among].sum() >= enough and np.count_nonzero(harm[among] >= 0.5) >= 2:
+            found |= among
+    if harm.sum() >= least and not found.all():
+        background = float(
+            np.median([part.mean() for part in np.array_split(harm, min(_PARTS, len(harm)))])
+        )
+        scores = harm - max(policy.INCIDENT_HARM_PER_REQUEST, policy.TIMES_THE_REST * background)
+        for scope in _scopes(features, harm, least):
+            for _ in range(_MOST_INCIDENTS):
+                run = scope[best_run(np.where(found[scope], -harm.mean(), scores[scope]))]
+                if (
+                    scores[run].sum() < least
+                    or np.count_nonzero(harm[run] >= 0.5) < 2
+                    or found[run].all()
+                ):
+                    break
+                found[run] = True
+    return np.flatnonzero(found & (harm >= min(0.25, harm.max())))
 
 
-def finding(case: Case, cause: Cause) -> Finding:
-    """Its `share` is for the caller to set."""
-    account = _ACCOUNTS[cause](case)
+def _scopes(features: Features, harm: Floats, least: float) -> Iterator[Rows]:
+    yield np.arange(features.count)
+    for key in _SCOPES:
+        codes = features.groups(key)[0]
+        yield from split_by(codes, np.flatnonzero(np.bincount(codes, harm)[codes] >= least))
+
+
+def _slowdowns(attribution: Attribution) -> Iterator[Fault]:
+    """One for each place. Replicas that have nothing in common are places of their own."""
+    features, places = attribution.features, list[tuple[str, Where, list[Slowdown]]]()
+    for slowdown in attribution.ledger.baseline.slowdowns:
+        if (name := cause_of(features, slowdown)) not in SLOWDOWNS:
+            continue
+        for where, part in _places_of(features, name, slowdown):
+            same = next((parts for n, w, parts in places if (n, w) == (name, where)), None)
+            places += [(name, where, [part])] if same is None else []
+            if same is not None:
+                same.append(part)
+    for name, where, parts in places:
+        inside = np.any([_inside(features, part) for part in parts], axis=0)
+        harm = attribution.harm.get(name, 0) * attribution.harmed
+        if sum(name == other for other, _, _ in places) == 1:
+            inside |= harm >= 0.5  # the queues that it pushed to other replicas
+        rows = np.flatnonzero(inside & (harm > 0))
+        if len(rows) >= max(policy.FEWEST_SLOWED, inside.sum() / 2):
+            since, until = min(p.since for p in parts), max(p.until for p in parts)
+            served = np.isin(features.replica, np.concatenate([p.replicas for p in parts]))
+            after = (served & features.ok & (features.began > until)).sum()
+            before = (features.began < since).sum() - (features.began < features.ended[0]).sum()
+            ongoing = bool(after < policy.FEWEST_SLOWED / 2)
+            is_part = bool(before >= policy.FEWEST_SLOWED * features.replicas) or not ongoing
+            yield Fault(CAUSES[name], rows, where, Period(since, until, ongoing, is_part))
+
+
+def _inside(features: Features, slowdown: Slowdown) -> Flags:
+    return slowdown.stretch(features.replica, features.sent, features.ended) > 1
+
+
+def _places_of(features: Features, name: str, slowdown: Slowdown) -> list[tuple[Where, Slowdown]]:
+    inside = _inside(features, slowdown)
+    replicas, labels = np.unique(features.replica[inside]), labels_of(features, inside)
+    if name != "slow_replica" or (labels and len(replicas) > 1):
+        return [(Where(labels=labels), slowdown)]
+    return [
+        (
+            Where(replica=features.replica_names[n], labels=labels),
+            replace(slowdown, replicas=np.array([n])),
+        )
+        for n in replicas
+    ]
+
+
+def workloads_of(attribution: Attribution, shown: Flags) -> Iterator[Fault]:
+    slow = sum(int((which & shown).sum()) for which in attribution.main_cause.values())
+    for name, which in attribution.main_cause.items():
+        rows = np.flatnonzero(which & shown)
+        if CAUSES[name].stage == "workload" and len(rows) >= max(2, slow / 10):
+            yield Fault(
+                CAUSES[name], rows, place_of(attribution.features, CAUSES[name], 1.0 * which)
+            )
+
+
+def finding(attribution: Attribution, fault: Fault, rows: Rows, shown: Flags) -> Finding:
+    """In the numbers of `rows`, some of the fault's. Its `share` is left to the caller."""
+    features, cause, period = attribution.features, fault.cause, fault.period
+    unharmed = sample(np.flatnonzero(~attribution.harmed & ~features.chosen(rows)), _MOST_COMPARED)
+    case = Case(attribution.ledger, cause, rows, unharmed, fault.where)
+    account = cause.describe(case)
     blame = account.culprits[0] if account.culprits else None
-    return Finding(
-        cause=cause.public,
+    found = Finding(
+        cause=cause.name,
         kind="workload" if cause.stage == "workload" else "system",
         stage=cause.stage,
-        where=replace(case.where, **account.where),  # type: ignore[arg-type]
+        where=replace(fault.where, **account.where),  # type: ignore[arg-type]
         share=1,
-        requests=len(case.rows),
+        requests=len(rows),
         summary=account.summary,
         evidence=" ".join(filter(None, (*account.evidence, blame))),
         fix=account.fix,
         estimated=case.inferred,
         culprits=account.culprits,
     )
+    if period is None:
+        return found
+    period = replace(period, since=min(account.since or period.since, period.until))
+    since, until = features.moment(period.since), features.moment(period.until)
+    touched = features.chosen(fault.rows)
+    if cause.name != "unexplained":  # of which every request has a little
+        touched |= (
+            (features.ended > period.since)
+            & (features.began < period.until)
+            & _at(features, fault.where)
+        )
+    lost_ms = case.lost_ms * touched
+    return replace(
+        found,
+        where=replace(found.where, since=since, until=until) if period.is_part else found.where,
+        began=since,
+        ended=None if period.ongoing else until,
+        ongoing=period.ongoing,
+        lost_s=round(float(lost_ms[shown].sum()) / 1000, 3),
+        gain=_gains(attribution, lost_ms, shown & ~attribution.ledger.broken),
+    )
+
+
+def _at(features: Features, where: Where) -> Flags:
+    if where.replica not in features.replica_names[:-1]:
+        return np.ones(features.count, bool)
+    return np.asarray(features.replica == features.replica_names.index(where.replica))
+
+
+def _gains(attribution: Attribution, lost_ms: Floats, among: Flags) -> dict[str, Gain] | None:
+    features, ledger = attribution.features, attribution.ledger
+    if among.sum() < policy.FEWEST_REQUESTS:
+        return None
+    # A first token that was only held back doesn't make the whole answer come sooner.
+    fastest = np.minimum(features.total, ledger.expected_ms)
+    now, without = features.total[among], np.maximum(features.total - lost_ms, fastest)[among]
+    independent = len(now) / np.sqrt(1 + median(ledger.baseline.load.others))
+
+    def gain(share: float) -> Gain:
+        error = _NORMAL_90 * np.sqrt(share * (1 - share) / independent)
+        low, middle, high = np.quantile(
+            without, np.clip([share - error, share, share + error], 0, 1)
+        ).round(1)
+        return Gain(
+            now_ms=round(float(np.quantile(now, share)), 1),
+            without_ms=float(middle),
+            low_ms=float(low),
+            high_ms=float(high),
+        )
+
+    return {"p95": gain(0.95), "p99": gain(0.99)}

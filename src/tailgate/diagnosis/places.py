@@ -1,75 +1,148 @@
-"""Where and when a set of requests lies, beside all the others."""
+"""Where and when a cause's harm lies, beside all the other requests."""
 
 import json
+from dataclasses import dataclass
 
 import numpy as np
+import polars as pl
 
-from tailgate.diagnosis.arrays import Flags, Rows
-from tailgate.diagnosis.requests import Requests
-from tailgate.diagnosis.timeline import best_run
+from tailgate.diagnosis import policy
+from tailgate.diagnosis.causes.case import TRAITS, Cause
+from tailgate.diagnosis.features import FAILED_ON, Features
+from tailgate.diagnosis.intervals import merged
+from tailgate.diagnosis.ledger import Ledger
+from tailgate.diagnosis.results import Where
+from tailgate.diagnosis.statistics import Flags, Floats, Rows, best_run, known, weighted_quantile
 
-_COVERS = 0.7
-_TIMES_THE_REST = 3
-
-
-def standing_out(codes: Rows, rows: Rows, most: int | None = None) -> list[int]:
-    """The few groups that hold most of these rows, far beyond their part of all requests."""
-    everyone = np.bincount(codes)
-    theirs = np.bincount(codes[rows], minlength=len(everyone))
-    rates = theirs / np.maximum(everyone, 1)
-    candidates = [int(n) for n in np.argsort(-rates) if theirs[n] >= max(1, 0.02 * len(rows))]
-    groups = int((everyone > 0).sum())
-    best: tuple[float, list[int]] = (0.0, [])
-    for count in range(1, min(len(candidates), most or max(1, groups // 2), groups - 1) + 1):
-        chosen = candidates[:count]
-        inside, among = theirs[chosen].sum(), everyone[chosen].sum()
-        rest = (len(rows) - inside) / (len(codes) - among)
-        by_chance = among / len(codes)
-        # The bar rises with the number of groups that get a chance to pass it.
-        surprise = (inside - by_chance * len(rows)) / np.sqrt(
-            len(rows) * by_chance * (1 - by_chance)
-        )
-        clear = inside / among >= _TIMES_THE_REST * rest and rates[chosen[-1]] >= 2 * rest
-        sure = surprise >= 2.2 + 0.4 * count * np.log(groups)
-        if clear and sure and inside >= _COVERS * len(rows) and surprise > best[0]:
-            best = (surprise, chosen)
-    return best[1]
+_ON_FAILED_ATTEMPTS = ("retry", "rate_limited", "stall")
+_REFINEMENTS = 3
+_NO_PLACE = ("rank", "kv_capacity")  # every server has the same ranks
+_LABELS_FIRST = ("revision", "engine_version")
 
 
-def named_group(requests: Requests, key: str, rows: Rows) -> str | None:
-    codes, names = requests.groups(key)
-    found = standing_out(codes, rows, most=1)
-    return names[found[0]] if found and names[found[0]] != "none" else None
+@dataclass(frozen=True)
+class Period:
+    since: float
+    until: float
+    ongoing: bool
+    is_part: bool  # clearly less than the time that the records cover
 
 
-def shared_labels(requests: Requests, replicas: list[int]) -> dict[str, str]:
-    """The labels that these replicas have and no other has."""
-    names = requests.groups("replica")[1]
-    latest = requests.frame.select("replica", "replica_labels").drop_nulls()
-    labels = {
-        name: json.loads(text) for name, text in latest.unique("replica", keep="last").iter_rows()
-    }
-    chosen = {names[number] for number in replicas}
-    first = labels.get(names[replicas[0]], {})
-    return {
-        key: value
-        for key, value in first.items()
-        if key != "rank"  # it is no place: every server has the same ranks
-        and {name for name, own in labels.items() if own.get(key) == value} == chosen
-        and len(labels) > len(chosen)
-    }
+def place_of(features: Features, cause: Cause, harm: Floats) -> Where:
+    """The shortest description that holds most of the harm."""
+    place: dict[str, object] = {}
+    for key in cause.locate_by:
+        if key == "replica":
+            place |= _replicas_with(features, cause, harm)
+        elif key in TRAITS:
+            if _stands_out(features.ms(key) > 0, harm):
+                place.setdefault("trait", key)
+        else:
+            codes, names = features.groups(key)
+            top = int(np.bincount(codes, harm).argmax())
+            if names[top] != "none" and _stands_out(codes == top, harm):
+                place[key] = names[top]
+    return Where(**place)  # type: ignore[arg-type]
 
 
-def stretch(is_hit: Flags) -> slice | None:
-    """Of requests in order of time: the part that holds these, if it is clearly only a part."""
-    count = int(is_hit.sum())
-    if count < 3:
-        return None
-    run = best_run(is_hit.astype(float) - 0.5 * count / len(is_hit))
-    inside, part = int(is_hit[run].sum()), (run.stop - run.start) / len(is_hit)
-    if inside < 0.8 * count or part > 0.8:
-        return None
-    rest = (count - inside) / (len(is_hit) - (run.stop - run.start))
-    clear = inside / (run.stop - run.start) >= 4 * rest
-    surprise = (inside - part * count) / np.sqrt(count * part * (1 - part))
-    return run if clear and surprise >= 3 else None
+def _stands_out(members: Flags, harm: Floats) -> bool:
+    """They hold most of the harm, far beyond their part of the requests of that time."""
+    hit = np.flatnonzero(harm)
+    members, harm = members[hit[0] : hit[-1] + 1], harm[hit[0] : hit[-1] + 1]
+    part, share = members.mean(), harm[members].sum() / harm.sum()
+    if len(hit) == 1 or part == 1 or share < policy.MOST_OF_IT:
+        return False
+    surprise = (members[harm > 0].mean() - part) * np.sqrt(len(hit) / (part * (1 - part)))
+    return bool(
+        surprise >= policy.SURE_SIGMAS
+        and share * (1 - part) >= policy.TIMES_THE_REST * part * (1 - share)
+    )
+
+
+def _replicas_with(features: Features, cause: Cause, harm: Floats) -> dict[str, object]:
+    rows = np.flatnonzero(harm)
+    at_fault = pl.coalesce(FAILED_ON, "replica") if cause.name in _ON_FAILED_ATTEMPTS else "replica"
+    by_replica = (
+        features.frame[rows]
+        .select(replica=at_fault, harm=harm[rows])
+        .group_by("replica", maintain_order=True)
+        .sum()
+    )
+    name, most = by_replica.row(int(by_replica["harm"].arg_max() or 0))
+    if name is not None and most >= policy.MOST_OF_IT * harm.sum():
+        return {"replica": name}
+    return {"labels": labels_of(features, harm > 0, least=policy.MOST_OF_IT, harm=harm)}
+
+
+def labels_of(
+    features: Features, members: Flags, least: float = 0.9, harm: Floats | None = None
+) -> dict[str, str] | None:
+    """The labels that these requests have, and that set them apart from the others."""
+    codes, texts = features.groups("replica_labels")
+    having: dict[tuple[str, str], list[int]] = {}
+    for code, text in enumerate(texts):
+        for label in json.loads(text or "{}").items():
+            having.setdefault(label, []).append(code)
+    inside, outside = (
+        np.bincount(codes[each], minlength=len(texts)) for each in (members, ~members)
+    )
+    found = {}
+    for (key, value), own in having.items():
+        if key in _NO_PLACE or inside[own].sum() < least * inside.sum():
+            continue
+        if harm is None:
+            apart = outside[own].sum() <= (1 - least) * max(outside.sum(), inside.sum())
+            apart &= outside[own].sum() < outside.sum() / 2
+        else:
+            apart = _stands_out(np.isin(codes, own), harm)
+        if apart:
+            found[key] = value
+    return dict(sorted(found.items(), key=lambda label: label[0] not in _LABELS_FIRST)) or None
+
+
+def spell_of(harm: Floats, scope: Flags) -> Flags:
+    """The stretch of these requests in which the harm lies well above its level elsewhere."""
+    among = np.flatnonzero(scope)
+    levels, run = np.log1p(harm[among]), slice(0, len(among))
+    background, during = 0.0, levels.mean()
+    for _ in range(_REFINEMENTS):
+        # A queue builds up slowly, so it begins well below its later level.
+        run = best_run(levels - background - (during - background) / 3)
+        if run.stop - run.start in (0, len(among)):
+            return scope
+        background, during = np.delete(levels, run).mean(), levels[run].mean()
+    inside = np.zeros(len(scope), bool)
+    inside[among[run.start] : among[run.stop - 1] + 1] = True
+    return inside
+
+
+def period_of(ledger: Ledger, cause: Cause, rows: Rows, scope: Flags) -> Period:
+    """`rows` were harmed, among the requests in `scope`."""
+    features, among = ledger.features, np.flatnonzero(scope)
+    since, until = _struck(ledger, cause, rows)
+    _, starts, ends = merged(np.zeros(len(since), np.intp), since, until)
+    quiet_ms = np.max(starts[1:] - ends[:-1], initial=0)
+    first, last = features.began[0], features.began[among[-1]]
+    weights = np.ones(len(since))
+    began, ended = weighted_quantile(since, weights, 0.01), weighted_quantile(until, weights, 0.99)
+    # It is over once it has been quiet for longer than it ever was in between.
+    ongoing = bool(last - ends[-1] <= 2 * quiet_ms) and bool(ends[-1] > first)
+    part = np.mean((features.ended[among] >= began) & (features.began[among] <= ended))
+    is_part = part <= 0.8 and part ** max(len(starts), len(rows) / 3) < 0.05
+    return Period(began, ended, ongoing, bool(is_part))
+
+
+def _struck(ledger: Ledger, cause: Cause, rows: Rows) -> tuple[Floats, Floats]:
+    """For each request, a time during which its cause must have been at work."""
+    features, gaps = ledger.features, ledger.features.gaps
+    lost, early = ledger.claimed(cause.name), ledger.before_first_token[cause.name]
+    first = known(features.began + features.ttft, features.began)
+    # A long answer reaches far past both ends of what slowed it.
+    since = np.where(2 * early >= lost, features.began, (first + features.ended - lost) / 2)
+    until = since + lost
+    decisive = np.flatnonzero(
+        (2 * gaps.length >= lost[gaps.row]) & (2 * early < lost)[gaps.row] & ~np.isnan(gaps.start)
+    )
+    since[gaps.row[decisive]] = gaps.start[decisive]
+    until[gaps.row[decisive]] = (gaps.start + gaps.length)[decisive]
+    return np.maximum(since, features.began)[rows], np.minimum(until, features.ended)[rows]

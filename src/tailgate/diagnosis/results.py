@@ -69,7 +69,7 @@ class Finding:
             "share": round(self.share, 4),
             "began": self.began and format_time(self.began),
             "ended": self.ended and format_time(self.ended),
-            "gain": self.gain and {name: asdict(gain) for name, gain in self.gain.items()},
+            "gain": {name: asdict(gain) for name, gain in (self.gain or {}).items()} or None,
         }
 
 

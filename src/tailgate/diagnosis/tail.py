@@ -1,4 +1,7 @@
-"""The ways in: `diagnose` for a period's slow requests, and `explain` for one of them."""
+"""The ways in: `diagnose` for a period, `explain` for one request, `attribute` for a list of them.
+
+All three read one attribution, so they can't disagree.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -6,43 +9,37 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from tailgate.diagnosis.arrays import Rows, typical
+from tailgate.diagnosis import policy
+from tailgate.diagnosis.attribution import CAUSES, Attribution
+from tailgate.diagnosis.baseline import Term
 from tailgate.diagnosis.blind_spots import blind_spots
-from tailgate.diagnosis.causes.names import Cause
-from tailgate.diagnosis.findings import finding
-from tailgate.diagnosis.judgement import Judgement
-from tailgate.diagnosis.requests import OVERLOAD_REFUSALS
+from tailgate.diagnosis.features import Features
+from tailgate.diagnosis.findings import faults_of, finding, workloads_of
+from tailgate.diagnosis.one_request import explain_one
 from tailgate.diagnosis.results import BlindSpot, Diagnosis, Explanation, Finding, HealthyLine
-from tailgate.diagnosis.scene import Scene
-from tailgate.diagnosis.single import explain_one
+from tailgate.diagnosis.statistics import Flags, Rows, median, quantile, ratio
 from tailgate.diagnosis.words import counted, duration
+from tailgate.reason import Source, source_of
 from tailgate.record import FleetEvent
-
-FEWEST_REQUESTS = 30
-_FEWEST_PICKED = 10
-_MOST_MODELS = 50
 
 # `prefix` helps too where the engine gives no cached counts: see caching.MOST_PREFIXES.
 NEEDED_COLUMNS = (
     *("record_id", "started_at", "source", "pool", "replica", "replica_labels", "model"),
     *("operation", "stream", "app", "user", "session", "template", "thinking", "choices"),
-    *("has_tools", "prompt_bytes", "status", "finish_reason", "attempts", "failed_attempts"),
-    *("client_retry", "outcome", "error_reason", "error_status", "input_tokens", "cached_tokens"),
-    *("output_tokens", "reasoning_tokens", "miss_reason", "changed_part", "changed_offset"),
+    *("has_tools", "structured_output", "images", "prompt_bytes", "status", "finish_reason"),
+    *("attempts", "failed_attempts", "client_retry", "outcome", "error_reason", "error_status"),
+    *("input_tokens", "cached_tokens", "output_tokens", "reasoning_tokens"),
+    *("miss_reason", "changed_part", "changed_offset"),
     *("upload_ms", "gateway_ms", "wait_ms", "retry_ms", "connect_ms", "queue_ms", "prefill_ms"),
     *("ttft_ms", "first_answer_ms", "tpot_ms", "chunks", "reads", "max_gap_ms", "gaps", "stalls"),
-    *("median_gap_ms", "held_ms", "client_blocked_ms", "loop_lag_ms", "total_ms"),
-    *("inflight", "limit", "mode"),
+    *("median_gap_ms", "held_ms", "client_blocked_ms", "loop_lag_ms", "finish_ms", "total_ms"),
+    *("inflight", "limit", "mode", "engine", "is_provider", "engine_hit_rate"),
     *("engine_running", "engine_waiting", "kv_usage", "gpu_usage", "replica_age_s"),
     *("signals_age_ms", "kv_usage_max", "engine_waiting_max", "replica_preemptions"),
+    "engine_deferred_max",
 )
-_CALLERS_MISTAKE = (pl.col("outcome") == "client_error") | (
-    (pl.col("outcome") == "rejected") & ~pl.col("error_reason").is_in(OVERLOAD_REFUSALS)
-)
-_NOT_TRAFFIC = _CALLERS_MISTAKE | (pl.col("operation") == "other") | (pl.col("source") == "warmup")
-_JUDGED = (
-    ~_NOT_TRAFFIC.fill_null(False) & pl.col("total_ms").is_finite() & (pl.col("total_ms") >= 0)
-)
+FEWEST_REQUESTS = policy.FEWEST_REQUESTS
+_OUTCOME = pl.col("outcome").fill_null("ok")
 
 
 class _Table:
@@ -50,36 +47,64 @@ class _Table:
 
     def __init__(self, frame: pl.DataFrame) -> None:
         self._frame = frame
-        self._total, self._ttft = np.full((2, len(frame)), np.nan)
-        self._slow, self._above = np.zeros((2, len(frame)), bool)
-        self._cause = np.zeros(len(frame), np.int8)
+        self._total, self._ttft, self._lost = np.full((3, len(frame)), np.nan)
+        self._harm, self._cause = np.zeros(len(frame)), np.zeros(len(frame), np.int8)
 
-    def add(self, rows: Rows, judgement: Judgement) -> None:
-        delays = judgement.scene.delays
-        if judgement.scene.expected.fitted_on:
-            self._total[rows], self._ttft[rows] = delays.expected_total, delays.expected_ttft
-        self._slow[rows], self._cause[rows] = judgement.slow, judgement.cause
-        self._above[rows] = delays.doubled & (delays.excess >= delays.expected_total)
+    def add(self, rows: Rows, attribution: Attribution) -> None:
+        ledger = attribution.ledger
+        if ledger.baseline.fitted_on:
+            self._total[rows], self._ttft[rows] = ledger.expected_ms, ledger.expected_ttft_ms
+        self._lost[rows] = attribution.features.total - ledger.healthy_ms
+        self._harm[rows] = attribution.total_harm
+        for number, name in enumerate(CAUSES, start=1):
+            if name in attribution.main_cause:
+                self._cause[rows[attribution.main_cause[name]]] = number
 
     def frame(self) -> pl.DataFrame:
-        names = pl.Series([None, *(cause.public for cause in Cause if cause)], dtype=pl.String)
         return self._frame.with_columns(
             expected_ms=pl.Series(self._total, nan_to_null=True),
             expected_ttft_ms=pl.Series(self._ttft, nan_to_null=True),
-            slow=pl.Series(self._slow),
-            above_line=pl.Series(self._above),
-            cause=names.gather(self._cause),
+            lost_ms=pl.Series(self._lost, nan_to_null=True),
+            harm=pl.Series(self._harm),
+            slow=pl.Series(self._cause > 0),
+            above_line=pl.Series((self._harm > 0) & (self._lost >= self._total)),
+            cause=pl.Series([None, *CAUSES], dtype=pl.String).gather(self._cause),
         )
+
+
+def _callers_mistake(frame: pl.DataFrame) -> pl.Expr:
+    ending = pl.struct(_OUTCOME, "error_reason", "status")
+    endings = frame.filter(~_OUTCOME.is_in(("ok", "cancelled"))).select(ending.unique()).to_series()
+    theirs = [source_of(*each.values()) is Source.CALLER for each in endings]
+    return ending.is_in(endings.filter(pl.Series(theirs, dtype=pl.Boolean)).implode())
+
+
+def _judged(frame: pl.DataFrame) -> pl.Expr:
+    timed = pl.col("total_ms").is_finite() & (pl.col("total_ms") >= 0)
+    return timed & pl.col("source").ne_missing("warmup") & ~_callers_mistake(frame)
 
 
 def _models(frame: pl.DataFrame) -> Iterator[Rows]:
     """The rows of each model that is served in one way, in order of time. The busiest first."""
-    groups = (
-        frame.select("started_at", "model", "pool", pl.col("operation") == "embeddings", ok=_JUDGED)
+    keys = ("model", "pool", "kind")
+    operation, refused = pl.col("operation"), (_OUTCOME == "rejected") & pl.col("pool").is_null()
+    table = (
+        frame.select(
+            "started_at",
+            "model",
+            "pool",
+            kind=pl.when(operation.is_in(("embeddings", "other"))).then(operation),
+            refused=refused.fill_null(False),
+            judged=_judged(frame),
+        )
         .with_row_index()
-        .filter("ok")
+        .filter("judged")
         .sort("started_at", maintain_order=True)
-        .group_by("model", "pool", pl.col("operation").fill_null(False), maintain_order=True)
+    )
+    # What was refused before it had a pool counts with the requests that came around it.
+    served = pl.when(~pl.col("refused")).then(pl.struct(keys)).forward_fill().backward_fill()
+    groups = (
+        table.group_by(served.fill_null(pl.struct(keys)).alias("key"), maintain_order=True)
         .agg("index")
         .sort(pl.col("index").list.len(), descending=True, maintain_order=True)
     )
@@ -87,45 +112,55 @@ def _models(frame: pl.DataFrame) -> Iterator[Rows]:
         yield rows.to_numpy().astype(np.intp)
 
 
-def _judge(frame: pl.DataFrame, rows: Rows, events: Sequence[FleetEvent]) -> Judgement:
+def _attribution(frame: pl.DataFrame, rows: Rows, events: Sequence[FleetEvent]) -> Attribution:
     own = frame.select(name for name in (*NEEDED_COLUMNS, "prefix") if name in frame)
     everything = len(rows) == len(frame) and frame["started_at"].is_sorted()
-    with np.errstate(all="ignore"):  # unknown is NaN, and stays so through any arithmetic
-        return Judgement(Scene(own if everything else own[rows], events))
+    return Attribution(Features(own if everything else own[rows], events))
 
 
+@np.errstate(all="ignore")  # unknown is NaN, and stays so through any arithmetic
+def attribute(frame: pl.DataFrame, events: Sequence[FleetEvent] = ()) -> pl.DataFrame:
+    """The frame with the columns of `Diagnosis.table`, however few its requests are."""
+    table = _Table(frame)
+    for _, rows in zip(range(policy.MOST_MODELS), _models(frame), strict=False):
+        table.add(rows, _attribution(frame, rows, events))
+    return table.frame()
+
+
+@np.errstate(all="ignore")
 def diagnose(
     frame: pl.DataFrame, events: Sequence[FleetEvent] = (), only: pl.Expr | None = None
 ) -> Diagnosis:
-    """With `only`, of the requests that it picks. The others are their peers and their load."""
-    table, findings, lines = _Table(frame), list[Finding](), list[HealthyLine]()
+    """With `only`, of the requests that it picks. The others are their peers, load and past."""
+    table, ranked, lines = _Table(frame), list[tuple[float, Finding]](), list[HealthyLine]()
     spots: dict[BlindSpot, None] = {}
-    picked = np.ones(len(frame), bool)
+    shown = np.ones(len(frame), bool)
     if only is not None:
-        picked = frame.select(only.fill_null(False)).to_series().to_numpy()
-    groups = [rows for rows in _models(frame) if len(rows) >= FEWEST_REQUESTS]
-    groups = [rows for rows in groups if picked[rows].sum() >= _FEWEST_PICKED]
-    slow = 0
-    for rows in groups[:_MOST_MODELS]:
-        judgement = _judge(frame, rows, events)
-        scene, model = judgement.scene, frame["model"][int(rows[0])]
-        with np.errstate(all="ignore"):
-            for cause, case in judgement.cases(picked[rows]):
-                case.where = replace(case.where, model=model if len(groups) > 1 else None)
-                findings.append(finding(case, cause))
-        table.add(rows, judgement)
-        slow += int((judgement.slow & picked[rows]).sum())
-        spots |= dict.fromkeys(blind_spots(scene))
-        if scene.expected.fitted_on:
-            lines.append(_line(scene, model))
-    findings = [replace(found, share=found.requests / slow) for found in findings]
-    findings.sort(key=lambda found: (found.kind != "system", -found.share))
-    is_system = any(found.kind == "system" for found in findings)
-    judged = table.frame() if only is None else table.frame().filter(picked)
+        shown = frame.select(only.fill_null(False)).to_series().to_numpy()
+    groups = [rows for rows in _models(frame) if shown[rows].any()]
+    groups = [rows for rows in groups if len(rows) >= policy.FEWEST_REQUESTS]
+    for rows in groups[: policy.MOST_MODELS]:
+        attribution = _attribution(frame, rows, events)
+        model = attribution.features.groups("model")[1][0]
+        for harm, found in _findings(attribution, shown[rows]):
+            where = replace(found.where, model=model if len(groups) > 1 else None)
+            ranked.append((harm, replace(found, where=where)))
+        table.add(rows, attribution)
+        if attribution.features.frame["operation"][0] != "other":
+            spots |= dict.fromkeys(blind_spots(attribution.features))
+        if attribution.ledger.baseline.fitted_on:
+            lines.append(_line(attribution, model))
+    judged = table.frame() if only is None else table.frame().filter(shown)
+    ranked.sort(key=lambda each: (each[1].kind != "system", -each[0]))
+    findings = [
+        replace(found, share=found.share / max(1, int(judged["slow"].sum()))) for _, found in ranked
+    ]
+    harms = [harm for harm, found in ranked if found.kind == "system"]
+    worst = [found for found, harm in zip(findings, harms, strict=False) if 4 * harm >= harms[0]]
     return Diagnosis(
         requests=len(judged),
-        verdict="system" if is_system else "workload" if lines else "insufficient_data",
-        headline=_headline(judged, findings, bool(lines), bool(groups)),
+        verdict="system" if harms else "workload" if lines else "insufficient_data",
+        headline=_headline(judged, worst or findings, bool(lines), bool(groups)),
         findings=findings,
         blind_spots=list(spots),
         lines=lines,
@@ -133,40 +168,55 @@ def diagnose(
     )
 
 
-def _line(scene: Scene, model: str | None) -> HealthyLine:
-    expected, delays = scene.expected, scene.delays
-    uncached = scene.requests.input - scene.cache.cached
-    pace = typical(expected.pace)
-    per_input = typical(expected.prefill[uncached > 0] / uncached[uncached > 0], 0.5, 0)
-    rest = delays.expected_total - expected.prefill - expected.pace * scene.requests.output
+def _findings(attribution: Attribution, shown: Flags) -> Iterator[tuple[float, Finding]]:
+    """Each with its rank. Its `share` is still a number of slow requests."""
+    for fault in (*faults_of(attribution, shown), *workloads_of(attribution, shown)):
+        name, rows = fault.cause.name, fault.rows[shown[fault.rows]]
+        if len(rows):
+            mainly = int(attribution.main_cause[name][rows].sum())
+            rank = attribution.harm[name][rows].sum() if name in attribution.harm else len(rows)
+            yield rank, replace(finding(attribution, fault, rows, shown), share=mainly)
+
+
+def _line(attribution: Attribution, model: str | None) -> HealthyLine:
+    baseline = attribution.ledger.baseline
+    own_ms = attribution.ledger.expected_ttft_ms - baseline.start_ms
     return HealthyLine(
         model=model,
-        fixed_ms=max(0, typical(rest + expected.lost_prefill)),
-        input_token_ms=per_input,
-        output_token_ms=pace,
-        fitted_on=expected.fitted_on,
+        fixed_ms=float(own_ms[0] + baseline.costs[Term.START] + baseline.costs[Term.END]),
+        input_token_ms=median(ratio(baseline.prefill_ms, baseline.fresh)[baseline.fresh > 0], 0),
+        output_token_ms=median(baseline.step_ms),
+        fitted_on=baseline.fitted_on,
     )
 
 
-def _headline(frame: pl.DataFrame, findings: list[Finding], fitted: bool, enough: bool) -> str:
+def _headline(table: pl.DataFrame, findings: list[Finding], fitted: bool, enough: bool) -> str:
     system = [found for found in findings if found.kind == "system"]
     if system:
         also = f" Also, {system[1].summary}." if system[1:] else ""
         return f"The system is at fault: {system[0].summary}.{also}"
     if not enough:
-        found = counted(len(frame), "request") if len(frame) else "no requests"
-        return f"Too little to judge: {found}, and a verdict needs {FEWEST_REQUESTS} of one model."
+        found, needed = counted(len(table), "request"), policy.FEWEST_REQUESTS
+        found = found if len(table) else "no requests"
+        return f"Too little to judge: {found}, and a verdict needs {needed} of one model."
     if not fitted:
         return "No verdict: too few requests have an output token count to judge their time by."
+    harmed = int((table["harm"] > 0).sum())
+    held_up = f" Only {counted(harmed, 'request')} lost much time otherwise." if harmed else ""
     if findings:
-        return f"It is the workload, not the system: {findings[0].summary}."
-    total = frame.filter(_JUDGED, pl.col("outcome").fill_null("ok") == "ok")["total_ms"].to_numpy()
+        return f"It is the workload, not the system: {findings[0].summary}.{held_up}"
+    total = table.filter(pl.col("expected_ms").is_not_null(), _OUTCOME == "ok")[
+        "total_ms"
+    ].to_numpy()
+    if not len(total):
+        return "Nothing stands out in this period, and none of these requests finished."
     return (
-        f"Nothing is wrong, and there is no slow tail: the median is {duration(typical(total))} "
-        f"and P99 is {duration(typical(total, 0.99))}."
+        f"Nothing stands out in this period: the median is {duration(median(total))} "
+        f"and P99 is {duration(quantile(total, 0.99))}.{held_up}"
     )
 
 
+@np.errstate(all="ignore")
 def explain(
     record_id: str,
     frame: pl.DataFrame,
@@ -177,16 +227,13 @@ def explain(
     table = _Table(frame)
     index = int(frame["record_id"].index_of(record_id) or 0)
     rows = next((rows for rows in _models(frame) if index in rows), None)
-    if rows is None:
-        outcome = frame["outcome"][index]
-        return Explanation(
-            verdict="insufficient_data" if outcome == "ok" else "normal",
-            headline="It is no timed call to a model, so there is nothing to compare it with."
-            if outcome == "ok"
-            else "It was refused as the caller's mistake, which says nothing about speed.",
-            table=table.frame(),
-        )
-    judgement = _judge(frame, rows, events)
-    table.add(rows, judgement)
-    with np.errstate(all="ignore"):
-        return explain_one(judgement, int(np.argmax(rows == index)), client_ms, table.frame())
+    is_mistake = frame.select(_callers_mistake(frame)).item(index, 0)
+    if is_mistake:
+        headline = "It was refused as the caller's mistake, which says nothing about speed."
+        return Explanation(verdict="normal", headline=headline, table=table.frame())
+    if rows is None or (frame["operation"][index], frame["outcome"][index]) == ("other", "ok"):
+        headline = "It is no timed call to a model, so there is nothing to compare it with."
+        return Explanation(verdict="insufficient_data", headline=headline, table=table.frame())
+    attribution = _attribution(frame, rows, events)
+    table.add(rows, attribution)
+    return explain_one(attribution, int(np.argmax(rows == index)), client_ms, table.frame())

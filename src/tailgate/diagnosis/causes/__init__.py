@@ -1,1 +1,1 @@
-"""For each family of causes: the signs that mark a request, and the words of its finding."""
+"""The causes. Each module has their signs, by which they claim time, and their wording."""

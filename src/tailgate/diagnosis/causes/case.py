@@ -1,37 +1,65 @@
-"""The requests that share one cause, for putting it into words."""
+"""What a cause declares, and the requests that share one, for putting it into words."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from enum import Enum, auto
 
 import numpy as np
 
-from tailgate.diagnosis.arrays import Floats, Rows, mostly, typical
-from tailgate.diagnosis.delays import Symptom
+from tailgate.diagnosis import policy
+from tailgate.diagnosis.ledger import Ledger
 from tailgate.diagnosis.results import Where
-from tailgate.diagnosis.scene import Scene
+from tailgate.diagnosis.statistics import Floats, Rows, median, mostly
 from tailgate.diagnosis.words import counted, duration
+
+CALLERS = ("app", "template", "user")
+TRAITS = ("structured_output", "has_tools", "images")
+_SLOTS_FLAGS = {
+    "llamacpp": "--parallel (and --ctx-size with it)",
+    "sglang": "--max-running-requests",
+}
+
+
+class Felt(Enum):
+    """What a cause's time is set against, besides the request's healthy total."""
+
+    IN_TOTAL = auto()  # nothing else
+    AS_A_WAIT = auto()  # what people put up with before a first token
+    AS_A_SILENCE = auto()  # a long silence, wherever it falls
 
 
 @dataclass(frozen=True)
 class Account:
     summary: str
-    evidence: list[str | None]  # sentences; None where a signal is missing
+    evidence: list[str | None]  # sentences; None where the records don't show it
     fix: str
     where: dict[str, str] = field(default_factory=dict)  # those who cause it, if not who suffer
     culprits: tuple[str, int] | None = None  # as in Finding; it ends the evidence
+    since: float | None = None  # when those who cause it began
+
+
+@dataclass(frozen=True)
+class Cause:
+    name: str
+    stage: str  # as in Finding
+    describe: Callable[["Case"], Account]
+    locate_by: tuple[str, ...] = ("replica",)
+    felt: Felt = Felt.AS_A_WAIT
+    everyday: bool = False  # a healthy engine has some of it, now and then
 
 
 @dataclass
 class Case:
-    scene: Scene
+    ledger: Ledger
+    cause: Cause
     rows: Rows
+    unharmed: Rows  # a sample of the model's other requests
     where: Where
-    inferred: bool = False
 
-    @cached_property
-    def delayed(self) -> Rows:
-        """Their positions in `Delays.rows`."""
-        return np.flatnonzero(self.scene.requests.chosen(self.rows)[self.scene.delays.rows])
+    def __post_init__(self) -> None:
+        self.features, self.baseline = self.ledger.features, self.ledger.baseline
+        self.inferred = self.cause.name in self.ledger.inferred
+        self.lost_ms = self.ledger.claimed(self.cause.name)
 
     @property
     def many(self) -> str:
@@ -54,33 +82,44 @@ class Case:
 
     @property
     def slots_flag(self) -> str:
-        """A record doesn't tell vLLM from SGLang."""
-        if mostly(self.scene.requests.on_llama_cpp[self.rows]):
-            return "--parallel (and --ctx-size with it)"
-        return "--max-num-seqs (SGLang: --max-running-requests)"
+        return _SLOTS_FLAGS.get(self.commonest("engine")[0] or "", "--max-num-seqs")
+
+    def commonest(self, name: str, weights: Floats | None = None) -> tuple[str | None, float]:
+        """A field's value and its share: of these requests, or of weights on all requests."""
+        codes, names = self.features.groups(name)
+        weights = self.features.chosen(self.rows).astype(float) if weights is None else weights
+        sums = np.bincount(codes, weights, len(names))[:-1]
+        if not sums.any():
+            return None, 0.0
+        return names[int(sums.argmax())], float(sums.max() / weights.sum())
+
+    def callers_with(self, blame: Floats, share: float = policy.MOST_OF_IT) -> dict[str, str]:
+        """The app, template and user that bear so much of the blame."""
+        keys = CALLERS if np.count_nonzero(blame) >= 3 else CALLERS[:-1]
+        found = {key: self.commonest(key, blame) for key in keys}
+        return {
+            k: name
+            for k, (name, part) in found.items()
+            if name and name != "none" and part >= share
+        }
 
     def median(self, values: str | Floats) -> float:
         """NaN if unknown."""
-        return typical(self._values(values)[self.rows])
+        return median(self._values(values)[self.rows])
 
     def usual(self, values: str | Floats) -> float:
-        """The median of the requests that were on time."""
-        on_time = self.scene.on_time
-        return typical(self._values(values)[on_time[~np.isin(on_time, self.rows)]])
+        return median(self._values(values)[self.unharmed])
 
-    def part(self, *symptoms: Symptom) -> float:
-        """The median excess in these stages, of those that have most of theirs there."""
-        delays = self.scene.delays
-        lost = delays.parts[self.delayed][:, symptoms].sum(axis=1)
-        theirs = delays.shows(*symptoms)[self.delayed]
-        return typical(lost[theirs] if theirs.any() else lost, 0.5, 0)
+    def mostly(self, flags: np.typing.NDArray[np.bool_]) -> bool:
+        return mostly(flags[self.rows])
 
-    def took(self) -> str:
-        total, expected = self.scene.requests.total, self.scene.delays.expected_total
-        median = "" if len(self.rows) == 1 else "a median of "
+    def took(self) -> str | None:
+        if not self.baseline.fitted_on:
+            return f"{self.many} lost {duration(self.median(self.lost_ms))}."
+        a_median_of = "" if len(self.rows) == 1 else "a median of "
         return (
-            f"{self.many} took {median}{duration(self.median(total))} where "
-            f"{duration(self.median(expected))} was expected for the tokens."
+            f"{self.many} took {a_median_of}{duration(self.median(self.features.total))} where "
+            f"{duration(self.median(self.ledger.expected_ms))} was expected for the tokens."
         )
 
     def compared(self, what: str, values: str | Floats, form: str = "") -> str | None:
@@ -88,27 +127,17 @@ class Case:
         theirs, usual = self.median(values), self.usual(values)
         if np.isnan(theirs):
             return None
-        theirs_text, usual_text = (
-            format(n, form) if form else duration(n) for n in (theirs, usual)
-        )
-        return f"{what} {theirs_text}" + (
-            "."
-            if np.isnan(usual) or usual_text in (theirs_text, "0.0 ms")
-            else f", against {usual_text}."
-        )
+        ours, others = (format(n, form) if form else duration(n) for n in (theirs, usual))
+        alone = np.isnan(usual) or others in (ours, "0.0 ms")
+        return f"{what} {ours}." if alone else f"{what} {ours}, against {others}."
 
-    def capacity_fix(self) -> str:
-        gpu = self.median("gpu_usage")
-        if gpu <= 0.3:
-            return (
-                f"The GPU was only {gpu:.0%} busy, so more GPUs won't help: raise "
-                f"{self.slots_flag}, and check the pod's CPU limit and its node."
-            )
-        busy = f"The GPU was {gpu:.0%} busy. " if gpu >= 0.8 else ""
-        return (
-            f"{busy}Add replicas for the peak, or serve a smaller or quantised model. Send work "
-            "that can wait with x-tailgate-class: batch and set routing.max_concurrency."
-        )
+    def stages(self) -> list[str | None]:
+        return [
+            self.took(),
+            self.compared("The first token came after", self.features.ttft),
+            self.compared("The engine's queue took", "queue_ms"),
+            self.compared("A token took", "tpot_ms"),
+        ]
 
     def _values(self, values: str | Floats) -> Floats:
-        return self.scene.requests.number(values) if isinstance(values, str) else values
+        return self.features.number(values) if isinstance(values, str) else values

@@ -3,13 +3,13 @@
 import numpy as np
 import polars as pl
 
-from tailgate.diagnosis.arrays import Rows, mostly, typical
-from tailgate.diagnosis.causes.case import Account, Case
-from tailgate.diagnosis.causes.names import Cause, Marks
-from tailgate.diagnosis.delays import Symptom
-from tailgate.diagnosis.requests import Requests
-from tailgate.diagnosis.scene import Scene
+from tailgate.diagnosis import policy
+from tailgate.diagnosis.causes.case import CALLERS, Account, Case, Cause
+from tailgate.diagnosis.features import FAILED_ON, FAILED_WITH
+from tailgate.diagnosis.ledger import Ledger, Stage
+from tailgate.diagnosis.statistics import Flags, median, mostly
 from tailgate.diagnosis.words import counted, duration
+from tailgate.reason import Reason, Retry, Source
 from tailgate.record import RATE_LIMITS
 
 _LIMITED = (
@@ -17,73 +17,89 @@ _LIMITED = (
     | pl.col("error_status").is_in(RATE_LIMITS)
     | pl.col("status").is_in(RATE_LIMITS)
 )
-_ATTEMPTS = pl.List(pl.Struct({"replica": pl.String, "reason": pl.String}))
+_QUEUE_REFUSALS = (Reason.QUEUE_FULL, Reason.QUEUE_TIMEOUT)
+_OUR_FAULTS = (Reason.INTERNAL_ERROR, Reason.SHUTDOWN)
+_OUR_LIMITS = [
+    reason
+    for reason in Reason
+    if reason.source is Source.GATEWAY and reason not in (*_QUEUE_REFUSALS, *_OUR_FAULTS)
+]
+_HARMLESS = [reason for reason in Reason if reason.retry in (Retry.RESEND, Retry.SEARCH)]
 
 
-def mark(scene: Scene, marks: Marks) -> None:
-    """Timeouts and a full queue are left to the stage that the request was stuck in."""
-    requests, delays, rows = scene.requests, scene.delays, scene.delays.rows
-    outcome = pl.col("outcome")
-    broke = outcome.is_in(("upstream_error", "truncated", "shutdown"))
-    broke |= pl.col("error_reason") == "no_replica"
-    failed = requests.flags(broke)[rows] | delays.shows(Symptom.RETRY)
-    limited = requests.flags(_LIMITED)[rows]
-    marks.mark(failed & limited, Cause.RATE_LIMITED)
-    marks.mark(failed, Cause.RETRY)
+def claim(ledger: Ledger) -> None:
+    """A request that timed out is left to the stage that it was stuck in."""
+    features, outcome = ledger.features, pl.col("outcome")
 
-    # The client's earlier try has a record of its own, which says what it met.
-    otherwise_fine = delays.excess[rows] < 0.5 * delays.expected_total[rows]
-    tried_again = (scene.of_delayed("client_retry") > 0) & otherwise_fine
-    marks.mark(tried_again, Cause.RATE_LIMITED if mostly(limited[failed]) else Cause.RETRY)
+    def ended_by(*reasons: Reason) -> Flags:
+        return features.flags(pl.col("error_reason").is_in([reason.value for reason in reasons]))
+
+    limited, remaining = features.flags(_LIMITED), ledger.broken
+    for cause, which in (
+        ("gateway_queue", ended_by(*_QUEUE_REFUSALS)),
+        ("gateway_overload", ended_by(*_OUR_LIMITS)),
+        ("replicas_down", ended_by(Reason.NO_REPLICA)),
+        ("gateway_failure", features.flags(outcome.is_in(("rejected", "shutdown")))),
+        ("rate_limited", limited),
+        ("retry", remaining),
+    ):
+        failed, remaining = remaining & which, remaining & ~which
+        ledger.claim_rest(cause, failed)
+        ledger.strike(cause, policy.FAILURE_HARM * failed)
+
+    frozen = features.flags(FAILED_WITH.eq(Reason.REPLICA_FROZEN.value))
+    ledger.claim_rest("stall", frozen, Stage.RETRY)
+    ledger.claim_rest("rate_limited", limited, Stage.RETRY)
+    ledger.claim_rest("retry", True, Stage.RETRY)
+    # A failure that was made good at once costs no time, yet the next one may not be.
+    again = features.flags(~FAILED_WITH.is_in([r.value for r in _HARMLESS])) & features.ok & ~frozen
+    ledger.strike("rate_limited", 1.0 * (again & limited))
+    ledger.strike("retry", 1.0 * (again & ~limited))
+    # A client's earlier try has a record of its own, which says what it met.
+    by_client = 1.0 * (features.ms("client_retry") > 0)
+    ledger.strike("rate_limited" if mostly(limited[ledger.broken]) else "retry", by_client)
 
 
-def _failures(requests: Requests, rows: Rows) -> pl.DataFrame:
+def _failures(case: Case) -> pl.DataFrame:
     """Each failure's replica and reason, once for a request."""
-    frame = requests.frame.select(
-        "failed_attempts", "replica", "outcome", "error_reason", "error_status"
-    )[rows]
-    attempts = pl.col("failed_attempts").str.json_decode(_ATTEMPTS).list.first().struct
     status = pl.format("status_{}", "error_status")
     ending = pl.when(pl.col("outcome") != "ok").then(pl.coalesce(status, "error_reason", "outcome"))
-    return frame.select(
-        replica=pl.coalesce(attempts.field("replica"), "replica"),
-        reason=pl.coalesce(attempts.field("reason"), ending),
-    ).drop_nulls("reason")
-
-
-def _account(case: Case, what: str, fix: str) -> Account:
-    requests = case.scene.requests
-    failures = _failures(requests, case.rows)
-    reasons = failures["reason"].value_counts().sort("count", "reason", descending=[True, False])
-    places = failures["replica"].drop_nulls().value_counts(sort=True)
-    where = {}
-    if len(places) and places["count"][0] >= 0.8 * len(failures):
-        where["replica"] = places["replica"][0]
-    lost = requests.number("retry_ms")[case.rows]
-    failed = int(requests.failed[case.rows].sum())
-    by_clients = int(np.sum(requests.number("client_retry")[case.rows] > 0))
-    listed = ", ".join(f"{reason} ({count:,})" for reason, count in reasons.head(3).rows())
-    place = f"replica {where['replica']}" if where else "the upstream"
-    return Account(
-        what.format(place) if len(failures) else f"clients{case.of_app} sent requests again",
-        [
-            f"{counted(len(failures), 'request')} met a failure: {listed}." if listed else None,
-            f"A failed attempt cost {duration(typical(lost[lost > 0]))}."
-            if (lost > 0).any()
-            else None,
-            f"{failed:,} failed for good." if failed else None,
-            f"{by_clients:,} came as a client's own retry." if by_clients else None,
-        ],
-        fix
-        if len(failures)
-        else "No failure shows here, so the first tries timed out in the client or failed on the "
-        "way. Check the client's timeout against the suggested ones, and the load balancer's.",
-        where,
+    return (
+        case.features.frame[case.rows]
+        .select(replica=pl.coalesce(FAILED_ON, "replica"), reason=pl.coalesce(FAILED_WITH, ending))
+        .drop_nulls("reason")
     )
 
 
-def retry(case: Case) -> Account:
-    return _account(
+def _listed(failures: pl.DataFrame) -> str | None:
+    reasons = failures["reason"].value_counts().sort("count", "reason", descending=[True, False])
+    listed = ", ".join(f"{reason} ({count:,})" for reason, count in reasons.head(3).rows())
+    return f"{counted(len(failures), 'request')} met a failure: {listed}." if listed else None
+
+
+def _of_upstream(case: Case, summary: str, fix: str) -> Account:
+    features, failures = case.features, _failures(case)
+    lost = features.ms("retry_ms")[case.rows]
+    failed = int(features.failed[case.rows].sum())
+    by_clients = int(np.sum(features.ms("client_retry")[case.rows] > 0))
+    evidence = [
+        _listed(failures),
+        f"A failed attempt cost {duration(median(lost[lost > 0]))}." if lost.any() else None,
+        f"{failed:,} failed for good." if failed else None,
+        f"{by_clients:,} came as a client's own retry." if by_clients else None,
+    ]
+    if len(failures) or lost.any():
+        return Account(summary.format(case.replica or "the upstream"), evidence, fix)
+    return Account(
+        f"clients{case.of_app} sent requests again",
+        evidence,
+        "No failure shows here, so the first tries timed out in the client or failed on the way. "
+        "Check the client's timeout against the suggested ones, and the load balancer's.",
+    )
+
+
+def _retry(case: Case) -> Account:
+    return _of_upstream(
         case,
         "calls to {} failed",
         "Look at that engine's log for crashes and out-of-memory kills, and take it out with "
@@ -92,10 +108,42 @@ def retry(case: Case) -> Account:
     )
 
 
-def rate_limited(case: Case) -> Account:
-    return _account(
+def _rate_limited(case: Case) -> Account:
+    return _of_upstream(
         case,
         "{} turned requests away as over its limit",
         "Ask for a higher quota, or stay under it with routing.max_concurrency, so that requests "
         "wait here in order. Add a fallback pool, and move batch work off the peak.",
     )
+
+
+def _replicas_down(case: Case) -> Account:
+    return Account(
+        "no replica was there to take requests",
+        [f"{case.many} got a 503, as every replica was down, ejected or excluded."],
+        "See /status and the report's fleet events for why each one was out. Give the engines a "
+        "PodDisruptionBudget, replace one at a time, and add a fallback pool.",
+    )
+
+
+def _gateway_failure(case: Case) -> Account:
+    if case.mostly(case.features.flags(pl.col("outcome") == "shutdown")):
+        return Account(
+            "tailgate cut requests off as it shut down",
+            [_listed(_failures(case))],
+            "Raise shutdown.drain above your longest answer, and the pod's "
+            "terminationGracePeriodSeconds with it.",
+        )
+    return Account(
+        "tailgate itself failed requests",
+        [_listed(_failures(case))],
+        "Read the gateway's log at those times, which has the error. No replica is at fault.",
+    )
+
+
+CAUSES = (
+    Cause("retry", "gateway", _retry, ("replica", *CALLERS)),
+    Cause("rate_limited", "gateway", _rate_limited, ("replica", *CALLERS)),
+    Cause("replicas_down", "gateway", _replicas_down, locate_by=()),
+    Cause("gateway_failure", "gateway", _gateway_failure, locate_by=()),
+)

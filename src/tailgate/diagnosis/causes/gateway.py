@@ -1,58 +1,70 @@
 """Time lost in the gateway or towards the client: its own lag, slow readers and buffers."""
 
 import numpy as np
-import polars as pl
 
-from tailgate.diagnosis.arrays import known, mostly, typical
-from tailgate.diagnosis.causes.case import Account, Case
-from tailgate.diagnosis.causes.names import Cause, Marks
-from tailgate.diagnosis.delays import Symptom
-from tailgate.diagnosis.scene import Scene
+from tailgate.diagnosis import policy
+from tailgate.diagnosis.causes.case import CALLERS, Account, Case, Cause
+from tailgate.diagnosis.features import Features
+from tailgate.diagnosis.ledger import Ledger, Stage
+from tailgate.diagnosis.statistics import Flags, known, moving_mean
 from tailgate.diagnosis.words import duration
 
-
-def mark_overload(scene: Scene, marks: Marks) -> None:
-    delays, lag = scene.delays, known(scene.of_delayed("loop_lag_ms"))
-    usual = typical(scene.requests.number("loop_lag_ms")[scene.on_time], 0.5, 0)
-    # Only the worst lag is recorded, and a request meets it at every turn of the loop.
-    explains = (lag >= 0.5 * delays.size) | ((lag >= 0.15 * delays.size) & (lag >= 5 * usual))
-    longest_gap = known(scene.of_delayed("max_gap_ms"))
-    makes_gaps = (lag >= 0.6 * longest_gap) & (lag >= 4 * scene.expected.pace[delays.rows])
-    makes_gaps &= delays.shows(Symptom.GAP, Symptom.PACE, Symptom.BUNCHED) & (longest_gap > 0)
-    # Tokens that wait for the gateway pile up. Those that come slowly, one by one, didn't wait.
-    one_by_one = scene.of_delayed("chunks") < 1.5 * scene.of_delayed("reads")
-    slow_anyway = delays.shows(Symptom.PACE) & one_by_one & (lag < 0.5 * delays.size)
-    lagged = (
-        (explains | makes_gaps) & ~slow_anyway & (lag >= 20) & ~scene.requests.failed[delays.rows]
-    )
-    out_of_memory = scene.requests.flags(pl.col("error_reason") == "buffer_full")[delays.rows]
-    own = delays.shows(Symptom.OWN) & (delays.size > 0) & scene.requests.ok[delays.rows]
-    marks.mark(lagged | own | out_of_memory | delays.starved[delays.rows], Cause.GATEWAY_OVERLOAD)
+_TURNS_TO_FIRST_TOKEN = 3  # of the event loop: to connect, to send, and to read
+_SPELL = 100  # requests in a row
 
 
-def mark_client_side(scene: Scene, marks: Marks) -> None:
-    marks.mark(scene.delays.shows(Symptom.CLIENT), Cause.SLOW_CLIENT)
-    marks.mark(scene.delays.shows(Symptom.BUNCHED), Cause.BUFFERING)
+def claim_measured(ledger: Ledger) -> None:
+    ledger.claim_rest("slow_client", True, Stage.UPLOAD, Stage.CLIENT)
+    ledger.claim_rest("gateway_overload", True, Stage.GATEWAY)
 
 
-def overload(case: Case) -> Account:
-    piled_up = mostly(case.scene.delays.starved[case.rows])
+def claim_lag(ledger: Ledger) -> None:
+    """A lag holds a stream up for no longer than it lasts, since the engine works on meanwhile."""
+    features = ledger.features
+    lag, starved = features.ms("loop_lag_ms"), _starved(features)
+    turns = np.where(features.piled_up | ~features.streamed, _TURNS_TO_FIRST_TOKEN, 1)
+    ledger.claim(Stage.START, gateway_overload=lag * turns)
+    ledger.claim(Stage.DECODE, gateway_overload=lag * features.streamed)
+    # If it always lags, the healthy line includes that. Its streams still come in lumps.
+    ledger.strike("gateway_overload", 1.0 * (starved & (moving_mean(1.0 * starved, _SPELL) >= 0.5)))
+
+
+def _starved(features: Features) -> Flags:
+    """Its reads were as far apart as the loop lagged."""
+    lag, reads = features.ms("loop_lag_ms"), known(features.number("reads"), 1)
+    lumps = features.piled_up | (reads == 1)
+    slow_turns = (2 * lag >= policy.NOTICED_MS) & (2 * lag * reads >= features.total)
+    return np.asarray(features.ok & lumps & slow_turns)
+
+
+def claim_buffering(ledger: Ledger) -> None:
+    """A first token that is late by as much as the others are early was only held back."""
+    features, baseline = ledger.features, ledger.baseline
+    held_back = features.bunched * (baseline.decode_ms - features.decode_ms)
+    first_read = baseline.step_ms * features.output / features.number("reads").clip(1)
+    ledger.claim(Stage.START, buffering=np.fmax(held_back, features.bunched * first_read))
+    ledger.strike_first_tokens("buffering", features.bunched)
+
+
+def _overload(case: Case) -> Account:
+    refused = int(case.features.failed[case.rows].sum())
+    piled_up = case.mostly(_starved(case.features))
     return Account(
         "tailgate itself fell behind",
         [
             f"The tokens of {case.many} piled up while they waited to be read."
             if piled_up
             else case.took(),
+            f"It turned {refused:,} away." if refused else None,
             case.compared("Its event loop lagged by", "loop_lag_ms"),
-            case.compared("Its own work on a request took", "gateway_ms"),
-            "While it lags, the times it measures for replicas are too long.",
+            case.compared("A request waited for it, or was worked on, for", "gateway_ms"),
         ],
         "Run more gateway pods, and give each a whole CPU core with no CPU limit that throttles "
         "it. Very large request bodies also hold the loop up: see limits.body.",
     )
 
 
-def slow_client(case: Case) -> Account:
+def _slow_client(case: Case) -> Account:
     upload, blocked = np.nan_to_num([case.median("upload_ms"), case.median("client_blocked_ms")])
     if upload > blocked:
         return Account(
@@ -69,17 +81,23 @@ def slow_client(case: Case) -> Account:
     )
 
 
-def buffering(case: Case) -> Account:
-    requests = case.scene.requests
-    per_read = case.median(requests.output / requests.number("reads").clip(1))
+def _buffering(case: Case) -> Account:
+    features = case.features
+    per_read = case.median(features.output / known(features.number("reads"), 1).clip(1))
     return Account(
         f"something between the engine and tailgate held tokens back{case.on_replica}",
         [
             f"{case.many} got {per_read:.0f} tokens in each read.",
-            f"The first came after {duration(case.median(requests.ttft))} where "
-            f"{duration(case.median(case.scene.delays.expected_ttft))} was expected, though the "
-            "total time was about normal.",
+            f"The first came after {duration(case.median(features.ttft))} where "
+            f"{duration(case.median(case.ledger.expected_ttft_ms))} was expected.",
         ],
         "Turn off response buffering and compression in the proxy or sidecar in front of the "
         "engine (nginx: proxy_buffering off), and check vLLM's --stream-interval.",
     )
+
+
+CAUSES = (
+    Cause("gateway_overload", "gateway", _overload, locate_by=()),
+    Cause("slow_client", "gateway", _slow_client, locate_by=CALLERS),
+    Cause("buffering", "gateway", _buffering, ("replica", *CALLERS)),
+)

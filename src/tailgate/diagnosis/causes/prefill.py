@@ -1,20 +1,19 @@
-"""Prompts that were computed again, and replicas that had only just started."""
-
-from collections.abc import Iterator
+"""Prompts that were computed again, and prompts that held other requests up."""
 
 import numpy as np
+import polars as pl
 
-from tailgate.diagnosis.arrays import Flags, Rows, mostly, typical
-from tailgate.diagnosis.causes import interference
-from tailgate.diagnosis.causes.case import Account, Case
-from tailgate.diagnosis.causes.names import Cause, Marks
-from tailgate.diagnosis.delays import Symptom
-from tailgate.diagnosis.scene import Scene
+from tailgate.diagnosis import policy
+from tailgate.diagnosis.causes.case import Account, Case, Cause, Felt
+from tailgate.diagnosis.intervals import Coverage
+from tailgate.diagnosis.ledger import Ledger, Stage
+from tailgate.diagnosis.statistics import Flags, Floats, median, mostly, ratio
 from tailgate.diagnosis.words import counted, describe_change, duration
 
-_NEW_FOR_S = 1800  # a pod may spend that long loading its model
-_WARM_AFTER_S = 120
-_BACK = ("restarted", "readmitted")
+_FIT_ERROR = 1.3  # a prompt may take that much longer than its line
+_FEWEST_WITNESSES = 3
+_FELT = 0.3  # of the prompts' time that requests met
+_FELT_EVERYWHERE = 0.7
 _FIXES = {
     "prefix_changed": "Keep the start of the prompt the same byte for byte: move the changing "
     "value (a time, an ID, the order of tools) to the end of the last message.",
@@ -34,143 +33,159 @@ _ANY_FIX = (
 )
 
 
-def mark_cold_starts(scene: Scene, marks: Marks) -> None:
-    delays = scene.delays
-    in_engine = np.zeros(scene.requests.count, bool)
-    in_engine[delays.rows] = marks.open & (delays.symptom >= Symptom.CACHE)
-    cold = np.zeros(scene.requests.count, bool)
-    with_the_fleet: list[Rows] = []
-    for life, is_newcomer in _new_lives(scene):
-        # Every fleet computes each prefix once. That is a fault only on a replica that joins it.
-        slow = in_engine[life] & (is_newcomer | ~_met_empty_cache(scene, life))
-        first = life[: _length_of_slow_start(scene, life, slow, is_newcomer)]
-        if is_newcomer:
-            cold[first] = True
-            cold[life[_met_empty_cache(scene, life)]] = True
-        elif len(first):
-            with_the_fleet.append(first)
-    # Among replicas that are all new, one alone that is slow has another reason.
-    if len(with_the_fleet) > scene.requests.replicas / 2:
-        cold[np.concatenate(with_the_fleet)] = True
-    age = scene.requests.number("replica_age_s")
-    young = age <= min(_WARM_AFTER_S, 0.1 * typical(age[scene.on_time], 0.5, 0))
-    if typical(age, 0.5, 0) > _NEW_FOR_S and mostly(in_engine[young]):
-        cold |= young
-    marks.mark((cold & in_engine)[delays.rows], Cause.COLD_START)
+def claim(ledger: Ledger) -> None:
+    """A missed prefix costs its own request, and like a long prompt each request that meets it."""
+    features, baseline, load = ledger.features, ledger.baseline, ledger.baseline.load
+    missed_ms = baseline.lost_prefill_ms + _forgotten_ms(ledger)
+    ledger.claim(Stage.START, cache_miss=_FIT_ERROR * missed_ms)
+    # Routing gives some hits up to balance the load, which is no harm until the total shows it.
+    ledger.strike_first_tokens(
+        "cache_miss", ~features.flags(pl.col("miss_reason") == "other_replica")
+    )
+    if mostly(baseline.cache.presumed[missed_ms > 0]):
+        ledger.inferred.add("cache_miss")
+
+    long_ms = baseline.needed_prefill_ms * ledger.baseline.long_prompt
+    near = load.met(long_ms, features.replica)
+    met = {"cache_miss": load.met(missed_ms, features.replica)}
+    if features.replicas > 1 and _ranks_step_together(ledger, long_ms, np.add(*near) == 0):
+        met["lockstep"] = load.met(long_ms, features.fleet)
+    else:
+        met["prefill_interference"] = near
+    # Where prompts are computed elsewhere, or a provider has many machines, they hold nobody up.
+    lost_ms = ledger.unclaimed(Stage.START) + ledger.unclaimed(Stage.DECODE) * features.streamed
+    met = {cause: ms for cause, ms in met.items() if _borne_out(np.add(*ms), lost_ms) >= _FELT}
+    for number, stage in enumerate((Stage.START, Stage.DECODE) if met else ()):
+        ledger.claim(stage, **{cause: _FIT_ERROR * ms[number] for cause, ms in met.items()})
 
 
-def _met_empty_cache(scene: Scene, rows: Rows) -> Flags:
-    return scene.cache.first_use[rows] & (scene.cache.lost[rows] > 0)
+def _forgotten_ms(ledger: Ledger) -> Floats:
+    """Without cached counts: a start that is late by just what the repeated prefix costs."""
+    features, baseline, cache = ledger.features, ledger.baseline, ledger.baseline.cache
+    prefix_ms = baseline.prefill_of(cache.cached, np.zeros(features.count)) * cache.presumed
+    behind = baseline.load.met(baseline.load.prefill_ms, features.replica)[0]
+    late_ms = ledger.unclaimed(Stage.START) - np.maximum(features.ms("queue_ms"), behind)
+    long_enough = prefix_ms > policy.LONG_PROMPT_STEPS * baseline.step_ms
+    late = features.staged & long_enough & (late_ms > prefix_ms / _FIT_ERROR)
+    fits = late & (late_ms < _FIT_ERROR * prefix_ms)
+    hits = features.number("engine_hit_rate")
+    # A wait of any other kind has that length only now and then.
+    by_counters = median(hits[fits]) < median(hits) / _FIT_ERROR
+    shown = fits.sum() >= _FEWEST_WITNESSES and (by_counters or mostly(fits[late]))
+    return np.asarray(prefix_ms * fits * shown)
 
 
-def _length_of_slow_start(scene: Scene, life: Rows, slow: Flags, is_newcomer: bool) -> int:
-    sums = np.cumsum(slow - 0.45)
-    length = int(sums.argmax()) + 1
-    if sums[length - 1] < 1 or not slow[:3].any():
-        return 0
-    rest = slow[length:]
-    if len(rest) >= 5 and rest.mean() <= 0.4 * slow[:length].mean():
-        return length
-    lasted_s = (scene.requests.sent[life[length - 1]] - scene.requests.sent[life[0]]) / 1000
-    return length if is_newcomer and lasted_s < _WARM_AFTER_S else 0
+def _borne_out(met_ms: Floats, lost_ms: Floats) -> float:
+    """The part of what requests met that they really lost."""
+    return float(ratio(np.minimum(lost_ms, met_ms).sum(), met_ms.sum()))
 
 
-def _new_lives(scene: Scene) -> Iterator[tuple[Rows, bool]]:
-    """The requests of each replica since it started, and whether the others were older."""
-    requests = scene.requests
-    age = requests.number("replica_age_s")
-    order = np.lexsort((requests.sent, requests.replica))
-    breaks = (np.diff(requests.replica[order]) != 0) | (age[order][1:] < age[order][:-1] / 2)
-    names = requests.groups("replica")[1]
-    for event in scene.events:
-        if event.kind in _BACK and event.replica in names:
-            at = (event.at - requests.epoch).total_seconds() * 1000
-            after = (requests.replica[order] == names.index(event.replica)) & (
-                requests.sent[order] >= at
-            )
-            breaks |= after[1:] & ~after[:-1]
-    opening = min(12 * requests.replicas, requests.count // 4)  # by then each has had a request
-    oldest = typical(age[:opening], 0.9)
-    seen = set()
-    for life in np.split(order, np.flatnonzero(breaks) + 1):
-        replica, first_age = requests.replica[life[0]], age[life[0]]
-        again = replica in seen
-        seen.add(replica)
-        if names[replica] is None or first_age > _NEW_FOR_S:
-            continue
-        as_old = first_age >= 0.8 * (oldest + requests.sent[life[0]] / 1000)
-        joined = life[0] > opening and not as_old
-        is_newcomer = bool(again or joined or first_age + 5 < 0.2 * oldest)
-        if is_newcomer or not np.isnan(first_age):
-            yield life, is_newcomer
+def _ranks_step_together(ledger: Ledger, long_ms: Floats, none_near: Flags) -> bool:
+    """Long prompts on other replicas predict what decoding lost, and wouldn't at another time."""
+    features, baseline, load = ledger.features, ledger.baseline, ledger.baseline.load
+    witness = none_near & (long_ms == 0)
+    lost_ms = np.maximum(0, ledger.unclaimed(Stage.DECODE) - baseline.load_ms)
+    work = load.prefills(long_ms, features.fleet)
+
+    def met_afar(shift_ms: float) -> Floats:
+        met = work.during(features.fleet, load.first_token + shift_ms, features.ended + shift_ms)
+        return np.asarray(met * witness)
+
+    met = met_afar(0)
+    if (met > policy.LONG_PROMPT_STEPS * baseline.step_ms).sum() < _FEWEST_WITNESSES:
+        return False
+    shifted = (met_afar(lives * median(features.total)) for lives in (-6, -3, 3, 6))
+    by_chance = float(np.mean([_borne_out(each, lost_ms) for each in shifted]))
+    return _borne_out(met, lost_ms) >= max(_FELT_EVERYWHERE, 1.5 * by_chance)
 
 
-def mark_cache_misses(scene: Scene, marks: Marks) -> None:
-    delays, cache, rows = scene.delays, scene.cache, scene.delays.rows
-    missed = delays.shows(Symptom.CACHE)
-    marks.mark(missed & cache.first_use[rows], Cause.LONG_PROMPT)
-    marks.mark(missed, Cause.CACHE_MISS, inferred=mostly(cache.presumed[rows][missed]))
-
-
-def mark_presumed_misses(scene: Scene, marks: Marks) -> None:
-    """Without cached counts: late by just what the shared prefix takes to compute."""
-    delays, rows = scene.delays, scene.delays.rows
-    late = marks.open & delays.shows(Symptom.LATE) & scene.cache.presumed[rows]
-    late &= ~(scene.of_delayed("queue_ms") > 0.5 * delays.size)
-    late &= ~(scene.of_delayed("kv_usage_max") > 0.7)
-    if not late.any():
-        return
-    ratio = delays.size / np.maximum(scene.expected.cached_prefill[rows], 1e-9)
-    fits = late & (ratio > 0.6) & (ratio < 1.7)
-    # Those that wait behind them are late by other amounts, and those that decode get gaps.
-    work_ms = np.where(scene.requests.chosen(rows[fits]), scene.expected.cached_prefill, 0)
-    work = scene.crowding.prefills(work_ms)
-    behind = interference.explains(scene, work, scene.requests.replica, work_ms)
-    if fits.sum() >= 5 and mostly((fits | behind)[late], 0.7) and mostly(fits[late], 0.35):
-        marks.mark(fits & scene.cache.first_use[rows], Cause.LONG_PROMPT)
-        marks.mark(fits | behind, Cause.CACHE_MISS, inferred=True)
-
-
-def cache_miss(case: Case) -> Account:
-    scene, requests = case.scene, case.scene.requests
-    missed = case.rows[scene.delays.shows(Symptom.CACHE)[case.delayed]]
-    own = Case(scene, missed if len(missed) else case.rows, case.where)
-    reason, share = requests.commonest("miss_reason", own.rows)
-    why = f"The reason was {reason} for {share:.0%}" if reason else None
-    if reason == "prefix_changed" and (part := requests.commonest("changed_part", own.rows)[0]):
+def _cache_miss(case: Case) -> Account:
+    features, baseline = case.features, case.baseline
+    lost_ms = baseline.lost_prefill_ms
+    since, until = features.began[case.rows].min(), features.ended[case.rows].max()
+    missed = (lost_ms > 0) & (features.ended >= since) & (features.began <= until)
+    missed &= np.isin(features.replica, features.replica[case.rows])
+    if (len(case.rows) == 1 and missed[case.rows[0]]) or not missed.any():
+        missed = features.chosen(case.rows)
+    own = Case(case.ledger, case.cause, np.flatnonzero(missed), case.unharmed, case.where)
+    reason, share = own.commonest("miss_reason")
+    why = reason and f"The reason was {reason} for {share:.0%}"
+    if reason == "prefix_changed" and (part := own.commonest("changed_part")[0]):
         offset = own.median("changed_offset")
         why = f"{why}: {describe_change(part, None if np.isnan(offset) else int(offset))}"
-    lost = np.where(scene.cache.lost > 0, scene.cache.lost, scene.cache.cached)
-    where = requests.shared_by(own.rows, "template", "app")
+    tokens = np.where(baseline.cache.lost > 0, baseline.cache.lost, baseline.cache.cached)
+    where = case.callers_with(missed * tokens)
     of_template = f" of template {where['template']}" if "template" in where else ""
-    behind = len(case.rows) - len(own.rows)
+    behind = int((~missed[case.rows]).sum())
     return Account(
         f"requests{of_template} missed the prompt cache",
         [
-            f"{own.many} computed about {own.median(lost):,.0f} tokens that are usually cached, "
-            f"which cost {duration(own.part(Symptom.CACHE, Symptom.LATE))} each.",
+            f"{own.many} computed about {own.median(tokens):,.0f} tokens that are usually cached.",
             why and f"{why}.",
-            own.compared("The first token came after", requests.ttft),
+            own.compared("The first token came after", features.ttft),
+            own.compared("The engine's own hit rate was", "engine_hit_rate", ".0%"),
             f"They held up {counted(behind, 'other request')}." if behind else None,
-            "The engine gives no cached count, so this is inferred." if case.inferred else None,
+            "The engine gives no cached count, so the tokens are inferred."
+            if case.inferred
+            else None,
         ],
         _FIXES.get(reason or "", _ANY_FIX),
         where,
     )
 
 
-def cold_start(case: Case) -> Account:
-    age_s = case.median("replica_age_s")
-    missed = np.mean(case.scene.cache.lost[case.rows] > 0)
-    return Account(
-        f"{case.replica or 'new replicas'} got traffic while still cold",
-        [
-            case.took(),
-            "They were the replica's first."
-            if np.isnan(age_s)
-            else f"The replica was about {duration(1000 * age_s)} old.",
-            f"{missed:.0%} found its cache empty." if missed else None,
-        ],
-        "Set the pool's warmup, or run `tailgate warm`, so that a new replica computes the common "
-        "prefixes and compiles its kernels before it gets traffic. Replace one replica at a time.",
+def _held_up(case: Case, summary: str, fix: str, everywhere: bool) -> Account:
+    features, load = case.features, case.baseline.load
+    group = features.fleet if everywhere else features.replica
+    hurt = features.chosen(case.rows) * case.lost_ms / features.total.clip(1)
+    victims = Coverage(group, features.sent, features.ended, hurt)
+    blame = victims.during(group, load.prefill_end - load.prefill_ms, load.prefill_end)
+    blame = (blame - hurt * load.prefill_ms).clip(0) * case.baseline.long_prompt
+    order = np.argsort(-blame)
+    worst = order[: 1 + np.searchsorted(np.cumsum(blame[order]), 0.85 * blame.sum())]
+    where = case.callers_with(blame * features.chosen(worst), share=0.6)
+    origin, share = case.commonest("replica", blame)
+    source = f" from app {where['app']}" if "app" in where else ""
+    theirs = features.flags(pl.col("app") == pl.lit(where.get("app")))
+    culprits = (
+        f"That time went to {counted(len(worst), 'prompt')}{source} of about "
+        f"{median(features.input[worst]):,.0f} tokens, at "
+        f"{duration(median(load.prefill_ms[worst]))} each"
+        + (f", mostly on replica {origin}." if everywhere and share >= policy.MOST_OF_IT else ".")
     )
+    return Account(
+        summary.format(source=source, place=case.on_replica),
+        [case.took(), case.compared("The longest gap between tokens was", "max_gap_ms")],
+        fix,
+        where,
+        (culprits, len(worst)) if blame.any() else None,
+        features.sent[theirs & (blame > 0)].min() if source and len(case.rows) > 1 else None,
+    )
+
+
+def _interference(case: Case) -> Account:
+    return _held_up(
+        case,
+        "long prompts{source} held up the other requests{place}",
+        "Lower --max-num-batched-tokens (try 2048) and set --long-prefill-token-threshold, so "
+        "that a long prompt shares each step. Or give long prompts a pool of their own.",
+        everywhere=False,
+    )
+
+
+def _lockstep(case: Case) -> Account:
+    return _held_up(
+        case,
+        "a long prompt{source} on one replica paused all the others, which step together",
+        "Data-parallel ranks of a mixture-of-experts model wait for each other at every step. "
+        "Lower --max-num-batched-tokens, give long prompts a pool of their own, or run "
+        "independent replicas in place of --data-parallel-size.",
+        everywhere=True,
+    )
+
+
+CAUSES = (
+    Cause("cache_miss", "prefill", _cache_miss, felt=Felt.IN_TOTAL),
+    Cause("prefill_interference", "decode", _interference, felt=Felt.IN_TOTAL, everyday=True),
+    Cause("lockstep", "decode", _lockstep, locate_by=(), felt=Felt.IN_TOTAL, everyday=True),
+)

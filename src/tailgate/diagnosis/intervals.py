@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tailgate.diagnosis.arrays import Floats, Rows
+from tailgate.diagnosis.statistics import Floats, Rows
 
 _APART_MS = 2.0**36  # over two years; puts each group on its own stretch of one time axis
 
@@ -46,6 +46,26 @@ class Coverage:
         return np.asarray(self._areas[position] + self._levels[position] * since)
 
 
+class Moments:
+    """Points in time, for each group of them."""
+
+    def __init__(self, group: Rows, times: Floats) -> None:
+        self._times = np.sort(times + group * _APART_MS)
+
+    def between(self, group: Rows, starts: Floats, ends: Floats) -> Rows:
+        """How many lie strictly inside."""
+        offset = group * _APART_MS
+        after = np.searchsorted(self._times, starts + offset, "right")
+        return np.asarray(np.searchsorted(self._times, ends + offset) - after).clip(0)
+
+    def around(self, group: Rows, moments: Floats) -> tuple[Floats, Floats]:
+        """The last one before each moment, and the next. Years away if there is none."""
+        offset = group * _APART_MS
+        times = np.concatenate(([-_APART_MS], self._times, [np.inf]))
+        following = np.searchsorted(times, moments + offset)
+        return times[following - 1] - offset, times[following] - offset
+
+
 def episodes(group: Rows, starts: Floats, ends: Floats) -> Rows:
     """A number for each interval, shared by those that overlap, directly or through others."""
     offset = group * _APART_MS
@@ -56,8 +76,12 @@ def episodes(group: Rows, starts: Floats, ends: Floats) -> Rows:
     return numbers
 
 
-def best_run(scores: Floats) -> slice:
-    """The stretch with the highest sum."""
-    sums = np.concatenate(([0], np.cumsum(scores)))
-    end = int(np.argmax(sums - np.minimum.accumulate(sums)))
-    return slice(int(np.argmin(sums[: end + 1])), end)
+def merged(group: Rows, starts: Floats, ends: Floats) -> tuple[Rows, Floats, Floats]:
+    """The group, start and end of each of the `episodes`."""
+    number = episodes(group, starts, ends)
+    count = number.max(initial=-1) + 1
+    groups, first, last = np.zeros(count, np.intp), np.full(count, np.inf), np.full(count, -np.inf)
+    groups[number] = group
+    np.minimum.at(first, number, starts)
+    np.maximum.at(last, number, ends)
+    return groups, first, last

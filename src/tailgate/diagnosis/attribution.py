@@ -1,0 +1,129 @@
+"""Who claims each request's excess, and how much harm that did.
+
+Measured causes claim first. An inferred one gets only what is left, and no more than its sign
+accounts for.
+"""
+
+import numpy as np
+
+from tailgate.diagnosis import policy
+from tailgate.diagnosis.baseline import Baseline
+from tailgate.diagnosis.causes import congestion, failures, gateway, prefill, service, workload
+from tailgate.diagnosis.causes.case import Cause, Felt
+from tailgate.diagnosis.features import Features
+from tailgate.diagnosis.ledger import Ledger
+from tailgate.diagnosis.statistics import Flags, Floats, known, median, quantile, ratio, scatter
+
+CAUSES = {
+    cause.name: cause
+    for module in (workload, gateway, failures, congestion, prefill, service)
+    for cause in module.CAUSES
+}
+_CLAIMS = (
+    failures.claim,
+    gateway.claim_measured,
+    gateway.claim_lag,
+    gateway.claim_buffering,
+    congestion.claim_memory_waits,
+    prefill.claim,
+    service.claim_silences,
+    service.claim_silent_waits,
+    service.claim_slowdowns,
+    congestion.claim_batches,
+    service.claim_grammars,
+    congestion.claim_queues,
+    service.claim_the_rest,
+    service.claim_cold_starts,
+    congestion.leave_surges_to_load,
+    congestion.trace_roots,
+    congestion.name_limits,
+)
+_SIGNLESS = ("unexplained", "provider_slow")
+_WIDEST_SCATTER = 0.7  # sigma; beyond that, the scatter is itself the fault
+_STANDS_OUT = 1.5  # times the median
+
+
+class Attribution:
+    """`harm` is by cause. A request is `harmed` if its causes together doubled its time."""
+
+    def __init__(self, features: Features) -> None:
+        self.features = features
+        self.ledger = ledger = Ledger(features, Baseline(features))
+        for claim in _CLAIMS:
+            claim(ledger)
+        # Where healthy requests scatter widely, twice the line is not yet unusual.
+        self._total_scatter = self._beyond_scatter(features.total, ledger.expected_ms)
+        self._start_scatter = self._beyond_scatter(features.ttft, ledger.expected_ttft_ms)
+        harm = {name: self._harm_of(CAUSES[name]) for name in ledger.claims}
+        self._blame_timeouts(harm)
+        self.total_harm: Floats = sum(harm.values(), np.zeros(features.count))
+        # A slowdown is proven on all its requests together, so it needn't double any.
+        slowed = ledger.claimed(*service.SLOWDOWNS) * self._in_slowdown()
+        self.harmed: Flags = (self.total_harm >= 1) | (
+            slowed >= (policy.SLOWDOWN - 1) * ledger.expected_ms / 2
+        )
+        self.total_harm *= self.harmed
+        self.harm = harm
+        self.main_cause = self._main_causes()
+
+    def _in_slowdown(self) -> Flags:
+        features, inside = self.features, np.zeros(self.features.count, bool)
+        for slowdown in self.ledger.baseline.slowdowns:
+            inside |= slowdown.stretch(features.replica, features.sent, features.ended) > 1
+        return inside
+
+    def _beyond_scatter(self, seen_ms: Floats, expected_ms: Floats) -> float:
+        """The excess, over the expected time, that chance doesn't reach. At least 1."""
+        ratios = (seen_ms / expected_ms)[self.features.ok]
+        sigma, usual = min(scatter(ratios), _WIDEST_SCATTER), median(ratios, 1)
+        return max(
+            1, float(min(usual, policy.SLOWDOWN) * np.exp(policy.SCATTER_SIGMAS * sigma) - 1)
+        )
+
+    def _harm_of(self, cause: Cause) -> Floats:
+        ledger = self.ledger
+        lost, early = ledger.claims[cause.name], ledger.before_first_token[cause.name]
+        total, first_token = ledger.expected_ms, ledger.expected_ttft_ms
+        if cause.name in _SIGNLESS:
+            total, first_token = total * self._total_scatter, first_token * self._start_scatter
+        patience = np.minimum(policy.LONG_SILENCE_MS, total)
+        harm = ratio(lost, total)
+        if cause.felt is Felt.AS_A_WAIT:
+            harm = np.maximum(harm, early / (first_token + patience))
+        elif cause.felt is Felt.AS_A_SILENCE:
+            harm = np.maximum(
+                harm, (lost >= policy.SHORTEST_STALL_MS) * lost / policy.LONG_SILENCE_MS
+            )
+        harm = np.minimum(harm, policy.MOST_HARM) * (lost >= policy.NOTICED_MS)
+        return np.maximum(harm, ledger.struck.get(cause.name, 0))
+
+    def _blame_timeouts(self, harm: dict[str, Floats]) -> None:
+        """A request that ran out of time failed by whatever took that time."""
+        timed_out = self.features.failed & ~self.ledger.broken
+        lost = self.features.total - self.ledger.healthy_ms
+        for name, claim in self.ledger.claims.items():
+            harm[name] = np.maximum(
+                harm[name], policy.FAILURE_HARM * timed_out * ratio(claim, lost)
+            )
+
+    def _main_causes(self) -> dict[str, Flags]:
+        """Of the slow requests: the harmed ones, and those that their size puts in the tail."""
+        worst = np.max([np.zeros(self.features.count), *self.harm.values()], axis=0)
+        causes, unnamed = {}, self.harmed
+        for name, harm in self.harm.items():
+            causes[name] = unnamed & (harm == worst)
+            unnamed = unnamed & ~causes[name]
+        if self.ledger.baseline.fitted_on:
+            large = self._large() & ~self.harmed
+            causes |= {n: large & which for n, which in workload.largest_part(self.ledger).items()}
+        return causes
+
+    def _large(self) -> Flags:
+        """The top tenth, as far as it stands out by its work: where all are alike, none is slow."""
+        features, ledger = self.features, self.ledger
+        total, ttft = features.total, features.ttft
+        long = total >= max(quantile(total, 0.9), _STANDS_OUT * median(total))
+        long &= ledger.expected_ms >= 1.2 * median(ledger.expected_ms)
+        late = ttft >= max(quantile(ttft, 0.9), 2 * median(ttft))
+        late &= ttft - median(ttft) >= min(0.2 * median(total), policy.LONG_SILENCE_MS)
+        return np.asarray(long | (late & (ledger.expected_ttft_ms >= 0.6 * known(ttft))))

@@ -1,0 +1,259 @@
+"""One model's requests as arrays. Unknown is NaN, and times are ms since the first request."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from functools import cached_property
+from typing import cast
+
+import numpy as np
+import polars as pl
+
+from tailgate.diagnosis import policy
+from tailgate.diagnosis.intervals import Coverage
+from tailgate.diagnosis.statistics import (
+    Flags,
+    Floats,
+    Rows,
+    known,
+    median,
+    moving_mean,
+    quantile,
+    ratio,
+    split_by,
+)
+from tailgate.record import FleetEvent
+
+ENDS_IN_TOOL_CALL = pl.col("finish_reason").str.contains("tool|function")
+# Of a request's first failed attempt.
+FAILED_ON = pl.col("failed_attempts").str.json_path_match("$[0].replica")
+FAILED_WITH = pl.col("failed_attempts").str.json_path_match("$[0].reason")
+
+_BEFORE_SENDING = ("upload_ms", "gateway_ms", "wait_ms", "retry_ms", "connect_ms")
+_BYTES_PER_TOKEN = 4
+_FEWEST_EVENTS = 5  # from which a stream shows its own rhythm
+_PILED_UP = 1.5  # events in a read
+_BUNCHED = 4
+_GAUGE_READINGS = 9
+_CLEARLY_MORE = 3  # requests, for one reading to count by itself
+_COMPLETENESS_READINGS = 100
+
+
+@dataclass(frozen=True)
+class Gaps:
+    """The silences that stand out in their own stream, one entry for each."""
+
+    row: Rows
+    start: Floats  # NaN where only the length is known
+    length: Floats
+    requests: int
+
+    def summed(self, values: Floats) -> Floats:
+        """For each request."""
+        return np.bincount(self.row, values, self.requests).astype(float)
+
+
+class Features:
+    """The frame is in order of `started_at`, and every row has a `total_ms`."""
+
+    def __init__(self, frame: pl.DataFrame, events: Sequence[FleetEvent] = ()) -> None:
+        self.frame, self.events, self.count = frame, events, len(frame)
+        self.epoch = cast(datetime, frame["started_at"][0])
+        self._groups: dict[str, tuple[Rows, list[str | None]]] = {}
+        self.replica, self.replica_names = self.groups("replica")
+        self.replicas = max(1, len(self.replica_names) - 1)
+        self.fleet: Rows = np.zeros(self.count, np.intp)  # all in one group
+
+        micros = frame["started_at"].dt.epoch("us").to_numpy()
+        self.began: Floats = (micros - micros[0]) / 1000
+        self.total = self.number("total_ms")
+        self.ended = self.began + self.total
+        self.ttft = np.minimum(self.number("ttft_ms"), self.total)
+        self.ok = self.flags(pl.col("outcome").fill_null("ok") == "ok")
+        self.failed = ~self.ok & self.flags(pl.col("outcome") != "cancelled")
+
+        before = np.minimum(sum(self.ms(name) for name in _BEFORE_SENDING), self.total)
+        self.sent = self.began + before
+        # The replica's part, in all and split at the first token if that was seen.
+        self.engine_ms = np.maximum(0, self.total - before - self.ms("client_blocked_ms"))
+        gave_nothing = ~self.ok & np.isnan(self.ttft) & self.flags(pl.col("stream"))
+        start = np.clip(self.ttft - before, 0, self.engine_ms)
+        self.input = known(self.number("input_tokens"), self._input_from_bytes())
+        self.output = np.where(gave_nothing, 0, self._output())
+        start[self._hides_output() & ~self.bunched] = np.nan
+        self.start_ms = np.where(gave_nothing, self.engine_ms, start)
+        self.decode_ms = self.engine_ms - self.start_ms
+        self.streamed: Flags = ~np.isnan(self.start_ms)
+        self.answered: Flags = self.streamed & ~gave_nothing
+        # The fit takes these apart at their first token.
+        self.staged: Flags = self.answered & ~self.bunched & ~self.piled_up
+
+    def number(self, column: str | pl.Expr) -> Floats:
+        expression = pl.col(column) if isinstance(column, str) else column
+        values = self.frame.select(expression.cast(pl.Float64)).to_series().to_numpy()
+        return np.where(np.isfinite(values), np.maximum(values, 0), np.nan)
+
+    def ms(self, name: str) -> Floats:
+        """A stage that wasn't measured took no time."""
+        return known(self.number(name))
+
+    def flags(self, expression: pl.Expr) -> Flags:
+        return self.frame.select(expression.fill_null(False)).to_series().to_numpy()
+
+    def has(self, name: str) -> bool:
+        """Whether a fair part of the requests have this field."""
+        return name in self.frame and self.frame[name].null_count() < 0.8 * self.count
+
+    def groups(self, name: str) -> tuple[Rows, list[str | None]]:
+        """A number for each request, and the value that each stands for. The last is None.
+
+        They are numbered as they first appear, so that no result depends on a name's spelling.
+        """
+        if name not in self._groups:
+            column = self.frame[name].cast(pl.String)
+            values = column.drop_nulls().unique(maintain_order=True)
+            numbers = column.cast(pl.Enum(values)).to_physical().cast(pl.Int64)
+            self._groups[name] = numbers.fill_null(len(values)).to_numpy(), [*values, None]
+        return self._groups[name]
+
+    def chosen(self, rows: Rows) -> Flags:
+        flags = np.zeros(self.count, bool)
+        flags[rows] = True
+        return flags
+
+    def moment(self, ms: float) -> datetime:
+        return self.epoch + timedelta(milliseconds=float(ms))
+
+    @cached_property
+    def at_provider(self) -> Flags:
+        return self.flags(pl.col("is_provider"))
+
+    @cached_property
+    def on_llama_cpp(self) -> Flags:
+        return self.flags(pl.col("engine") == "llamacpp")
+
+    @cached_property
+    def tokens_per_event(self) -> float:
+        events = pl.when(pl.col("chunks") >= _FEWEST_EVENTS).then("chunks")
+        return max(1, quantile(self.number(pl.col("output_tokens") / events), 0.3, 1))
+
+    @cached_property
+    def unseen_tokens(self) -> Floats:
+        """Output with no event of its own: hidden reasoning, or a tool call in one piece."""
+        events = self.number("chunks") / known(self.number("choices"), 1).clip(1)
+        return known(self.output - events, self.ms("reasoning_tokens")).clip(0)
+
+    @cached_property
+    def piled_up(self) -> Flags:
+        """Its tokens were not read as they came, so its gaps aren't the engine's."""
+        return self.flags(pl.col("chunks") >= _PILED_UP * pl.col("reads"))
+
+    @cached_property
+    def bunched(self) -> Flags:
+        """Many tokens in one read, for no reason of the model's."""
+        chunks, reads = pl.col("chunks"), pl.col("reads")
+        no_reasoning = (pl.col("reasoning_tokens") == 0) | (pl.col("thinking") == "off")
+        merged = (chunks <= 2) & (pl.col("output_tokens") >= 2 * _FEWEST_EVENTS) & no_reasoning
+        merged &= ~pl.col("has_tools").fill_null(False)
+        tool_call = ENDS_IN_TOOL_CALL | (pl.col("held_ms") > 0)
+        many = (chunks >= _FEWEST_EVENTS) & (chunks >= _BUNCHED * reads)
+        return self.flags(many | merged) & ~self.flags(tool_call)
+
+    def _hides_output(self) -> Flags:
+        """Much of its answer was made out of sight, so its first token divides nothing."""
+        per_event = self.output / (self.output - self.unseen_tokens).clip(1)
+        uneven = (per_event > 1.25 * self.tokens_per_event) & (self.unseen_tokens > 2)
+        reasoned = np.minimum(self.ms("reasoning_tokens"), self.unseen_tokens)
+        return np.asarray(uneven | (reasoned > 0.2 * self.output))
+
+    @cached_property
+    def gaps(self) -> Gaps:
+        longest, reads = self.number("max_gap_ms"), known(self.number("reads"), self.output)
+        mean = (self.total - self.ttft - known(longest)) / (reads - 2)
+        own = np.where(self.piled_up, mean, known(self.number("median_gap_ms"), mean))
+        usual = median(own[reads >= _FEWEST_EVENTS], 0)
+        # A stream of a few reads has no rhythm of its own, and may hold many tokens in each.
+        own = np.where(reads >= _FEWEST_EVENTS, own, usual * ratio(self.output, reads).clip(1))
+        least = policy.LONG_GAP_STEPS * np.fmax(own, usual / 2)
+        rows = np.flatnonzero(self.streamed & (longest >= least))
+        listed = (
+            self.frame["gaps"]
+            .gather(rows)
+            .str.json_decode(pl.List(pl.List(pl.Float64)))
+            .to_frame()
+            .with_columns(row=rows, longest=longest[rows])
+            .explode("gaps", empty_as_null=True)
+        )
+        row = listed["row"].to_numpy().astype(np.intp)
+        at, length = (listed["gaps"].list.get(n, null_on_oob=True).to_numpy() for n in (0, 1))
+        length = known(length, listed["longest"].to_numpy())
+        # No token ends the silence in which a stream is given up.
+        cut = np.flatnonzero(~self.ok & self.answered & (self.number("finish_ms") >= least))
+        row, last = np.concatenate((row, cut)), self.number("finish_ms")[cut]
+        at, length = np.concatenate((at, self.total[cut] - last)), np.concatenate((length, last))
+        long = length >= least[row]
+        return Gaps(row[long], (self.began[row] + at)[long], length[long], self.count)
+
+    @cached_property
+    def short_of_memory(self) -> Flags:
+        """By the engine's gauges, KV memory was full during its life."""
+        usage = np.fmax(self.number("kv_usage_max"), self.number("kv_usage"))
+        # It is also full when the prompt at the head of the queue doesn't fit in the rest.
+        capacity = self.number(pl.col("replica_labels").str.extract(r'"kv_capacity": ?"(\d+)"'))
+        largest = quantile(self.input[self.ms("engine_waiting_max") > 0], 0.95)
+        return np.asarray(usage >= 1 - np.clip(known(largest / capacity), 1 - policy.FULL_KV, 0.5))
+
+    @cached_property
+    def open(self) -> Coverage:
+        return Coverage(self.replica, self.sent, self.ended)
+
+    @cached_property
+    def _witnessed(self) -> tuple[Floats, Floats]:
+        """How many requests the replica had as each one came, and how many have a record here."""
+        by_engine = self.number("engine_running") + self.ms("engine_waiting")
+        scraped = self.sent - np.where(np.isnan(by_engine), 0, self.ms("signals_age_ms"))
+        recorded = self.open.at(self.replica, scraped)
+        return known(by_engine, known(self.number("inflight"), recorded)), recorded
+
+    @cached_property
+    def unrecorded(self) -> Coverage:
+        """The requests on each replica that have no record here, as its gauges tell."""
+        there, recorded = self._witnessed
+        level, until = np.zeros(self.count), self.ended.copy()
+        by_time = np.argsort(self.sent, kind="stable")
+        for rows in split_by(self.replica, by_time):
+            each = (there - recorded)[rows]
+            clear = each >= _CLEARLY_MORE + recorded[rows] / 2
+            more = np.where(clear, each, moving_mean(each, _GAUGE_READINGS))
+            # A gauge is a moment old, so it is often off by a request.
+            level[rows] = np.where(more >= 1 + 0.1 * recorded[rows], more, 0)
+            until[rows[:-1]] = self.sent[rows[1:]]
+        return Coverage(self.replica, self.sent, until, level)
+
+    def unrecorded_share(self, among: Flags) -> float:
+        there, recorded = (each[among].sum() for each in self._witnessed)
+        return float((there - recorded) / max(there, among.sum(), 1))
+
+    @cached_property
+    def incomplete(self) -> Flags:
+        """So many of its neighbours have no record that a missing sign proves nothing."""
+        by_gateway = self.ms("inflight"), self.open.at(self.replica, self.sent)
+        found = np.zeros(self.count, bool)
+        for counts, tolerance in (
+            (by_gateway, policy.MISSING_RECORDS),
+            (self._witnessed, 2 * policy.MISSING_RECORDS),
+        ):
+            there, recorded = (moving_mean(each, _COMPLETENESS_READINGS) for each in counts)
+            found |= there - recorded > tolerance * np.maximum(there, 0.5)
+        return found
+
+    def _input_from_bytes(self) -> Floats:
+        size = self.number("prompt_bytes")
+        per_token = median(size / self.number("input_tokens").clip(1), _BYTES_PER_TOKEN)
+        return known(size / max(per_token, 1))
+
+    def _output(self) -> Floats:
+        """Of one choice. Without usage, from the events that were counted."""
+        output = known(self.number("output_tokens"), self.number("chunks") * self.tokens_per_event)
+        output = output / known(self.number("choices"), 1).clip(1)
+        return np.where(self.flags(pl.col("operation") == "embeddings"), 0, output)

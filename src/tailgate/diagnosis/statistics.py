@@ -1,0 +1,141 @@
+"""Robust statistics on arrays with a value for each request, in which NaN is unknown."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.floating[Any]]
+Flags = NDArray[np.bool_]
+Rows = NDArray[np.intp]
+
+_ENOUGH_FOR_A_QUANTILE = 100_000
+_FAST_EDGE = 0.15
+_OUTLIER_ABOVE = 1.7
+_ON_THE_LINE = 0.2
+_FAR_MORE = 1.3
+_TRIMMINGS = 2
+_REWEIGHTINGS = 10
+_COLLINEAR = 0.999
+_SIGMAS_FROM_P10_TO_P40 = 1.03
+
+
+def known(values: Floats, otherwise: Floats | float = 0.0) -> Floats:
+    return np.where(np.isnan(values), otherwise, values)
+
+
+def quantile(values: Floats, share: float, otherwise: float = np.nan) -> float:
+    values = values[~np.isnan(values)]
+    if len(values) > _ENOUGH_FOR_A_QUANTILE:
+        values = values[np.random.default_rng(0).integers(len(values), size=_ENOUGH_FOR_A_QUANTILE)]
+    return float(np.quantile(values, share)) if len(values) else otherwise
+
+
+def median(values: Floats, otherwise: float = np.nan) -> float:
+    return quantile(values, 0.5, otherwise)
+
+
+def weighted_quantile(values: Floats, weights: Floats, share: float) -> float:
+    order = np.argsort(values)
+    so_far = np.cumsum(weights[order])
+    return float(values[order[np.searchsorted(so_far, share * so_far[-1])]])
+
+
+def mostly(flags: Flags, share: float = 0.5) -> bool:
+    return bool(len(flags) and flags.mean() >= share)
+
+
+def ratio(above: Floats, below: Floats | float) -> Floats:
+    """0 where there is nothing to divide by."""
+    return np.asarray(np.where(below > 0, above / np.where(below > 0, below, 1), 0))
+
+
+def moving_mean(values: Floats, window: int) -> Floats:
+    window = min(window, len(values))
+    so_far = np.concatenate(([0], np.cumsum(values)))
+    first = np.clip(np.arange(len(values)) - window // 2, 0, len(values) - window)
+    return np.asarray((so_far[first + window] - so_far[first]) / max(window, 1))
+
+
+def sample(rows: Rows, most: int) -> Rows:
+    """It keeps their order, and is the same each time."""
+    if len(rows) <= most:
+        return rows
+    return rows[np.sort(np.random.default_rng(0).choice(len(rows), most, replace=False))]
+
+
+def split_by(codes: Rows, rows: Rows) -> list[Rows]:
+    """These rows, for each value that they have. Each part keeps their order."""
+    ordered = rows[np.argsort(codes[rows], kind="stable")]
+    return np.split(ordered, np.flatnonzero(np.diff(codes[ordered])) + 1) if len(rows) else []
+
+
+def best_run(scores: Floats) -> slice:
+    """The stretch with the highest sum."""
+    sums = np.concatenate(([0], np.cumsum(scores)))
+    end = int(np.argmax(sums - np.minimum.accumulate(sums)))
+    return slice(int(np.argmin(sums[: end + 1])), end)
+
+
+def scatter(ratios: Floats) -> float:
+    """The sigma of log ratios, from their fast half alone, which no fault reaches."""
+    logs = np.log(ratios[ratios > 0])
+    return (quantile(logs, 0.4, 0) - quantile(logs, 0.1, 0)) / _SIGMAS_FROM_P10_TO_P40
+
+
+def fit(columns: Floats, times: Floats, importance: Floats) -> Floats:
+    """Coefficients, none negative, with errors taken relative to the size.
+
+    It starts from the fast edge of the points and widens to the median of those near the line, so
+    it holds even where more than half are slow. A few points far below the others would sink that
+    edge, so the line from the middle wins if far more points lie on it.
+    """
+
+    def from_start(share: float) -> tuple[float, Floats]:
+        coefficients = quantile_fit(columns, times, importance, share)
+        for _ in range(_TRIMMINGS):
+            near = times <= _OUTLIER_ABOVE * (columns @ coefficients)
+            if near.sum() > columns.shape[1]:
+                coefficients = quantile_fit(columns[near], times[near], importance[near], 0.5)
+        on_line = np.abs(times - columns @ coefficients) <= _ON_THE_LINE * times
+        return importance[on_line].sum(), coefficients
+
+    (on_fast, fast), (on_middle, middle) = from_start(_FAST_EDGE), from_start(0.5)
+    return middle if on_middle > _FAR_MORE * on_fast else fast
+
+
+def quantile_fit(columns: Floats, times: Floats, importance: Floats, share: float) -> Floats:
+    """By reweighted least squares. The times must be above 0."""
+    scale = np.maximum(np.abs(columns).max(axis=0), 1e-12)
+    short = np.quantile(times, 0.05)  # a few times near 0 must not outweigh all the others
+    columns, weights = columns / scale, 1 / np.maximum(times, short) ** 2
+    for _ in range(_REWEIGHTINGS):
+        coefficients = _non_negative_least_squares(columns, times, importance * weights)
+        line = np.maximum(columns @ coefficients, short / 2)
+        errors = (times - line) / line
+        pull = np.where(errors > 0, share, 1 - share)
+        weights = pull / np.maximum(np.abs(errors), 0.02) / line**2
+    return np.asarray(coefficients / scale)
+
+
+def _non_negative_least_squares(columns: Floats, times: Floats, weights: Floats) -> Floats:
+    """By the active set: drop what comes out negative, and take back what would then help."""
+    weighted = columns * weights[:, None]
+    gram, target = weighted.T @ columns, weighted.T @ times
+    sizes = np.sqrt(np.diag(gram)).clip(1e-150)
+    gram, target = gram / np.outer(sizes, sizes), target / sizes
+    # Of two columns that hardly differ, as with prompts of one size, the earlier one stays.
+    distinct = (np.diag(gram) > 0) & ~np.tril(gram**2 >= _COLLINEAR, -1).any(axis=1)
+    used, solution = distinct.copy(), np.zeros(len(target))
+    for _ in range(3 * len(target)):
+        solution[:] = 0
+        equations = gram[used][:, used] + 1e-9 * np.eye(used.sum())
+        solution[used] = np.linalg.solve(equations, target[used])
+        helps = (target - gram @ solution) * (distinct & ~used)
+        if solution.min() < 0:
+            used[solution.argmin()] = False
+        elif helps.max() > 1e-6 * np.abs(target).max():
+            used[helps.argmax()] = True
+        else:
+            break
+    return np.asarray(solution.clip(0) / sizes)
