@@ -149,7 +149,7 @@ def test_a_record_without_counts_among_full_ones_shows_no_nan():
 
 
 def test_the_frame_is_bounded_yet_holds_the_neighbours_and_earlier_hours(monkeypatch):
-    for name in ("_DURING", "_BEFORE", "_AFTER", "_ELSEWHEN"):
+    for name in ("_DURING", "_BEFORE", "_AFTER"):
         monkeypatch.setattr(request_surroundings, name, 20)
     it, long_open = streamed(86_430), streamed(80_000, model="other", output_tokens=700_000)
     day = [streamed(60 * minute) for minute in range(1600)]
@@ -179,3 +179,15 @@ def test_an_id_that_a_client_sends_with_everything_is_no_retry_and_fills_no_scre
     assert sum(line.startswith("Request same") for line in said) == 20
     choice = f"record {same[-1].record_id}. Only 20 of its 60 records are shown."
     assert any(line.endswith(choice) for line in said)
+
+
+def test_the_excess_is_divided_among_its_causes():
+    twice = streamed(601, request_id="it", replica="slow", tpot_ms=40, queue_ms=6000)
+    stored("tailgate.db", *twenty_minutes(), twice)
+    explained = tailgate_json("explain", "it")
+    claims = explained["claims_ms"]
+    assert explained["healthy_ms"] + sum(claims.values()) == pytest.approx(twice.total_ms)
+    assert explained["healthy_ms"] == pytest.approx(1040, rel=0.1)
+    said = lines("it")
+    assert any(line.startswith("time ") and line.endswith("% healthy") for line in said)
+    assert any(line.endswith("% slow_replica") for line in said)

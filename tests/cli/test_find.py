@@ -1,6 +1,7 @@
 import shlex
 
 import pytest
+from msgspec.structs import replace
 
 from tests.support.complaints import (
     MARKUP,
@@ -126,3 +127,26 @@ async def test_a_missing_key_is_said_and_never_made(tmp_path):
 def test_bad_input_exits_2_with_one_line(flags, message):
     done = tailgate("find", *flags)
     assert (done.code, done.err.count("\n"), message in done.err) == (2, 1, True)
+
+
+def test_those_harmed_most_come_before_long_jobs_that_ran_well():
+    jobs = [streamed(500 + n, app="batch", replica="jobs", output_tokens=20_000) for n in range(30)]
+    waits = {f"waited {s} s": streamed(600 + s, queue_ms=1000 * s) for s in (9, 7, 5)}
+    held_up = [replace(record, request_id=name) for name, record in waits.items()]
+    stored("tailgate.db", *twenty_minutes(), *jobs, *held_up)
+    listed = tailgate_json(*AROUND)
+    records = listed["records"]
+    assert [record["request_id"] for record in records[:3]] == list(waits)
+    assert records[0]["lost_ms"] == pytest.approx(9000, rel=0.02)
+    assert listed["harmed"] == 9
+    assert [record["cause"] for record in records[3:9]] == ["slow_replica"] * 6
+    assert (records[9]["app"], records[9]["cause"], records[9]["lost_ms"]) == ("batch", None, None)
+
+
+def test_find_explain_and_the_report_give_one_cause_whatever_the_filter():
+    stored("tailgate.db", *twenty_minutes())
+    first = tailgate_json(*AROUND, "--replica", "slow")["records"][0]
+    explained = tailgate_json("explain", first["record_id"])
+    reported = tailgate_json("report", "--replica", "slow")["findings"][0]
+    assert first["cause"] == explained["findings"][0]["cause"] == reported["cause"]
+    assert first["lost_ms"] == pytest.approx(sum(explained["claims_ms"].values()), rel=0.01)

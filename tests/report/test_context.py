@@ -59,4 +59,4 @@ def test_history_is_bounded_and_reaches_behind_a_long_incident(tmp_path):
     assert times.is_sorted()
     assert len(times) <= 4000
     assert times[-1] == at(-20)
-    assert times[0] < START - timedelta(hours=24)
+    assert times[0] < START - timedelta(hours=18)

@@ -37,7 +37,7 @@ def find(
     filters: Filters,
     source: StoreFlags,
 ) -> None:
-    """List the requests that were open around a time, slowest first."""
+    """List the requests that were open around a time, the most harmed first."""
     if around is None and not (filters.since or user or session):
         raise ConfigError("say when, as in --around 10:40; or give --since, --user or --session")
     zone = filters.zone

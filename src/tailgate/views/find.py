@@ -1,4 +1,4 @@
-"""The requests that were open around a time, slowest first."""
+"""The requests that were open around a time. Those that were harmed most come first."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -10,21 +10,22 @@ import polars as pl
 
 from tailgate.config import ConfigError
 from tailgate.diagnosis.made_up_times import FIRST_REAL, HAS_REAL_TIME, is_made_up
+from tailgate.diagnosis.tail import attribute
 from tailgate.record import Record, format_time
 from tailgate.spelling import is_fingerprint
 from tailgate.store.moments import Span, zone_name
 from tailgate.store.records import RecordStore
 from tailgate.store.selection import Selection
 from tailgate.views.clock import period
-from tailgate.views.find_marks import USUAL_COLUMNS, marks_of, usual_by_model
+from tailgate.views.find_marks import marks_of, usual_by_model
+from tailgate.views.request_surroundings import COLUMNS, events_around, frame_around_all
 from tailgate.views.text import counted
 
 # A user's or session's name as each store has it. Raises ConfigError if a key is missing.
 Fingerprinter = Callable[[str], Iterable[str | None]]
 
 WINDOW = "30s"
-_USUAL_FROM = 3000  # requests
-_RANKED_COLUMNS = ("record_id", "started_at", "total_ms")
+_IS_HARMED = pl.col("harm") > 0
 _UNTIMED = (
     "{} holds requests that have no time, as their log had no timestamps. Find those by --user or "
     "--session, or with `tailgate report`."
@@ -35,6 +36,12 @@ _UNTIMED = (
 class Match:
     record: Record
     marks: list[str]
+    cause: str | None  # the main one, if it was harmed
+    lost_ms: float | None  # beyond its healthy time, likewise
+
+    def to_json(self) -> dict[str, Any]:
+        added = {"marks": self.marks, "cause": self.cause, "lost_ms": self.lost_ms}
+        return self.record.to_json() | added
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +49,7 @@ class Found:
     searched: Span | None  # None: by the filters alone
     zone: tzinfo
     count: int
+    harmed: int = 0
     matches: list[Match]
     summary: str
     times_made_up: bool = False  # some of them are from a log without timestamps
@@ -53,9 +61,10 @@ class Found:
             "to": end,
             "zone": zone_name(self.zone),
             "requests": self.count,
+            "harmed": self.harmed,
             "summary": self.summary,
             "times_made_up": self.times_made_up,
-            "records": [m.record.to_json() | {"marks": m.marks} for m in self.matches],
+            "records": [match.to_json() for match in self.matches],
         }
 
 
@@ -72,37 +81,58 @@ def find_requests(
     window = timedelta(seconds=window_s)
     searched = around and Span(around.start - window, around.end + window)
     selections, no_key = _as_stored(selection, fingerprint)
-    ranked = pl.concat(
-        _open_during(store, searched, each) if searched else store.frame(each, _RANKED_COLUMNS)
+    found = pl.concat(
+        _open_during(store, searched, each) if searched else store.frame(each, COLUMNS)
         for each in selections
     )
-    if ranked.is_empty():
+    if found.is_empty():
         summary = _why_nothing(store, searched, selection, zone)
         if no_key:
             raise no_key
         return Found(searched=searched, zone=zone, count=0, matches=[], summary=summary)
 
-    slowest = ranked.sort("total_ms", descending=True, nulls_last=True).head(limit)
-    records = [r for id in slowest["record_id"] for r in store.by_id(id) if r.record_id == id]
-    starts = ranked["started_at"].sort()
-    recent = Selection(until=starts[-1] + window, model=selection.model)
-    usual = usual_by_model(store.frame(recent, USUAL_COLUMNS, latest=_USUAL_FROM))
-    matches = [Match(r, list(marks_of(r, usual.get(r.model, {})))) for r in records]
+    frame = frame_around_all(store, found)
+    table = attribute(frame, events_around(store, frame))
+    ranked = _by_harm(table.join(found.select("record_id"), "record_id", "semi"))
+    usual = usual_by_model(table.filter(~_IS_HARMED))
+    shown = ranked.head(limit).select(
+        "record_id", pl.when(_IS_HARMED).then(pl.col("cause", "lost_ms"))
+    )
+    matches = [
+        Match(record, list(marks_of(record, usual.get(record.model, {}))), cause, lost_ms)
+        for record_id, cause, lost_ms in shown.iter_rows()
+        for record in store.by_id(record_id)
+        if record.record_id == record_id
+    ]
+    starts, harmed = found["started_at"].sort(), ranked.filter(_IS_HARMED).height
     when = f"open from {period(*searched, zone)}" if searched else _when(starts, zone)
-    shown = f"the {limit} slowest" if ranked.height > limit > 1 else "slowest first"
-    summary = f"{counted(ranked.height, 'request')} {when}; {shown}."
+    summary = f"{counted(found.height, 'request')} {when}. {_order(found.height, harmed, limit)}"
     return Found(
         searched=searched,
         zone=zone,
         count=ranked.height,
+        harmed=harmed,
         matches=matches,
         summary=summary,
         times_made_up=is_made_up(starts[0]),
     )
 
 
+def _by_harm(table: pl.DataFrame) -> pl.DataFrame:
+    """Harm is against a request's own healthy time, so a long job that ran well has none."""
+    order = ("harm", pl.when(_IS_HARMED).then("lost_ms"), "total_ms")
+    return table.sort(order, descending=True, nulls_last=True)
+
+
+def _order(count: int, harmed: int, limit: int) -> str:
+    order = "No delay shows in them; the longest come first."
+    if harmed:
+        order = f"{harmed:,} of them lost time or failed; the worst come first."
+    return order + (f" The list stops at {limit:,}." if count > limit else "")
+
+
 def _open_during(store: RecordStore, span: Span, selection: Selection) -> pl.DataFrame:
-    found = store.overlapping(*span, selection, _RANKED_COLUMNS)
+    found = store.overlapping(*span, selection, COLUMNS)
     return found.filter(HAS_REAL_TIME)
 
 

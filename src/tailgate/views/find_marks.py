@@ -1,4 +1,4 @@
-"""What sets a request apart from its model's usual ones. Symptoms only: `explain` names a cause."""
+"""What sets a request apart from its model's usual ones. These are symptoms, not causes."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,7 +10,6 @@ from tailgate.record import Record
 from tailgate.views.text import counted, duration
 
 _COMPARED = ("total_ms", "ttft_ms", "tpot_ms", "input_tokens", "output_tokens")
-USUAL_COLUMNS = ("model", "outcome", *_COMPARED)
 _FELT_SHARE = 0.15  # of the request's time
 _FEWEST = 5  # requests, for a median to be called usual
 

@@ -9,8 +9,8 @@ from tailgate.views.find import Found
 from tailgate.views.terminal import aligned, plain_console
 from tailgate.views.text import duration_or_dash, plain
 
-_HEADINGS = ("started", "total", "TTFT", "tokens", "replica", "request")
-_NUMBERS = range(1, 4)
+_HEADINGS = ("started", "total", "lost", "TTFT", "tokens", "replica", "request")
+_NUMBERS = range(1, 5)
 
 
 def print_found(found: Found, explain_command: Callable[[str], str]) -> None:
@@ -24,11 +24,13 @@ def print_found(found: Found, explain_command: Callable[[str], str]) -> None:
     console.print(Text("\n" + headings, "dim"))
     for match, line in zip(found.matches, lines, strict=True):
         console.print(line)
-        if match.marks:
+        if match.marks or match.cause:
             app = f" (app {plain(match.record.app)})" if match.record.app else ""
-            console.print(Text.assemble(indent, (plain(", ".join(match.marks)), "yellow"), app))
+            cause = (match.cause or "") + (": " if match.cause and match.marks else "")
+            marks = plain(", ".join(match.marks))
+            console.print(Text.assemble(indent, (cause, "bold red"), (marks, "yellow"), app))
     command = explain_command(found.matches[0].record.record_id)
-    console.print(Text.assemble("\nWhy the slowest was slow:\n  ", (plain(command), "bold")))
+    console.print(Text.assemble("\nMore on the first one:\n  ", (plain(command), "bold")))
 
 
 def _cells(found: Found) -> list[tuple[str, ...]]:
@@ -38,10 +40,10 @@ def _cells(found: Found) -> list[tuple[str, ...]]:
     return [
         (
             (time_of_day if short else day_and_time)(r.started_at, found.zone),
-            *map(duration_or_dash, (r.total_ms, r.ttft_ms)),
+            *map(duration_or_dash, (r.total_ms, match.lost_ms, r.ttft_ms)),
             "-" if r.output_tokens is None else f"{r.output_tokens:,}",
             plain(r.replica or "-"),
             plain(r.request_id or r.record_id),
         )
-        for r in records
+        for match, r in zip(found.matches, records, strict=True)
     ]

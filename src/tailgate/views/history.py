@@ -1,5 +1,6 @@
 """What came before a period, so that a fault which fills the period doesn't pass for healthy."""
 
+import math
 from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
 
@@ -11,8 +12,9 @@ from tailgate.store.records import RecordStore
 from tailgate.store.selection import Selection
 
 # The latest requests may all lie inside a long incident, so samples are read from further back.
-_FURTHER_BACK = (timedelta(hours=1), timedelta(hours=6), timedelta(hours=24))
-_SAMPLE_REQUESTS = 1000
+_FURTHER_BACK = (timedelta(hours=1), timedelta(hours=6), timedelta(hours=18))
+_SAMPLE_SHARE = 0.1  # of the latest requests
+_FEWEST_OF_A_MODEL = 1000
 _OLDEST = timedelta(days=7)
 _MOST_MODELS = 20
 
@@ -26,7 +28,7 @@ def history_before(
 ) -> pl.DataFrame:
     """About the latest `requests` of these models, and a few samples. Give the busiest first."""
     models = list(models)[:_MOST_MODELS]
-    each = max(requests // max(len(models), 1), _SAMPLE_REQUESTS)
+    each = max(requests // max(len(models), 1), min(requests, _FEWEST_OF_A_MODEL))
     since = max(moment, FIRST_REAL + _OLDEST) - _OLDEST
     parts = [pl.DataFrame(schema={name: SCHEMA[name] for name in columns})]
     for model in models:
@@ -35,5 +37,5 @@ def history_before(
         if latest.height == each:
             for back in _FURTHER_BACK:
                 earlier = Selection(since=since, until=latest["started_at"][0] - back, model=model)
-                parts.append(store.frame(earlier, columns, _SAMPLE_REQUESTS))
+                parts.append(store.frame(earlier, columns, math.ceil(each * _SAMPLE_SHARE)))
     return pl.concat(parts).unique("record_id").sort("started_at", "record_id")

@@ -17,8 +17,8 @@ from tailgate.record import FleetEvent, Record, format_time
 from tailgate.store.records import RecordStore
 from tailgate.views.request_neighbours import Neighbours, events_near, neighbours_of
 from tailgate.views.request_peers import Peers, peers_of
-from tailgate.views.request_surroundings import LOOKED_BACK, frame_around
-from tailgate.views.request_tries import Try, calls_among, costliest, ended_at, waited_ms
+from tailgate.views.request_surroundings import events_around, frame_around
+from tailgate.views.request_tries import Try, calls_among, costliest, waited_ms
 
 _MOST_SHOWN = 20
 
@@ -63,6 +63,8 @@ class Inquiry:
             "expected_ms": said.expected_ms,
             "expected_ttft_ms": said.expected_ttft_ms,
             "expected_tpot_ms": said.expected_tpot_ms,
+            "healthy_ms": said.healthy_ms,
+            "claims_ms": said.claims_ms,
             "peers": self.peers and self.peers.to_json(),
             "neighbours": self.neighbours and asdict(self.neighbours),
             "events": [msgspec.structs.asdict(e) | {"at": format_time(e.at)} for e in self.events],
@@ -94,8 +96,7 @@ def inquire(store: RecordStore, records: Sequence[Record], client_ms: float | No
     tries = _tries_of(store, record)
     outside_ms = None if client_ms is None else _outside(client_ms, record, tries)
     frame = frame_around(store, record)
-    starts = frame["started_at"]
-    events = store.events(starts[0] - LOOKED_BACK, max(starts[-1], ended_at(record)) + LOOKED_BACK)
+    events = events_around(store, frame)
     seen_ms = None
     if outside_ms is not None and outside_ms >= 0:
         seen_ms = (record.total_ms or 0) + outside_ms

@@ -26,7 +26,7 @@ Line = tuple[str, str | Text]
 def print_inquiry(inquiry: Inquiry, zone: tzinfo) -> None:
     console = plain_console()
     _print_records(console, inquiry, zone)
-    for section in (_tries(inquiry, zone), _context(inquiry, zone), _verdict(inquiry)):
+    for section in (_tries(inquiry, zone), _context(inquiry, zone), _verdict(inquiry, zone)):
         lines = list(section)
         if lines:
             console.print()
@@ -122,18 +122,22 @@ def _context(inquiry: Inquiry, zone: tzinfo) -> Iterator[Line]:
             yield "" if number else label, sentence
 
 
-def _verdict(inquiry: Inquiry) -> Iterator[Line]:
+def _verdict(inquiry: Inquiry, zone: tzinfo) -> Iterator[Line]:
     said = inquiry.explanation
     for spot in said.blind_spots:
         yield "unknown", words.about_blind_spot(spot)
     style = _STYLES.get(said.verdict, "bold")
     yield "verdict", Text(said.verdict, style)
     yield "", Text(plain(said.headline), "bold")
+    for number, part in enumerate(words.parts_of(said)):
+        yield "" if number else "time", f"{duration(part.ms):>9} {part.share:>4.0%}  {part.name}"
     for finding in said.findings:
         estimated = " (estimated)" if finding.estimated else ""
         yield (
             "cause",
             Text.assemble((finding.cause, "bold"), estimated, ": ", plain(finding.summary)),
         )
+        if when := words.about_fault(finding, zone):
+            yield "when", when
         yield "evidence", finding.evidence
         yield "fix", finding.fix

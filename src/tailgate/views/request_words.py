@@ -1,9 +1,11 @@
 """An inquiry's sentences, which the terminal and the page share."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from datetime import tzinfo
+from itertools import accumulate
 
-from tailgate.diagnosis.results import BlindSpot
+from tailgate.diagnosis.results import BlindSpot, Explanation, Finding
 from tailgate.record import Record
 from tailgate.views.clock import time_of_day
 from tailgate.views.request_inquiry import Inquiry
@@ -11,6 +13,44 @@ from tailgate.views.request_neighbours import LongPrompt
 from tailgate.views.request_stages import Waterfall, waterfall_of
 from tailgate.views.request_tries import Try, ms_between
 from tailgate.views.text import counted, duration
+
+_WORTH_A_LINE = 0.02  # of a request's time
+
+
+@dataclass(frozen=True)
+class Part:
+    """Of a request's total time."""
+
+    name: str
+    ms: float
+    start: float  # the shares of the parts before it
+    share: float
+
+
+def parts_of(said: Explanation) -> list[Part]:
+    """The healthy time and each cause's claim. Empty if no cause has a claim worth a line."""
+    total_ms = (said.healthy_ms or 0) + sum(said.claims_ms.values())
+    claims = {name: ms for name, ms in said.claims_ms.items() if ms >= _WORTH_A_LINE * total_ms}
+    if not claims or said.verdict != "system":
+        return []
+    times = {"healthy" if said.expected_ms else "the rest": said.healthy_ms or 0, **claims}
+    if (small_ms := total_ms - sum(times.values())) >= _WORTH_A_LINE * total_ms / 2:
+        times["smaller causes"] = small_ms
+    starts = accumulate(times.values(), initial=0.0)
+    return [
+        Part(name, ms, start_ms / total_ms, ms / total_ms)
+        for (name, ms), start_ms in zip(times.items(), starts, strict=False)
+    ]
+
+
+def about_fault(finding: Finding, zone: tzinfo) -> str | None:
+    """When the fault that the request is part of began and ended."""
+    if finding.began is None or finding.requests == 1:
+        return None
+    began = time_of_day(finding.began, zone)
+    if finding.ended:
+        return f"from {began} to {time_of_day(finding.ended, zone)}"
+    return f"since {began}, and not over when this request ended"
 
 
 def waterfall_beside_peers(inquiry: Inquiry) -> Waterfall:
