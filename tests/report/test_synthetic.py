@@ -5,6 +5,7 @@ import html
 import pytest
 from msgspec.structs import replace
 
+from benchmarks.trials import run_trial
 from tests.report.command import as_json, flowed, run
 from tests.report.stores import story, write_store
 from tests.support.ui import visiting
@@ -76,3 +77,12 @@ async def test_the_ui_can_leave_them_out(store):
         assert "Left out: 45 load-test requests" in (await http.get("/?tests=without")).text
         assert "This includes 45" in (await http.get("/?tests=with")).text
         assert (await http.get("/?tests=no")).status_code == 400
+
+
+def test_a_test_that_slowed_real_users_is_named(tmp_path):
+    trial = run_trial("prefill_interference", 0)
+    records = [replace(r, source="load") if r.app == "archive" else r for r in trial.records]
+    found = as_json(write_store(tmp_path, records))
+    assert found["requests"] == sum(record.source != "load" for record in records)
+    top = found["findings"][0]
+    assert (top["cause"], top["where"]["app"]) == ("prefill_interference", "archive")
