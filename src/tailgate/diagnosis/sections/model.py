@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from tailgate.diagnosis.policy import FEWEST_REQUESTS
 from tailgate.diagnosis.results import HealthyLine
 from tailgate.diagnosis.sections.breakdowns import MixRow, ReplicaRow, mix, replicas
 from tailgate.diagnosis.sections.change import Change, change
@@ -12,7 +13,6 @@ from tailgate.diagnosis.sections.measures import FAILED, Spread, spread, value
 from tailgate.diagnosis.sections.scatter import Scatter, scatter
 from tailgate.diagnosis.sections.shape import Histogram, histogram
 from tailgate.diagnosis.sections.stages import StageComparison, compare_stages
-from tailgate.diagnosis.tail import FEWEST_REQUESTS
 from tailgate.frame import OK
 
 _MOST_LISTED, _MOST_DETAILED = 20, 4

@@ -12,10 +12,11 @@ import polars as pl
 
 from tailgate.config import Settings
 from tailgate.diagnosis.caching import MOST_PREFIXES
+from tailgate.diagnosis.policy import FEWEST_REQUESTS
 from tailgate.diagnosis.sections import cache_estimates, cache_writes, table
 from tailgate.diagnosis.sections.cost import Prices
 from tailgate.diagnosis.sections.measures import MODEL_CALL
-from tailgate.diagnosis.tail import FEWEST_REQUESTS, NEEDED_COLUMNS
+from tailgate.diagnosis.tail import NEEDED_COLUMNS
 from tailgate.frame import SCHEMA, SYNTHETIC
 from tailgate.record import FleetEvent
 from tailgate.store.frame_selection import is_selected
