@@ -59,7 +59,8 @@ async def test_a_fallback_gets_it_under_its_own_model(harness):
     gateway = await harness.gateway(pools=pools)
     assert (await gateway.send(LARGE)).status == 200
     usage = {"stream_options": {"include_usage": True}}
-    assert spare.calls[0].json() == LARGE | {"model": "other"} | usage
+    changes = {"model": "other", "stream_options": {"include_usage": True}}
+    assert spare.calls[0].json() == LARGE | changes | usage
     assert (await gateway.record()).prefix
 
 
