@@ -91,7 +91,7 @@ class Baseline:
         calm = wholes[(features.ms("engine_waiting_max") == 0)[wholes] | (queue[wholes] > 0)]
         wholes = calm if len(calm) + len(decodes) >= policy.FEWEST_TO_FIT else wholes
 
-        before, after = load.met(load.prefill_ms, features.replica)
+        before, after = load.met_in_all
         in_gaps = load.prefills(load.prefill_ms, features.replica).during(
             features.replica[gaps.row], known(gaps.start), known(gaps.start + gaps.length)
         )
@@ -175,7 +175,7 @@ class Baseline:
         batch = costs[Term.OTHERS] * load.others + costs[Term.OTHERS_CONTEXT] * load.others_context
         batch += costs[Term.UNRECORDED] * load.unrecorded
         felt = min(1, costs[Term.OTHERS_PREFILL])
-        per_step = batch + ratio(felt * load.met(load.prefill_ms, features.replica)[1], steps)
+        per_step = batch + ratio(felt * load.met_in_all[1], steps)
         users = usable & (steps > 0) & ~features.flags(pl.col("source") == "load")
         among = users if users.sum() >= policy.FEWEST_TO_FIT else usable
         usual = quantile(per_step[among], policy.USUAL_LOAD_QUANTILE, 0)

@@ -29,10 +29,13 @@ def cache_use(features: Features) -> CacheUse:
     counted = cached = features.number("cached_tokens")
     if not features.has("cached_tokens") and "prefix" in features.frame:
         cached = known(cached, _share_sent_before(features) * features.input)
-    if np.isnan(cached).any():
+    guessed = np.isnan(cached)
+    if guessed.any():
         cached = known(cached, _repeated_by_template_or_session(features))
     cached = np.minimum(cached, features.input)
-    return CacheUse(cached, np.isnan(counted), _lost(features, cached), _first_use(features))
+    # A guess at what was cached shows no loss, unless the gateway saw the miss.
+    lost = _lost(features, cached) * (~guessed | features.flags(pl.col("miss_reason").is_in(_LOST)))
+    return CacheUse(cached, np.isnan(counted), lost, _first_use(features))
 
 
 def _share_sent_before(features: Features) -> Floats:

@@ -1,5 +1,7 @@
 """What else each replica had to do, worked out from the records' own times."""
 
+from functools import cached_property
+
 import numpy as np
 
 from tailgate.diagnosis.features import Features
@@ -22,14 +24,25 @@ class ConcurrentLoad:
         self.admitted = np.maximum(features.sent, self.first_token - fixed_ms - self.prefill_ms)
         self.prefill_end = self._one_prompt_at_a_time()
         self.context = features.input + known(features.output) / 2
-        self.running = Coverage(replica, self.admitted, ended)
-        self.held_tokens = Coverage(replica, self.admitted, ended, self.context)
 
         decoding = replica, self.first_token, ended
         self.others = np.maximum(0, Coverage(*decoding).mean(*decoding) - 1)
         contexts = Coverage(*decoding, self.context).mean(*decoding)
         self.others_context = np.maximum(0, contexts - self.context)
         self.unrecorded = features.unrecorded.mean(*decoding)
+
+    @cached_property
+    def running(self) -> Coverage:
+        return Coverage(self._features.replica, self.admitted, self._features.ended)
+
+    @cached_property
+    def held_tokens(self) -> Coverage:
+        """In KV memory, as if no prefix were shared."""
+        return Coverage(self._features.replica, self.admitted, self._features.ended, self.context)
+
+    @cached_property
+    def met_in_all(self) -> tuple[Floats, Floats]:
+        return self.met(self.prefill_ms, self._features.replica)
 
     def prefills(self, work_ms: Floats, group: Rows) -> Coverage:
         """When that part of each prompt was computed."""

@@ -89,8 +89,10 @@ class Features:
         self.staged: Flags = self.answered & ~self.bunched & ~self.piled_up
 
     def number(self, column: str | pl.Expr) -> Floats:
-        expression = pl.col(column) if isinstance(column, str) else column
-        values = self.frame.select(expression.cast(pl.Float64)).to_series().to_numpy()
+        series = (
+            self.frame[column] if isinstance(column, str) else self.frame.select(column).to_series()
+        )
+        values = series.cast(pl.Float64).to_numpy()
         return np.where(np.isfinite(values), np.maximum(values, 0), np.nan)
 
     def ms(self, name: str) -> Floats:

@@ -30,6 +30,8 @@ class Coverage:
 
     def during(self, group: Rows, starts: Floats, ends: Floats) -> Floats:
         """Weight times milliseconds."""
+        if len(self._times) == 1:
+            return np.zeros(len(starts))
         offset = group * _APART_MS
         return np.maximum(0, self._area(ends + offset) - self._area(starts + offset))
 

@@ -27,7 +27,7 @@ from tailgate.diagnosis.statistics import (
 
 _MOST_SLOWDOWNS = 8
 _MOST_FITTED = 3000
-_EXTREMES = 20  # of each column, which stay in a sample to set its slope
+_EXTREMES = 100  # far larger than the others, which stay in a sample to set the slopes
 _SIZES = np.log((policy.SLOWDOWN, 1.6, 2.5, 5))  # that the scan looks for
 _BLOCK = 10  # requests in a row on one replica
 _NEAR_AN_EDGE = 30  # requests
@@ -75,8 +75,9 @@ class Observations:
         rows = np.flatnonzero(among)
         if len(rows) <= most:
             return rows
-        largest = np.argpartition(-self.columns[rows], _EXTREMES, axis=0)[:_EXTREMES]
-        return np.union1d(sample(rows, most), rows[largest.ravel()])
+        chosen = sample(rows, most)
+        beyond = (self.columns > 2 * np.quantile(self.columns[chosen], 0.99, axis=0)).any(axis=1)
+        return np.union1d(chosen, sample(np.flatnonzero(beyond & among), _EXTREMES))
 
     def fit(self) -> Floats:
         chosen = self.sample(np.ones(len(self.ms), bool), _MOST_FITTED)

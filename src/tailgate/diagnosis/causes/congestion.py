@@ -165,6 +165,8 @@ def trace_roots(ledger: Ledger) -> None:
 def _share_with_lost_service(
     ledger: Ledger, group: Rows, causes: tuple[str, ...], which: Flags | bool
 ) -> None:
+    if not ledger.claimed(*causes).any():
+        return
     periods = _BusyPeriods(ledger, group)
     # Time that a request lost before it began kept no other from running.
     running_ms = {

@@ -63,7 +63,7 @@ def _forgotten_ms(ledger: Ledger) -> Floats:
     """Without cached counts: a start that is late by just what the repeated prefix costs."""
     features, baseline, cache = ledger.features, ledger.baseline, ledger.baseline.cache
     prefix_ms = baseline.prefill_of(cache.cached, np.zeros(features.count)) * cache.presumed
-    behind = baseline.load.met(baseline.load.prefill_ms, features.replica)[0]
+    behind = baseline.load.met_in_all[0]
     late_ms = ledger.unclaimed(Stage.START) - np.maximum(features.ms("queue_ms"), behind)
     long_enough = prefix_ms > policy.LONG_PROMPT_STEPS * baseline.step_ms
     late = features.staged & long_enough & (late_ms > prefix_ms / _FIT_ERROR)

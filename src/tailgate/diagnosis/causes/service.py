@@ -31,6 +31,7 @@ _IN_ENGINE = (*SLOWDOWNS, UNPROVEN, "cache_miss", "stall", "load", "unexplained"
 _GAVE_UP = (Reason.REPLICA_FROZEN.value, Reason.IDLE_TIMEOUT.value)
 _BACK = ("restarted", "readmitted")
 _IDLE_GPU = 0.4
+_ALL_OF_A_GAP = 0.9
 _BYPASSING = 0.25  # of a replica's requests, beyond the share that has no record elsewhere
 _PROBES = (0.1, 0.3, 0.5, 0.7, 0.9)
 _OPENING = 12  # requests for each replica, by which each has had one
@@ -102,6 +103,7 @@ def claim_silences(ledger: Ledger) -> None:
     ledger.claim(Stage.DECODE, preemption=gaps.summed(gaps.length * (bare & evicted)))
     # A long prompt that has no record here would look just like a stall.
     sure = bare & ~evicted & ~features.incomplete[gaps.row]
+    sure &= _maybe_computing(ledger).mean(replica, since, until) < _ALL_OF_A_GAP
     sure &= features.unrecorded.mean(replica, since, until) < 1
     ledger.claim(Stage.DECODE, stall=gaps.summed(gaps.length * sure))
     ledger.claim_rest("stall", features.flags(pl.col("error_reason").is_in(_GAVE_UP)))
@@ -109,6 +111,15 @@ def claim_silences(ledger: Ledger) -> None:
     frozen = Coverage(*merged(*(each[sure & shared] for each in (replica, since, until))))
     waits = features.replica, features.sent, _waited_until(features)
     ledger.claim(Stage.START, stall=frozen.during(*waits))
+
+
+def _maybe_computing(ledger: Ledger) -> Coverage:
+    """Without cached counts, any start that is no longer than its whole prompt may have been so."""
+    features, baseline = ledger.features, ledger.baseline
+    whole_ms = baseline.prefill_of(features.input, np.zeros(features.count))
+    fits = baseline.cache.presumed & (features.start_ms <= baseline.start_ms + 1.3 * whole_ms)
+    first_token = features.sent + features.start_ms
+    return Coverage(*merged(features.replica[fits], features.sent[fits], first_token[fits]))
 
 
 def _waited_until(features: Features) -> Floats:
@@ -174,7 +185,10 @@ def claim_silent_waits(ledger: Ledger) -> None:
         by_stall, by_slowdown = (np.abs(lost - ms)[struck].sum() for ms in (frozen_ms, slowed_ms))
         window = slowdown.replicas, np.array([slowdown.since]), np.array([slowdown.until])
         silent = Coverage(*silences, 1.0 * stalled).mean(*window).mean() >= policy.MOST_OF_IT
-        frozen_ms[struck] *= silent or by_stall < by_slowdown
+        if silent or by_stall < by_slowdown:
+            baseline.slowdowns = [other for other in baseline.slowdowns if other is not slowdown]
+        else:
+            frozen_ms[struck] = 0
     ledger.claim(Stage.START, stall=frozen_ms)
 
 
