@@ -211,3 +211,16 @@ def test_twice_the_healthy_time_is_never_normal():
     doubled = table.filter(pl.col("total_ms") > 2.05 * pl.col("expected_ms"))["record_id"]
     assert len(doubled) > 10
     assert {explain(each, table).verdict for each in doubled[:5]} == {"system"}
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+def test_answers_of_one_length_still_give_a_time_per_token(streamed):
+    records = fleet(stream=streamed)
+    for number, record in enumerate(records):
+        record.output_tokens = record.chunks = record.reads = 500
+        record.total_ms = record.ttft_ms + 499 * 20 + number * 37 % 200
+        if not streamed:
+            record.ttft_ms = record.chunks = record.reads = None
+    diagnosis = diagnosed(records)
+    assert system_causes(diagnosis) == []
+    assert diagnosis.lines[0].output_token_ms == pytest.approx(20, rel=0.05)

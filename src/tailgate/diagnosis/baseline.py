@@ -28,17 +28,16 @@ _MOST_WEIGHT = 50
 class Term(IntEnum):
     """The fit's columns."""
 
-    START = 0
-    FRESH_TOKENS = 1
-    ATTENDING_TOKENS = 2  # fresh ones again, weighted by how much comes before them
-    UNSEEN_TOKENS = 3
-    END = 4
-    STEPS = 5
-    OWN_CONTEXT = 6
-    OTHERS = 7
-    OTHERS_CONTEXT = 8
-    OTHERS_PREFILL = 9
-    UNRECORDED = 10
+    STEPS = 0  # first, so that it takes the time where all answers are equally long
+    START = 1
+    FRESH_TOKENS = 2
+    ATTENDING_TOKENS = 3  # fresh ones again, weighted by how much comes before them
+    UNSEEN_TOKENS = 4
+    OWN_CONTEXT = 5
+    OTHERS = 6
+    OTHERS_CONTEXT = 7
+    OTHERS_PREFILL = 8
+    UNRECORDED = 9
 
 
 _OF_LOAD = np.arange(len(Term)) >= Term.OTHERS
@@ -85,6 +84,8 @@ class Baseline:
         # The engine may have had a template's prefix since before these records begin.
         cache = self.cache
         usable = usable & ~(cache.presumed & cache.first_use & (cache.lost > 0))
+        if (usable & ~cache.guessed).sum() >= policy.FEWEST_REQUESTS:
+            usable = usable & ~(cache.guessed & staged)
         starts = self._unhindered(staged & usable)
         decodes = np.flatnonzero(staged & (self.steps > 0))
         wholes = np.flatnonzero(usable & ~staged)
@@ -105,7 +106,7 @@ class Baseline:
         in_line = 1 + ratio(unqueued, load.prefill_ms) * features.has("replica")
         start[:, [Term.FRESH_TOKENS, Term.ATTENDING_TOKENS]] *= in_line[starts, None]
         whole = self._start_columns(wholes) + self._decode_columns(wholes, after + unqueued)
-        whole[:, [Term.UNSEEN_TOKENS, Term.END]] = 0
+        whole[:, Term.UNSEEN_TOKENS] = 0
         times = (
             (features.start_ms - queue)[starts],
             (features.decode_ms - paused)[decodes],
@@ -147,7 +148,7 @@ class Baseline:
 
     def _decode_columns(self, rows: Rows, others_prefill: Floats) -> Floats:
         columns, steps, load = np.zeros((len(rows), len(Term))), self.steps[rows], self.load
-        columns[:, Term.END], columns[:, Term.STEPS] = 1, steps
+        columns[:, Term.STEPS] = steps
         columns[:, Term.OWN_CONTEXT] = steps * load.context[rows]
         columns[:, Term.OTHERS] = steps * load.others[rows]
         columns[:, Term.OTHERS_CONTEXT] = steps * load.others_context[rows]
@@ -158,7 +159,8 @@ class Baseline:
     def _leave_waits_out(self, usable: Flags) -> None:
         """Where every request waits, the fit takes the wait for the cost of starting."""
         features = self._features
-        if features.has("input_tokens") and not features.at_provider.any():
+        starts_seen = (usable & features.staged).sum() >= policy.FEWEST_TO_FIT
+        if starts_seen and features.has("input_tokens") and not features.at_provider.any():
             step = median(ratio(features.decode_ms, self.steps)[usable], self.costs[Term.STEPS])
             slowest = median(self.fresh[usable]) * step / policy.SLOWEST_PREFILL_TOKENS_PER_STEP
             self.costs[Term.START] = min(self.costs[Term.START], policy.LONGEST_START_MS + slowest)
@@ -190,7 +192,7 @@ class Baseline:
 
         start = costs[Term.START] + needed
         start += features.staged * costs[Term.UNSEEN_TOKENS] * features.unseen_tokens
-        decode = costs[Term.END] + self.steps * self.step_ms
+        decode = self.steps * self.step_ms
         # With its length unknown, a request is late only when even a long answer would have ended.
         longest = quantile(decode[usable], 0.99, 0)
         decode = known(decode, np.clip(features.engine_ms - start, 0, longest))

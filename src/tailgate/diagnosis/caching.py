@@ -21,6 +21,7 @@ _SAME_LENGTH = 1.25
 class CacheUse:
     cached: Floats
     presumed: Flags  # the engine gave no count
+    guessed: Flags  # and there were no fingerprints to go by either
     lost: Floats  # tokens that such a request usually finds cached, and this one didn't
     first_use: Flags  # of its template on its replica, which has to compute it once
 
@@ -35,7 +36,7 @@ def cache_use(features: Features) -> CacheUse:
     cached = np.minimum(cached, features.input)
     # A guess at what was cached shows no loss, unless the gateway saw the miss.
     lost = _lost(features, cached) * (~guessed | features.flags(pl.col("miss_reason").is_in(_LOST)))
-    return CacheUse(cached, np.isnan(counted), lost, _first_use(features))
+    return CacheUse(cached, np.isnan(counted), guessed, lost, _first_use(features))
 
 
 def _share_sent_before(features: Features) -> Floats:

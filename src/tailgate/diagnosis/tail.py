@@ -38,7 +38,6 @@ NEEDED_COLUMNS = (
     *("signals_age_ms", "kv_usage_max", "engine_waiting_max", "replica_preemptions"),
     "engine_deferred_max",
 )
-FEWEST_REQUESTS = policy.FEWEST_REQUESTS
 _OUTCOME = pl.col("outcome").fill_null("ok")
 
 
@@ -183,7 +182,7 @@ def _line(attribution: Attribution, model: str | None) -> HealthyLine:
     own_ms = attribution.ledger.expected_ttft_ms - baseline.start_ms
     return HealthyLine(
         model=model,
-        fixed_ms=float(own_ms[0] + baseline.costs[Term.START] + baseline.costs[Term.END]),
+        fixed_ms=float(own_ms[0] + baseline.costs[Term.START]),
         input_token_ms=median(ratio(baseline.prefill_ms, baseline.fresh)[baseline.fresh > 0], 0),
         output_token_ms=median(baseline.step_ms),
         fitted_on=baseline.fitted_on,
