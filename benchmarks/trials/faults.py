@@ -138,7 +138,8 @@ def _slow_client(rng, world, size):
     calls, factor = some(rng, world), between(rng, 3, 9) * size
     for call in calls:
         call.read_s = world.config.tpot_ms / 1e3 * factor
-    return _own_app(calls, "mobile")
+    place = _own_app(calls, "mobile")
+    return place if len(calls) < 0.7 * len(world.calls) else {}  # nearly everyone is no place
 
 
 @stages("buffering", replicas=(1, 8), unstreamed=0, policies=("round_robin",))
