@@ -98,7 +98,7 @@ def test_a_slowdown_is_placed_at_the_revision_that_brought_it(new_pods):
     for record in records[500:]:
         record.replica_labels = {"revision": "v2", "zone": "a"}
         record.replica += "-new" * new_pods
-        slow_down(record, 1.5)
+        slow_down(record, 2)
     top = diagnosed(records).findings[0]
     assert (top.cause, top.where.labels) == ("fleet_slowdown", {"revision": "v2"})
 

@@ -8,7 +8,17 @@ import numpy as np
 
 from tailgate.diagnosis import policy
 from tailgate.diagnosis.baseline import Baseline
-from tailgate.diagnosis.causes import congestion, failures, gateway, prefill, service, workload
+from tailgate.diagnosis.causes import (
+    congestion,
+    failures,
+    gateway,
+    limits,
+    prefill,
+    slowness,
+    stalls,
+    unexplained,
+    workload,
+)
 from tailgate.diagnosis.causes.case import Cause, Felt
 from tailgate.diagnosis.features import Features
 from tailgate.diagnosis.ledger import Ledger
@@ -16,7 +26,7 @@ from tailgate.diagnosis.statistics import Flags, Floats, known, median, quantile
 
 CAUSES = {
     cause.name: cause
-    for module in (workload, gateway, failures, congestion, prefill, service)
+    for module in (workload, gateway, failures, limits, prefill, slowness, stalls, unexplained)
     for cause in module.CAUSES
 }
 _CLAIMS = (
@@ -26,17 +36,17 @@ _CLAIMS = (
     gateway.claim_buffering,
     congestion.claim_memory_waits,
     prefill.claim,
-    service.claim_silences,
-    service.claim_silent_waits,
-    service.claim_slowdowns,
+    stalls.claim_silences,
+    stalls.claim_silent_waits,
+    slowness.claim_slowdowns,
     congestion.claim_batches,
-    service.claim_grammars,
+    unexplained.claim_grammars,
     congestion.claim_queues,
-    service.claim_the_rest,
-    service.claim_cold_starts,
+    unexplained.claim_the_rest,
+    slowness.claim_cold_starts,
     congestion.leave_surges_to_load,
     congestion.trace_roots,
-    congestion.name_limits,
+    limits.name_limits,
 )
 _SIGNLESS = ("unexplained", "provider_slow")
 _WIDEST_SCATTER = 0.7  # sigma; beyond that, the scatter is itself the fault
@@ -58,7 +68,7 @@ class Attribution:
         self._blame_timeouts(harm)
         self.total_harm: Floats = sum(harm.values(), np.zeros(features.count))
         # A slowdown is proven on all its requests together, so it needn't double any.
-        slowed = ledger.claimed(*service.SLOWDOWNS) * self._in_slowdown()
+        slowed = ledger.claimed(*slowness.SLOWDOWNS) * self._in_slowdown()
         self.harmed: Flags = (self.total_harm >= 1) | (
             slowed >= (policy.SLOWDOWN - 1) * ledger.expected_ms / 2
         )

@@ -8,7 +8,7 @@ import numpy as np
 from tailgate.diagnosis import policy
 from tailgate.diagnosis.attribution import CAUSES, Attribution
 from tailgate.diagnosis.causes.case import Case, Cause, Felt
-from tailgate.diagnosis.causes.service import SLOWDOWNS, cause_of
+from tailgate.diagnosis.causes.slowness import SLOWDOWNS, cause_of
 from tailgate.diagnosis.features import Features
 from tailgate.diagnosis.places import Period, labels_of, period_of, place_of, spell_of
 from tailgate.diagnosis.results import Finding, Gain, Where

@@ -35,6 +35,7 @@ LONGEST_START_MS = 2000.0
 SLOWEST_PREFILL_TOKENS_PER_STEP = 20
 
 # Signs.
+FIT_ERROR = 1.3  # a prompt may take that much longer than its line
 LONG_GAP_STEPS = 8
 LONG_PROMPT_STEPS = 8
 LONG_PROMPT_TIMES_MEDIAN = 4

@@ -10,7 +10,6 @@ from tailgate.diagnosis.ledger import Ledger, Stage
 from tailgate.diagnosis.statistics import Flags, Floats, median, mostly, ratio
 from tailgate.diagnosis.words import counted, describe_change, duration
 
-_FIT_ERROR = 1.3  # a prompt may take that much longer than its line
 _FEWEST_WITNESSES = 3
 _FELT = 0.3  # of the prompts' time that requests met
 _FELT_EVERYWHERE = 0.7
@@ -37,7 +36,7 @@ def claim(ledger: Ledger) -> None:
     """A missed prefix costs its own request, and like a long prompt each request that meets it."""
     features, baseline, load = ledger.features, ledger.baseline, ledger.baseline.load
     missed_ms = baseline.lost_prefill_ms + _forgotten_ms(ledger)
-    ledger.claim(Stage.START, cache_miss=_FIT_ERROR * missed_ms)
+    ledger.claim(Stage.START, cache_miss=policy.FIT_ERROR * missed_ms)
     # Routing gives some hits up to balance the load, which is no harm until the total shows it.
     ledger.strike_first_tokens(
         "cache_miss", ~features.flags(pl.col("miss_reason") == "other_replica")
@@ -56,7 +55,7 @@ def claim(ledger: Ledger) -> None:
     lost_ms = ledger.unclaimed(Stage.START) + ledger.unclaimed(Stage.DECODE) * features.streamed
     met = {cause: ms for cause, ms in met.items() if _borne_out(np.add(*ms), lost_ms) >= _FELT}
     for number, stage in enumerate((Stage.START, Stage.DECODE) if met else ()):
-        ledger.claim(stage, **{cause: _FIT_ERROR * ms[number] for cause, ms in met.items()})
+        ledger.claim(stage, **{cause: policy.FIT_ERROR * ms[number] for cause, ms in met.items()})
 
 
 def _forgotten_ms(ledger: Ledger) -> Floats:
@@ -66,11 +65,11 @@ def _forgotten_ms(ledger: Ledger) -> Floats:
     behind = baseline.load.met_in_all[0]
     late_ms = ledger.unclaimed(Stage.START) - np.maximum(features.ms("queue_ms"), behind)
     long_enough = prefix_ms > policy.LONG_PROMPT_STEPS * baseline.step_ms
-    late = features.staged & long_enough & (late_ms > prefix_ms / _FIT_ERROR)
-    fits = late & (late_ms < _FIT_ERROR * prefix_ms)
+    late = features.staged & long_enough & (late_ms > prefix_ms / policy.FIT_ERROR)
+    fits = late & (late_ms < policy.FIT_ERROR * prefix_ms)
     hits = features.number("engine_hit_rate")
     # A wait of any other kind has that length only now and then.
-    by_counters = median(hits[fits]) < median(hits) / _FIT_ERROR
+    by_counters = median(hits[fits]) < median(hits) / policy.FIT_ERROR
     shown = fits.sum() >= _FEWEST_WITNESSES and (by_counters or mostly(fits[late]))
     return np.asarray(prefix_ms * fits * shown)
 

@@ -1,0 +1,315 @@
+"""The limit that a load ran into: memory, slots, one replica, the fleet or tailgate's queue."""
+
+import numpy as np
+import polars as pl
+
+from tailgate.diagnosis import policy
+from tailgate.diagnosis.causes.case import Account, Case, Cause, Felt
+from tailgate.diagnosis.causes.congestion import BusyPeriods, Ceiling, offered_work, waiters_of
+from tailgate.diagnosis.features import Features
+from tailgate.diagnosis.intervals import Coverage
+from tailgate.diagnosis.ledger import Ledger
+from tailgate.diagnosis.statistics import (
+    Flags,
+    Floats,
+    Rows,
+    known,
+    median,
+    mostly,
+    quantile,
+    ratio,
+)
+from tailgate.diagnosis.words import counted, duration, times
+
+_MODE_LIMIT = 4  # of routing.mode: latency
+_IDLE_GPU, _BUSY_GPU = 0.3, 0.8
+_EVICTIONS_NAME_IT = 0.1  # of the time that was lost waiting for memory
+_MORE_MEMORY = "raise --gpu-memory-utilization, use --kv-cache-dtype fp8, or add replicas"
+
+
+def name_limits(ledger: Ledger) -> None:
+    if "load" not in ledger.claims:
+        return
+    features, load_ms = ledger.features, ledger.claims["load"]
+    here_ms = features.ms("wait_ms")
+    # A call that isn't streamed shows a wait only in the engine's own figures, or in ours.
+    gauge = features.ms("engine_waiting_max") > 0
+    measured_ms = np.where(gauge, load_ms, here_ms + features.ms("queue_ms"))
+    wait_ms = np.where(features.streamed, ledger.before_first_token["load"], measured_ms)
+    waited, waited_here = wait_ms >= load_ms / 3, (here_ms > 0) & (here_ms >= load_ms / 2)
+    no_slot, no_memory = _what_ran_out(ledger, wait_ms - here_ms, waited_here)
+
+    remaining, periods = np.ones(features.count, bool), BusyPeriods(ledger, features.replica)
+    for cause, sign in (
+        ("kv_pressure", waited & no_memory),
+        ("replica_overload", _lopsided(ledger, periods)),
+        ("slot_limit", waited_here & _limit_is_the_engines(features, waited_here)),
+        ("gateway_queue", waited_here),
+        ("slot_limit", waited & no_slot),
+        ("replica_overload", _alone_in_trouble(ledger, periods, load_ms)),
+    ):
+        # A limit that most of a busy period's time was lost to names all of that period.
+        named = periods.members_of(2 * periods.summed(load_ms * sign) > periods.summed(load_ms))
+        ledger.transfer("load", **{cause: remaining & (sign | named)})
+        remaining = remaining & ~(sign | named)
+    ledger.close("load", "fleet_overload")
+    # Evictions and waits for memory are one shortage, named by what it does to running requests.
+    evicted_ms, waited_ms = ledger.claimed("preemption"), ledger.claimed("kv_pressure")
+    if evicted_ms.sum() >= _EVICTIONS_NAME_IT * waited_ms.sum() > 0:
+        ledger.close("kv_pressure", "preemption")
+
+
+def _what_ran_out(ledger: Ledger, queue_ms: Floats, waited_here: Flags) -> tuple[bool, Flags]:
+    """Whether slots did, and for which requests memory did."""
+    features, load = ledger.features, ledger.baseline.load
+    requests = waiters_of(ledger, queue_ms)
+    slots, memory = (Ceiling(ledger, each, *requests) for each in (load.running, load.held_tokens))
+    # Slots are a whole number that is never passed, so the count stays close under it.
+    steady = slots.spread * slots.level <= max(0.5, 0.02 * slots.level)
+    most = quantile(load.running.at(features.replica, load.first_token), 0.99)
+    no_slot = slots.holds and steady and most <= 1.1 * slots.level + 1
+    no_slot = bool(no_slot or _slots_by_gauges(features))
+    if features.has("kv_usage_max") or features.has("kv_usage"):
+        return no_slot, features.short_of_memory
+    ledger.inferred |= {"kv_pressure", "slot_limit"}
+    return no_slot, ~waited_here & (memory.holds and memory.spread < slots.spread and not no_slot)
+
+
+def _slots_by_gauges(features: Features) -> float | None:
+    """The number that the engine shows running whenever others wait, if there is one."""
+    running, waiting = features.number("engine_running"), features.ms("engine_waiting") > 0
+    most = np.zeros(features.replicas + 1)
+    np.maximum.at(most, features.replica, known(running))
+    at_most = (running == most[features.replica])[waiting] & (running[waiting] > 0)
+    return (
+        median(running[waiting][at_most]) if waiting.sum() >= 3 and mostly(at_most, 0.6) else None
+    )
+
+
+def _limit_is_the_engines(features: Features, waited: Flags) -> bool:
+    """The gateway takes over an engine's fixed slots as its limit, so that their queue shows."""
+    limit = median(features.number("limit")[waited])
+    if limit == _MODE_LIMIT and mostly(features.flags(pl.col("mode") != "throughput")[waited]):
+        return False
+    found = {event.reason for event in features.events if event.kind == "slots_detected"}
+    stated = mostly(features.on_llama_cpp[waited])
+    return stated or f"{limit:.0f}" in found or _slots_by_gauges(features) == limit
+
+
+def _work_here_and_elsewhere(
+    ledger: Ledger, replica: Rows, since: Floats, until: Floats
+) -> tuple[Floats, Floats]:
+    """In requests at once: on this replica, and on each of the others."""
+    features, fleet = ledger.features, np.zeros(len(replica), np.intp)
+    here = offered_work(ledger, features.replica).mean(replica, since, until)
+    everywhere = offered_work(ledger, features.fleet).mean(fleet, since, until)
+    unrecorded = [
+        features.unrecorded.mean(fleet + number, since, until)
+        for number in range(features.replicas)
+    ]
+    unrecorded_here = features.unrecorded.mean(replica, since, until)
+    elsewhere = everywhere - here + np.sum(unrecorded, axis=0) - unrecorded_here
+    return here + unrecorded_here, elsewhere / max(1, features.replicas - 1)
+
+
+def _lopsided(ledger: Ledger, periods: BusyPeriods) -> Flags:
+    """Its replica had far more work than the others, for longer than chance would have it."""
+    features = ledger.features
+    if features.replicas == 1:
+        return np.zeros(features.count, bool)
+    here, elsewhere = _work_here_and_elsewhere(ledger, periods.group, *periods.filling)
+    lives = (periods.filling[1] - periods.filling[0]) / periods.life_ms
+    surprise = (here - elsewhere) * np.sqrt(lives / np.maximum(1, here + elsewhere))
+    found = (here >= policy.MORE_WORK * elsewhere) & (surprise >= policy.SURE_SIGMAS)
+    return periods.members_of(found)
+
+
+def _alone_in_trouble(ledger: Ledger, periods: BusyPeriods, load_ms: Floats) -> Flags:
+    """Most of what the whole fleet lost to load at that time was lost on its replica."""
+    features = ledger.features
+    losing = features.began, features.ended, ratio(load_ms, features.total)
+    here = Coverage(features.replica, *losing).during(periods.group, *periods.filling)
+    everywhere = Coverage(features.fleet, *losing).during(0 * periods.group, *periods.filling)
+    alone = (here >= policy.MOST_OF_IT * everywhere) & (features.replicas > 1)
+    return periods.members_of(alone)
+
+
+def _replica_overload(case: Case) -> Account:
+    features, rows = case.features, case.rows
+    lives = (
+        features.replica[rows],
+        features.began[rows],
+        features.began[rows] + case.ledger.expected_ms[rows],
+    )
+    here, elsewhere = map(median, _work_here_and_elsewhere(case.ledger, *lives))
+    unrecorded = median(features.unrecorded.mean(*lives))
+    what = "was overloaded while the others had room"
+    why = f"It had work for {here:.1f} requests at once, against {elsewhere:.1f} on each other."
+    fix = (
+        "Set routing.policy: prefix or least_load, and observe: false, so that requests avoid a "
+        "busy replica. Check for clients that pin it with x-tailgate-replica or one session ID."
+    )
+    if unrecorded >= max(1, (here - elsewhere) / 2):
+        why += f" About {unrecorded:.0f} of them have no record here."
+        fix = (
+            "Find who else calls that pod: another gateway, or a caller that bypasses tailgate. "
+            "routing.policy: least_load steers round them meanwhile."
+        )
+    elif here < 1.2 * elsewhere:
+        what = "made requests wait, though it had no more work than the others"
+        fix = (
+            f"It may have less room: compare its {case.slots_flag} and KV memory with the others'."
+        )
+    return Account(
+        f"{case.replica or 'one replica at a time'} {what}",
+        [why, *case.stages()],
+        fix,
+    )
+
+
+def _fleet_overload(case: Case) -> Account:
+    features = case.features
+    offered = offered_work(case.ledger, features.fleet).at(features.fleet, features.began)
+    surge = (case.median(offered) + 1) / (case.usual(offered) + 1)
+    gpu = case.median("gpu_usage")
+    fix = (f"The GPU was {gpu:.0%} busy. " if gpu >= _BUSY_GPU else "") + (
+        "Add replicas for the peak, or serve a smaller or quantised model. Send work that can "
+        "wait with x-tailgate-class: batch and set routing.max_concurrency."
+    )
+    if gpu <= _IDLE_GPU:
+        fix = (
+            f"The GPU was only {gpu:.0%} busy, so more GPUs won't help: raise {case.slots_flag}, "
+            "and check the pod's CPU limit and its node."
+        )
+    return Account(
+        "the whole fleet had more work than it could keep up with",
+        [
+            f"{times(surge).capitalize()} the usual work was arriving." if surge >= 1.1 else None,
+            case.compared("Other requests on the replica:", "inflight", ".0f"),
+            *case.stages(),
+        ],
+        fix,
+    )
+
+
+def _waited(case: Case) -> str:
+    return f"{case.many} waited {duration(case.median(case.lost_ms))}"
+
+
+def _gateway_queue(case: Case) -> Account:
+    limit, mode = case.median("limit"), case.commonest("mode")[0]
+    refused = int(case.features.failed[case.rows].sum())
+    setting = mode and f"routing.mode was {mode}"
+    if setting and not np.isnan(limit):
+        setting += f", with a limit of {limit:.0f} on each replica"
+    raise_it = "Raise routing.max_concurrency"
+    if mode in ("latency", "hybrid") and limit <= _MODE_LIMIT:
+        raise_it = f"Set routing.mode: {'hybrid' if mode == 'latency' else 'throughput'}"
+    return Account(
+        "requests waited in tailgate's own queue",
+        [
+            f"{_waited(case)} for a slot.",
+            setting and f"{setting}.",
+            f"{refused:,} were turned away." if refused else None,
+            case.compared("KV use on the replica was", "kv_usage", ".0%"),
+        ],
+        f"{raise_it}, so that more requests run at once, each a little slower. If the engines are "
+        "full, add replicas. Send work that can wait with x-tailgate-class: batch.",
+    )
+
+
+def _slot_limit(case: Case) -> Account:
+    features, load = case.features, case.baseline.load
+    running = load.running.mean(features.replica, features.began, load.admitted)
+    slots = _slots_by_gauges(features) or case.median(running)
+    return Account(
+        f"requests waited for a slot in the engine{case.on_replica}",
+        [
+            f"{_waited(case)} while {slots:.0f} others were running.",
+            case.compared("KV use peaked at", "kv_usage_max", ".0%"),
+            "The slots are inferred from the requests' times, and KV use is unknown."
+            if case.inferred
+            else None,
+        ],
+        f"Raise the engine's {case.slots_flag}, and routing.max_concurrency if it is set, as far "
+        "as memory allows. Otherwise add replicas.",
+    )
+
+
+def _deferred(case: Case) -> Account:
+    return Account(
+        f"the engine had room, but put requests off{case.on_replica}",
+        [
+            f"{_waited(case)} to begin.",
+            case.compared("Requests that it had deferred meanwhile:", "engine_deferred_max", ".0f"),
+        ],
+        "They wait for a LoRA adapter or for KV blocks from another server, not for a slot. Raise "
+        "--max-loras, or check the KV connector. The fleet event requests_deferred says which.",
+    )
+
+
+def _holders(case: Case) -> tuple[dict[str, str], tuple[str, int] | None]:
+    """The requests that held the most memory while these waited."""
+    features, rows, admitted = case.features, case.rows, case.baseline.load.admitted
+    waiting = Coverage(features.replica[rows], features.began[rows], features.ended[rows])
+    tokens = features.input + known(features.output)
+    held = tokens * waiting.during(features.replica, admitted, features.ended)
+    if not held.any():
+        return {}, None
+    where, order = case.callers_with(held, share=0.5), np.argsort(-held)
+    half = order[: 1 + np.searchsorted(np.cumsum(held[order]), held.sum() / 2)]
+    blame = (
+        f"Half of the memory in use was held by {counted(len(half), 'request')} of about "
+        f"{median(tokens[half]):,.0f} tokens, against {median(tokens):,.0f} for a median one."
+    )
+    if "app" in where:
+        blame += f" App {where['app']} held {case.commonest('app', held)[1]:.0%} of it."
+    return where, (blame, len(half))
+
+
+def _memory_evidence(case: Case) -> list[str | None]:
+    return [
+        case.compared("KV use peaked at", "kv_usage_max", ".0%"),
+        "KV use is inferred from the token counts." if case.inferred else None,
+    ]
+
+
+def _kv_pressure(case: Case) -> Account:
+    where, holders = _holders(case)
+    of_app = f" of app {where['app']}" if "app" in where else ""
+    return Account(
+        f"requests waited for KV memory{case.on_replica}",
+        [f"{_waited(case)} to begin.", *_memory_evidence(case)],
+        f"Shorten the largest requests{of_app} (keep the last turns only) or give them a pool of "
+        f"their own. Otherwise {_MORE_MEMORY}.",
+        where,
+        holders,
+    )
+
+
+def _preemption(case: Case) -> Account:
+    running = case.usual("engine_running")
+    cap = "" if np.isnan(running) else f" (about {max(1, round(running))} ran without trouble)"
+    return Account(
+        f"the engine ran out of KV memory and paused running requests{case.on_replica}",
+        [
+            case.took(),
+            case.compared("The longest gap between tokens was", "max_gap_ms"),
+            case.compared("Preemptions on the replica meanwhile:", "replica_preemptions", ".0f"),
+            *_memory_evidence(case),
+        ],
+        f"Let fewer in with {case.slots_flag} or routing.max_concurrency{cap}, and set a "
+        f"realistic max_tokens. For more memory, {_MORE_MEMORY}.",
+        *_holders(case),
+    )
+
+
+CAUSES = (
+    Cause("gateway_queue", "gateway", _gateway_queue, locate_by=()),
+    Cause("replica_overload", "queue", _replica_overload, everyday=True),
+    Cause("fleet_overload", "queue", _fleet_overload, locate_by=(), everyday=True),
+    Cause("slot_limit", "queue", _slot_limit),
+    Cause("deferred", "queue", _deferred),
+    Cause("kv_pressure", "queue", _kv_pressure),
+    Cause("preemption", "decode", _preemption, felt=Felt.AS_A_SILENCE),
+)

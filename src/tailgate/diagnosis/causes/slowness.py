@@ -1,0 +1,208 @@
+"""Replicas that took longer for the same work: one, all of them, or one that was still cold."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tailgate.diagnosis import policy
+from tailgate.diagnosis.causes.case import TRAITS, Account, Case, Cause, Felt
+from tailgate.diagnosis.features import Features
+from tailgate.diagnosis.intervals import Moments
+from tailgate.diagnosis.ledger import Ledger, Stage
+from tailgate.diagnosis.slowdowns import Slowdown
+from tailgate.diagnosis.statistics import (
+    Flags,
+    Rows,
+    known,
+    median,
+    mostly,
+    quantile,
+    ratio,
+    split_by,
+)
+from tailgate.diagnosis.words import duration, times
+
+SLOWDOWNS = ("slow_replica", "fleet_slowdown", "provider_slow")
+UNPROVEN = "unproven_slowdown"  # it fills a replica like any other, and ends up unexplained
+_IN_ENGINE = (*SLOWDOWNS, UNPROVEN, "cache_miss", "stall", "load", "unexplained")
+_BACK = ("restarted", "readmitted")
+_IDLE_GPU = 0.4
+_BYPASSING = 0.25  # of a replica's requests, beyond the share that has no record elsewhere
+_OPENING = 12  # requests for each replica, by which each has had one
+_MOSTLY_SLOW = 0.45  # of a cold replica's first requests
+_FEWEST_WARM = 5  # requests that show that it got over it
+_MEASURABLY = 1.05
+
+
+def cause_of(features: Features, slowdown: Slowdown) -> str:
+    struck = slowdown.stretch(features.replica, features.sent, features.ended) > 1
+    middle = (features.sent + features.ended) / 2
+    if _had_more_work(features, struck & (middle > slowdown.since) & (middle < slowdown.until)):
+        return "load"
+    # Unrecorded prompts would lengthen an answer just so, but not its median gap.
+    unpaused_ms = features.decode_ms - features.gaps.summed(features.gaps.length)
+    gap_ms = known(features.number("median_gap_ms"), unpaused_ms / (features.output - 1).clip(1))
+    steps_longer = median(gap_ms[struck]) >= slowdown.factor**0.5 * median(gap_ms[~struck])
+    if mostly(features.incomplete[struck], 0.25) and not steps_longer:
+        return UNPROVEN
+    if mostly(features.at_provider[struck]):
+        return "provider_slow"
+    # By its end, a rollout has reached every replica.
+    latest = np.flatnonzero(features.sent < slowdown.until)[-_OPENING * len(slowdown.replicas) :]
+    latest = latest[features.ok[latest]]
+    everywhere = np.isin(features.replica[latest], slowdown.replicas).all()
+    alone = len(np.unique(features.replica[struck])) == 1 and features.has("replica")
+    return "fleet_slowdown" if everywhere and not alone else "slow_replica"
+
+
+def _had_more_work(features: Features, struck: Flags) -> bool:
+    """Then the fit knows nothing of such a load, and can't tell it from a slowdown."""
+    if features.unrecorded_share(struck) - features.unrecorded_share(~struck) >= _BYPASSING:
+        return True
+    # Slowness fills a replica, but it brings no arrivals.
+    middle, reach = (features.sent + features.ended) / 2, max(median(features.total), 1)
+    nearby = Moments(features.replica, features.sent)
+    arrivals = 1.0 + nearby.between(features.replica, middle - reach, middle + reach)
+    return bool(median(arrivals[struck]) > policy.SLOWDOWN * quantile(arrivals[~struck], 0.9))
+
+
+def claim_slowdowns(ledger: Ledger) -> None:
+    features, baseline = ledger.features, ledger.baseline
+    first = np.where(features.streamed, baseline.load.first_token, features.ended)
+    start_ms = np.minimum(known(features.start_ms, np.inf), baseline.start_ms)
+    for slowdown in baseline.slowdowns:
+        cause = cause_of(features, slowdown)
+        starting = slowdown.stretch(features.replica, features.sent, first)
+        ledger.claim(Stage.START, **{cause: features.streamed * start_ms * (starting - 1)})
+        since = np.where(features.streamed, first, features.sent)
+        decoding = slowdown.stretch(features.replica, since, features.ended)
+        ledger.claim(Stage.DECODE, **{cause: (features.ended - since) * (1 - 1 / decoding)})
+
+
+def claim_cold_starts(ledger: Ledger) -> None:
+    """What a replica that joined lost on its first requests, if it then got over it."""
+    features, baseline = ledger.features, ledger.baseline
+    unwarmed = baseline.cache.first_use & (baseline.cache.lost > 0)
+    slow = ledger.claimed(*_IN_ENGINE) >= ledger.expected_ms / 2
+    age = features.number("replica_age_s")
+    cold, young = np.zeros(features.count, bool), age <= policy.WARM_AFTER_S
+    for life in _lives_of_newcomers(features):
+        sums = np.cumsum((slow | unwarmed)[life] - _MOSTLY_SLOW)
+        length = int(sums.argmax()) + 1
+        # One that is still slow may be too young to tell, unless a rollout slowed the whole fleet.
+        recovered = len(life) - length >= _FEWEST_WARM
+        recovered |= young[life[-1]] and not ledger.claimed("fleet_slowdown")[life].any()
+        cold[life[:length]] = sums.max() >= 1 and (slow | unwarmed)[life[:3]].any() and recovered
+    if median(age) > policy.LOADS_MODEL_S and mostly(slow[young]):
+        cold |= young
+    for cause in _IN_ENGINE:
+        ledger.transfer(cause, cold_start=cold)
+
+
+def _lives_of_newcomers(features: Features) -> Iterator[Rows]:
+    """The requests of each replica since it joined older ones, or came back."""
+    age = features.number("replica_age_s")
+    opening = min(_OPENING * features.replicas, features.count // 4)
+    oldest_born = np.nanmin(features.sent / 1000 - age, initial=np.inf)
+    for rows in split_by(features.replica, np.argsort(features.sent, kind="stable")):
+        name = features.replica_names[features.replica[rows[0]]]
+        returns = [
+            (event.at - features.epoch).total_seconds() * 1000
+            for event in features.events
+            if event.kind in _BACK and event.replica == name
+        ]
+        reborn = np.flatnonzero(age[rows][1:] < age[rows][:-1] / 2) + 1
+        breaks = np.union1d(reborn, np.searchsorted(features.sent[rows], returns)).astype(np.intp)
+        for number, life in enumerate(np.split(rows, breaks) if name else ()):
+            if not len(life) or age[life[0]] > policy.LOADS_MODEL_S:
+                continue
+            fleet_age = features.sent[life[0]] / 1000 - oldest_born
+            came_late = life[0] > opening and not age[life[0]] >= 0.8 * fleet_age
+            if number or came_late or age[life[0]] + 5 < 0.2 * fleet_age:
+                yield life
+
+
+def _slowness(case: Case) -> tuple[float, list[str | None]]:
+    """How many times as long the work took, and the sentences that show it."""
+    features, baseline = case.features, case.baseline
+    factors = np.ones(features.count)
+    for slowdown in baseline.slowdowns:
+        factors *= slowdown.stretch(features.replica, baseline.load.first_token, features.ended)
+    factor = float(np.quantile(factors[case.rows], 0.75))
+    token_ms = ratio(features.decode_ms, baseline.steps)
+    return factor, [
+        f"The same work took {times(factor)} as long, allowing for the load."
+        if factor >= _MEASURABLY
+        else None,
+        case.compared("A token took", np.where(token_ms > 0, token_ms, np.nan)),
+        case.took(),
+        case.compared("GPU use was", "gpu_usage", ".0%"),
+    ]
+
+
+def _slow_replica(case: Case) -> Account:
+    factor, evidence = _slowness(case)
+    labels = [f"{name}={value}" for name, value in (case.where.labels or {}).items()]
+    target = case.where.replica or next(iter(labels), "NAME")
+    suspects = (
+        "Its GPU is mostly idle, so look at the host: the pod's CPU limit, and its neighbours."
+        if case.median("gpu_usage") <= _IDLE_GPU
+        else "Check its GPU (clocks, temperature, a shared or weaker card), its CPU limit, and "
+        "its engine's version and flags."
+    )
+    shield = f"Take it out with routing.exclude: [{target}], or move the pod. "
+    slow = f"took {times(factor)} as long for each token" if factor >= _MEASURABLY else "was slow"
+    return Account(
+        f"{case.replica or 'a replica'} {slow}",
+        evidence,
+        shield * (case.features.replicas > 1) + suspects,
+    )
+
+
+def _fleet_slowdown(case: Case) -> Account:
+    factor, evidence = _slowness(case)
+    slow = (
+        f"took {times(factor)} as long for the same work" if factor >= _MEASURABLY else "were slow"
+    )
+    return Account(
+        f"{case.replica or 'all replicas'} {slow}",
+        evidence,
+        "Roll back the change that those labels mark, and compare the engine's version and flags."
+        if case.where.labels
+        else "Look for what changed on all replicas at that time: the engine's version or flags, "
+        "the GPU driver, a power or CPU limit, or a sidecar. More replicas would only hide it.",
+    )
+
+
+def _provider_slow(case: Case) -> Account:
+    return Account(
+        "the provider was slow",
+        [*case.stages(), case.compared("Our other calls to it numbered", "inflight", ".0f")],
+        "Check the provider's status page, and send it the upstream_request_id of a slow request. "
+        "Add a fallback pool with a tight timeouts.first_token, or buy reserved capacity.",
+    )
+
+
+def _cold_start(case: Case) -> Account:
+    age_s = case.median("replica_age_s")
+    missed = np.mean(case.baseline.cache.lost[case.rows] > 0)
+    return Account(
+        f"{case.replica or 'new replicas'} got traffic while still cold",
+        [
+            case.took(),
+            "They were the replica's first."
+            if np.isnan(age_s)
+            else f"The replica was about {duration(1000 * age_s)} old.",
+            f"{missed:.0%} found its cache empty." if missed else None,
+        ],
+        "Set the pool's warmup, or run `tailgate warm`, so that a new replica computes the common "
+        "prefixes and compiles its kernels before it gets traffic. Replace one replica at a time.",
+    )
+
+
+CAUSES = (
+    Cause("slow_replica", "decode", _slow_replica, felt=Felt.IN_TOTAL),
+    Cause("fleet_slowdown", "decode", _fleet_slowdown, felt=Felt.IN_TOTAL),
+    Cause("provider_slow", "queue", _provider_slow, locate_by=TRAITS),
+    Cause("cold_start", "prefill", _cold_start),
+)

@@ -1,0 +1,181 @@
+"""Requests that stood still with no prompt to account for it: frozen, or thrown out of memory."""
+
+import numpy as np
+import polars as pl
+
+from tailgate.diagnosis import policy
+from tailgate.diagnosis.causes.case import CALLERS, TRAITS, Account, Case, Cause, Felt
+from tailgate.diagnosis.features import Features
+from tailgate.diagnosis.intervals import Coverage, Moments, merged
+from tailgate.diagnosis.ledger import Ledger, Stage
+from tailgate.diagnosis.statistics import (
+    Flags,
+    Floats,
+    Rows,
+    known,
+    median,
+    mostly,
+    ratio,
+)
+from tailgate.diagnosis.words import counted, duration
+from tailgate.reason import Reason
+
+_GAVE_UP = (Reason.REPLICA_FROZEN.value, Reason.IDLE_TIMEOUT.value)
+_ALL_OF_A_GAP = 0.9
+_PROBES = (0.1, 0.3, 0.5, 0.7, 0.9)  # of a wait, at which to look for a silence
+_FROZEN_SHARE = (0.4, 1.6)  # of a silence, that those who waited through it lost
+_FEWEST_EVICTIONS = 5  # to infer them without the engine's counter
+
+
+def claim_silences(ledger: Ledger) -> None:
+    """Gaps that no prompt covers, and the time of all who waited on a silent replica."""
+    features, gaps, load = ledger.features, ledger.features.gaps, ledger.baseline.load
+    replica, timed = features.replica[gaps.row], ~np.isnan(gaps.start)
+    since, until = known(gaps.start), known(gaps.start + gaps.length)
+    stepping = features.fleet if "lockstep" in ledger.claims else features.replica
+    covered = load.prefills(load.prefill_ms, stepping).during(stepping[gaps.row], since, until)
+    for slowdown in ledger.baseline.slowdowns:
+        covered *= np.where(slowdown.stretch(replica, since, until) > 1, slowdown.factor, 1)
+    covered += features.ms("loop_lag_ms")[gaps.row]
+    bare = covered < gaps.length / 2
+    life = _signs_of_life(ledger)
+    margin = gaps.length / 10
+    shared = timed & (life.between(replica, since + margin, until - margin) == 0)
+    paused = Coverage(replica, since, until).mean(replica, since, until)
+    shared &= paused >= _decoding(features).mean(replica, since, until) / 2
+
+    evicted = _evicted(ledger, bare & ~shared)
+    ledger.claim(Stage.DECODE, preemption=gaps.summed(gaps.length * (bare & evicted)))
+    # A long prompt that has no record here would look just like a stall.
+    sure = bare & ~evicted & ~features.incomplete[gaps.row]
+    sure &= _maybe_computing(ledger).mean(replica, since, until) < _ALL_OF_A_GAP
+    sure &= features.unrecorded.mean(replica, since, until) < 1
+    ledger.claim(Stage.DECODE, stall=gaps.summed(gaps.length * sure))
+    ledger.claim_rest("stall", features.flags(pl.col("error_reason").is_in(_GAVE_UP)))
+
+    frozen = Coverage(*merged(*(each[sure & shared] for each in (replica, since, until))))
+    waits = features.replica, features.sent, _waited_until(features)
+    ledger.claim(Stage.START, stall=frozen.during(*waits))
+
+
+def _maybe_computing(ledger: Ledger) -> Coverage:
+    """Without cached counts, any start that is no longer than its whole prompt may have been so."""
+    features, baseline = ledger.features, ledger.baseline
+    whole_ms = baseline.prefill_of(features.input, np.zeros(features.count))
+    fits = baseline.cache.presumed & (
+        features.start_ms <= baseline.start_ms + policy.FIT_ERROR * whole_ms
+    )
+    first_token = features.sent + features.start_ms
+    return Coverage(*merged(features.replica[fits], features.sent[fits], first_token[fits]))
+
+
+def _evicted(ledger: Ledger, alone: Flags) -> Flags:
+    """For each gap. An evicted request stands still while its batch-mates go on."""
+    features, gaps, load = ledger.features, ledger.features.gaps, ledger.baseline.load
+    counted = features.number("replica_preemptions")[gaps.row]
+    if features.has("replica_preemptions") or (counted > 0).any():
+        # The counter is read once a second, so a short request can miss its own eviction.
+        full = features.ms("kv_usage_max")[gaps.row] >= policy.FULL_KV
+        return np.asarray(
+            (counted > 0) | (alone & (full | np.isnan(counted)) & mostly(counted[alone] > 0, 0.3))
+        )
+    held = load.held_tokens.at(features.replica[gaps.row], known(gaps.start))
+    usual = load.held_tokens.at(features.replica, (load.first_token + features.ended) / 2)
+    when_fullest = alone.sum() >= _FEWEST_EVICTIONS and mostly(
+        held[alone] > 1.05 * median(usual), 0.8
+    )
+    if when_fullest:
+        ledger.inferred.add("preemption")
+    return alone & when_fullest
+
+
+def claim_silent_waits(ledger: Ledger) -> None:
+    """A stall in which no stream was under way: nothing ended, and all who were there lost time."""
+    features, baseline = ledger.features, ledger.baseline
+    by_load = baseline.behind_ordinary_ms + baseline.load_ms * ~features.streamed
+    lost = np.maximum(0, ledger.unclaimed(Stage.START) - by_load)
+    waits = features.replica, features.sent, _waited_until(features)
+    late = (lost >= policy.LONG_SILENCE_MS / 2) & ~features.incomplete
+    replica, since, until = silences = _silences_during(ledger, late)
+    waiting, late_ones = Coverage(*waits), Coverage(*waits, 1.0 * late)
+    all_lost = late_ones.during(*silences) >= policy.MOST_OF_IT * waiting.during(*silences)
+    released = replica, until - 1
+    their_loss = Coverage(*waits, lost * late).at(*released)
+    # Some of a silence is ordinary work. In a queue, the losses are far longer than any silence.
+    frozen_share = ratio(their_loss, late_ones.during(*silences))
+    stalled = all_lost & (late_ones.at(*released) >= 2)
+    stalled &= (frozen_share > _FROZEN_SHARE[0]) & (frozen_share < _FROZEN_SHARE[1])
+    stalled &= _decoding(features).mean(replica, since + 1, until - 1) == 0
+    frozen_ms = Coverage(*silences, stalled * frozen_share.clip(0, 1)).during(*waits)
+    # A slowdown costs a call in proportion to its length, and a stall costs all the same.
+    for slowdown in ledger.baseline.slowdowns:
+        slowed_ms = (waits[2] - waits[1]) * (1 - 1 / slowdown.stretch(*waits))
+        struck = slowed_ms > 0
+        by_stall, by_slowdown = (np.abs(lost - ms)[struck].sum() for ms in (frozen_ms, slowed_ms))
+        window = slowdown.replicas, np.array([slowdown.since]), np.array([slowdown.until])
+        silent = Coverage(*silences, 1.0 * stalled).mean(*window).mean() >= policy.MOST_OF_IT
+        if silent or by_stall < by_slowdown:
+            baseline.slowdowns = [other for other in baseline.slowdowns if other is not slowdown]
+        else:
+            frozen_ms[struck] = 0
+    ledger.claim(Stage.START, stall=frozen_ms)
+
+
+def _silences_during(ledger: Ledger, late: Flags) -> tuple[Rows, Floats, Floats]:
+    """The long stretches without a first token or an end that take up a good part of a wait."""
+    features = ledger.features
+    starts, ends = features.sent[late], _waited_until(features)[late]
+    moments = np.concatenate([starts + part * (ends - starts) for part in _PROBES])
+    replica = np.tile(features.replica[late], len(_PROBES))
+    since, until = _signs_of_life(ledger).around(replica, moments)
+    long = until - since >= policy.LONG_SILENCE_MS
+    found = np.unique(np.column_stack((replica, since, until))[long], axis=0)
+    last = features.ended.max()
+    return found[:, 0].astype(np.intp), found[:, 1].clip(0), np.minimum(found[:, 2], last)
+
+
+def _waited_until(features: Features) -> Floats:
+    return known(features.sent + features.start_ms, features.ended)
+
+
+def _decoding(features: Features) -> Coverage:
+    seen = ~np.isnan(features.ttft)
+    first = features.began + features.ttft
+    return Coverage(features.replica[seen], first[seen], features.ended[seen])
+
+
+def _signs_of_life(ledger: Ledger) -> Moments:
+    features = ledger.features
+    first, last = ~np.isnan(features.ttft), features.ok
+    return Moments(
+        np.concatenate((features.replica[first], features.replica[last])),
+        np.concatenate(((features.began + features.ttft)[first], features.ended[last])),
+    )
+
+
+def _stall(case: Case) -> Account:
+    features, gaps = case.features, case.features.gaps
+    theirs = features.chosen(case.rows)[gaps.row] & (gaps.length >= case.lost_ms[gaps.row] / 4)
+    since, length = known(gaps.start[theirs]), gaps.length[theirs]
+    spells = len(merged(features.replica[gaps.row[theirs]], since, since + length)[0])
+    failed = int(features.failed[case.rows].sum())
+    preempted = features.number("replica_preemptions")[case.rows]
+    return Account(
+        f"requests stood still{case.on_replica}",
+        [
+            case.took(),
+            f"Tokens stopped for {duration(median(length))}, in {counted(spells, 'spell')}, where "
+            f"a gap is usually {duration(case.median(case.baseline.step_ms))}."
+            if spells and case.baseline.fitted_on
+            else f"Each lost {duration(case.median(case.lost_ms))} to it.",
+            f"{failed:,} timed out." if failed else None,
+            "No recorded prompt accounts for that"
+            + (", and nothing was preempted." if mostly(preempted == 0, 1) else "."),
+        ],
+        "Read the engine's log and the node's events at those times: CPU throttling, a GPU error "
+        "(Xid), a grammar being compiled, or a pause for garbage collection. Lower timeouts.idle "
+        "and timeouts.frozen to end such streams and eject the replica sooner.",
+    )
+
+
+CAUSES = (Cause("stall", "decode", _stall, ("replica", *CALLERS, *TRAITS), Felt.AS_A_SILENCE),)
