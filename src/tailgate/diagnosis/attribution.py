@@ -76,6 +76,12 @@ class Attribution:
         self.harm = harm
         self.main_cause = self._main_causes()
 
+    def weight(self, name: str) -> Floats:
+        """For ranking. Harm that the total time hardly shows, such as a late start, counts less."""
+        harm, ledger = self.harm[name], self.ledger
+        in_total = np.minimum(harm, ledger.claims[name] / ledger.expected_ms)
+        return np.where(self.features.failed, harm, np.maximum(in_total, harm / 3))
+
     def _in_slowdown(self) -> Flags:
         features, inside = self.features, np.zeros(self.features.count, bool)
         for slowdown in self.ledger.baseline.slowdowns:

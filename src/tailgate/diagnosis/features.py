@@ -211,11 +211,11 @@ class Features:
 
     @cached_property
     def _witnessed(self) -> tuple[Floats, Floats]:
-        """How many requests the replica had as each one came, and how many have a record here."""
+        """The requests that the engine counted as each one came, and those with a record here."""
         by_engine = self.number("engine_running") + self.ms("engine_waiting")
         scraped = self.sent - np.where(np.isnan(by_engine), 0, self.ms("signals_age_ms"))
         recorded = self.open.at(self.replica, scraped)
-        return known(by_engine, known(self.number("inflight"), recorded)), recorded
+        return known(by_engine, recorded), recorded
 
     @cached_property
     def unrecorded(self) -> Coverage:

@@ -173,7 +173,7 @@ def _findings(attribution: Attribution, shown: Flags) -> Iterator[tuple[float, F
         name, rows = fault.cause.name, fault.rows[shown[fault.rows]]
         if len(rows):
             mainly = int(attribution.main_cause[name][rows].sum())
-            rank = attribution.harm[name][rows].sum() if name in attribution.harm else len(rows)
+            rank = attribution.weight(name)[rows].sum() if name in attribution.harm else len(rows)
             yield rank, replace(finding(attribution, fault, rows, shown), share=mainly)
 
 

@@ -59,7 +59,7 @@ def claim_silences(ledger: Ledger) -> None:
 
 
 def _maybe_computing(ledger: Ledger) -> Coverage:
-    """Without cached counts, any start that is no longer than its whole prompt may have been so."""
+    """Without cached counts, a start that its whole prompt would explain may have been a miss."""
     features, baseline = ledger.features, ledger.baseline
     whole_ms = baseline.prefill_of(features.input, np.zeros(features.count))
     fits = baseline.cache.presumed & (
@@ -114,7 +114,7 @@ def claim_silent_waits(ledger: Ledger) -> None:
         by_stall, by_slowdown = (np.abs(lost - ms)[struck].sum() for ms in (frozen_ms, slowed_ms))
         window = slowdown.replicas, np.array([slowdown.since]), np.array([slowdown.until])
         silent = Coverage(*silences, 1.0 * stalled).mean(*window).mean() >= policy.MOST_OF_IT
-        if silent or by_stall < by_slowdown:
+        if not mostly(features.streamed[struck]) and (silent or by_stall < by_slowdown):
             baseline.slowdowns = [other for other in baseline.slowdowns if other is not slowdown]
         else:
             frozen_ms[struck] = 0
