@@ -48,7 +48,7 @@ _CLAIMS = (
     congestion.trace_roots,
     limits.name_limits,
 )
-_SIGNLESS = ("unexplained", "provider_slow")
+SIGNLESS = ("unexplained", "provider_slow")
 _WIDEST_SCATTER = 0.7  # sigma; beyond that, the scatter is itself the fault
 _STANDS_OUT = 1.5  # times the median
 
@@ -100,7 +100,7 @@ class Attribution:
         ledger = self.ledger
         lost, early = ledger.claims[cause.name], ledger.before_first_token[cause.name]
         total, first_token = ledger.expected_ms, ledger.expected_ttft_ms
-        if cause.name in _SIGNLESS:
+        if cause.name in SIGNLESS:
             total, first_token = total * self._total_scatter, first_token * self._start_scatter
         patience = np.minimum(policy.LONG_SILENCE_MS, total)
         harm = ratio(lost, total)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tailgate.diagnosis import policy
-from tailgate.diagnosis.attribution import CAUSES, Attribution
+from tailgate.diagnosis.attribution import CAUSES, SIGNLESS, Attribution
 from tailgate.diagnosis.causes.case import Case, Cause, Felt
 from tailgate.diagnosis.causes.slowness import SLOWDOWNS, cause_of
 from tailgate.diagnosis.features import Features
@@ -41,12 +41,12 @@ def faults_of(attribution: Attribution, shown: Flags) -> list[Fault]:
         if name in proven or not len(rows := _harmful(attribution, CAUSES[name], harm, shown)):
             continue
         cause, scope = CAUSES[name], np.ones(features.count, bool)
-        where = place_of(features, cause, harm * features.chosen(rows))
+        where = place_of(features, cause, everyones * features.chosen(rows))
         if where.replica or where.labels:
             scope = np.isin(features.replica, features.replica[rows])
         # Stray harm far from the rest doesn't date the fault, unless it is a fault by itself.
         inside = spell_of(everyones, scope)[rows]
-        stray, whole = harm[rows[~inside]].sum(), harm[rows].sum()
+        stray, whole = everyones[rows[~inside]].sum(), everyones[rows].sum()
         if stray < whole * (1 - policy.MOST_OF_IT) or (stray < min(whole / 3, policy.FAULT_HARM)):
             rows = rows[inside]
         period = period_of(attribution.ledger, cause, rows, scope)
@@ -69,10 +69,13 @@ def _harmful(attribution: Attribution, cause: Cause, harm: Floats, shown: Flags)
         enough = max(policy.FAULT_HARM, policy.FAULT_HARM_PER_REQUEST * among.sum())
         if scattered[among].sum() >= enough and np.count_nonzero(harm[among] >= 0.5) >= 2:
             found |= among
-    if harm.sum() >= least and not found.all():
+    if attribution.harm[cause.name].sum() >= least and not found.all():
         background = float(
             np.median([part.mean() for part in np.array_split(harm, min(_PARTS, len(harm)))])
         )
+        # A stretch in which nearly all requests almost double is an incident too.
+        nearly = attribution.harm[cause.name] * ~attribution.harmed
+        harm = harm + (nearly - policy.NEARLY_HARMED).clip(0) * (cause.name not in SIGNLESS)
         scores = harm - max(policy.INCIDENT_HARM_PER_REQUEST, policy.TIMES_THE_REST * background)
         for scope in _scopes(features, harm, least):
             for _ in range(_MOST_INCIDENTS):

@@ -22,6 +22,7 @@ FAULT_HARM = 10.0
 FAULT_HARM_PER_REQUEST = 0.035
 INCIDENT_HARM = 25.0
 INCIDENT_HARM_PER_REQUEST = 0.15
+NEARLY_HARMED = 0.55  # what a request that didn't double has beyond this counts in an incident
 
 # A slowdown is a fault however few requests it doubles.
 SLOWDOWN = 1.2
