@@ -53,6 +53,8 @@ async def test_a_base_url_gives_the_path_that_the_sdk_builds(harness, base, sett
         ("/qwen", "auto", CHAT),
         ("/v2/qwen", "vllm", CHAT),
         ("/anthropic", "provider", "/v1/messages"),
+        ("/gemini", "provider", "/v1/models/m:streamGenerateContent"),
+        ("/vertex", "provider", "/v1/projects/p/locations/l/publishers/a/models/m:rawPredict"),
         ("", "provider", CHAT),
     ],
 )

@@ -3,7 +3,7 @@
 import ipaddress
 import re
 from dataclasses import dataclass
-from typing import Self
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 _PROVIDERS = (
@@ -16,8 +16,11 @@ _PROVIDERS = (
 _UNVERSIONED_API = re.compile(rb"/(chat/|completions|embeddings|responses|models)")
 # The base URL of an OpenAI SDK: it has the API's version in it, or is an Azure deployment.
 _SDK_BASE = re.compile(rb"/v\d+((alpha|beta)\d*)?(/|$)|/openai/deployments/")
-# What OpenAI's clients put before a route. Anthropic's SDK adds its own /v1 to any base.
-_CLIENTS_BASE = re.compile(rb"^(/openai/deployments/[^/]+|(/openai)?/v1)(?=/(?!messages))")
+# What OpenAI's clients put before a route.
+_CLIENTS_BASE = re.compile(rb"^(/openai/deployments/[^/]+|(/openai)?/v1)(?=/)")
+# Anthropic's and Google's SDKs add their own version to any base.
+_OTHER_SDKS = re.compile(rb"/v1/(messages|projects/|publishers/|.+:\w+Contents?$|.+:countTokens$)")
+_URLS_CACHED = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,8 +34,9 @@ class Origin:
     query: bytes
     provider: str | None  # the GenAI conventions' name for a well-known provider's host
 
-    @classmethod
-    def parse(cls, url: str) -> Self:
+    @staticmethod
+    @lru_cache(_URLS_CACHED)  # Choosing a request's pool looks at every URL in the settings.
+    def parse(url: str) -> "Origin":
         parts = urlsplit(url)
         path = parts.path.rstrip("/")
         port = parts.port or (443 if parts.scheme == "https" else 80)
@@ -40,7 +44,7 @@ class Origin:
         host = parts.hostname or ""
         provider = next((name for known, name in _PROVIDERS if known.fullmatch(host)), None)
         rest = (prefix.encode(), prefix != path, parts.query.encode(), provider)
-        return cls(parts.scheme, host, port, parts.netloc, *rest)
+        return Origin(parts.scheme, host, port, parts.netloc, *rest)
 
     def __str__(self) -> str:
         return f"{self.scheme}://{self.authority}{self.prefix.decode()}"
@@ -64,7 +68,7 @@ class Origin:
         if not self.prefix or client_path.startswith(self.prefix + b"/"):
             return client_path
         is_base = engine == "provider" or (engine == "auto" and _SDK_BASE.search(self.prefix))
-        if is_base and not self.ended_in_v1:
+        if is_base and not self.ended_in_v1 and not _OTHER_SDKS.match(client_path):
             return self.prefix + _CLIENTS_BASE.sub(b"", client_path)
         return self.prefix + client_path
 
