@@ -38,7 +38,7 @@ async def report(sources: Sources) -> bool:
     place = f"{database.name}, through the spool {store}" if database else store
     print(f"Records go to {place}. Tracing is {'on' if tracing else 'off: no OTLP endpoint'}.")
     if not settings.admin_listen.is_loopback and secrets.admin_token is None:
-        print("Anyone who reaches the admin port can read records: consider admin_token_env.")
+        print("The admin port isn't on loopback, so /status and /requests need admin_token_env.")
     for pool in settings.pools:
         if pool.warmup:
             requests = counted(len(pool.warmup.requests), "request")

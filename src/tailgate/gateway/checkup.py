@@ -65,8 +65,9 @@ async def _examine(checkup: Checkup, fetch: Fetch, connect_s: float) -> None:
         checkup.problem = f"it refuses the pool's own key (status {status})"
     elif status in (401, 403):
         checkup.advice.append(
-            "it asks for a key, so no test request was sent. Clients' keys pass through; "
-            "beside other pools, set this one's `models`"
+            "it asks for a key, so no test request was sent. Clients' keys pass through, but not "
+            "those in client_keys_env: if it takes one of those, set the pool's api_key_env. "
+            "Beside other pools, set this one's `models`"
         )
     elif status >= 500:
         checkup.problem = f"/v1/models gave status {status}; it may still be loading the model"

@@ -43,9 +43,7 @@ class Dispatch:
         self.was_warm_before_fallback = False
         self.admission = Admission()
         self.attempts: list[Attempt] = []
-        self.reasons: dict[
-            Attempt, Reason
-        ] = {}  # of those that failed before the client got a byte
+        self.reasons: dict[Attempt, Reason] = {}  # of those that gave the client no byte
         self.stopped: Reason | None = None
         self._pool_tried = destination.pool
         self._may_leave = False  # a fallback's own permission
