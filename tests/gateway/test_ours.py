@@ -12,6 +12,7 @@ from tailgate.fleet.server import Server
 from tailgate.gateway.transport.egress import proxy_for, proxy_of
 from tests.gateway.test_pools import pool
 from tests.support.events import CHAT, chat_body
+from tests.support.tls import Authority
 from tests.support.upstream import replies
 from tests.support.waiting import eventually
 
@@ -103,6 +104,12 @@ def test_the_gateway_and_load_tests_agree_on_a_urls_proxy(url, proxy):
     assert proxy_of(server, PROXIES) == proxy_for(Origin.parse(url), PROXIES) == proxy
 
 
+@pytest.mark.parametrize("url", ["http://127.0.0.1:4000", "http://localhost", "https://[::1]"])
+def test_a_provider_on_this_machine_is_not_sent_to_a_proxy_on_another(url):
+    settings = PoolSettings(replicas=[url], engine="provider")
+    assert proxy_of(Server(settings, Endpoint("r", url)), PROXIES) is None
+
+
 def test_an_engine_on_https_is_reached_directly():
     settings = PoolSettings(replicas=[url := "https://llm.example"], engine="vllm")
     assert proxy_of(Server(settings, Endpoint("r", url)), PROXIES) is None
@@ -126,6 +133,27 @@ async def test_a_wildcard_takes_none_of_our_models(harness, provider_first, kind
     for model in ("gpt-oss-120b", "gpt-5-mini"):
         assert (await gateway.send(chat_body(model=model))).status == 200
     assert [call.json()["model"] for call in provider.calls] == ["gpt-5-mini"]
+
+
+async def test_nor_those_of_an_engine_on_https(harness, monkeypatch):
+    authority = Authority(harness.folder)
+    monkeypatch.setenv("SSL_CERT_FILE", authority.ca)
+    ours = await harness.upstream(engine="vllm", models=("gpt-oss-120b",), tls=authority.server())
+    provider = await harness.upstream()
+    pools = [pool("ours", ours), pool("out", provider, engine="provider", models=["gpt-*"])]
+    gateway = await harness.gateway(pools=pools)
+    for model, status in (("gpt-oss-120b", 200), ("gpt-oss-120B", 404), ("gpt-5", 200)):
+        assert (await gateway.send(chat_body(model=model))).status == status
+    assert len(provider.calls) == 1
+
+
+@pytest.mark.parametrize(("engine", "status"), [("auto", 503), ("vllm", 200)])
+async def test_a_name_that_nobody_lists_goes_to_no_server_of_unknown_kind(harness, engine, status):
+    ours, keyed = await harness.upstream(engine="vllm"), await harness.upstream()
+    keyed.pages["/v1/models"] = replies({}, 401)
+    gateway = await harness.gateway(pools=[pool("ours", ours), pool("keyed", keyed, engine=engine)])
+    assert (await gateway.send(chat_body(model="M"))).status == status
+    assert len(keyed.calls) == (status == 200)
 
 
 @pytest.mark.parametrize(
@@ -160,3 +188,13 @@ async def test_the_gateways_own_client_key_never_goes_upstream(harness, engine):
     assert "URS" not in str([(call.target, call.header_list) for call in upstream.calls])
     assert upstream.calls[1].target == f"{CHAT}?alt=sse"
     assert upstream.calls[2].headers["authorization"] == "Bearer theirs"
+
+
+@pytest.mark.parametrize("own_key", [{}, {"api_key_env": "KEY"}])
+async def test_nor_does_a_copy_of_it_under_another_name(harness, own_key):
+    environ = {"KEYS": "OURS", "KEY": "sk"}
+    upstream, gateway = await harness.pair(pool=own_key, client_keys_env="KEYS", environ=environ)
+    copies = {"ocp-apim-subscription-key": "OURS", "authorization": "Token OURS"}
+    headers = {"api-key": "OURS", **copies}
+    assert (await gateway.send(path=f"{CHAT}?token=OURS", headers=headers)).status == 200
+    assert "OURS" not in str((upstream.calls[0].target, upstream.calls[0].header_list))

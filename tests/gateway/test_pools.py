@@ -230,7 +230,7 @@ async def test_without_a_model_neither_key_nor_data_goes_anywhere_on_a_guess(har
 
 async def test_a_pool_that_cannot_list_its_models_loses_none_to_a_provider(harness):
     keyed, provider = await harness.upstream(), await harness.upstream()
-    keyed.pages["/v1/models"] = replies({}, 401)
+    keyed.pages |= {"/v1/models": replies({}, 401), "/metrics": b"vllm:num_requests_running 0\n"}
     pools = [pool("keyed", keyed), pool("outside", provider, engine="provider", models=["gpt-*"])]
     gateway = await harness.gateway(pools=pools)
     refused = await gateway.send(chat_body(model="gpt-oss"))

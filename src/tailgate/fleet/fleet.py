@@ -13,7 +13,7 @@ from tailgate.fleet.own_models import is_meant_for
 from tailgate.fleet.pool import Pool
 from tailgate.fleet.probe import Fetch
 from tailgate.fleet.replica import Replica
-from tailgate.fleet.server import is_external_pool
+from tailgate.fleet.server import ENGINES, is_external_pool
 from tailgate.fleet.warmup import Send
 from tailgate.prefix import Lru
 
@@ -33,6 +33,20 @@ def is_ours(pool: Pool) -> bool:
     if pool.serving:
         return all(replica.server.is_ours for replica in pool.serving)
     return not is_external_pool(pool.settings)
+
+
+def _may_be_ours(pool: Pool, beside: Pool) -> bool:
+    """An engine counts as outside for its https:// URL, yet is likelier ours than a provider is."""
+    return not is_external_pool(pool.settings) or (_has_engine(pool) and not _has_engine(beside))
+
+
+def _has_engine(pool: Pool) -> bool:
+    return any(replica.server.engine in ENGINES for replica in pool.replicas)
+
+
+def _has_stranger(pool: Pool) -> bool:
+    """A server that answers, and hasn't shown itself to be ours."""
+    return any(not (replica.server.down or replica.server.is_ours) for replica in pool.serving)
 
 
 def _is_unlisted(keeper: Keeper) -> bool:
@@ -91,7 +105,7 @@ class Fleet:
         return self.keepers[name].pool if name in self.keepers else None
 
     def pool_for(self, model: str) -> Pool | None:
-        """The first that serves it, or else the one whose models aren't known."""
+        """The first that serves it, or else the one of ours whose models aren't known."""
         unlisted: list[Pool] = []
         for keeper in self.keepers.values():
             if self._serves(keeper, model) and not self._must_stay_inside(model, keeper):
@@ -100,7 +114,7 @@ class Fleet:
                 return keeper.pool
             if _is_unlisted(keeper):
                 unlisted.append(keeper.pool)
-        if len(unlisted) > 1:
+        if len(unlisted) > 1 or any(map(_has_stranger, unlisted)):
             raise ModelsUnknown(unlisted[0].name)
         return unlisted[0] if unlisted else None
 
@@ -114,7 +128,7 @@ class Fleet:
             return False
         patterns = [glob for glob in settings.models if fnmatchcase(model, glob)]
         for other in self.keepers.values():
-            if other is taker or is_external_pool(other.pool.settings):
+            if other is taker or not _may_be_ours(other.pool, beside=taker.pool):
                 continue
             if is_outside and _is_unlisted(other):  # any name may be its own
                 raise ModelsUnknown(other.pool.name)

@@ -35,14 +35,9 @@ def without_keys(query: bytes) -> bytes:
 def without_client_keys(
     headers: Headers, query: bytes, client_keys: Collection[bytes]
 ) -> tuple[Headers, bytes]:
-    """They open this gateway, and are nobody else's business. Other credentials stay."""
-    kept = [
-        (name, value)
-        for name, value in headers
-        if name not in _KEY_HEADERS or _without_scheme(value) not in client_keys
-    ]
-    pairs = (p for p in query.split(b"&") if not (_is_key(p) and _value(p) in client_keys))
-    return kept, b"&".join(pairs)
+    """Under any name and scheme, since some clients repeat their key. Other credentials stay."""
+    kept = [pair for pair in headers if pair[1].rpartition(b" ")[2] not in client_keys]
+    return kept, b"&".join(pair for pair in query.split(b"&") if _value(pair) not in client_keys)
 
 
 def key_header(key: bytes, server: Server, dialect: str, path: bytes) -> tuple[bytes, bytes]:

@@ -55,7 +55,7 @@ def upstream_request(
     if api_key is not None or not with_credentials:
         without += CREDENTIAL_HEADERS
         query = without_keys(query)
-    elif client_keys:
+    if client_keys:
         given, query = without_client_keys(given, query, client_keys)
     if api_key is not None:
         added.append(key_header(api_key, server, inbound.call.error_dialect.name, path))

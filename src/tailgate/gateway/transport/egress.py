@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 from urllib.parse import urlsplit
 
-from tailgate.config import PROXY_OF_ENVIRONMENT, ConfigError, UpstreamTls, Watched
+from tailgate.config import PROXY_OF_ENVIRONMENT, Address, ConfigError, UpstreamTls, Watched
 from tailgate.fleet.origin import Origin
 from tailgate.fleet.server import Server
 
@@ -66,7 +66,12 @@ def _environments_proxy(origin: Origin, environ: Mapping[str, str]) -> str | Non
         usable = False
     if not usable:
         raise ConfigError(f"{name.upper()}: must be an http:// or https:// URL")
-    return proxy
+    # What is addressed to this machine never leaves it.
+    return None if _is_loopback(origin.host) and not _is_loopback(parts.hostname) else proxy
+
+
+def _is_loopback(host: str | None) -> bool:
+    return Address(host or "", 0).is_loopback
 
 
 def without_credentials(proxy: str) -> str:
