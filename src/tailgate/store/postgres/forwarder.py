@@ -5,16 +5,18 @@ import logging
 import sqlite3
 import threading
 import time
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 
 from psycopg.errors import InsufficientPrivilege, UndefinedTable
 
-from tailgate.record import Record
+from tailgate.record import Record, format_time
 from tailgate.store import reader as local
 from tailgate.store.errors import StoreError
 from tailgate.store.postgres import reader as shared
 from tailgate.store.postgres.database import Connection, Database, cause_of, deadline, transaction
+from tailgate.store.postgres.room import fits_since
 from tailgate.store.postgres.schema import NEEDS_OWNER, VERSION, migrate, stored_version
 from tailgate.store.postgres.writing import expire, holds, insert
 from tailgate.store.retention import Retention
@@ -29,6 +31,7 @@ _RETRY_AFTER_S = 1.0
 _ANSWER_WITHIN_S = 30.0
 _MIGRATE_WITHIN_S = 600.0
 _COMPLAIN_EVERY_S = 60.0
+_WARN_OF_SIZE_EVERY_S = 3600.0
 _LOOKUP_WITHIN_S = 2
 _PATIENCE_AT_EXIT_S = 1.5
 
@@ -45,7 +48,7 @@ class Forwarder:
         self._marks = Marks()
         self._reachable = False
         self._failing = False
-        self._quiet_until = 0.0
+        self._quiet_until = self._warn_of_size_at = 0.0
         self._batches = 0
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="forwarder", daemon=True)
@@ -127,8 +130,8 @@ class Forwarder:
             closing = self._closing.is_set()
             with deadline(db, _ANSWER_WITHIN_S):
                 more = max(self._forward(db, spool, table) for table in TABLES) == _BATCH
-                if not more and not closing:
-                    more = self._expire(db)
+                if not closing:  # also amid a backlog, which could fill the disk by itself
+                    more |= self._expire(db)
             self._reachable = True
             if self._failing:
                 self._failing, self._quiet_until = False, 0.0
@@ -164,7 +167,7 @@ class Forwarder:
             with transaction(db):
                 cutoff = self.retention.cutoff(lambda *query: db.execute(*shared.bound(*query)))
             with transaction(db):
-                more = expire(db, cutoff)
+                more = expire(db, self._fitted(db, cutoff))
         except (InsufficientPrivilege, UndefinedTable) as error:
             is_older = stored_version(db, self._database.name) in range(1, VERSION)
             if isinstance(error, UndefinedTable) and not is_older:
@@ -175,6 +178,19 @@ class Forwarder:
         if more:
             self.retention.again_soon()
         return more
+
+    def _fitted(self, db: Connection, cutoff: datetime) -> datetime:
+        """Retention's cutoff, or a later one if the store can't hold that much."""
+        since = fits_since(db)
+        if since is None or since <= cutoff:
+            return cutoff
+        if time.monotonic() >= self._warn_of_size_at:
+            self._warn_of_size_at = time.monotonic() + _WARN_OF_SIZE_EVERY_S
+            log.warning(
+                "records: %s has reached its tailgate.max_size, so those before %s make room",
+                *(self._database.name, format_time(since)),
+            )
+        return since
 
     def _complain(self, problem: str) -> None:
         if time.monotonic() >= self._quiet_until:
