@@ -40,11 +40,6 @@ MissReason = Literal[
     "unknown",
 ]
 
-RETRY_REASONS = (
-    *("connect_failed", "connect_timeout", "tls_failed", "proxy_failed", "reset"),
-    *("stale_connection", "bad_response", "error_event", "first_token_timeout", "replica_frozen"),
-    *("usage_rejected", "status_429", "status_502", "status_503", "status_529"),
-)
 SYNTHETIC_SOURCES = ("load", "warmup")  # no user waited for these
 
 # Upper bounds, in seconds, of `Transient.gap_counts`. One more count holds everything above.

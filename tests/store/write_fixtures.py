@@ -56,7 +56,10 @@ class Engine:
     async def signals(self, call):
         self._scrapes += 1
         page = (
-            "vllm:num_requests_running 3\nvllm:num_requests_waiting 2\n"
+            "vllm:num_requests_running 3\nvllm:num_requests_waiting 3\n"
+            'vllm:num_requests_waiting_by_reason{reason="deferred"} 1\n'
+            f"vllm:prefix_cache_hits_total {16 * self._scrapes}\n"
+            f"vllm:prefix_cache_queries_total {600 * self._scrapes}\n"
             f"vllm:kv_cache_usage_perc {1 / 3}\nvllm:num_preemptions_total {self._scrapes}\n"
             'DCGM_FI_DEV_GPU_UTIL{gpu="0",Hostname="node-1"} 87\n'
         )
