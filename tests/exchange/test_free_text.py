@@ -47,7 +47,7 @@ def test_in_a_foreign_log(desk, prompt):
     assert len(desk.stored()) == 1
 
 
-def test_one_prompt_discredits_its_columns_shorter_values(desk):
+def test_a_column_of_prompts_loses_its_shorter_values_too(desk):
     log = "operation,app,output_tokens,total_ms\nSECRET,SECRET,7,1\ncall me,Who is it?,7,2\n"
     assert_no_secret(desk.take(log))
 
@@ -85,3 +85,28 @@ def test_names_as_people_give_them_are_kept(desk):
     }
     log = lines(names | {"output_tokens": 7, "total_ms": 100})
     assert desk.values(log, " ".join(names)) == [tuple(names.values())]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "中国工商银行信用卡智能客服系统",
+        "カスタマーサポートチャットボット",
+        "ระบบบริการลูกค้าอัตโนมัติ",
+        "خدمة العملاء",
+        "ग्राहक सेवा",
+        "R&D / Risk & Compliance - EU",
+        "Yahoo! Finance",
+        "Acme Inc.",
+        "🏦 Mobile Banking | iOS 🚀",
+    ],
+)
+def test_a_name_may_be_in_any_script_and_have_symbols(desk, name):
+    assert desk.values(lines({"app": name, "output_tokens": 7, "total_ms": 1}), "app") == [(name,)]
+
+
+def test_a_prompt_among_names_goes_alone(desk):
+    apps = ["loans", "客服系统", *[PROMPTS[0]] * 3]
+    rows = ({"app": app, "output_tokens": 7, "total_ms": n} for n, app in enumerate(apps))
+    assert_no_secret(desk.take(lines(*rows)))
+    assert [row["app"] for row in desk.stored()] == ["loans", "客服系统", None, None, None]

@@ -94,6 +94,8 @@ def test_names_and_units(desk, header, cell, flags):
         (BARE + "7,1\n", ("--map", "latency=total_ms"), "did you mean total_ms"),
         (BARE + "7,1\n", ("--map", "app=prompt"), "never stored"),
         (BARE + "7,1\n", ("--set", "user=x"), "one of model"),
+        (BARE + "7,1\n", ("--set", "engine=openai"), "or is_provider=true"),
+        (BARE + "7,1\n", ("--set", "is_provider=maybe"), "true or false"),
         ("ttft_ms," + BARE + "900,7,15\n", (), "line 2: its first token comes after its end"),
         (BARE + "7,1\n7.5,1\n", (), "line 3: output_tokens is '7.5', not a count"),
         (BARE + "7,1\n7,-1\n", (), "line 3: total_ms is '-1', not a duration"),
@@ -195,3 +197,9 @@ def test_the_access_log_keeps_its_ids(desk):
     ]
     RecordStore("own.db").add([served])
     assert "Added 0 records" in tailgate("import", "log.csv", "--records", "own.db").text
+
+
+def test_a_column_or_a_flag_says_what_served_the_requests(desk):
+    log = "engine,is_provider,output_tokens,total_ms\nsglang,true,7,1\n,,7,2\n"
+    flags = ("--set", "engine=vllm", "--set", "is_provider=False")
+    assert desk.values(log, "engine is_provider", *flags) == [("sglang", True), ("vllm", False)]

@@ -9,8 +9,10 @@ from tailgate.cli import options
 from tailgate.cli.filters import zone_of
 from tailgate.cli.store_flags import StoreFlags, command_line
 from tailgate.config import ConfigError
+from tailgate.fleet.server import ENGINES
 
-_LABELS = ("model", "app", "replica", "pool", "run")
+_LABELS = ("model", "app", "replica", "pool", "run", "engine", "is_provider")
+_TRUTHS = {"true": True, "false": False}
 
 
 def import_records(
@@ -34,7 +36,7 @@ def import_records(
         typer.Option(
             "--set",
             metavar="FIELD=VALUE",
-            help="The model, app, replica, pool or run of rows that name none.",
+            help="The model, app, replica, pool, run, engine or is_provider of rows that lack it.",
         ),
     ] = None,
     tz: Annotated[
@@ -89,8 +91,14 @@ def import_records(
     print(f"Next: {command_line('report', config=config, records=shown)}")
 
 
-def _label(flag: str) -> tuple[str, str]:
+def _label(flag: str) -> tuple[str, str | bool]:
     field, _, value = flag.partition("=")
     if field not in _LABELS or not value or not value.isprintable():
         raise ConfigError(f"--set {flag!r}: write FIELD=VALUE, with one of {', '.join(_LABELS)}")
-    return field, value
+    if field == "engine" and value not in ENGINES:
+        raise ConfigError(f"--set {flag!r}: write one of {', '.join(ENGINES)}, or is_provider=true")
+    if field != "is_provider":
+        return field, value
+    if value.lower() not in _TRUTHS:
+        raise ConfigError(f"--set {flag!r}: write true or false")
+    return field, _TRUTHS[value.lower()]

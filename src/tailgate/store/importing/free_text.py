@@ -15,10 +15,13 @@ _MOST_WORDS = 4
 _MOST_WORDS_IF_MAPPED = 13
 _CODE = re.compile(r"[\w.:/+-]{1,64}|tools reordered|message \d+", re.ASCII)
 _ID = re.compile(r"[!-~]+")
-# Thai, Lao, Burmese, Khmer, Japanese and Chinese have no spaces. Three letters count as a word.
-_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"[{_UNSPACED}]{{1,3}}|[^\s{_UNSPACED}]+")
-_SENTENCE = re.compile(r"[\n\r\u3002\uff01\uff0c\uff1f]|[?!](\s|$)|\s.*\.$")
+# Scripts without spaces. Four Chinese characters count as a word, and so do eight of those that
+# spell sounds: Thai, Lao, Burmese, Khmer and Japanese kana.
+_CHINESE = "\u3400-\u9fff"
+_SOUNDS = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff"
+_WORD = re.compile(rf"[{_CHINESE}]{{1,4}}|[{_SOUNDS}]{{1,8}}|[^\s{_CHINESE}{_SOUNDS}]+")
+# `Yahoo!` and `Acme Inc.` are names, so those marks end a sentence only after three words.
+_SENTENCE = re.compile(r"[\n\r\u3002\uff01\uff0c\uff1f]|\?(\s|$)|\s.*\s.*[.!]$")
 
 _CODES = (
     *("operation", "dialect", "finish_reason", "error_reason", "miss_reason", "changed_part"),
@@ -40,10 +43,16 @@ def is_free_text(values: pl.Series, column: Column, is_export: bool) -> pl.Serie
     return values.is_in(pl.Series(free, dtype=pl.String).implode()).fill_null(False)
 
 
+def is_mostly_free_text(values: pl.Series, column: Column) -> bool:
+    """Then its short values are no names either. A name counts once, however often it occurs."""
+    distinct = values.drop_nulls().unique()
+    return 2 * is_free_text(distinct, column, is_export=False).sum() >= len(distinct) > 0
+
+
 def _test_for(column: Column, is_export: bool) -> Callable[[str], object]:
     field = column.field
     if column.by_flag:
-        return lambda text: len(_WORD.findall(text)) <= _MOST_WORDS_IF_MAPPED
+        return lambda text: _words(text) <= _MOST_WORDS_IF_MAPPED
     if field in _CODES or field == "prefix":
         return _CODE.fullmatch
     if is_export and field not in ("record_id", "trace_id", *PEOPLE):
@@ -51,7 +60,12 @@ def _test_for(column: Column, is_export: bool) -> Callable[[str], object]:
     if field in _IDS:
         return _ID.fullmatch
     most_words = 1 if field == "template" else _MOST_WORDS
-    return lambda text: len(_WORD.findall(text)) <= most_words and not _SENTENCE.search(text)
+    return lambda text: _words(text) <= most_words and not _SENTENCE.search(text)
+
+
+def _words(text: str) -> int:
+    """A symbol that stands alone, as in `Risk & Fraud`, is none."""
+    return sum(any(map(str.isalnum, word)) for word in _WORD.findall(text))
 
 
 def _texts_in(value: Any) -> Iterator[str]:

@@ -24,7 +24,7 @@ from tailgate.store.importing.deriving import (
     with_every_field,
 )
 from tailgate.store.importing.files import read_table
-from tailgate.store.importing.free_text import is_free_text
+from tailgate.store.importing.free_text import is_free_text, is_mostly_free_text
 from tailgate.store.importing.names import MOMENTS, PEOPLE
 from tailgate.store.importing.origin import Origin
 from tailgate.store.importing.problems import LogError, Remarks, shown
@@ -159,9 +159,9 @@ def _why_ignored(reader: Reader, table: Table) -> str | None:
     for chunk in table.chunks:
         values, unread = reader.read(cells_of(chunk, column), chunk[LINE])
         good, bad = good + values.count(), bad + int(unread.sum())
-        if reader.keeps_text and is_free_text(values, column, is_export=False).any():
+        if reader.keeps_text and is_mostly_free_text(values, column):
             return f"{column.name} was ignored, as it {_maybe_free_text(column)}"
-        if good and not reader.keeps_text:
+        if good:
             break
     if bad and not (good or table.is_spans):
         return f"{column.name} was ignored: none of its values is {reader.expected}."
@@ -176,11 +176,11 @@ def _maybe_free_text(column: Column) -> str:
 
 
 def _read_column(reader: Reader, chunk: pl.DataFrame, log: Log) -> tuple[pl.Series, pl.Series]:
-    """As `Reader.read`, without free text. A foreign log's other columns have none by now."""
+    """As `Reader.read`, without free text."""
     column = reader.column
     values, unread = reader.read(cells_of(chunk, column), chunk[LINE])
     is_fingerprinted = column.field in PEOPLE and log.names_people
-    if is_fingerprinted or not (reader.keeps_text and (column.by_flag or log.is_export)):
+    if is_fingerprinted or not reader.keeps_text:
         return values, unread
     free = is_free_text(values, column, log.is_export)
     if column.by_flag:

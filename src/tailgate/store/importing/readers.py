@@ -21,7 +21,7 @@ class Hints:
     """What the user says about a file."""
 
     maps: list[Column] = field(default_factory=list)
-    labels: dict[str, str] = field(default_factory=dict)  # for rows that have none of their own
+    labels: dict[str, str | bool] = field(default_factory=dict)  # for rows that lack their own
     zone: tzinfo | None = None
     date_order: str | None = None
     decimal: str | None = None
