@@ -83,7 +83,12 @@ def test_a_user_is_found_by_each_stores_own_key(tmp_path):
         )
         both += ["--records", tmp_path / f"{name}.db"]
         assert tailgate("import", log, *both[-2:]).code == 0
-    assert tailgate("find", "--user", "ann", "--json", *both).json["requests"] == 2
+    found = tailgate("find", "--user", "ann", "--json", *both).json
+    assert found["requests"] == 2 and "missing" not in found["summary"]
+    (tmp_path / "b.db.key").unlink()
+    found = tailgate("find", "--user", "ann", "--json", *both).json
+    assert found["requests"] == 1 and "Some may be missing" in found["summary"]
+    assert "b.db.key cannot be read" in found["summary"]
 
 
 def test_one_that_is_missing_is_not_passed_over(tmp_path):

@@ -107,6 +107,8 @@ def find_requests(
     starts, harmed = found["started_at"].sort(), ranked.filter(_IS_HARMED).height
     when = f"open from {period(*searched, zone)}" if searched else _when(starts, zone)
     summary = f"{counted(found.height, 'request')} {when}. {_order(found.height, harmed, limit)}"
+    if no_key:
+        summary += f" Some may be missing, as {no_key}."
     return Found(
         searched=searched,
         zone=zone,
