@@ -72,7 +72,9 @@ async def test_click_a_point_filter_and_search(browser, url):  # noqa: F811
         await slowest.click()
     await page.get_by_label("Time that the client measured").fill("20000")
     await press(page, "Compare")
-    assert "outside the gateway" in await page.locator(".waterfall").inner_text()
+    claims, stages = await page.locator(".waterfall").all_inner_texts()
+    assert "healthy" in claims
+    assert "outside the gateway" in stages
 
     await page.get_by_role("searchbox").fill("r301")
     await press(page, "Find")

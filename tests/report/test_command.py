@@ -64,6 +64,8 @@ def test_the_terminal_leads_with_the_verdict_and_fits_80_columns(store):
     assert max(map(len, lines)) <= 80
     assert re.fullmatch(rf"next +tailgate explain rec\d+ --records {store} --tz UTC", command)
     assert "\x1b" not in text
+    assert re.search(r"when since 09:00:\d\d, and still going on", flowed(text))
+    assert re.search(r"harm It cost \S+ min in all\. A fix would take P95 from", flowed(text))
     assert "t-3f9c0a17be (app agent, qwen, about 4,000 tokens, seen from 09:00:0" in flowed(text)
     assert "Hit rate fell from 95% to 0% at 09:07:0" in flowed(text)
     assert "changes on every call (system prompt, about 120 bytes in)" in flowed(text)

@@ -65,7 +65,7 @@ def test_find_says_that_they_have_no_time(tmp_path, untimed):
     only, mixed = write_store(tmp_path, records[:3], "only.db"), write_store(tmp_path, records)
     for store, summary in (
         (only, "3 requests with no time, from a log without timestamps."),
-        (mixed, "5 requests from 2026-03-02 09:00:00 to 09:00:01 UTC, but for 3 with no time;"),
+        (mixed, "5 requests from 2026-03-02 09:00:00 to 09:00:01 UTC, but for 3 with no time."),
     ):
         find = ("find", "--records", store, "--tz", "UTC")
         listed = tailgate(*find, "--user", user).out

@@ -6,7 +6,7 @@ from datetime import datetime
 from tailgate.diagnosis.results import Finding
 from tailgate.diagnosis.sections.cache_templates import Template
 from tailgate.views.report.contents import Report
-from tailgate.views.text import counted, duration, number, percent
+from tailgate.views.text import duration, number, percent
 
 VERDICTS = {"system": "System", "workload": "Workload", "insufficient_data": "Too little data"}
 LABELS = {
@@ -113,8 +113,7 @@ def harm(finding: Finding) -> str:
     """The time that it cost, and what a fix would gain."""
     sentences = []
     if finding.lost_s:
-        lost = seconds(finding.lost_s)
-        sentences.append(f"It cost {lost} in all, over {counted(finding.requests, 'request')}.")
+        sentences.append(f"It cost {seconds(finding.lost_s)} in all.")
     gains = [
         f"{name.upper()} from {duration(gain.now_ms)} to about {rough(gain.without_ms)}"
         for name, gain in (finding.gain or {}).items()
