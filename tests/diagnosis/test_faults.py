@@ -1,6 +1,7 @@
 """Faults that strike few requests or all of them, and blame that must land in the right place."""
 
 from datetime import timedelta
+from heapq import heappop, heappush
 
 import polars as pl
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from tailgate.diagnosis.tail import diagnose, explain
 from tailgate.frame import to_frame
 from tests.diagnosis.formula import (
+    START,
     delay,
     diagnosed,
     fail,
@@ -58,8 +60,9 @@ def test_a_queue_that_every_request_stands_in():
     records = fleet()
     for number, record in enumerate(records):
         delay(record, 6000 + number * 997 % 4000, "queue_ms")
-    top = diagnosed(records).findings[0]
-    assert (top.cause, top.ongoing, top.ended) == ("fleet_overload", True, None)
+    diagnosis = diagnosed(records)
+    top = diagnosis.findings[0]
+    assert (system_causes(diagnosis), top.ongoing, top.ended) == (["fleet_overload"], True, None)
     assert top.lost_s == pytest.approx(8 * len(records), rel=0.05)
 
 
@@ -215,7 +218,7 @@ def test_twice_the_healthy_time_is_never_normal():
 
 @pytest.mark.parametrize("streamed", [True, False])
 def test_answers_of_one_length_still_give_a_time_per_token(streamed):
-    records = fleet(stream=streamed)
+    records = fleet()
     for number, record in enumerate(records):
         record.output_tokens = record.chunks = record.reads = 500
         record.total_ms = record.ttft_ms + 499 * 20 + number * 37 % 200
@@ -224,3 +227,85 @@ def test_answers_of_one_length_still_give_a_time_per_token(streamed):
     diagnosis = diagnosed(records)
     assert system_causes(diagnosis) == []
     assert diagnosis.lines[0].output_token_ms == pytest.approx(20, rel=0.05)
+
+
+def test_a_stall_in_a_log_of_five_columns_is_no_overload():
+    records = fleet(800, replicas=1, every_s=0.3)
+    freeze(records, "r0", records[400].started_at, 12_000)
+    for record in records:
+        record.replica = record.max_gap_ms = record.gaps = record.chunks = record.reads = None
+    diagnosis = diagnosed(records)
+    assert system_causes(diagnosis) == ["stall"]
+    assert began_with(diagnosis.findings[0], records[400])
+
+
+def test_a_replica_that_answers_nobody_until_they_give_up_stood_still():
+    records = fleet(800)
+    for record in records[401:601:4]:
+        fail(record, "cancelled", "client_left")
+        record.total_ms = 10_000
+    diagnosis = diagnosed(records)
+    assert (system_causes(diagnosis), diagnosis.findings[0].where.replica) == (["stall"], "r1")
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+def test_a_closed_loop_on_too_few_slots(streamed):
+    records, free_at, waiting = fleet(500, replicas=1), [0.0] * 8, [0.0] * 40
+    for record in records:
+        sent = heappop(waiting)
+        begins = max(sent, heappop(free_at))
+        record.started_at = START + timedelta(milliseconds=sent)
+        delay(record, begins - sent)
+        heappush(free_at, sent + record.total_ms)
+        heappush(waiting, sent + record.total_ms)
+        if not streamed:
+            record.stream, record.ttft_ms, record.chunks, record.reads = False, None, None, None
+            record.engine_running, record.engine_waiting, record.engine_waiting_max = 8, 31, 32
+    assert system_causes(diagnosed(records)) == ["slot_limit"]
+
+
+def test_a_rolling_update_is_one_finding_at_its_revision():
+    records = fleet(1200, replica_labels={"revision": "v1"})
+    for number, record in enumerate(records):
+        if number >= 400 + 150 * (number % 4):
+            record.replica, record.replica_labels = f"new-{record.replica}", {"revision": "v2"}
+            slow_down(record, 1.6)
+    diagnosis = diagnosed(records)
+    top = diagnosis.findings[0]
+    assert (system_causes(diagnosis), top.where.labels) == (["fleet_slowdown"], {"revision": "v2"})
+    assert began_with(top, records[400])
+
+
+def test_a_slow_replica_that_was_taken_out_is_over():
+    records = fleet(1200)
+    for record in records[201::4]:
+        slow_down(record, 2)
+    records = [r for number, r in enumerate(records) if number < 600 or r.replica != "r1"]
+    top = diagnosed(records).findings[0]
+    assert (top.where.replica, top.ongoing) == ("r1", False)
+
+
+@pytest.mark.parametrize("every_s", [2, 0.15])
+@pytest.mark.parametrize("onset", [0, 400])
+def test_a_delay_before_every_first_token_is_no_overload(every_s, onset):
+    records = fleet(800, every_s=every_s, replica=None)
+    for number, record in enumerate(records[onset:]):
+        delay(record, 7000 + number * 37 % 1000)
+    assert system_causes(diagnosed(records)) == ["unexplained"]
+
+
+def test_a_small_model_that_fails_is_not_hidden_by_a_large_one():
+    small = fleet(20, seed=1, model="small")
+    for record in small:
+        fail(record, "upstream_error", status=502)
+    top = diagnosed(fleet() + small).findings[0]
+    assert (top.cause, top.where.model) == ("retry", "small")
+
+
+def test_a_first_token_that_came_with_the_last_sets_no_pace():
+    records = fleet()
+    for record in records:
+        record.chunks = record.reads = None
+    for record in records[200:]:
+        record.ttft_ms = record.total_ms
+    assert system_causes(diagnosed(records)) == []

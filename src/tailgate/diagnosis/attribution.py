@@ -80,7 +80,8 @@ class Attribution:
         """For ranking. Harm that the total time hardly shows, such as a late start, counts less."""
         harm, ledger = self.harm[name], self.ledger
         in_total = np.minimum(harm, ledger.claims[name] / ledger.expected_ms)
-        return np.where(self.features.failed, harm, np.maximum(in_total, harm / 3))
+        weight = np.where(self.features.failed, harm, np.maximum(in_total, harm / 3))
+        return np.asarray(weight * np.where(self.main_cause[name], 1, 0.5))
 
     def _in_slowdown(self) -> Flags:
         features, inside = self.features, np.zeros(self.features.count, bool)
@@ -124,10 +125,12 @@ class Attribution:
 
     def _main_causes(self) -> dict[str, Flags]:
         """Of the slow requests: the harmed ones, and those that their size puts in the tail."""
-        worst = np.max([np.zeros(self.features.count), *self.harm.values()], axis=0)
+        # Between equal harms, as at their cap, the longer claim wins.
+        ranks = {name: harm + 1e-9 * self.ledger.claims[name] for name, harm in self.harm.items()}
+        worst = np.max([np.zeros(self.features.count), *ranks.values()], axis=0)
         causes, unnamed = {}, self.harmed
-        for name, harm in self.harm.items():
-            causes[name] = unnamed & (harm == worst)
+        for name, rank in ranks.items():
+            causes[name] = unnamed & (rank == worst)
             unnamed = unnamed & ~causes[name]
         if self.ledger.baseline.fitted_on:
             large = self._large() & ~self.harmed

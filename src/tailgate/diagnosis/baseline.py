@@ -14,7 +14,7 @@ from tailgate.diagnosis import policy
 from tailgate.diagnosis.caching import cache_use
 from tailgate.diagnosis.concurrency import ConcurrentLoad
 from tailgate.diagnosis.features import Features
-from tailgate.diagnosis.intervals import Moments
+from tailgate.diagnosis.intervals import Coverage, Moments
 from tailgate.diagnosis.slowdowns import Observations, Slowdown, find_slowdowns
 from tailgate.diagnosis.statistics import Flags, Floats, Rows, known, median, quantile, ratio
 
@@ -23,6 +23,7 @@ _SHORTEST_MS = 0.01
 # Unbounded, that term would soak up any bend among short prompts, and blow up on long ones.
 _ATTENTION_MATTERS_FROM = 8000
 _MOST_WEIGHT = 50
+_SHORT_LINE = 3  # requests
 
 
 class Term(IntEnum):
@@ -41,6 +42,8 @@ class Term(IntEnum):
 
 
 _OF_LOAD = np.arange(len(Term)) >= Term.OTHERS
+# A longer request meets more prompts, so without a bound they would explain any length.
+_MOST = np.where(np.arange(len(Term)) == Term.OTHERS_PREFILL, policy.FIT_ERROR, np.inf)
 
 
 def _attending(fresh: Floats, cached: Floats) -> Floats:
@@ -90,7 +93,14 @@ class Baseline:
         decodes = np.flatnonzero(staged & (self.steps > 0))
         wholes = np.flatnonzero(usable & ~staged)
         calm = wholes[(features.ms("engine_waiting_max") == 0)[wholes] | (queue[wholes] > 0)]
-        wholes = calm if len(calm) + len(decodes) >= policy.FEWEST_TO_FIT else wholes
+        all_queued = len(calm) + len(decodes) < max(policy.FEWEST_TO_FIT, len(wholes) / 10)
+        if all_queued:
+            # By Little's law, the time is shared as the engine's requests are.
+            waiting = features.ms("engine_waiting")
+            in_queue = ratio(waiting, waiting + features.ms("engine_running"))
+            queue = known(features.number("queue_ms"), in_queue * features.engine_ms)
+        else:
+            wholes = calm
 
         before, after = load.met_in_all
         in_gaps = load.prefills(load.prefill_ms, features.replica).during(
@@ -114,7 +124,7 @@ class Baseline:
         )
         rows, first = np.concatenate((starts, decodes, wholes)), load.first_token
         # Where enough is streamed, the streams alone tell the pace: they tell it from a wait.
-        shows_pace = (False, True, len(wholes) > 3 * len(decodes))
+        shows_pace = (False, True, len(wholes) > 3 * len(decodes) and not all_queued)
         # Long prompts are few, but only they show what a prompt's token costs.
         size = np.clip(ratio(self.fresh, self.fresh.mean()), 1, _MOST_WEIGHT)
         return Observations(
@@ -127,17 +137,25 @@ class Baseline:
             is_start=np.arange(len(rows)) < len(starts),
             shows_pace=np.repeat(shows_pace, [len(each) for each in times]),
             of_load=_OF_LOAD,
+            most=_MOST,
             batch=1 + median(load.others[usable], 0),
         )
 
     def _unhindered(self, staged: Flags) -> Rows:
-        """Those before which no other first token was due, if there are enough of them."""
-        features, rows = self._features, np.flatnonzero(staged)
-        replica, first = features.replica[rows], self.load.first_token[rows]
-        ahead = Moments(replica, first).between(replica, features.sent[rows], first - 1)
-        longest = self.fresh[rows] > 2 * quantile(self.fresh[rows[ahead == 0]], 0.95, 0)
-        sure = ((ahead == 0) | longest) & ~features.short_of_memory[rows]
-        return rows[sure] if sure.sum() >= policy.FEWEST_TO_FIT else rows
+        """Those that had nobody ahead of them, or as few as there are."""
+        features = self._features
+        rows = np.flatnonzero(staged & ~features.short_of_memory)
+        rows = rows if len(rows) >= policy.FEWEST_TO_FIT else np.flatnonzero(staged)
+        replica, sent, first = (
+            features.replica[rows],
+            features.sent[rows],
+            self.load.first_token[rows],
+        )
+        served = Moments(replica, first).between(replica, sent, first - 1)
+        ahead = np.minimum(served, Coverage(replica, sent, first).at(replica, sent + 1) - 1)
+        fewest = ahead <= np.sort(ahead)[: policy.FEWEST_TO_FIT].max(initial=0)
+        longest = self.fresh[rows] > 2 * quantile(self.fresh[rows[fewest]], 0.95, 0)
+        return np.asarray(rows[fewest | (longest & (ahead <= _SHORT_LINE))])
 
     def _start_columns(self, rows: Rows) -> Floats:
         columns, fresh = np.zeros((len(rows), len(Term))), self.fresh[rows]

@@ -15,7 +15,9 @@ class ConcurrentLoad:
     def __init__(self, features: Features, fixed_ms: float, prefill_ms: Floats) -> None:
         self._features = features
         replica, ended = features.replica, features.ended
-        self.prefill_ms = np.minimum(prefill_ms, known(features.start_ms, features.engine_ms))
+        computed = features.ok | ~np.isnan(features.ttft)
+        longest = known(features.start_ms, features.engine_ms)
+        self.prefill_ms = np.minimum(prefill_ms, longest) * computed
 
         in_turn = self._first_tokens_in_turn() + fixed_ms
         first = features.sent + features.start_ms

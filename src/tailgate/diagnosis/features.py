@@ -31,7 +31,8 @@ FAILED_WITH = pl.col("failed_attempts").str.json_path_match("$[0].reason")
 
 _BEFORE_SENDING = ("upload_ms", "gateway_ms", "wait_ms", "retry_ms", "connect_ms")
 _BYTES_PER_TOKEN = 4
-_FEWEST_EVENTS = 5  # from which a stream shows its own rhythm
+_FEWEST_EVENTS = 4  # from which a stream shows its own rhythm
+_FASTEST_TOKEN_MS = 0.1
 _PILED_UP = 1.5  # events in a read
 _BUNCHED = 4
 _GAUGE_READINGS = 9
@@ -80,7 +81,9 @@ class Features:
         start = np.clip(self.ttft - before, 0, self.engine_ms)
         self.input = known(self.number("input_tokens"), self._input_from_bytes())
         self.output = np.where(gave_nothing, 0, self._output())
-        start[self._hides_output() & ~self.bunched] = np.nan
+        # Some logs give a call that wasn't streamed its total time as its first token's.
+        at_once = self.total - self.ttft < _FASTEST_TOKEN_MS * (self.output - _FEWEST_EVENTS)
+        start[(self._hides_output() | at_once) & ~self.bunched] = np.nan
         self.start_ms = np.where(gave_nothing, self.engine_ms, start)
         self.decode_ms = self.engine_ms - self.start_ms
         self.streamed: Flags = ~np.isnan(self.start_ms)
@@ -158,7 +161,7 @@ class Features:
         merged = (chunks <= 2) & (pl.col("output_tokens") >= 2 * _FEWEST_EVENTS) & no_reasoning
         merged &= ~pl.col("has_tools").fill_null(False)
         tool_call = ENDS_IN_TOOL_CALL | (pl.col("held_ms") > 0)
-        many = (chunks >= _FEWEST_EVENTS) & (chunks >= _BUNCHED * reads)
+        many = (chunks > _FEWEST_EVENTS) & (chunks >= _BUNCHED * reads)
         return self.flags(many | merged) & ~self.flags(tool_call)
 
     def _hides_output(self) -> Flags:
@@ -173,9 +176,9 @@ class Features:
         longest, reads = self.number("max_gap_ms"), known(self.number("reads"), self.output)
         mean = (self.total - self.ttft - known(longest)) / (reads - 2)
         own = np.where(self.piled_up, mean, known(self.number("median_gap_ms"), mean))
-        usual = median(own[reads >= _FEWEST_EVENTS], 0)
+        usual = median(own[reads >= _FEWEST_EVENTS], median(own, 0))
         # A stream of a few reads has no rhythm of its own, and may hold many tokens in each.
-        own = np.where(reads >= _FEWEST_EVENTS, own, usual * ratio(self.output, reads).clip(1))
+        own = np.where(reads >= _FEWEST_EVENTS, own, 2 * usual * ratio(self.output, reads).clip(1))
         least = policy.LONG_GAP_STEPS * np.fmax(own, usual / 2)
         rows = np.flatnonzero(self.streamed & (longest >= least))
         listed = (

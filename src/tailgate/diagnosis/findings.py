@@ -19,6 +19,7 @@ _MOST_COMPARED = 20_000
 _MOST_INCIDENTS = 10
 _PARTS = 5  # of the period, whose median tells the harm that is always there
 _SCOPES = ("replica", "app", "template")
+_GONE = 20  # times the usual time between its requests
 _NORMAL_90 = 1.645
 
 
@@ -45,11 +46,15 @@ def faults_of(attribution: Attribution, shown: Flags) -> list[Fault]:
         if where.replica or where.labels:
             scope = np.isin(features.replica, features.replica[rows])
         # Stray harm far from the rest doesn't date the fault, unless it is a fault by itself.
-        inside = spell_of(everyones, scope)[rows]
+        spell = spell_of(everyones, scope)
+        inside, dated = spell[rows], rows
         stray, whole = everyones[rows[~inside]].sum(), everyones[rows].sum()
         if stray < whole * (1 - policy.MOST_OF_IT) or (stray < min(whole / 3, policy.FAULT_HARM)):
             rows = rows[inside]
-        period = period_of(attribution.ledger, cause, rows, scope)
+            dated = np.union1d(
+                rows, np.flatnonzero(spell & scope & (everyones >= policy.NEARLY_HARMED))
+            )
+        period = period_of(attribution.ledger, cause, dated, scope)
         # One hiccup harms a whole batch at once, and is over before anyone could act.
         if period.until - period.since >= policy.LONG_SILENCE_MS or features.failed[rows].any():
             faults.append(Fault(cause, rows, where, period))
@@ -119,7 +124,9 @@ def _slowdowns(attribution: Attribution) -> Iterator[Fault]:
             served = np.isin(features.replica, np.concatenate([p.replicas for p in parts]))
             after = (served & features.ok & (features.began > until)).sum()
             before = (features.began < since).sum() - (features.began < features.ended[0]).sum()
-            ongoing = bool(after < policy.FEWEST_SLOWED / 2)
+            # It has ended too if the replica was taken out.
+            gone = features.began[-1] - until > _GONE * (until - since) / len(rows)
+            ongoing = bool(after < policy.FEWEST_SLOWED / 2 and not gone)
             is_part = bool(before >= policy.FEWEST_SLOWED * features.replicas) or not ongoing
             yield Fault(CAUSES[name], rows, where, Period(since, until, ongoing, is_part))
 
@@ -159,6 +166,8 @@ def finding(attribution: Attribution, fault: Fault, rows: Rows, shown: Flags) ->
     case = Case(attribution.ledger, cause, rows, unharmed, fault.where)
     account = cause.describe(case)
     blame = account.culprits[0] if account.culprits else None
+    timed_out = int((features.failed & ~attribution.ledger.broken)[rows].sum())
+    timeouts = f"{timed_out:,} timed out." if timed_out else None
     found = Finding(
         cause=cause.name,
         kind="workload" if cause.stage == "workload" else "system",
@@ -167,7 +176,7 @@ def finding(attribution: Attribution, fault: Fault, rows: Rows, shown: Flags) ->
         share=1,
         requests=len(rows),
         summary=account.summary,
-        evidence=" ".join(filter(None, (*account.evidence, blame))),
+        evidence=" ".join(filter(None, (*account.evidence, timeouts, blame))),
         fix=account.fix,
         estimated=case.inferred,
         culprits=account.culprits,

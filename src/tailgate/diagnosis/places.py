@@ -12,10 +12,18 @@ from tailgate.diagnosis.features import FAILED_ON, Features
 from tailgate.diagnosis.intervals import merged
 from tailgate.diagnosis.ledger import Ledger
 from tailgate.diagnosis.results import Where
-from tailgate.diagnosis.statistics import Flags, Floats, Rows, best_run, known, weighted_quantile
+from tailgate.diagnosis.statistics import (
+    Flags,
+    Floats,
+    Rows,
+    best_run,
+    known,
+    median,
+)
 
 _ON_FAILED_ATTEMPTS = ("retry", "rate_limited", "stall")
 _REFINEMENTS = 3
+_FEWEST_SPELLS = 3  # to show a rhythm
 _NO_PLACE = ("rank", "kv_capacity")  # every server has the same ranks
 _LABELS_FIRST = ("revision", "engine_version")
 
@@ -121,12 +129,13 @@ def period_of(ledger: Ledger, cause: Cause, rows: Rows, scope: Flags) -> Period:
     features, among = ledger.features, np.flatnonzero(scope)
     since, until = _struck(ledger, cause, rows)
     _, starts, ends = merged(np.zeros(len(since), np.intp), since, until)
-    quiet_ms = np.max(starts[1:] - ends[:-1], initial=0)
-    first, last = features.began[0], features.began[among[-1]]
-    weights = np.ones(len(since))
-    began, ended = weighted_quantile(since, weights, 0.01), weighted_quantile(until, weights, 0.99)
+    quiet_ms = float(np.max(starts[1:] - ends[:-1], initial=0))
+    first, last = features.began[0], features.began[-1]
+    began, ended = float(starts[0]), float(ends[-1])
     # It is over once it has been quiet for longer than it ever was in between.
-    ongoing = bool(last - ends[-1] <= 2 * quiet_ms) and bool(ends[-1] > first)
+    if len(starts) < _FEWEST_SPELLS:
+        quiet_ms = min(quiet_ms, median(ledger.expected_ms))
+    ongoing = bool(last - ends[-1] <= 1.5 * quiet_ms) and bool(ends[-1] > first)
     part = np.mean((features.ended[among] >= began) & (features.began[among] <= ended))
     is_part = part <= 0.8 and part ** max(len(starts), len(rows) / 3) < 0.05
     return Period(began, ended, ongoing, bool(is_part))
@@ -145,4 +154,5 @@ def _struck(ledger: Ledger, cause: Cause, rows: Rows) -> tuple[Floats, Floats]:
     )
     since[gaps.row[decisive]] = gaps.start[decisive]
     until[gaps.row[decisive]] = (gaps.start + gaps.length)[decisive]
+    since[ledger.broken] = until[ledger.broken] = features.ended[ledger.broken]
     return np.maximum(since, features.began)[rows], np.minimum(until, features.ended)[rows]

@@ -69,6 +69,7 @@ class Observations:
     is_start: Flags
     shows_pace: Flags
     of_load: Flags  # for each column
+    most: Floats  # that each column can cost
     batch: float  # so many requests share their luck
 
     def sample(self, among: Flags, most: int) -> Rows:
@@ -81,7 +82,7 @@ class Observations:
 
     def fit(self) -> Floats:
         chosen = self.sample(np.ones(len(self.ms), bool), _MOST_FITTED)
-        return fit(self.columns[chosen], self.ms[chosen], self.weights[chosen])
+        return fit(self.columns[chosen], self.ms[chosen], self.weights[chosen], self.most)
 
 
 def find_slowdowns(features: Features, seen: Observations) -> tuple[Floats, list[Slowdown]]:
@@ -152,8 +153,9 @@ class _Scan:
             if scores[rows].mean() > 0 and abs(median(excess[rows]) - level) < _ALIKE
         ]
         everywhere = sum(map(len, slow)) >= 0.85 * len(meanwhile)
-        members = [rows[0] for rows in (self._by_replica if everywhere else slow)]
-        replicas = self._replica[members]
+        # A replica that only saw its edges, as an old pod in a rollout does, is not among them.
+        core = meanwhile[len(meanwhile) // 8 : -len(meanwhile) // 8]
+        replicas = np.unique(self._replica[core if everywhere else [rows[0] for rows in slow]])
         scope = np.flatnonzero(np.isin(self._replica, replicas))
         run = scope[best_run(scores[scope])]
         rest = np.delete(excess, run)
@@ -201,7 +203,9 @@ class _Scan:
 
         def error(slowdown: Slowdown) -> float:
             ms = seen.ms[rows] / slowdown.stretch(*spans)
-            line = (columns @ quantile_fit(columns, ms, seen.weights[rows], 0.5)).clip(1e-9)
+            line = (columns @ quantile_fit(columns, ms, seen.weights[rows], seen.most, 0.5)).clip(
+                1e-9
+            )
             return _LEAST_ERROR + float(np.abs(np.log(ms / line))[paced].clip(0, _SIZES[-1]).mean())
 
         tried = proposal.with_powers(0.25, 1.125)

@@ -13,7 +13,7 @@ _ENOUGH_FOR_A_QUANTILE = 100_000
 _FAST_EDGE = 0.15
 _OUTLIER_ABOVE = 1.7
 _ON_THE_LINE = 0.2
-_FAR_MORE = 1.3
+_FAR_MORE = 3
 _TRIMMINGS = 2
 _REWEIGHTINGS = 10
 _COLLINEAR = 0.999
@@ -83,39 +83,44 @@ def scatter(ratios: Floats) -> float:
     return (quantile(logs, 0.4, 0) - quantile(logs, 0.1, 0)) / _SIGMAS_FROM_P10_TO_P40
 
 
-def fit(columns: Floats, times: Floats, importance: Floats) -> Floats:
-    """Coefficients, none negative, with errors taken relative to the size.
+def fit(columns: Floats, times: Floats, importance: Floats, most: Floats) -> Floats:
+    """Coefficients from 0 to their `most`, with errors taken relative to the size.
 
     It starts from the fast edge of the points and widens to the median of those near the line, so
     it holds even where more than half are slow. A few points far below the others would sink that
     edge, so the line from the middle wins if far more points lie on it.
     """
 
-    def from_start(share: float) -> tuple[float, Floats]:
-        coefficients = quantile_fit(columns, times, importance, share)
+    def from_start(share: float) -> tuple[Flags, Floats]:
+        line = quantile_fit(columns, times, importance, most, share)
         for _ in range(_TRIMMINGS):
-            near = times <= _OUTLIER_ABOVE * (columns @ coefficients)
+            near = times <= _OUTLIER_ABOVE * (columns @ line)
             if near.sum() > columns.shape[1]:
-                coefficients = quantile_fit(columns[near], times[near], importance[near], 0.5)
-        on_line = np.abs(times - columns @ coefficients) <= _ON_THE_LINE * times
-        return importance[on_line].sum(), coefficients
+                line = quantile_fit(columns[near], times[near], importance[near], most, 0.5)
+        return np.abs(times - columns @ line) <= _ON_THE_LINE * times, line
 
     (on_fast, fast), (on_middle, middle) = from_start(_FAST_EDGE), from_start(0.5)
-    return middle if on_middle > _FAR_MORE * on_fast else fast
+    far_more = (on_middle & ~on_fast).sum() > _FAR_MORE * (on_fast & ~on_middle).sum()
+    return middle if far_more else fast
 
 
-def quantile_fit(columns: Floats, times: Floats, importance: Floats, share: float) -> Floats:
+def quantile_fit(
+    columns: Floats, times: Floats, importance: Floats, most: Floats, share: float
+) -> Floats:
     """By reweighted least squares. The times must be above 0."""
-    scale = np.maximum(np.abs(columns).max(axis=0), 1e-12)
     short = np.quantile(times, 0.05)  # a few times near 0 must not outweigh all the others
-    columns, weights = columns / scale, 1 / np.maximum(times, short) ** 2
+    weights = importance / np.maximum(times, short) ** 2
     for _ in range(_REWEIGHTINGS):
-        coefficients = _non_negative_least_squares(columns, times, importance * weights)
+        coefficients = _non_negative_least_squares(columns, times, weights)
+        if (over := coefficients > most).any():
+            capped = np.where(over, most, 0)
+            rest = _non_negative_least_squares(columns * ~over, times - columns @ capped, weights)
+            coefficients = capped + rest
         line = np.maximum(columns @ coefficients, short / 2)
         errors = (times - line) / line
         pull = np.where(errors > 0, share, 1 - share)
-        weights = pull / np.maximum(np.abs(errors), 0.02) / line**2
-    return np.asarray(coefficients / scale)
+        weights = importance * pull / np.maximum(np.abs(errors), 0.02) / line**2
+    return coefficients
 
 
 def _non_negative_least_squares(columns: Floats, times: Floats, weights: Floats) -> Floats:

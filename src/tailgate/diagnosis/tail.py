@@ -137,7 +137,15 @@ def diagnose(
     if only is not None:
         shown = frame.select(only.fill_null(False)).to_series().to_numpy()
     groups = [rows for rows in _models(frame) if shown[rows].any()]
-    groups = [rows for rows in groups if len(rows) >= policy.FEWEST_REQUESTS]
+    enough = any(len(rows) >= policy.FEWEST_REQUESTS for rows in groups)
+    # Failures need no healthy time to be told, so a small model's count beside the others.
+    failed = frame.select(~_OUTCOME.is_in(("ok", "cancelled"))).to_series().to_numpy()
+    groups = [
+        rows
+        for rows in groups
+        if len(rows) >= policy.FEWEST_REQUESTS
+        or (enough and policy.FAILURE_HARM * failed[rows].sum() >= policy.FAULT_HARM)
+    ]
     for rows in groups[: policy.MOST_MODELS]:
         attribution = _attribution(frame, rows, events)
         model = attribution.features.groups("model")[1][0]
@@ -159,7 +167,7 @@ def diagnose(
     return Diagnosis(
         requests=len(judged),
         verdict="system" if harms else "workload" if lines else "insufficient_data",
-        headline=_headline(judged, worst or findings, bool(lines), bool(groups)),
+        headline=_headline(judged, worst or findings, bool(lines), enough),
         findings=findings,
         blind_spots=list(spots),
         lines=lines,
@@ -201,7 +209,9 @@ def _headline(table: pl.DataFrame, findings: list[Finding], fitted: bool, enough
     if not fitted:
         return "No verdict: too few requests have an output token count to judge their time by."
     harmed = int((table["harm"] > 0).sum())
-    held_up = f" Only {counted(harmed, 'request')} lost much time otherwise." if harmed else ""
+    held_up = f" Requests that failed or were held up: {harmed:,}, too few for a fault." * (
+        harmed > 0
+    )
     if findings:
         return f"It is the workload, not the system: {findings[0].summary}.{held_up}"
     total = table.filter(pl.col("expected_ms").is_not_null(), _OUTCOME == "ok")[
@@ -224,7 +234,7 @@ def explain(
 ) -> Explanation:
     """`frame` holds the request and the others of its period."""
     table = _Table(frame)
-    index = int(frame["record_id"].index_of(record_id) or 0)
+    index = frame["record_id"].to_list().index(record_id)
     rows = next((rows for rows in _models(frame) if index in rows), None)
     is_mistake = frame.select(_callers_mistake(frame)).item(index, 0)
     if is_mistake:

@@ -113,12 +113,14 @@ class Case:
     def mostly(self, flags: np.typing.NDArray[np.bool_]) -> bool:
         return mostly(flags[self.rows])
 
+    def a_median_of(self, ms: Floats) -> str:
+        return "a median of " * (len(self.rows) > 1) + duration(self.median(ms))
+
     def took(self) -> str | None:
         if not self.baseline.fitted_on:
-            return f"{self.many} lost {duration(self.median(self.lost_ms))}."
-        a_median_of = "" if len(self.rows) == 1 else "a median of "
+            return f"{self.many} lost {self.a_median_of(self.lost_ms)}."
         return (
-            f"{self.many} took {a_median_of}{duration(self.median(self.features.total))} where "
+            f"{self.many} took {self.a_median_of(self.features.total)} where "
             f"{duration(self.median(self.ledger.expected_ms))} was expected for the tokens."
         )
 
@@ -130,6 +132,10 @@ class Case:
         ours, others = (format(n, form) if form else duration(n) for n in (theirs, usual))
         alone = np.isnan(usual) or others in (ours, "0.0 ms")
         return f"{what} {ours}." if alone else f"{what} {ours}, against {others}."
+
+    def if_doubled(self, what: str, values: str | Floats) -> str | None:
+        """As `compared`, for a figure that is evidence only where it stands out."""
+        return None if self.median(values) < 2 * self.usual(values) else self.compared(what, values)
 
     def stages(self) -> list[str | None]:
         return [

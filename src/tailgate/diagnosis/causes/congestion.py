@@ -24,15 +24,15 @@ from tailgate.diagnosis.statistics import (
 )
 
 _OF_ONE_REPLICA = ("slow_replica", "stall", "cold_start")
-_LESS_SERVICE = (
-    *(*_OF_ONE_REPLICA, "fleet_slowdown", "provider_slow", UNPROVEN),
-    *("cache_miss", "prefill_interference", "lockstep", "slow_client"),
-)
+_OF_ENGINES = (*_OF_ONE_REPLICA, "fleet_slowdown", "provider_slow", UNPROVEN)
+_LESS_SERVICE = (*_OF_ENGINES, "cache_miss", "prefill_interference", "lockstep", "slow_client")
 _CONGESTED = 0.25  # of its healthy time
 _THE_LIMITS_OWN_PART = 0.15  # of a queue's blame, beside lost service and more arrivals
+_FAULT_WEIGHT = 2.5
 _OVERTAKEN = 0.6  # of later arrivals; about half pass where a log hides several replicas
 _FEWEST_WAITERS = 3
-_FLAT = 0.3  # how far two thirds of the waits may lie from a ceiling
+_FLAT = 0.15  # how far two thirds of the waits may lie from a ceiling
+_DEAD_FLAT = 0.04  # which proves one by itself
 _ON_TIME_AT_THE_CEILING = 0.35
 _SURGE_SIGMAS = 4  # each busy period is a chance to see one
 _PAUSE = 5  # times the longer spacings of arrivals
@@ -94,8 +94,9 @@ class Ceiling:
         self.spread = weighted_quantile(np.abs(during / max(self.level, 1e-9) - 1), waits, 2 / 3)
         met = level.at(features.replica[on_time], features.sent[on_time])
         # Those that found it as full had to wait too. In a mere delay, half of them don't.
-        as_full = met >= 0.97 * self.level
-        self.holds = self.spread <= _FLAT and not mostly(as_full, _ON_TIME_AT_THE_CEILING)
+        roomier = not mostly(met >= 0.97 * self.level, _ON_TIME_AT_THE_CEILING)
+        roomier = roomier and len(met) >= policy.FEWEST_TO_FIT and 1.1 * met.mean() <= self.level
+        self.holds = self.spread <= (_FLAT if roomier else _DEAD_FLAT)
 
 
 def _overtaken(features: Features) -> Flags:
@@ -103,7 +104,7 @@ def _overtaken(features: Features) -> Flags:
     rows, overtaken = np.flatnonzero(features.streamed), np.zeros(features.count, bool)
     wait = features.replica[rows], features.sent[rows], (features.sent + features.start_ms)[rows]
     replica, sent, first = wait
-    ahead = Coverage(*wait).at(replica, sent)
+    ahead = Coverage(*wait).at(replica, sent + 1) - 1  # with those that came in the same moment
     served, came = (Moments(replica, moments).between(*wait) for moments in (first, sent))
     overtaken[rows] = served - ahead > _OVERTAKEN * np.maximum(came, 1)
     return overtaken
@@ -178,39 +179,40 @@ def leave_surges_to_load(ledger: Ledger) -> None:
 
 def trace_roots(ledger: Ledger) -> None:
     features = ledger.features
-    _share_with_lost_service(ledger, features.replica, _LESS_SERVICE, True)
+    # The prompts that pile up behind a fault hold each other up only because of it.
+    _share_with_lost_service(ledger, "prefill_interference", features.replica, _OF_ENGINES)
+    _share_with_lost_service(ledger, "load", features.replica, _LESS_SERVICE)
     # A replica in trouble also pushes its work to the others.
     spared = ledger.claimed(*_OF_ONE_REPLICA) == 0
-    _share_with_lost_service(ledger, features.fleet, _OF_ONE_REPLICA, spared)
+    _share_with_lost_service(ledger, "load", features.fleet, _OF_ONE_REPLICA, spared)
     ledger.close(UNPROVEN, "unexplained")
 
 
 def _share_with_lost_service(
-    ledger: Ledger, group: Rows, causes: tuple[str, ...], which: Flags | bool
+    ledger: Ledger, effect: str, group: Rows, roots: tuple[str, ...], which: Flags | bool = True
 ) -> None:
-    if not ledger.claimed(*causes).any():
+    if effect not in ledger.claims or not ledger.claimed(*roots).any():
         return
-    periods = BusyPeriods(ledger, group)
-    # Time that a request lost before it began kept no other from running.
-    running_ms = {
-        c: ledger.claims[c] - ledger.before_first_token[c] for c in causes if c in ledger.claims
-    }
-    lost = {
-        c: periods.summed(ms) * _goes_with_load(ledger, group, ms) for c, ms in running_ms.items()
-    }
+    periods, lost = BusyPeriods(ledger, group), {}
+    for root in (root for root in roots if root in ledger.claims):
+        # Time that a request lost before it began kept no other from running, but in a stall.
+        ms = ledger.claims[root] - ledger.before_first_token[root] * (root != "stall")
+        lost[root] = periods.summed(ms) * _goes_with(ledger, effect, group, ms)
     served = periods.summed(ledger.expected_ms) + sum(lost.values())
     arrivals = np.maximum(0, 1 - 1 / periods.surge())
+    # A limit is reached now and then beside everyday losses, but hardly beside an engine's fault.
+    lost = {root: ms * (_FAULT_WEIGHT if root in _OF_ENGINES else 1) for root, ms in lost.items()}
     blame = sum(lost.values()) + served * (arrivals + _THE_LIMITS_OWN_PART)
-    shares = {c: which * periods.spread_over_requests(ms / blame) for c, ms in lost.items()}
-    ledger.transfer("load", **shares)
+    shares = {root: which * periods.spread_over_requests(ms / blame) for root, ms in lost.items()}
+    ledger.transfer(effect, **shares)
 
 
-def _goes_with_load(ledger: Ledger, group: Rows, lost_ms: Floats) -> float:
+def _goes_with(ledger: Ledger, effect: str, group: Rows, lost_ms: Floats) -> float:
     """From 0 to 1. Two faults that are both frequent overlap by chance, and are still two."""
     features = ledger.features
     at_work = Coverage(group, features.began, features.ended, ratio(lost_ms, features.total))
     met = at_work.mean(group, features.began, features.began + median(ledger.expected_ms))
-    load = ledger.claimed("load") / ledger.expected_ms
+    load = ledger.claimed(effect) / ledger.expected_ms
     calm = (load < _CONGESTED) & (lost_ms < _CONGESTED * ledger.expected_ms)
     by_chance = met[calm].mean() if calm.any() else 0
     return float(np.clip(1 - ratio(by_chance * load.sum(), (met * load).sum()), 0, 1) ** 2)

@@ -19,7 +19,7 @@ from tailgate.diagnosis.statistics import (
     quantile,
     ratio,
 )
-from tailgate.diagnosis.words import counted, duration, times
+from tailgate.diagnosis.words import counted, times
 
 _MODE_LIMIT = 4  # of routing.mode: latency
 _IDLE_GPU, _BUSY_GPU = 0.3, 0.8
@@ -182,9 +182,13 @@ def _fleet_overload(case: Case) -> Account:
             "and check the pod's CPU limit and its node."
         )
     return Account(
-        "the whole fleet had more work than it could keep up with",
+        "the whole fleet had more work than it could keep up with"
+        if features.replicas > 1
+        else "more work arrived than could be served in time",
         [
-            f"{times(surge).capitalize()} the usual work was arriving." if surge >= 1.1 else None,
+            f"{times(surge).capitalize()} the usual work was arriving."
+            if surge >= policy.MORE_WORK
+            else None,
             case.compared("Other requests on the replica:", "inflight", ".0f"),
             *case.stages(),
         ],
@@ -193,7 +197,7 @@ def _fleet_overload(case: Case) -> Account:
 
 
 def _waited(case: Case) -> str:
-    return f"{case.many} waited {duration(case.median(case.lost_ms))}"
+    return f"{case.many} waited {case.a_median_of(case.lost_ms)}"
 
 
 def _gateway_queue(case: Case) -> Account:
@@ -256,7 +260,11 @@ def _holders(case: Case) -> tuple[dict[str, str], tuple[str, int] | None]:
     held = tokens * waiting.during(features.replica, admitted, features.ended)
     if not held.any():
         return {}, None
-    where, order = case.callers_with(held, share=0.5), np.argsort(-held)
+    where, order = case.callers_with(held), np.argsort(-held)
+    # One that holds half of it is named too, unless it always does.
+    earlier = features.ended < features.began[rows].min()
+    always = case.callers_with(tokens * features.total * earlier, share=0.4)
+    where |= {k: name for k, name in case.callers_with(held, 0.5).items() if always.get(k) != name}
     half = order[: 1 + np.searchsorted(np.cumsum(held[order]), held.sum() / 2)]
     blame = (
         f"Half of the memory in use was held by {counted(len(half), 'request')} of about "
@@ -294,7 +302,7 @@ def _preemption(case: Case) -> Account:
         f"the engine ran out of KV memory and paused running requests{case.on_replica}",
         [
             case.took(),
-            case.compared("The longest gap between tokens was", "max_gap_ms"),
+            case.if_doubled("The longest gap between tokens was", "max_gap_ms"),
             case.compared("Preemptions on the replica meanwhile:", "replica_preemptions", ".0f"),
             *_memory_evidence(case),
         ],

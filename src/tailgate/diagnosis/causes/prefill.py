@@ -44,18 +44,28 @@ def claim(ledger: Ledger) -> None:
     if mostly(baseline.cache.presumed[missed_ms > 0]):
         ledger.inferred.add("cache_miss")
 
-    long_ms = baseline.needed_prefill_ms * ledger.baseline.long_prompt
+    # A provider spreads our requests over many machines, so they don't meet.
+    missed_ms = missed_ms * ~features.at_provider
+    long_ms = baseline.needed_prefill_ms * (baseline.long_prompt & ~features.at_provider)
     near = load.met(long_ms, features.replica)
+    afar = (np.add(*near) == 0) & (long_ms == 0)
     met = {"cache_miss": load.met(missed_ms, features.replica)}
-    if features.replicas > 1 and _ranks_step_together(ledger, long_ms, np.add(*near) == 0):
+    if features.replicas > 1 and _beats_chance(ledger, long_ms, afar, _FELT_EVERYWHERE):
         met["lockstep"] = load.met(long_ms, features.fleet)
-    else:
+    elif features.has("replica") or _beats_chance(ledger, long_ms, long_ms == 0, _FELT):
         met["prefill_interference"] = near
-    # Where prompts are computed elsewhere, or a provider has many machines, they hold nobody up.
+    # Where prompts are computed on other servers, they hold nobody up.
     lost_ms = ledger.unclaimed(Stage.START) + ledger.unclaimed(Stage.DECODE) * features.streamed
     met = {cause: ms for cause, ms in met.items() if _borne_out(np.add(*ms), lost_ms) >= _FELT}
     for number, stage in enumerate((Stage.START, Stage.DECODE) if met else ()):
-        ledger.claim(stage, **{cause: policy.FIT_ERROR * ms[number] for cause, ms in met.items()})
+        wanted = {cause: policy.FIT_ERROR * ms[number] for cause, ms in met.items()}
+        if stage is Stage.START:
+            # A request that waits far longer stands in a queue, and prompts only pass its time.
+            little = (
+                sum(wanted.values()) + baseline.behind_ordinary_ms < ledger.unclaimed(stage) / 2
+            )
+            wanted = {cause: ms * ~(little & features.streamed) for cause, ms in wanted.items()}
+        ledger.claim(stage, **wanted)
 
 
 def _forgotten_ms(ledger: Ledger) -> Floats:
@@ -79,10 +89,9 @@ def _borne_out(met_ms: Floats, lost_ms: Floats) -> float:
     return float(ratio(np.minimum(lost_ms, met_ms).sum(), met_ms.sum()))
 
 
-def _ranks_step_together(ledger: Ledger, long_ms: Floats, none_near: Flags) -> bool:
-    """Long prompts on other replicas predict what decoding lost, and wouldn't at another time."""
+def _beats_chance(ledger: Ledger, long_ms: Floats, witness: Flags, least: float) -> bool:
+    """Long prompts anywhere predict what these streams lost, and wouldn't at another time."""
     features, baseline, load = ledger.features, ledger.baseline, ledger.baseline.load
-    witness = none_near & (long_ms == 0)
     lost_ms = np.maximum(0, ledger.unclaimed(Stage.DECODE) - baseline.load_ms)
     work = load.prefills(long_ms, features.fleet)
 
@@ -95,7 +104,7 @@ def _ranks_step_together(ledger: Ledger, long_ms: Floats, none_near: Flags) -> b
         return False
     shifted = (met_afar(lives * median(features.total)) for lives in (-6, -3, 3, 6))
     by_chance = float(np.mean([_borne_out(each, lost_ms) for each in shifted]))
-    return _borne_out(met, lost_ms) >= max(_FELT_EVERYWHERE, 1.5 * by_chance)
+    return _borne_out(met, lost_ms) >= max(least, 1.5 * by_chance)
 
 
 def _cache_miss(case: Case) -> Account:
@@ -154,7 +163,7 @@ def _held_up(case: Case, summary: str, fix: str, everywhere: bool) -> Account:
     )
     return Account(
         summary.format(source=source, place=case.on_replica),
-        [case.took(), case.compared("The longest gap between tokens was", "max_gap_ms")],
+        [case.took(), case.if_doubled("The longest gap between tokens was", "max_gap_ms")],
         fix,
         where,
         (culprits, len(worst)) if blame.any() else None,

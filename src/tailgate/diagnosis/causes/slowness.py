@@ -7,7 +7,7 @@ import numpy as np
 from tailgate.diagnosis import policy
 from tailgate.diagnosis.causes.case import TRAITS, Account, Case, Cause, Felt
 from tailgate.diagnosis.features import Features
-from tailgate.diagnosis.intervals import Moments
+from tailgate.diagnosis.intervals import Coverage, merged
 from tailgate.diagnosis.ledger import Ledger, Stage
 from tailgate.diagnosis.slowdowns import Slowdown
 from tailgate.diagnosis.statistics import (
@@ -61,9 +61,12 @@ def _had_more_work(features: Features, struck: Flags) -> bool:
         return True
     # Slowness fills a replica, but it brings no arrivals.
     middle, reach = (features.sent + features.ended) / 2, max(median(features.total), 1)
-    nearby = Moments(features.replica, features.sent)
-    arrivals = 1.0 + nearby.between(features.replica, middle - reach, middle + reach)
-    return bool(median(arrivals[struck]) > policy.SLOWDOWN * quantile(arrivals[~struck], 0.9))
+    for work in (np.ones(features.count), features.input):
+        nearby = Coverage(features.replica, features.sent - reach, features.sent + reach, work)
+        came = nearby.at(features.replica, middle) + median(work)
+        if median(came[struck]) > policy.SLOWDOWN * quantile(came[~struck], 0.85):
+            return True
+    return False
 
 
 def claim_slowdowns(ledger: Ledger) -> None:
@@ -125,16 +128,26 @@ def _lives_of_newcomers(features: Features) -> Iterator[Rows]:
 def _slowness(case: Case) -> tuple[float, list[str | None]]:
     """How many times as long the work took, and the sentences that show it."""
     features, baseline = case.features, case.baseline
-    factors = np.ones(features.count)
-    for slowdown in baseline.slowdowns:
-        factors *= slowdown.stretch(features.replica, baseline.load.first_token, features.ended)
-    factor = float(np.quantile(factors[case.rows], 0.75))
+    decoding = features.replica, baseline.load.first_token, features.ended
+    stretches = [(each, each.stretch(*decoding)) for each in baseline.slowdowns]
+    met = [(each, stretch) for each, stretch in stretches if (stretch[case.rows] > 1).any()]
+    factors = np.prod([np.ones(features.count), *(stretch for _, stretch in met)], axis=0)
+    # Many only straddled its edges, or queued behind it.
+    factor = max(
+        float(np.quantile(factors[case.rows], 0.9)), min((s.factor for s, _ in met), default=1)
+    )
     token_ms = ratio(features.decode_ms, baseline.steps)
+    token_ms[(token_ms == 0) | (features.chosen(case.rows) & (factors < factor**0.5))] = np.nan
+    since, until = (
+        np.array([getattr(each, edge) for each, _ in met]) for edge in ("since", "until")
+    )
+    spells = len(merged(np.zeros(len(met), np.intp), since, until)[0])
     return factor, [
         f"The same work took {times(factor)} as long, allowing for the load."
         if factor >= _MEASURABLY
         else None,
-        case.compared("A token took", np.where(token_ms > 0, token_ms, np.nan)),
+        case.compared("A token took", token_ms),
+        f"It came and went {spells} times." if spells > 1 else None,
         case.took(),
         case.compared("GPU use was", "gpu_usage", ".0%"),
     ]
@@ -164,8 +177,9 @@ def _fleet_slowdown(case: Case) -> Account:
     slow = (
         f"took {times(factor)} as long for the same work" if factor >= _MEASURABLY else "were slow"
     )
+    everyone = "all replicas" if case.features.has("replica") else "the servers"
     return Account(
-        f"{case.replica or 'all replicas'} {slow}",
+        f"{case.replica or everyone} {slow}",
         evidence,
         "Roll back the change that those labels mark, and compare the engine's version and flags."
         if case.where.labels

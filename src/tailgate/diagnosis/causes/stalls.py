@@ -16,6 +16,7 @@ from tailgate.diagnosis.statistics import (
     median,
     mostly,
     ratio,
+    scatter,
 )
 from tailgate.diagnosis.words import counted, duration
 from tailgate.reason import Reason
@@ -24,6 +25,10 @@ _GAVE_UP = (Reason.REPLICA_FROZEN.value, Reason.IDLE_TIMEOUT.value)
 _ALL_OF_A_GAP = 0.9
 _PROBES = (0.1, 0.3, 0.5, 0.7, 0.9)  # of a wait, at which to look for a silence
 _FROZEN_SHARE = (0.4, 1.6)  # of a silence, that those who waited through it lost
+_RELEASED_TOGETHER = 0.45  # of the silence that they endured, they may still wait after it
+_BEYOND_THE_FIT = 0.15  # of a whole answer's time, which the fit can't be off by
+_SHORTEST_STEPS = 2 * policy.LONG_GAP_STEPS  # less is within the error of the prompts' times
+_A_CROWD = 8
 _FEWEST_EVICTIONS = 5  # to infer them without the engine's counter
 
 
@@ -34,28 +39,44 @@ def claim_silences(ledger: Ledger) -> None:
     since, until = known(gaps.start), known(gaps.start + gaps.length)
     stepping = features.fleet if "lockstep" in ledger.claims else features.replica
     covered = load.prefills(load.prefill_ms, stepping).during(stepping[gaps.row], since, until)
+    slowed = np.ones(len(since))
     for slowdown in ledger.baseline.slowdowns:
-        covered *= np.where(slowdown.stretch(replica, since, until) > 1, slowdown.factor, 1)
-    covered += features.ms("loop_lag_ms")[gaps.row]
+        slowed *= np.where(slowdown.stretch(replica, since, until) > 1, slowdown.factor, 1)
+    covered = covered * slowed + features.ms("loop_lag_ms")[gaps.row]
     bare = covered < gaps.length / 2
     life = _signs_of_life(ledger)
     margin = gaps.length / 10
     shared = timed & (life.between(replica, since + margin, until - margin) == 0)
     paused = Coverage(replica, since, until).mean(replica, since, until)
-    shared &= paused >= _decoding(features).mean(replica, since, until) / 2
+    shared &= (
+        paused >= _decoding(features, ~np.isnan(features.ttft)).mean(replica, since, until) / 2
+    )
 
     evicted = _evicted(ledger, bare & ~shared)
     ledger.claim(Stage.DECODE, preemption=gaps.summed(gaps.length * (bare & evicted)))
     # A long prompt that has no record here would look just like a stall.
     sure = bare & ~evicted & ~features.incomplete[gaps.row]
+    sure &= gaps.length >= _SHORTEST_STEPS * slowed * ledger.baseline.step_ms[gaps.row]
     sure &= _maybe_computing(ledger).mean(replica, since, until) < _ALL_OF_A_GAP
     sure &= features.unrecorded.mean(replica, since, until) < 1
     ledger.claim(Stage.DECODE, stall=gaps.summed(gaps.length * sure))
     ledger.claim_rest("stall", features.flags(pl.col("error_reason").is_in(_GAVE_UP)))
+    ledger.claim_rest("stall", _hung(features, life), Stage.START)
 
     frozen = Coverage(*merged(*(each[sure & shared] for each in (replica, since, until))))
     waits = features.replica, features.sent, _waited_until(features)
     ledger.claim(Stage.START, stall=frozen.during(*waits))
+
+
+def _hung(features: Features, life: Moments) -> Flags:
+    """It was given up, like others with it, on a replica that served nobody all that time."""
+    lives = features.replica, features.sent, features.ended
+    nothing = (
+        ~features.ok & np.isnan(features.ttft) & (features.engine_ms >= policy.SHORTEST_STALL_MS)
+    )
+    together = Coverage(*lives, 1.0 * nothing).mean(*lives) > 1.5
+    silent = Coverage(*lives, 1.0 * (nothing & together & (life.between(*lives) <= 1)))
+    return np.asarray(nothing & (silent.during(*lives) > 0))
 
 
 def _maybe_computing(ledger: Ledger) -> Coverage:
@@ -90,56 +111,93 @@ def _evicted(ledger: Ledger, alone: Flags) -> Flags:
 
 
 def claim_silent_waits(ledger: Ledger) -> None:
-    """A stall in which no stream was under way: nothing ended, and all who were there lost time."""
+    """A stall that no recorded gap shows: nothing began or ended, and all who were there lost."""
     features, baseline = ledger.features, ledger.baseline
-    by_load = baseline.behind_ordinary_ms + baseline.load_ms * ~features.streamed
-    lost = np.maximum(0, ledger.unclaimed(Stage.START) - by_load)
-    waits = features.replica, features.sent, _waited_until(features)
-    late = (lost >= policy.LONG_SILENCE_MS / 2) & ~features.incomplete
-    replica, since, until = silences = _silences_during(ledger, late)
-    waiting, late_ones = Coverage(*waits), Coverage(*waits, 1.0 * late)
-    all_lost = late_ones.during(*silences) >= policy.MOST_OF_IT * waiting.during(*silences)
+    watched = _watched(features)
+    before = ledger.unclaimed(Stage.START) - baseline.behind_ordinary_ms
+    after = ledger.unclaimed(Stage.DECODE) * features.streamed - baseline.load_ms
+    lost = np.maximum(0, before + after * ~watched)
+    unseen_until = np.where(watched, _waited_until(features), features.ended)
+    unseen = features.replica, features.sent, unseen_until
+    fit_error = max(_BEYOND_THE_FIT, 3 * scatter(features.total / ledger.expected_ms))
+    least = np.maximum(policy.LONG_SILENCE_MS / 2, fit_error * ledger.expected_ms * ~watched)
+    late = (lost >= least) & ~features.incomplete
+    silences = _silences_during(ledger, late, unseen_until)
+    replica, since, until = silences
     released = replica, until - 1
-    their_loss = Coverage(*waits, lost * late).at(*released)
+
+    late_ones = Coverage(*unseen, 1.0 * late)
+    endured = late_ones.during(*silences)
+    stalled = endured >= policy.MOST_OF_IT * Coverage(*unseen).during(*silences)
+    # Where requests are late before or after it too, a lull is a stall only if it caught many.
+    reach = 3 * np.maximum(until - since, median(features.total))
+    earlier = _share_late(features, late, features.ended, (replica, since - reach, since + 1))
+    later = _share_late(features, late, features.sent, (replica, until, until + 2 * reach))
+    alone = (earlier < 0.5) & ~(later >= 0.5)
+    stalled &= late_ones.at(*released) >= np.where(alone, 2, _A_CROWD)
+    stalled &= (
+        _decoding(features, features.ms("max_gap_ms") > 0).mean(replica, since + 1, until - 1) == 0
+    )
     # Some of a silence is ordinary work. In a queue, the losses are far longer than any silence.
-    frozen_share = ratio(their_loss, late_ones.during(*silences))
-    stalled = all_lost & (late_ones.at(*released) >= 2)
+    frozen_share = ratio(Coverage(*unseen, lost * late).at(*released), endured)
     stalled &= (frozen_share > _FROZEN_SHARE[0]) & (frozen_share < _FROZEN_SHARE[1])
-    stalled &= _decoding(features).mean(replica, since + 1, until - 1) == 0
-    frozen_ms = Coverage(*silences, stalled * frozen_share.clip(0, 1)).during(*waits)
+    # After a stall they start together. After a delay they start as far apart as they came.
+    first_token = _waited_until(features)
+    waits = features.replica, features.sent, first_token
+    still_to_wait = Coverage(*waits, features.streamed * first_token).at(*released)
+    still_to_wait -= until * Coverage(*waits, 1.0 * features.streamed).at(*released)
+    stalled &= still_to_wait <= _RELEASED_TOGETHER * endured
+
+    frozen_ms = Coverage(*silences, stalled * frozen_share.clip(0, 1)).during(*unseen)
     # A slowdown costs a call in proportion to its length, and a stall costs all the same.
-    for slowdown in ledger.baseline.slowdowns:
-        slowed_ms = (waits[2] - waits[1]) * (1 - 1 / slowdown.stretch(*waits))
+    for slowdown in baseline.slowdowns:
+        slowed_ms = (unseen_until - features.sent) * (1 - 1 / slowdown.stretch(*unseen))
         struck = slowed_ms > 0
         by_stall, by_slowdown = (np.abs(lost - ms)[struck].sum() for ms in (frozen_ms, slowed_ms))
         window = slowdown.replicas, np.array([slowdown.since]), np.array([slowdown.until])
         silent = Coverage(*silences, 1.0 * stalled).mean(*window).mean() >= policy.MOST_OF_IT
-        if not mostly(features.streamed[struck]) and (silent or by_stall < by_slowdown):
+        fits_better = frozen_ms[struck].any() and by_stall < by_slowdown
+        if not mostly(watched[struck]) and (silent or fits_better):
             baseline.slowdowns = [other for other in baseline.slowdowns if other is not slowdown]
         else:
             frozen_ms[struck] = 0
-    ledger.claim(Stage.START, stall=frozen_ms)
+    before_ms = np.minimum(frozen_ms, ledger.unclaimed(Stage.START))
+    ledger.claim(Stage.START, stall=before_ms)
+    ledger.claim(Stage.DECODE, stall=frozen_ms - before_ms)
 
 
-def _silences_during(ledger: Ledger, late: Flags) -> tuple[Rows, Floats, Floats]:
+def _share_late(
+    features: Features, late: Flags, moments: Floats, spans: tuple[Rows, Floats, Floats]
+) -> Floats:
+    """Of the requests whose moment lies in each span. NaN if there is none."""
+    everyone = Moments(features.replica, moments).between(*spans)
+    return np.asarray(Moments(features.replica[late], moments[late]).between(*spans) / everyone)
+
+
+def _watched(features: Features) -> Flags:
+    """Its record would show a silence between its tokens."""
+    return features.answered & ~np.isnan(features.number("max_gap_ms"))
+
+
+def _silences_during(
+    ledger: Ledger, late: Flags, unseen_until: Floats
+) -> tuple[Rows, Floats, Floats]:
     """The long stretches without a first token or an end that take up a good part of a wait."""
     features = ledger.features
-    starts, ends = features.sent[late], _waited_until(features)[late]
+    starts, ends = features.sent[late], unseen_until[late]
     moments = np.concatenate([starts + part * (ends - starts) for part in _PROBES])
     replica = np.tile(features.replica[late], len(_PROBES))
     since, until = _signs_of_life(ledger).around(replica, moments)
-    long = until - since >= policy.LONG_SILENCE_MS
+    long = (until - since >= policy.LONG_SILENCE_MS) & (until <= features.ended.max())
     found = np.unique(np.column_stack((replica, since, until))[long], axis=0)
-    last = features.ended.max()
-    return found[:, 0].astype(np.intp), found[:, 1].clip(0), np.minimum(found[:, 2], last)
+    return found[:, 0].astype(np.intp), found[:, 1].clip(0), found[:, 2]
 
 
 def _waited_until(features: Features) -> Floats:
     return known(features.sent + features.start_ms, features.ended)
 
 
-def _decoding(features: Features) -> Coverage:
-    seen = ~np.isnan(features.ttft)
+def _decoding(features: Features, seen: Flags) -> Coverage:
     first = features.began + features.ttft
     return Coverage(features.replica[seen], first[seen], features.ended[seen])
 
@@ -157,18 +215,18 @@ def _stall(case: Case) -> Account:
     features, gaps = case.features, case.features.gaps
     theirs = features.chosen(case.rows)[gaps.row] & (gaps.length >= case.lost_ms[gaps.row] / 4)
     since, length = known(gaps.start[theirs]), gaps.length[theirs]
-    spells = len(merged(features.replica[gaps.row[theirs]], since, since + length)[0])
-    failed = int(features.failed[case.rows].sum())
+    spells = len(merged(features.fleet[gaps.row[theirs]], since, since + length)[0])
+    replicas = len(np.unique(features.replica[gaps.row[theirs]]))
+    on = f" on {replicas} replicas" if replicas > 1 else ""
     preempted = features.number("replica_preemptions")[case.rows]
     return Account(
         f"requests stood still{case.on_replica}",
         [
             case.took(),
-            f"Tokens stopped for {duration(median(length))}, in {counted(spells, 'spell')}, where "
-            f"a gap is usually {duration(case.median(case.baseline.step_ms))}."
+            f"Tokens stopped for {duration(median(length))}{on}, in {counted(spells, 'spell')}, "
+            f"where a gap is usually {duration(case.median(case.baseline.step_ms))}."
             if spells and case.baseline.fitted_on
-            else f"Each lost {duration(case.median(case.lost_ms))} to it.",
-            f"{failed:,} timed out." if failed else None,
+            else f"The median request lost {duration(case.median(case.lost_ms))} to it.",
             "No recorded prompt accounts for that"
             + (", and nothing was preempted." if mostly(preempted == 0, 1) else "."),
         ],

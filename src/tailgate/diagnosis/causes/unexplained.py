@@ -32,7 +32,7 @@ def claim_the_rest(ledger: Ledger) -> None:
 def _structured_output(case: Case) -> Account:
     return Account(
         f"requests{case.of_app} that ask for structured output started late",
-        [*case.stages(), "Requests without it, at the same times, did not."],
+        [case.took(), case.compared("The first token came after", case.features.ttft)],
         "The engine compiles a grammar for each schema that is new to it. Reuse a few fixed "
         "schemas, keep changing values out of them, and give the API server more CPU.",
     )
