@@ -129,12 +129,13 @@ def claim_silent_waits(ledger: Ledger) -> None:
     late_ones = Coverage(*unseen, 1.0 * late)
     endured = late_ones.during(*silences)
     stalled = endured >= policy.MOST_OF_IT * Coverage(*unseen).during(*silences)
-    # Where requests are late before or after it too, a lull is a stall only if it caught many.
+    # Amid other late requests a lull is a stall only if it caught many, and never amid all.
     reach = 3 * np.maximum(until - since, median(features.total))
     earlier = _share_late(features, late, features.ended, (replica, since - reach, since + 1))
     later = _share_late(features, late, features.sent, (replica, until, until + 2 * reach))
     alone = (earlier < 0.5) & ~(later >= 0.5)
     stalled &= late_ones.at(*released) >= np.where(alone, 2, _A_CROWD)
+    stalled &= ~(np.minimum(earlier, later) >= policy.MOST_OF_IT)
     stalled &= (
         _decoding(features, features.ms("max_gap_ms") > 0).mean(replica, since + 1, until - 1) == 0
     )
