@@ -55,3 +55,16 @@ def test_the_engines_counters_show_what_it_was_sent_and_did_not_keep(tmp_path):
 def test_nothing_is_guessed_at_a_provider_or_without_fingerprints(tmp_path, fields):
     records = [stock(record, **fields) for record in story()[:100]]
     assert as_json(write_store(tmp_path, records))["cache"] is None
+
+
+@pytest.mark.parametrize("flags", [(), ("--since", "2026-03-02T09:09:00")])
+def test_one_templates_misses_lower_the_counters_and_accuse_no_other(tmp_path, flags):
+    """Even where the gateway gives no reason for them."""
+    records = [
+        stock(record, miss_reason=None, engine_hit_rate=0.93 if n < DROP_AT else 0.45)
+        for n, record in enumerate(story()[:600])
+    ]
+    on_one = [replace(record, replica="r") for record in records]
+    broken, steady = as_json(write_store(tmp_path, on_one), *flags)["cache"]["templates"]
+    assert (broken["app"], broken["drop"]["from"][11:18]) == ("agent", "09:07:0")
+    assert steady["drop"] is None

@@ -61,9 +61,9 @@ def neighbours_of(record: Record, table: pl.DataFrame) -> Neighbours | None:
     return Neighbours(
         requests=here.height,
         most_at_once=_most_at_once(here),
-        slow=int(here["above_line"].sum()),
+        slow=int((here["harm"] > 0).sum()),
         elsewhere=elsewhere.height,
-        slow_elsewhere=int(elsewhere["above_line"].sum()),
+        slow_elsewhere=int((elsewhere["harm"] > 0).sum()),
         long_prompts=[
             LongPrompt(*row) for row in listed.select("record_id", "app", "uncached", at_ms).rows()
         ],

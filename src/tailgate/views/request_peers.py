@@ -32,14 +32,14 @@ class Peers:
 
 
 def peers_of(record: Record, table: pl.DataFrame) -> Peers | None:
-    """`table` is a diagnosis's. Those it found too slow for their work are left out."""
+    """`table` is a diagnosis's. Those that were harmed are left out."""
     alike = table.filter(
         pl.col("record_id") != record.record_id,
         OK,
         pl.col("total_ms").is_not_null(),
         *(pl.col(name).eq_missing(getattr(record, name)) for name in ("model", "stream")),
     )
-    healthy = alike.filter(~pl.col("above_line").fill_null(False))
+    healthy = alike.filter(pl.col("harm") == 0)
     alike = healthy if healthy.height >= _FEWEST else alike
     if alike.is_empty():
         return None

@@ -11,7 +11,9 @@ from tailgate.frame import OK
 
 MOST_COMPARED = 10_000  # requests, by their fingerprints
 _RUN = 50  # consecutive requests of a replica, which are set against its counters together
-_WITHIN_NOISE = 0.75  # the counters over the estimate; they are sampled only now and then
+_WARMING_UP = 0.2  # of those, at their start: they repeat earlier requests that weren't read
+# The counters blend all of a replica's templates, so only a wide gap is laid on all of them.
+_LEAST_SHORTFALL = 0.2  # of the prompt tokens
 
 LACKS_COUNT = (
     OK
@@ -29,8 +31,8 @@ def estimated_cached_tokens(frame: pl.DataFrame) -> pl.Series:
     seen, reason, tokens = pl.col("seen"), pl.col("miss_reason"), pl.col("input_tokens")
     # A gateway that names the engine also gives a reason for every miss that it is sure of.
     was_judged = pl.col("engine").is_not_null() & pl.col("template").is_not_null()
-    # It remembers more than was read here, restarts too, so its word decides between hit and miss.
-    own = pl.when(~was_judged | ((seen >= 0.5) == reason.is_null())).then(seen)
+    # Its reason outweighs the fingerprints, as it knows of restarts. Its silence proves no hit.
+    own = pl.when(reason.is_null() | (seen < 0.5)).then(seen)
     usual = pl.coalesce(
         pl.col("own").median().over("model", "template", "miss_reason"),
         reason.is_null().cast(pl.Float64),
@@ -38,18 +40,18 @@ def estimated_cached_tokens(frame: pl.DataFrame) -> pl.Series:
     share = pl.when(LACKS_COUNT).then(pl.coalesce("own", pl.when(was_judged).then(usual)))
 
     sent, counted = pl.col("sent"), pl.col("counted")
-    kept = (counted.sum() / sent.filter(counted.is_not_null()).sum()).over("replica", "run")
+    in_engine, as_sent, of_all = (
+        amount.filter(counted.is_not_null()).sum().over("replica", "run")
+        for amount in (counted, sent, tokens)
+    )
+    kept = pl.when(as_sent - in_engine > _LEAST_SHORTFALL * of_all).then(in_engine / as_sent)
     return (
         frame.lazy()
         .with_columns(seen=_share_seen_before(frame))
         .with_columns(own=own, run=(pl.int_range(pl.len()) // _RUN).over("replica"))
         .with_columns(sent=share * tokens)
         .with_columns(counted=pl.when(sent.is_not_null()).then(pl.col("engine_hit_rate") * tokens))
-        .select(
-            estimated_cached_tokens=(sent * pl.when(kept < _WITHIN_NOISE).then(kept).otherwise(1))
-            .round()
-            .cast(pl.Int64)
-        )
+        .select(estimated_cached_tokens=(sent * kept.fill_null(1)).round().cast(pl.Int64))
         .collect()
         .to_series()
     )
@@ -70,5 +72,7 @@ def _share_seen_before(frame: pl.DataFrame) -> pl.Series:
         .group_by("index")
         .agg(seen=(pl.max("repeated") / pl.max("offset")).fill_nan(None))
     )
+    if frame.height > MOST_COMPARED:
+        shares = shares.sort("index").slice(int(_WARMING_UP * shares.height))
     unknown = pl.Series(dtype=pl.Float64).clear(frame.height)
     return unknown.scatter(shares["index"], shares["seen"]) if shares.height else unknown

@@ -30,6 +30,7 @@ SHOWN = "shown"
 _MATCHES = "matches"  # every filter but the period
 _COLUMNS = [name for name in SCHEMA if name in (*NEEDED_COLUMNS, *table.COLUMNS)]
 _HISTORY_REQUESTS = 20_000
+_LONG_PAUSE = timedelta(hours=1)  # as between the samples of the history
 _EVENTS_BEFORE = timedelta(minutes=10)  # a replica that joined just before is still cold
 _AFTER_A_RUN = timedelta(minutes=1)  # its last requests share their replicas with later ones
 
@@ -47,12 +48,12 @@ class Material:
         return bool(self.frame.select(real.sum()).item() >= FEWEST_REQUESTS)
 
     def previous(self) -> pl.DataFrame | None:
-        """The requests that the filters match in the equal span before the period."""
+        """The requests that the filters match before the period, back to the last long pause."""
         if not (self.frame[_MATCHES] & ~self.frame[SHOWN]).any():
             return None
-        shown = pl.col("started_at").filter(SHOWN)
-        is_near = pl.col("started_at") >= shown.min() - (shown.max() - shown.min())
-        return self.frame.filter(_MATCHES, ~pl.col(SHOWN), is_near)
+        pauses = (pl.col("started_at").diff() >= _LONG_PAUSE).fill_null(False).cum_sum()
+        is_unbroken = pauses == pauses.filter(SHOWN).first()
+        return self.frame.filter(is_unbroken, _MATCHES, ~pl.col(SHOWN))
 
     def without_tests(self) -> "Material":
         """They stay in the frame, since they were load on the replicas like any other."""

@@ -180,7 +180,8 @@ def change(report: Report, section: Change) -> str:
     if section.what == "nothing":
         return f"Nothing changed {when}, beyond noise."
     if section.at and section.ended:
-        when = f"from {clock(report, section.at)} to {clock(report, section.ended)}"
+        began, ended = clock(report, section.at), clock(report, section.ended)
+        when = f"briefly at {began}" if began == ended else f"from {began} to {ended}"
     elif section.at:
         when = f"at {clock(report, section.at)}"
     moved: dict[str, Shift] = {}
