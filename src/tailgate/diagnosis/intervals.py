@@ -4,6 +4,8 @@ import numpy as np
 
 from tailgate.diagnosis.statistics import Floats, Rows
 
+Spans = tuple[Rows, Floats, Floats]  # the group, start and end of each interval
+
 _APART_MS = 2.0**36  # over two years; puts each group on its own stretch of one time axis
 
 
@@ -78,7 +80,7 @@ def episodes(group: Rows, starts: Floats, ends: Floats) -> Rows:
     return numbers
 
 
-def merged(group: Rows, starts: Floats, ends: Floats) -> tuple[Rows, Floats, Floats]:
+def merged(group: Rows, starts: Floats, ends: Floats) -> Spans:
     """The group, start and end of each of the `episodes`."""
     number = episodes(group, starts, ends)
     count = number.max(initial=-1) + 1

@@ -6,12 +6,11 @@ import polars as pl
 from tailgate.diagnosis import policy
 from tailgate.diagnosis.causes.case import CALLERS, TRAITS, Account, Case, Cause, Felt
 from tailgate.diagnosis.features import Features
-from tailgate.diagnosis.intervals import Coverage, Moments, merged
+from tailgate.diagnosis.intervals import Coverage, Moments, Spans, merged
 from tailgate.diagnosis.ledger import Ledger, Stage
 from tailgate.diagnosis.statistics import (
     Flags,
     Floats,
-    Rows,
     known,
     median,
     mostly,
@@ -117,48 +116,24 @@ def claim_silent_waits(ledger: Ledger) -> None:
     before = ledger.unclaimed(Stage.START) - baseline.behind_ordinary_ms
     after = ledger.unclaimed(Stage.DECODE) * features.streamed - baseline.load_ms
     lost = np.maximum(0, before + after * ~watched)
-    unseen_until = np.where(watched, _waited_until(features), features.ended)
-    unseen = features.replica, features.sent, unseen_until
     fit_error = max(_BEYOND_THE_FIT, 3 * scatter(features.total / ledger.expected_ms))
     least = np.maximum(policy.LONG_SILENCE_MS / 2, fit_error * ledger.expected_ms * ~watched)
     late = (lost >= least) & ~features.incomplete
+    unseen_until = np.where(watched, _waited_until(features), features.ended)
+    unseen = features.replica, features.sent, unseen_until
     silences = _silences_during(ledger, late, unseen_until)
-    replica, since, until = silences
-    released = replica, until - 1
+    frozen_share = _frozen_share(features, silences, unseen, lost * late)
+    frozen_ms = Coverage(*silences, frozen_share).during(*unseen)
 
-    late_ones = Coverage(*unseen, 1.0 * late)
-    endured = late_ones.during(*silences)
-    stalled = endured >= policy.MOST_OF_IT * Coverage(*unseen).during(*silences)
-    # Amid other late requests a lull is a stall only if it caught many, and never amid all.
-    reach = 3 * np.maximum(until - since, median(features.total))
-    earlier = _share_late(features, late, features.ended, (replica, since - reach, since + 1))
-    later = _share_late(features, late, features.sent, (replica, until, until + 2 * reach))
-    alone = (earlier < 0.5) & ~(later >= 0.5)
-    stalled &= late_ones.at(*released) >= np.where(alone, 2, _A_CROWD)
-    stalled &= ~(np.minimum(earlier, later) >= policy.MOST_OF_IT)
-    stalled &= (
-        _decoding(features, features.ms("max_gap_ms") > 0).mean(replica, since + 1, until - 1) == 0
-    )
-    # Some of a silence is ordinary work. In a queue, the losses are far longer than any silence.
-    frozen_share = ratio(Coverage(*unseen, lost * late).at(*released), endured)
-    stalled &= (frozen_share > _FROZEN_SHARE[0]) & (frozen_share < _FROZEN_SHARE[1])
-    # After a stall they start together. After a delay they start as far apart as they came.
-    first_token = _waited_until(features)
-    waits = features.replica, features.sent, first_token
-    still_to_wait = Coverage(*waits, features.streamed * first_token).at(*released)
-    still_to_wait -= until * Coverage(*waits, 1.0 * features.streamed).at(*released)
-    stalled &= still_to_wait <= _RELEASED_TOGETHER * endured
-
-    frozen_ms = Coverage(*silences, stalled * frozen_share.clip(0, 1)).during(*unseen)
     # A slowdown costs a call in proportion to its length, and a stall costs all the same.
     for slowdown in baseline.slowdowns:
         slowed_ms = (unseen_until - features.sent) * (1 - 1 / slowdown.stretch(*unseen))
         struck = slowed_ms > 0
         by_stall, by_slowdown = (np.abs(lost - ms)[struck].sum() for ms in (frozen_ms, slowed_ms))
-        window = slowdown.replicas, np.array([slowdown.since]), np.array([slowdown.until])
-        silent = Coverage(*silences, 1.0 * stalled).mean(*window).mean() >= policy.MOST_OF_IT
         fits_better = frozen_ms[struck].any() and by_stall < by_slowdown
-        if not mostly(watched[struck]) and (silent or fits_better):
+        window = slowdown.replicas, np.array([slowdown.since]), np.array([slowdown.until])
+        silent = Coverage(*silences, np.sign(frozen_share)).mean(*window).mean()
+        if not mostly(watched[struck]) and (fits_better or silent >= policy.MOST_OF_IT):
             baseline.slowdowns = [other for other in baseline.slowdowns if other is not slowdown]
         else:
             frozen_ms[struck] = 0
@@ -167,9 +142,36 @@ def claim_silent_waits(ledger: Ledger) -> None:
     ledger.claim(Stage.DECODE, stall=frozen_ms - before_ms)
 
 
-def _share_late(
-    features: Features, late: Flags, moments: Floats, spans: tuple[Rows, Floats, Floats]
-) -> Floats:
+def _frozen_share(features: Features, silences: Spans, unseen: Spans, lost: Floats) -> Floats:
+    """How much of each silence was a stall. `lost` is 0 for a request that wasn't late."""
+    (replica, since, until), late = silences, lost > 0
+    released, late_ones = (replica, until - 1), Coverage(*unseen, 1.0 * late)
+    endured = late_ones.during(*silences)
+    all_lost = endured >= policy.MOST_OF_IT * Coverage(*unseen).during(*silences)
+    streams = _decoding(features, features.ms("max_gap_ms") > 0)
+    no_tokens = streams.mean(replica, since + 1, until - 1) == 0
+
+    # Amid other late requests a lull is a stall only if it caught many, and never amid all.
+    reach = 3 * np.maximum(until - since, median(features.total))
+    earlier = _share_late(features, late, features.ended, (replica, since - reach, since + 1))
+    later = _share_late(features, late, features.sent, (replica, until, until + 2 * reach))
+    needed = np.where((earlier < 0.5) & ~(later >= 0.5), 2, _A_CROWD)
+    stands_out = late_ones.at(*released) >= needed
+    stands_out &= ~(np.minimum(earlier, later) >= policy.MOST_OF_IT)
+
+    # After a stall they start together. After a delay they start as far apart as they came.
+    waits = features.replica, features.sent, _waited_until(features)
+    still_to_wait = Coverage(*waits, features.streamed * waits[2]).at(*released)
+    still_to_wait -= until * Coverage(*waits, 1.0 * features.streamed).at(*released)
+    together = still_to_wait <= _RELEASED_TOGETHER * endured
+
+    # Some of a silence is ordinary work. In a queue, the losses are far longer than any silence.
+    share = ratio(Coverage(*unseen, lost).at(*released), endured)
+    explains = (share > _FROZEN_SHARE[0]) & (share < _FROZEN_SHARE[1])
+    return np.asarray(share.clip(0, 1) * (all_lost & no_tokens & stands_out & together & explains))
+
+
+def _share_late(features: Features, late: Flags, moments: Floats, spans: Spans) -> Floats:
     """Of the requests whose moment lies in each span. NaN if there is none."""
     everyone = Moments(features.replica, moments).between(*spans)
     return np.asarray(Moments(features.replica[late], moments[late]).between(*spans) / everyone)
@@ -180,9 +182,7 @@ def _watched(features: Features) -> Flags:
     return features.answered & ~np.isnan(features.number("max_gap_ms"))
 
 
-def _silences_during(
-    ledger: Ledger, late: Flags, unseen_until: Floats
-) -> tuple[Rows, Floats, Floats]:
+def _silences_during(ledger: Ledger, late: Flags, unseen_until: Floats) -> Spans:
     """The long stretches without a first token or an end that take up a good part of a wait."""
     features = ledger.features
     starts, ends = features.sent[late], unseen_until[late]
