@@ -85,6 +85,7 @@ def test_a_sample_of_a_large_store_finds_about_the_same_time(postgres, monkeypat
     url = bounded(postgres, "3MB")
     RecordStore(url).add(numbered(range(3000)))
     with Database(url).connected() as db:
+        db.execute("SET work_mem = '1MB'; SET temp_file_limit = 0")  # the disk may be nearly full
         exact = room.fits_since(db)
         monkeypatch.setattr(room, "_SAMPLED_PAGES", 200)
         assert abs(room.fits_since(db) - exact) < timedelta(seconds=300)

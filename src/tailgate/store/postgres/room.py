@@ -21,14 +21,17 @@ _SIZES = """
         pg_total_relation_size('records'),
         pg_relation_size('records') / current_setting('block_size')::integer
 """
-# The sample is always of the same pages, so they stay cached. Imported records are counted first.
+# The sample is always of the same pages, so they stay cached. It is materialized, or the sort
+# would carry whole rows and need the disk. Imported records are counted first.
 _NEWEST_THAT_DOES_NOT_FIT = f"""
-    SELECT {utc_text("max(started_at)")} FROM (
+    WITH sample AS MATERIALIZED (
         SELECT started_at, {RECORDS.expires} AS expires,
-            sum(pg_column_size(records.*) + {_INDEX_BYTES_A_RECORD})
-                OVER (ORDER BY {RECORDS.expires}, started_at DESC) AS bytes
+            pg_column_size(records.*) + {_INDEX_BYTES_A_RECORD} AS bytes
         FROM records TABLESAMPLE SYSTEM (%(percent)s) REPEATABLE (0)
-    ) AS sample WHERE expires AND bytes > %(bytes)s
+    )
+    SELECT {utc_text("max(started_at)")}
+    FROM (SELECT *, sum(bytes) OVER (ORDER BY expires, started_at DESC) FROM sample) AS running
+    WHERE expires AND sum > %(bytes)s
 """
 
 
