@@ -1,6 +1,7 @@
 """The flags that name a store, and the commands that are suggested on it."""
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -22,7 +23,7 @@ class StoreFlags:
     @cached_property
     def each(self) -> list[Settings]:
         """The settings, once with each store."""
-        given = self.records or [None]
+        given: Sequence[str | None] = self.records or [None]
         return [load_settings(Sources(self.config, records=url), need_pools=False) for url in given]
 
     @property
