@@ -229,7 +229,7 @@ async def test_the_database_takes_a_new_password_and_has_no_superuser_on_the_net
         assert sql(url, "SELECT rolsuper FROM pg_roles WHERE rolname = user") == [(False,)]
         ((bound,),) = sql(url, "SELECT pg_size_bytes(current_setting('tailgate.max_size'))")
         volume = shutil.disk_usage(database.folder / "records").total
-        assert bound == pytest.approx(volume / 2, rel=0.01)
+        assert bound == pytest.approx((volume - (128 << 20)) / 2, abs=1 << 20)
         for wrong in ("tailgate:wrong", f"postgres:{quote(password)}"):
             with pytest.raises(psycopg.OperationalError, match=r"authentication failed|pg_hba"):
                 sql(f"postgresql://{wrong}@127.0.0.1/tailgate", "SELECT")

@@ -19,9 +19,10 @@ chmod 700 "$PGDATA" # Kubernetes may open a volume to its group, which PostgreSQ
 rm -f "$PGDATA/postmaster.pid" # After a crash it names process 1, which is this shell.
 printf 'ALTER ROLE tailgate PASSWORD $quote$%s$quote$' "$PASSWORD" | run_sql "$PGDATA"
 
-# Gateways keep the records to half of the disk. The rest is for the log, and for deleted rows
+# Gateways keep the records to half of the room. The rest is for the log, and for deleted rows
 # until a vacuum frees them. Parallel queries could outgrow a container's 64 MB of /dev/shm.
 disk_mb=$(df -m --output=size "$PGDATA" | tail -n 1)
+room_mb=$((disk_mb - 128)) # PostgreSQL needs that much for itself.
 exec postgres -c listen_addresses='*' -c max_parallel_workers_per_gather=0 \
-  -c tailgate.max_size=$((disk_mb / 2))MB -c max_wal_size=$((32 + disk_mb / 16))MB \
+  -c tailgate.max_size=$((room_mb / 2))MB -c max_wal_size=$((32 + room_mb / 16))MB \
   -c autovacuum_vacuum_scale_factor=0.05
