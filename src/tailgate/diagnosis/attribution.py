@@ -30,19 +30,24 @@ CAUSES = {
     for cause in module.CAUSES
 }
 _CLAIMS = (
+    # What was measured as such.
     failures.claim,
     gateway.claim_measured,
+    prefill.claim_misses,
     gateway.claim_lag,
     gateway.claim_buffering,
     congestion.claim_memory_waits,
-    prefill.claim,
+    # Pauses, which a slowdown would otherwise smear over the whole answer. Prompts explain most.
+    prefill.claim_prompts,
     stalls.claim_silences,
     stalls.claim_silent_waits,
+    # The pace, and then the late starts that are left.
     slowness.claim_slowdowns,
     congestion.claim_batches,
     unexplained.claim_grammars,
     congestion.claim_queues,
     unexplained.claim_the_rest,
+    # All time is claimed now. These hand effects on to their roots, and leave only public causes.
     slowness.claim_cold_starts,
     congestion.leave_surges_to_load,
     congestion.trace_roots,
@@ -50,6 +55,7 @@ _CLAIMS = (
 )
 SIGNLESS = ("unexplained", "provider_slow")
 _WIDEST_SCATTER = 0.7  # sigma; beyond that, the scatter is itself the fault
+_OUTSIDE_THE_TOTAL = 1 / 3
 _STANDS_OUT = 1.5  # times the median
 
 
@@ -80,7 +86,9 @@ class Attribution:
         """For ranking. Harm that the total time hardly shows, such as a late start, counts less."""
         harm, ledger = self.harm[name], self.ledger
         in_total = np.minimum(harm, ledger.claims[name] / ledger.expected_ms)
-        weight = np.where(self.features.failed, harm, np.maximum(in_total, harm / 3))
+        weight = np.where(
+            self.features.failed, harm, np.maximum(in_total, harm * _OUTSIDE_THE_TOTAL)
+        )
         return np.asarray(weight * np.where(self.main_cause[name], 1, 0.5))
 
     def _in_slowdown(self) -> Flags:

@@ -20,6 +20,7 @@ _MOST_INCIDENTS = 10
 _PARTS = 5  # of the period, whose median tells the harm that is always there
 _SCOPES = ("replica", "app", "template")
 _GONE = 20  # times the usual time between its requests
+_TOUCHED = 0.25  # the least harm by which a request belongs to a fault
 _NORMAL_90 = 1.645
 
 
@@ -63,36 +64,42 @@ def faults_of(attribution: Attribution, shown: Flags) -> list[Fault]:
 
 def _harmful(attribution: Attribution, cause: Cause, harm: Floats, shown: Flags) -> Rows:
     """Those that it harmed, in the whole period or in its incidents, if that is enough."""
-    # No healthy engine stands still for seconds, so one such silence is an incident.
-    least = policy.FAULT_HARM / 2 if cause.felt is Felt.AS_A_SILENCE else policy.INCIDENT_HARM
-    features = attribution.features
-    found = np.zeros(features.count, bool)
+    features, found = attribution.features, np.zeros(attribution.features.count, bool)
     # Scattered harm of an everyday kind counts only where a request lost a second more.
-    spare = np.minimum(1, policy.LONG_SILENCE_MS / attribution.ledger.expected_ms) * cause.everyday
+    spare = np.minimum(1, policy.LONG_SILENCE_MS / attribution.ledger.expected_ms)
     scattered = harm * (harm >= 1 + spare) if cause.everyday else harm
     for among in (np.ones(features.count, bool), shown):
         enough = max(policy.FAULT_HARM, policy.FAULT_HARM_PER_REQUEST * among.sum())
-        if scattered[among].sum() >= enough and np.count_nonzero(harm[among] >= 0.5) >= 2:
+        if scattered[among].sum() >= enough and _several(harm[among]):
             found |= among
-    if attribution.harm[cause.name].sum() >= least and not found.all():
-        background = float(
-            np.median([part.mean() for part in np.array_split(harm, min(_PARTS, len(harm)))])
-        )
+    background = median(
+        np.array([part.mean() for part in np.array_split(harm, _PARTS) if len(part)])
+    )
+    if cause.name not in SIGNLESS:
         # A stretch in which nearly all requests almost double is an incident too.
         nearly = attribution.harm[cause.name] * ~attribution.harmed
-        harm = harm + (nearly - policy.NEARLY_HARMED).clip(0) * (cause.name not in SIGNLESS)
-        scores = harm - max(policy.INCIDENT_HARM_PER_REQUEST, policy.TIMES_THE_REST * background)
-        for scope in _scopes(features, harm, least):
-            for _ in range(_MOST_INCIDENTS):
-                run = scope[best_run(np.where(found[scope], -harm.mean(), scores[scope]))]
-                if (
-                    scores[run].sum() < least
-                    or np.count_nonzero(harm[run] >= 0.5) < 2
-                    or found[run].all()
-                ):
-                    break
-                found[run] = True
-    return np.flatnonzero(found & (harm >= min(0.25, harm.max())))
+        harm = harm + (nearly - policy.NEARLY_HARMED).clip(0)
+    _add_incidents(features, cause, harm, background, found)
+    return np.flatnonzero(found & (harm >= _TOUCHED))
+
+
+def _several(harm: Floats) -> bool:
+    return np.count_nonzero(harm >= 2 * _TOUCHED) >= 2
+
+
+def _add_incidents(
+    features: Features, cause: Cause, harm: Floats, background: float, found: Flags
+) -> None:
+    """Stretches of time, on the fleet or in one place, whose harm lies far above the usual."""
+    # No healthy engine stands still for seconds, so one such silence is an incident.
+    least = policy.FAULT_HARM / 2 if cause.felt is Felt.AS_A_SILENCE else policy.INCIDENT_HARM
+    scores = harm - max(policy.INCIDENT_HARM_PER_REQUEST, policy.TIMES_THE_REST * background)
+    for scope in _scopes(features, harm, least) if harm[~found].sum() >= least else ():
+        for _ in range(_MOST_INCIDENTS):
+            run = scope[best_run(np.where(found[scope], -harm.mean(), scores[scope]))]
+            if scores[run].sum() < least or not _several(harm[run]):
+                break
+            found[run] = True
 
 
 def _scopes(features: Features, harm: Floats, least: float) -> Iterator[Rows]:
@@ -104,31 +111,34 @@ def _scopes(features: Features, harm: Floats, least: float) -> Iterator[Rows]:
 
 def _slowdowns(attribution: Attribution) -> Iterator[Fault]:
     """One for each place. Replicas that have nothing in common are places of their own."""
-    features, places = attribution.features, list[tuple[str, Where, list[Slowdown]]]()
-    for slowdown in attribution.ledger.baseline.slowdowns:
-        if (name := cause_of(features, slowdown)) not in SLOWDOWNS:
-            continue
-        for where, part in _places_of(features, name, slowdown):
-            same = next((parts for n, w, parts in places if (n, w) == (name, where)), None)
-            places += [(name, where, [part])] if same is None else []
-            if same is not None:
-                same.append(part)
-    for name, where, parts in places:
+    features = attribution.features
+    placed = [
+        ((name, where), part)
+        for slowdown in attribution.ledger.baseline.slowdowns
+        if (name := cause_of(features, slowdown)) in SLOWDOWNS
+        for where, part in _places_of(features, name, slowdown)
+    ]
+    places = [place for place, _ in placed]
+    for name, where in (place for n, place in enumerate(places) if place not in places[:n]):
+        parts = [part for place, part in placed if place == (name, where)]
         inside = np.any([_inside(features, part) for part in parts], axis=0)
         harm = attribution.harm.get(name, 0) * attribution.harmed
-        if sum(name == other for other, _, _ in places) == 1:
-            inside |= harm >= 0.5  # the queues that it pushed to other replicas
+        if all(place == (name, where) for place in places if place[0] == name):
+            inside |= harm >= 2 * _TOUCHED  # the queues that it pushed to other replicas
         rows = np.flatnonzero(inside & (harm > 0))
         if len(rows) >= max(policy.FEWEST_SLOWED, inside.sum() / 2):
-            since, until = min(p.since for p in parts), max(p.until for p in parts)
-            served = np.isin(features.replica, np.concatenate([p.replicas for p in parts]))
-            after = (served & features.ok & (features.began > until)).sum()
-            before = (features.began < since).sum() - (features.began < features.ended[0]).sum()
-            # It has ended too if the replica was taken out.
-            gone = features.began[-1] - until > _GONE * (until - since) / len(rows)
-            ongoing = bool(after < policy.FEWEST_SLOWED / 2 and not gone)
-            is_part = bool(before >= policy.FEWEST_SLOWED * features.replicas) or not ongoing
-            yield Fault(CAUSES[name], rows, where, Period(since, until, ongoing, is_part))
+            yield Fault(CAUSES[name], rows, where, _period_of_slowdown(features, parts, len(rows)))
+
+
+def _period_of_slowdown(features: Features, parts: list[Slowdown], slowed: int) -> Period:
+    since, until = min(part.since for part in parts), max(part.until for part in parts)
+    served = np.isin(features.replica, np.concatenate([part.replicas for part in parts]))
+    healed = (served & features.ok & (features.began > until)).sum() >= policy.FEWEST_SLOWED / 2
+    taken_out = features.began[-1] - until > _GONE * (until - since) / slowed
+    before = ((features.began < since) & (features.began >= features.ended[0])).sum()
+    is_over = bool(healed or taken_out)
+    began_inside = bool(before >= policy.FEWEST_SLOWED * features.replicas)
+    return Period(since, until, ongoing=not is_over, is_part=is_over or began_inside)
 
 
 def _inside(features: Features, slowdown: Slowdown) -> Flags:

@@ -71,7 +71,7 @@ class Ledger:
     def claim(self, stage: Stage, **wanted_ms: Floats) -> None:
         """Causes that want more than the stage has left share it pro rata."""
         wanted_ms = {cause: known(ms).clip(0) for cause, ms in wanted_ms.items()}
-        wanted = np.sum(list(wanted_ms.values()), axis=0)
+        wanted = sum(wanted_ms.values(), np.zeros(self.features.count))
         granted = np.minimum(wanted, self.unclaimed(stage))
         if not granted.any():
             return

@@ -99,8 +99,9 @@ class Diagnosis:
     findings: list[Finding] = field(default_factory=list)
     blind_spots: list[BlindSpot] = field(default_factory=list)
     lines: list[HealthyLine] = field(default_factory=list)
-    # The frame that was given, in its order, with `expected_ms` and `expected_ttft_ms` (null where
-    # unknown), `slow`, `above_line` (well over its expected time) and `cause` (null unless slow).
+    # The requests that are shown, in their order, with `expected_ms` and `expected_ttft_ms` (null
+    # where unknown), `lost_ms`, `harm` (0 unless harmed), `slow`, `above_line` (twice its expected
+    # time) and `cause` (null unless slow).
     table: pl.DataFrame
 
 

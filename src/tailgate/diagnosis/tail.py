@@ -1,6 +1,6 @@
 """The ways in: `diagnose` for a period, `explain` for one request, `attribute` for a list of them.
 
-All three read one attribution, so they can't disagree.
+All three read one attribution, so on the same records they can't disagree.
 """
 
 from collections.abc import Iterator, Sequence

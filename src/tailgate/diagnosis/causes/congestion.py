@@ -48,7 +48,9 @@ def claim_memory_waits(ledger: Ledger) -> None:
 
 def claim_batches(ledger: Ledger) -> None:
     baseline = ledger.baseline
-    ledger.claim(Stage.START, load=baseline.behind_ordinary_ms * ledger.features.has("replica"))
+    covers = policy.FIT_ERROR * baseline.behind_ordinary_ms >= ledger.unclaimed(Stage.START)
+    behind_ms = baseline.behind_ordinary_ms * (covers | ledger.features.has("replica"))
+    ledger.claim(Stage.START, load=behind_ms * ~ledger.features.at_provider)
     ledger.claim(Stage.DECODE, load=baseline.load_ms)
 
 

@@ -32,15 +32,19 @@ _ANY_FIX = (
 )
 
 
-def claim(ledger: Ledger) -> None:
-    """A missed prefix costs its own request, and like a long prompt each request that meets it."""
+def claim_misses(ledger: Ledger) -> None:
+    ledger.claim(Stage.START, cache_miss=policy.FIT_ERROR * ledger.baseline.lost_prefill_ms)
+
+
+def claim_prompts(ledger: Ledger) -> None:
+    """A missed prefix, like a long prompt, also costs each request that meets it."""
     features, baseline, load = ledger.features, ledger.baseline, ledger.baseline.load
-    missed_ms = baseline.lost_prefill_ms + _forgotten_ms(ledger)
-    ledger.claim(Stage.START, cache_miss=policy.FIT_ERROR * missed_ms)
+    forgotten_ms = _forgotten_ms(ledger)
+    ledger.claim(Stage.START, cache_miss=policy.FIT_ERROR * forgotten_ms)
+    missed_ms = baseline.lost_prefill_ms + forgotten_ms
     # Routing gives some hits up to balance the load, which is no harm until the total shows it.
-    ledger.strike_first_tokens(
-        "cache_miss", ~features.flags(pl.col("miss_reason") == "other_replica")
-    )
+    by_routing = features.flags(pl.col("miss_reason") == "other_replica")
+    ledger.strike_first_tokens("cache_miss", ~by_routing)
     if mostly(baseline.cache.presumed[missed_ms > 0]):
         ledger.inferred.add("cache_miss")
 
@@ -48,24 +52,24 @@ def claim(ledger: Ledger) -> None:
     missed_ms = missed_ms * ~features.at_provider
     long_ms = baseline.needed_prefill_ms * (baseline.long_prompt & ~features.at_provider)
     near = load.met(long_ms, features.replica)
-    afar = (np.add(*near) == 0) & (long_ms == 0)
     met = {"cache_miss": load.met(missed_ms, features.replica)}
-    if features.replicas > 1 and _beats_chance(ledger, long_ms, afar, _FELT_EVERYWHERE):
+    if features.replicas > 1 and _ranks_step_together(ledger, long_ms, np.add(*near) == 0):
         met["lockstep"] = load.met(long_ms, features.fleet)
-    elif features.has("replica") or _beats_chance(ledger, long_ms, long_ms == 0, _FELT):
+    else:
         met["prefill_interference"] = near
     # Where prompts are computed on other servers, they hold nobody up.
-    lost_ms = ledger.unclaimed(Stage.START) + ledger.unclaimed(Stage.DECODE) * features.streamed
+    late_ms = ledger.unclaimed(Stage.START)
+    lost_ms = late_ms + ledger.unclaimed(Stage.DECODE) * features.streamed
     met = {cause: ms for cause, ms in met.items() if _borne_out(np.add(*ms), lost_ms) >= _FELT}
-    for number, stage in enumerate((Stage.START, Stage.DECODE) if met else ()):
-        wanted = {cause: policy.FIT_ERROR * ms[number] for cause, ms in met.items()}
-        if stage is Stage.START:
-            # A request that waits far longer stands in a queue, and prompts only pass its time.
-            little = (
-                sum(wanted.values()) + baseline.behind_ordinary_ms < ledger.unclaimed(stage) / 2
-            )
-            wanted = {cause: ms * ~(little & features.streamed) for cause, ms in wanted.items()}
-        ledger.claim(stage, **wanted)
+
+    # A request that waits far longer stands in a queue, and prompts only pass its time.
+    # Without replicas' names, many of the prompts that it met were computed elsewhere.
+    in_all = baseline.behind_ordinary_ms + sum(before for before, _ in met.values())
+    enough = in_all >= late_ms * (1 / 2 if features.has("replica") else 1) / policy.FIT_ERROR
+    enough |= ~features.streamed
+    early = {cause: policy.FIT_ERROR * before * enough for cause, (before, _) in met.items()}
+    ledger.claim(Stage.START, **early)
+    ledger.claim(Stage.DECODE, **{c: policy.FIT_ERROR * after for c, (_, after) in met.items()})
 
 
 def _forgotten_ms(ledger: Ledger) -> Floats:
@@ -89,9 +93,10 @@ def _borne_out(met_ms: Floats, lost_ms: Floats) -> float:
     return float(ratio(np.minimum(lost_ms, met_ms).sum(), met_ms.sum()))
 
 
-def _beats_chance(ledger: Ledger, long_ms: Floats, witness: Flags, least: float) -> bool:
-    """Long prompts anywhere predict what these streams lost, and wouldn't at another time."""
+def _ranks_step_together(ledger: Ledger, long_ms: Floats, none_near: Flags) -> bool:
+    """Long prompts on other replicas predict what decoding lost, and wouldn't at another time."""
     features, baseline, load = ledger.features, ledger.baseline, ledger.baseline.load
+    witness = none_near & (long_ms == 0)
     lost_ms = np.maximum(0, ledger.unclaimed(Stage.DECODE) - baseline.load_ms)
     work = load.prefills(long_ms, features.fleet)
 
@@ -104,7 +109,7 @@ def _beats_chance(ledger: Ledger, long_ms: Floats, witness: Flags, least: float)
         return False
     shifted = (met_afar(lives * median(features.total)) for lives in (-6, -3, 3, 6))
     by_chance = float(np.mean([_borne_out(each, lost_ms) for each in shifted]))
-    return _borne_out(met, lost_ms) >= max(least, 1.5 * by_chance)
+    return _borne_out(met, lost_ms) >= max(_FELT_EVERYWHERE, 1.5 * by_chance)
 
 
 def _cache_miss(case: Case) -> Account:

@@ -228,8 +228,8 @@ def _stall(case: Case) -> Account:
             f"where a gap is usually {duration(case.median(case.baseline.step_ms))}."
             if spells and case.baseline.fitted_on
             else f"The median request lost {duration(case.median(case.lost_ms))} to it.",
-            "No recorded prompt accounts for that"
-            + (", and nothing was preempted." if mostly(preempted == 0, 1) else "."),
+            "No recorded prompt accounts for those pauses." if spells else None,
+            "Nothing was preempted." if mostly(preempted == 0, 1) else None,
         ],
         "Read the engine's log and the node's events at those times: CPU throttling, a GPU error "
         "(Xid), a grammar being compiled, or a pause for garbage collection. Lower timeouts.idle "
