@@ -84,3 +84,8 @@ def test_how_hits_are_told(cached, told_by, hits):
     assert (found["hit_rate"] is None) == (told_by == "design")
     assert any("told by design" in words for words in caveats(found)) == (told_by == "design")
     assert "Too few requests for a P99" in caveats(found)[0]
+
+
+def test_no_timeout_is_suggested_from_a_few_requests():
+    found = summary([result(ms) for ms in range(1001, 1100)])
+    assert found["suggested_timeout"] == {"ttft_ms": None, "total_ms": None}

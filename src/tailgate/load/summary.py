@@ -17,6 +17,7 @@ from tailgate.wire.values import Json
 
 _TIMES = ("ttft_ms", "total_ms")
 _TIMEOUT_FACTOR = 2
+_FEWEST_FOR_A_P99 = 100
 
 
 def summarise(
@@ -52,6 +53,8 @@ def summarise(
         },
         "suggested_timeout": {
             name: misses[name] and round(_TIMEOUT_FACTOR * misses[name]["p99"], 3)
+            if len(cold) >= _FEWEST_FOR_A_P99
+            else None
             for name in _TIMES
         },
         "send_error_ms": _spread(result.late_ms for result in results),
