@@ -39,10 +39,11 @@ def no_outside_settings():
 
 
 @pytest.fixture(autouse=True, scope="session")
-def own_priority():
-    """A command that runs inside this process would lower it for every later test."""
+def own_priority_and_umask():
+    """A command that runs inside this process would change them for every later test."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("tailgate.cli.main.give_way", lambda command: None)
+        patch.setattr("tailgate.cli.main._OWNER_ALONE", 0o022)
         yield
 
 

@@ -32,7 +32,10 @@ def load_file(desk, frame, name):
 
 
 def store(frame, **fields):
-    rows = (row | fields | {"record_id": f"{fields}{n}"} for n, row in enumerate(frame.to_dicts()))
+    rows = (
+        row | fields | {"record_id": f"{hash(str(fields))}-{n}"}
+        for n, row in enumerate(frame.to_dicts())
+    )
     RecordStore("tailgate.db").add([Record(**row) for row in rows])
 
 

@@ -48,7 +48,7 @@ async def swept(run, mode="doubling", seed=0):
     sweep = Sweep(mode=mode, levels=levels, seed=seed, **settings)
     await sweep.run(Bench(run, Target(url="http://127.0.0.1", model="m"), "s", 1.0))
     findings, warnings = sweep.findings(run.results, tell_hits(run.results))
-    return findings | {"warnings": warnings, "test": "sweep", "ok": len(run.results)}
+    return findings | {"warnings": warnings, "test": "sweep", "ok": len(run.results), "errors": {}}
 
 
 @pytest.mark.parametrize("slots", [1, 4, 32])

@@ -84,7 +84,7 @@ def _harmful(attribution: Attribution, cause: Cause, harm: Floats, shown: Flags)
 
 
 def _several(harm: Floats) -> bool:
-    return np.count_nonzero(harm >= 2 * _TOUCHED) >= 2
+    return bool(np.count_nonzero(harm >= 2 * _TOUCHED) >= 2)
 
 
 def _add_incidents(

@@ -27,6 +27,7 @@ _FROZEN_SHARE = (0.4, 1.6)  # of a silence, that those who waited through it los
 _RELEASED_TOGETHER = 0.45  # of the silence that they endured, they may still wait after it
 _BEYOND_THE_FIT = 0.15  # of a whole answer's time, which the fit can't be off by
 _SHORTEST_STEPS = 2 * policy.LONG_GAP_STEPS  # less is within the error of the prompts' times
+_FULL_OF_PROMPTS = 0.25  # of a silence
 _A_CROWD = 8
 _FEWEST_EVICTIONS = 5  # to infer them without the engine's counter
 
@@ -123,6 +124,7 @@ def claim_silent_waits(ledger: Ledger) -> None:
     unseen = features.replica, features.sent, unseen_until
     silences = _silences_during(ledger, late, unseen_until)
     frozen_share = _frozen_share(features, silences, unseen, lost * late)
+    frozen_share *= ~_full_of_prompts(ledger, silences)
     frozen_ms = Coverage(*silences, frozen_share).during(*unseen)
 
     # A slowdown costs a call in proportion to its length, and a stall costs all the same.
@@ -169,6 +171,16 @@ def _frozen_share(features: Features, silences: Spans, unseen: Spans, lost: Floa
     share = ratio(Coverage(*unseen, lost).at(*released), endured)
     explains = (share > _FROZEN_SHARE[0]) & (share < _FROZEN_SHARE[1])
     return np.asarray(share.clip(0, 1) * (all_lost & no_tokens & stands_out & together & explains))
+
+
+def _full_of_prompts(ledger: Ledger, silences: Spans) -> Flags:
+    """Far more prompt work than ever came then, and its cost is known only roughly."""
+    features, load = ledger.features, ledger.baseline.load
+    computing = load.prefills(load.prefill_ms, features.replica)
+    usual = median(computing.mean(features.replica, features.sent, features.ended))
+    return np.asarray(
+        computing.mean(*silences) >= max(_FULL_OF_PROMPTS, policy.TIMES_THE_REST * usual)
+    )
 
 
 def _share_late(features: Features, late: Flags, moments: Floats, spans: Spans) -> Floats:
