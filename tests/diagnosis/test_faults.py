@@ -8,6 +8,7 @@ import pytest
 
 from tailgate.diagnosis.tail import diagnose, explain
 from tailgate.frame import to_frame
+from tailgate.record import FailedAttempt
 from tests.diagnosis.formula import (
     START,
     delay,
@@ -309,3 +310,12 @@ def test_a_first_token_that_came_with_the_last_sets_no_pace():
     for record in records[200:]:
         record.ttft_ms = record.total_ms
     assert system_causes(diagnosed(records)) == []
+
+
+def test_attempts_that_fail_are_a_fault_though_their_retries_cost_nothing():
+    records = fleet()
+    for record in records[::40]:
+        record.failed_attempts = [FailedAttempt("r3", "status_502", 2)]
+        delay(record, 2, "retry_ms")
+    top = diagnosed(records).findings[0]
+    assert (top.cause, top.where.replica) == ("retry", "r3")

@@ -14,6 +14,7 @@ NOTICED_MS = 50.0
 LONG_SILENCE_MS = 1000.0
 SHORTEST_STALL_MS = 1500.0  # that is a harm however long the answer is
 FAILURE_HARM = 4.0  # so that failures are a fault from about 1% on, which is the default SLO
+FAILED_ATTEMPT_HARM = FAILURE_HARM / 2
 MOST_HARM = 10.0  # one absurd record must not decide a verdict
 SCATTER_SIGMAS = 3.0  # an excess with no sign must lie this far outside the healthy scatter
 

@@ -53,8 +53,8 @@ def claim(ledger: Ledger) -> None:
     ledger.claim_rest("retry", True, Stage.RETRY)
     # A failure that was made good at once costs no time, yet the next one may not be.
     again = features.flags(~FAILED_WITH.is_in([r.value for r in _HARMLESS])) & features.ok & ~frozen
-    ledger.strike("rate_limited", 1.0 * (again & limited))
-    ledger.strike("retry", 1.0 * (again & ~limited))
+    ledger.strike("rate_limited", policy.FAILED_ATTEMPT_HARM * (again & limited))
+    ledger.strike("retry", policy.FAILED_ATTEMPT_HARM * (again & ~limited))
     # A client's earlier try has a record of its own, which says what it met.
     by_client = 1.0 * (features.ms("client_retry") > 0)
     ledger.strike("rate_limited" if mostly(limited[ledger.broken]) else "retry", by_client)

@@ -134,7 +134,31 @@ def _alone_in_trouble(ledger: Ledger, periods: BusyPeriods, load_ms: Floats) -> 
     return periods.members_of(alone)
 
 
+def _bypassed(case: Case) -> Account | None:
+    """Routing steers round such a replica, so those that suffer may well be on the others."""
+    features = case.features
+    since, until = features.began[case.rows], features.ended[case.rows]
+    replicas = (np.full(len(since), number) for number in range(features.replicas))
+    unrecorded = np.array(
+        [features.unrecorded.mean(each, since, until).mean() for each in replicas]
+    )
+    most, name = unrecorded.max(), features.replica_names[int(unrecorded.argmax())]
+    if name is None or most < max(
+        1, policy.TIMES_THE_REST * np.sort(unrecorded)[:-1].max(initial=0)
+    ):
+        return None
+    return Account(
+        f"replica {name} was overloaded by requests that have no record here",
+        [f"Its engine counted about {most:.0f} more at once than these records.", *case.stages()],
+        "Find who else calls that pod: another gateway, or a caller that bypasses tailgate. "
+        "routing.policy: least_load steers round them meanwhile.",
+        {"replica": name},
+    )
+
+
 def _replica_overload(case: Case) -> Account:
+    if bypassed := _bypassed(case):
+        return bypassed
     features, rows = case.features, case.rows
     lives = (
         features.replica[rows],
@@ -142,20 +166,13 @@ def _replica_overload(case: Case) -> Account:
         features.began[rows] + case.ledger.expected_ms[rows],
     )
     here, elsewhere = map(median, _work_here_and_elsewhere(case.ledger, *lives))
-    unrecorded = median(features.unrecorded.mean(*lives))
     what = "was overloaded while the others had room"
     why = f"It had work for {here:.1f} requests at once, against {elsewhere:.1f} on each other."
     fix = (
         "Set routing.policy: prefix or least_load, and observe: false, so that requests avoid a "
         "busy replica. Check for clients that pin it with x-tailgate-replica or one session ID."
     )
-    if unrecorded >= max(1, (here - elsewhere) / 2):
-        why += f" About {unrecorded:.0f} of them have no record here."
-        fix = (
-            "Find who else calls that pod: another gateway, or a caller that bypasses tailgate. "
-            "routing.policy: least_load steers round them meanwhile."
-        )
-    elif here < 1.2 * elsewhere:
+    if here < 1.2 * elsewhere:
         what = "made requests wait, though it had no more work than the others"
         fix = (
             f"It may have less room: compare its {case.slots_flag} and KV memory with the others'."

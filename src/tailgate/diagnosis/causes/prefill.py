@@ -96,7 +96,7 @@ def _borne_out(met_ms: Floats, lost_ms: Floats) -> float:
 def _ranks_step_together(ledger: Ledger, long_ms: Floats, none_near: Flags) -> bool:
     """Long prompts on other replicas predict what decoding lost, and wouldn't at another time."""
     features, baseline, load = ledger.features, ledger.baseline, ledger.baseline.load
-    witness = none_near & (long_ms == 0)
+    witness = none_near & (long_ms == 0) & (load.unrecorded < 1)
     lost_ms = np.maximum(0, ledger.unclaimed(Stage.DECODE) - baseline.load_ms)
     work = load.prefills(long_ms, features.fleet)
 

@@ -124,7 +124,7 @@ def claim_silent_waits(ledger: Ledger) -> None:
     unseen = features.replica, features.sent, unseen_until
     silences = _silences_during(ledger, late, unseen_until)
     frozen_share = _frozen_share(features, silences, unseen, lost * late)
-    frozen_share *= ~_full_of_prompts(ledger, silences)
+    frozen_share *= ~_full_of_prompts(ledger, silences) & (features.unrecorded.mean(*silences) < 1)
     frozen_ms = Coverage(*silences, frozen_share).during(*unseen)
 
     # A slowdown costs a call in proportion to its length, and a stall costs all the same.
