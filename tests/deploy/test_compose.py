@@ -11,6 +11,7 @@ from tests.deploy.chart import ROOT
 from tests.deploy.containers import Container, image_env
 from tests.real.netns import require
 from tests.real.parts import program
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.real
 
@@ -65,7 +66,12 @@ async def test_the_traffic_reaches_the_fleet_through_the_gateway(services, harne
     fleet, gateway = start("fleet"), start("gateway")
     await fleet.logged("127.0.0.1:8002")
     await gateway.as_gateway()
-    await gateway.until_replicas("state", dict.fromkeys(("sim-0", "sim-1", "sim-2"), "healthy"))
+
+    async def all_healthy():
+        return await gateway.metric("tailgate_replica_healthy") == 3
+
+    await eventually(all_healthy)
+    assert (await gateway.admin("/status")).status_code == 401  # it is off loopback, with no token
     assert await to_thread(start("traffic", "--seconds", "1.5").process.wait, 60) == 0
     assert await gateway.metric("tailgate_template_requests_total") > 0
     assert await gateway.metric("tailgate_cost_total") > 0
