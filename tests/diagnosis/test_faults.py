@@ -319,3 +319,10 @@ def test_attempts_that_fail_are_a_fault_though_their_retries_cost_nothing():
         delay(record, 2, "retry_ms")
     top = diagnosed(records).findings[0]
     assert (top.cause, top.where.replica) == ("retry", "r3")
+
+
+def test_a_burst_that_holds_up_many_of_the_requests_is_no_hiccup():
+    records = fleet(40, tpot=1, every_s=0.01)
+    for place, record in enumerate(records[20:31]):
+        delay(record, 300 + 30 * place, "wait_ms")
+    assert system_causes(diagnosed(records)) == ["gateway_queue"]

@@ -28,9 +28,10 @@ class ConcurrentLoad:
         self.context = features.input + known(features.output) / 2
 
         decoding = replica, self.first_token, ended
-        self.others = np.maximum(0, Coverage(*decoding).mean(*decoding) - 1)
+        # Rounded, or the fit would read a load into what subtraction leaves of a lone request.
+        self.others = np.maximum(0, Coverage(*decoding).mean(*decoding) - 1).round(3)
         contexts = Coverage(*decoding, self.context).mean(*decoding)
-        self.others_context = np.maximum(0, contexts - self.context)
+        self.others_context = np.maximum(0, contexts - self.context).round(1)
         self.unrecorded = features.unrecorded.mean(*decoding)
 
     @cached_property

@@ -21,6 +21,7 @@ _PARTS = 5  # of the period, whose median tells the harm that is always there
 _SCOPES = ("replica", "app", "template")
 _GONE = 20  # times the usual time between its requests
 _TOUCHED = 0.25  # the least harm by which a request belongs to a fault
+_MANY = 0.1  # of all requests, which is no hiccup however soon it was over
 _NORMAL_90 = 1.645
 
 
@@ -57,7 +58,8 @@ def faults_of(attribution: Attribution, shown: Flags) -> list[Fault]:
             )
         period = period_of(attribution.ledger, cause, dated, scope)
         # One hiccup harms a whole batch at once, and is over before anyone could act.
-        if period.until - period.since >= policy.LONG_SILENCE_MS or features.failed[rows].any():
+        brief = period.until - period.since < policy.LONG_SILENCE_MS
+        if not brief or len(rows) >= _MANY * features.count or features.failed[rows].any():
             faults.append(Fault(cause, rows, where, period))
     return faults
 
