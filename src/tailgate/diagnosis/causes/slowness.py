@@ -57,6 +57,9 @@ def cause_of(features: Features, slowdown: Slowdown) -> str:
 
 def _had_more_work(features: Features, struck: Flags) -> bool:
     """Then the fit knows nothing of such a load, and can't tell it from a slowdown."""
+    lives = features.replica[struck], features.sent[struck], features.ended[struck]
+    if median(features.open.mean(*lives) + features.unrecorded.mean(*lives)) < 1.5:
+        return False  # they had the replica to themselves
     if features.unrecorded_share(struck) - features.unrecorded_share(~struck) >= _BYPASSING:
         return True
     # Slowness fills a replica, but it brings no arrivals.
