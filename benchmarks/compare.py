@@ -11,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 
 from benchmarks.compare_runs import Engine, Series, slowed
-from tailgate.diagnosis.comparison import compare
+from tailgate.report.compare import compare
 
 judge = partial(compare, intervals=False)
 LATER_S = 86_400

@@ -7,8 +7,8 @@ import numpy as np
 import polars as pl
 
 from tailgate import sim
-from tailgate.diagnosis.comparison import COMPARED_COLUMNS
 from tailgate.frame import SCHEMA
+from tailgate.report.compare import COMPARED_COLUMNS
 
 REQUESTS = 2000
 STEP_COSTS = ("ttft_ms", "tpot_ms", "batch_ms", "context_ms", "prefill_ms", "attention_ms")

@@ -23,8 +23,8 @@ from urllib.parse import urlsplit
 
 import uvloop
 
-from tailgate.cli.wiring import Wiring
 from tailgate.config import Sources
+from tailgate.runtime.wiring import Wiring
 
 TARGET_MS, TARGET_MB = 10, 4
 PROSE = 'He said, "the loan is due", and left.\nShe did not {yet} agree. '

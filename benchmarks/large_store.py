@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from benchmarks.trials import run_trial
-from tailgate.store.writer import StoreWriter
+from tailgate.store.sqlite import StoreWriter
 
 CAUSE = "slow_replica"
 _BATCH = 5000

@@ -15,11 +15,10 @@ from random import Random
 import uvloop
 
 from benchmarks.processes import Processes
-from tailgate.load.arrivals import replay
-from tailgate.load.percentiles import percentile
-from tailgate.load.process import prepared_for_load
-from tailgate.load.sender import TOLERATED_LATENESS_MS, Limits, LoadRun
+from tailgate.load.results import percentile
+from tailgate.load.sender import TOLERATED_LATENESS_MS, Limits, LoadRun, prepared_for_load
 from tailgate.load.traces import TraceRequest
+from tailgate.load.workloads import replay
 
 STREAM_S = 8
 PROMPT_TOKENS = 1000

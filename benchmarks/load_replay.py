@@ -19,9 +19,9 @@ from random import Random
 import uvloop
 
 from benchmarks.processes import HOST, TAILGATE_COMMAND, Processes
-from tailgate.load.arrivals import Arrival
-from tailgate.load.percentiles import percentile
+from tailgate.load.results import percentile
 from tailgate.load.sender import Limits, LoadRun
+from tailgate.load.workloads import Arrival
 
 HIT_RATE_POINTS, P99_SHARE = 5, 0.2
 SYLLABLES = ("ka", "lo", "mi", "ren", "tus", "vo", "na", "pe", "shi", "dor")

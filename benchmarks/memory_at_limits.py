@@ -15,7 +15,7 @@ from pathlib import Path
 import uvloop
 
 from tailgate.config import Limits
-from tailgate.gateway.occupancy import MOST_HELD_BYTES
+from tailgate.net.limits import MOST_HELD_BYTES
 from tests.support.bare import Bare, get
 from tests.support.events import CHAT, chat_body, token
 from tests.support.harness import Harness, write_settings

@@ -4,7 +4,7 @@ import asyncio
 from random import Random
 
 from benchmarks.client import Connection
-from tailgate.sim.answers import word
+from tailgate.sim.request import word
 
 _ANSWER_TOKENS = (50, 200)
 _MOST_OPEN = 1000

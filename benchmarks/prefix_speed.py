@@ -10,7 +10,7 @@ from collections import deque
 import msgspec
 from virtual_fleet import VirtualFleet
 
-from tailgate.fleet.lease import Demand, Result
+from tailgate.fleet.replica import Result, RoutingRequest
 from tailgate.fleet.signals import Signals
 from tailgate.prefix import PrefixTracker
 from tailgate.sim import EngineConfig
@@ -81,7 +81,7 @@ def time_shape(make):
         fields = msgspec.json.decode(msgspec.json.encode(make()), type=dict[str, msgspec.Raw])
         start = time.perf_counter()
         prompt = pool.tracker.read("m", prompt_parts("chat", fields))
-        pool.request(Demand("m", prompt), now, leases.append)
+        pool.request(RoutingRequest("m", prompt), now, leases.append)
         deciding.append(time.perf_counter() - start)
         leases[max(0, len(leases) - IN_PREFILL)].first_token()
         if len(leases) > IN_FLIGHT:

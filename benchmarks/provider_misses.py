@@ -15,8 +15,8 @@ import msgspec
 from benchmarks.chat_apps import HABITS, TOKEN, App
 from tailgate import sim
 from tailgate.prefix import PrefixTracker
-from tailgate.wire.cache_request import read_cache_request
 from tailgate.wire.prompt import prompt_parts
+from tailgate.wire.request import read_cache_request
 
 MARKINGS = ("none", "system", "last", "system_and_last", "top_level", "parallel_tools")
 BLOCK_SIZE = 128

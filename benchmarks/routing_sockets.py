@@ -13,8 +13,9 @@ from benchmarks.peers import start_router
 from benchmarks.processes import HOST, BrokenRun, Processes
 from benchmarks.routing_workloads import REPLICAS
 from benchmarks.virtual_fleet import Outcome
-from tailgate.load.arrivals import Arrival, chat_body, replay
-from tailgate.load.sender import Limits, LoadError, LoadRun
+from tailgate.load.sender import Limits, LoadRun
+from tailgate.load.target import LoadError
+from tailgate.load.workloads import Arrival, chat_body, replay
 from tailgate.sim import EngineConfig
 
 START_TIMEOUT_S = 60

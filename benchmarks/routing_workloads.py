@@ -7,8 +7,8 @@ from random import Random
 
 from benchmarks.virtual_fleet import KEY, Call
 from tailgate import sim
-from tailgate.load.prompts import synthesize_prompt
 from tailgate.load.traces import BLOCK_TOKENS, TraceRequest
+from tailgate.load.workloads import synthesize_prompt
 from tailgate.prefix import PrefixTracker
 
 REPLICAS = 8

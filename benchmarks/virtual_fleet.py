@@ -6,10 +6,9 @@ from random import Random
 
 from tailgate import sim
 from tailgate.config import PoolSettings, Routing, Timeouts
-from tailgate.fleet.discovery.endpoint import Endpoint
-from tailgate.fleet.lease import Demand, Result
-from tailgate.fleet.membership import Membership
-from tailgate.fleet.pool import NoReplica, Pool, QueueFull
+from tailgate.fleet.discovery import Endpoint
+from tailgate.fleet.pool import Membership, NoReplica, Pool, QueueFull
+from tailgate.fleet.replica import Result, RoutingRequest
 from tailgate.fleet.signals import Signals
 from tailgate.prefix import Prompt
 
@@ -116,7 +115,7 @@ class VirtualFleet:
                 pool.queue.remove(waiter)
                 end()
 
-        demand = Demand(prompt=call.prompt, session=call.session, stream=call.stream)
+        demand = RoutingRequest(prompt=call.prompt, session=call.session, stream=call.stream)
         try:
             if waiter := pool.request(demand, clock.now, start):
                 clock.call_later(pool.settings.routing.queue_timeout, time_out, waiter)

@@ -1,6 +1,6 @@
 """What holds for every framer, whatever it is fed."""
 
-from tailgate.wire.excerpt import Excerpt
+from tailgate.wire.json_values import Excerpt
 
 _SMALL_LIMITS = (1, 7, 64, 300)
 

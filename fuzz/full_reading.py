@@ -1,9 +1,9 @@
 """What a response comes to with no shortcut: split by the standard, and every event parsed."""
 
 from fuzz import oracles
-from tailgate.wire.json_array import JsonArrayFramer
-from tailgate.wire.reader import Event
-from tailgate.wire.usage_injection import with_moved_fields
+from tailgate.wire.dialect import Event
+from tailgate.wire.framing import JsonArrayFramer
+from tailgate.wire.request import with_moved_fields
 
 
 def findings(reader, timer):

@@ -8,9 +8,8 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Literal, Union, get_args, get_origin
 
-from tailgate.config import schema as config
-from tailgate.config import units
-from tailgate.config.section import Section
+from tailgate.config import schema, units
+from tailgate.config.schema import Section
 
 PATH = Path(__file__).parents[1] / "deploy/helm/tailgate/values.schema.json"
 
@@ -79,17 +78,17 @@ BY_VALIDATOR = {
     ),
     units.check_url: text(URL),
     units._check_replica_url: text(REPLICA_URL),
-    config.check_proxy: text(f"{config.PROXY_OF_ENVIRONMENT}|{URL}"),
+    schema.check_proxy: text(f"{schema.PROXY_OF_ENVIRONMENT}|{URL}"),
     units._check_name: NAME,
-    config._route: text("/.*"),
-    config._template_name: text(r"[^\x00-\x1f]{1,128}"),
-    config._warmup: TEXT,
+    schema._route: text("/.*"),
+    schema._template_name: text(r"[^\x00-\x1f]{1,128}"),
+    schema._warmup: TEXT,
 }
 BEYOND_TYPES = {
-    config.ReplicaSettings: text(REPLICA_URL, "object"),
-    config.Discovery: {"minProperties": 1, "maxProperties": 1},
-    config.Dcgm: {"anyOf": [{"required": ["urls"]}, {"required": ["discovery"]}]},
-    config.UpstreamTls: {"dependencies": {"key": ["cert"]}},
+    schema.ReplicaSettings: text(REPLICA_URL, "object"),
+    schema.Discovery: {"minProperties": 1, "maxProperties": 1},
+    schema.Dcgm: {"anyOf": [{"required": ["urls"]}, {"required": ["discovery"]}]},
+    schema.UpstreamTls: {"dependencies": {"key": ["cert"]}},
 }
 
 
@@ -129,7 +128,7 @@ def keys_of(kind, *but):
 
 def values_schema():
     secret = shared("secret")
-    pool = keys_of(config.PoolSettings, "api_key_env") | {"apiKey": secret}
+    pool = keys_of(schema.PoolSettings, "api_key_env") | {"apiKey": secret}
     service = {key: value for key, value in pool.items() if key not in ("replicas", "discovery")}
     service |= {"name": text(LABEL), "namespace": text(LABEL), "pool": NAME, "port": PORT}
     service["scheme"] = one_of("http", "https")
@@ -139,7 +138,7 @@ def values_schema():
         services=listed(section("name", **service) | text(f"({LABEL}/)?{LABEL}", "object")),
         extraPools=listed(section("name", **pool)),
         observe=SWITCH,
-        settings=section(**keys_of(config.Settings, *set_by_chart, *secrets)),
+        settings=section(**keys_of(schema.Settings, *set_by_chart, *secrets)),
         image=complete(
             repository=text(r"[^\s/@]+(/[^\s/@:]+)+"),
             tag=text(r"(\w[\w.-]*)?"),

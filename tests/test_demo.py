@@ -7,10 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from tailgate.cli.demonstration.kept_files import RUN
-from tailgate.cli.demonstration.reveal import reveal
-from tailgate.cli.demonstration.scenarios import CAUSES, scenario_for
 from tailgate.config import PoolSettings
+from tailgate.demo.run import RUN, reveal
+from tailgate.demo.scenarios import CAUSES, scenario_for
 from tailgate.diagnosis.results import Where
 from tailgate.sim import EngineConfig, Fault
 from tests.support.complaints import stored, streamed, tailgate, tailgate_json

@@ -11,7 +11,7 @@ from typer.main import get_command
 
 from tailgate.cli.main import app
 from tailgate.config import Sources, load_settings
-from tailgate.store.writer import StoreWriter
+from tailgate.store.sqlite import StoreWriter
 from tests.support.records import record
 
 ROOT = Path(__file__).parents[1]
@@ -67,5 +67,5 @@ def test_every_command_shown_can_be_parsed():
     for words in shown:
         command = root
         while hasattr(command, "commands"):
-            command = command.commands[words.pop(0)]
+            command = command.get_command(None, words.pop(0))
         command.make_context(command.name, words)

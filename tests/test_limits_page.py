@@ -8,10 +8,10 @@ from pkgutil import resolve_name
 
 from tailgate.config import Settings
 from tailgate.config.schema import Routing
-from tailgate.gateway.occupancy import REASONS
-from tailgate.store.postgres import schema as postgres
-from tailgate.store.writer import StoreWriter
-from tailgate.telemetry.batcher import Batcher
+from tailgate.net.limits import REASONS
+from tailgate.store import postgres
+from tailgate.store.sqlite import StoreWriter
+from tailgate.telemetry.exporters import Batcher
 from tests.test_docs import page, quoted
 
 UNITS = {"": 1, "KiB": 1 << 10, "MiB": 1 << 20, "s": 1, "min": 60, "days": 86400}

@@ -8,11 +8,9 @@ from typer.main import get_command
 from tailgate.cli.main import app
 from tailgate.config import PoolSettings, Settings
 from tailgate.config.loading import keys_of
-from tailgate.config.prices import Price
-from tailgate.config.schema import Discovery
-from tailgate.gateway.credentials import CREDENTIAL_HEADERS
-from tailgate.reason import Reason
-from tailgate.record import COLUMNS
+from tailgate.config.schema import Discovery, Price
+from tailgate.gateway.headers import CREDENTIAL_HEADERS
+from tailgate.record import COLUMNS, Reason
 from tailgate.telemetry import spans
 from tests.test_docs import ROOT, page, quoted
 
@@ -101,7 +99,8 @@ def test_error_codes():
 
 
 def commands(group, *path):
-    for name, command in group.commands.items():
+    for name in group.list_commands(None):
+        command = group.get_command(None, name)
         if hasattr(command, "commands"):
             yield from commands(command, name)
         else:

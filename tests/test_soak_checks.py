@@ -14,8 +14,8 @@ from benchmarks.soak.plans import BY_NAME, DECK_SIZE, Plan
 from benchmarks.soak.resources import Held
 from benchmarks.soak.run import Observed, is_owed_a_record
 from benchmarks.soak.stores import Row
-from tailgate.wire.call import recognise
 from tailgate.wire.dialect import Problem
+from tailgate.wire.request import recognise
 
 STORIES = {
     "whole": {"outcome": "ok"},

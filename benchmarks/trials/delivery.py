@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right
 from random import Random
 
 from tailgate.gateway.timing import StreamTimer
-from tailgate.wire.reader import Event
+from tailgate.wire.dialect import Event
 
 STALL_S = 2.0  # the default of timeouts.stall
 _SOCKET_TOKENS = 10  # what fits in the buffers before a slow client holds the gateway up

@@ -9,11 +9,9 @@ from benchmarks.trials.prompts import parts_of, tokens_of
 from benchmarks.virtual_fleet import KEY, SCRAPE_EVERY_S, signals_of
 from tailgate import sim
 from tailgate.config import PoolSettings, Routing, Timeouts
-from tailgate.fleet.lease import Demand, Result
-from tailgate.fleet.membership import Membership
-from tailgate.fleet.pool import NoReplica, Pool, QueueFull
-from tailgate.gateway.recording import add_replica, add_token_times
-from tailgate.gateway.stages import ms
+from tailgate.fleet.pool import Membership, NoReplica, Pool, QueueFull
+from tailgate.fleet.replica import Result, RoutingRequest
+from tailgate.gateway.recording import add_replica, add_token_times, ms
 from tailgate.record import FailedAttempt, FleetEvent, Record, Transient, cache_result
 
 EPOCH = datetime(2026, 3, 2, 9, tzinfo=UTC)
@@ -91,7 +89,7 @@ class VirtualGateway:
             return self.engines[call.pin].submit(request)
         prompt = self.pool.tracker.read("sim", parts_of(call), f"{call.app}-v1")
         only = None if call.pin is None else self.pool.replicas[call.pin]
-        demand = Demand("sim", prompt, call.session, call.stream, only=only)
+        demand = RoutingRequest("sim", prompt, call.session, call.stream, only=only)
         at = self.loop.free_at(self.clock.now + _OWN_WORK_S)
         return self.clock.call_at(at, self._ask, passage, demand)
 

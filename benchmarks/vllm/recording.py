@@ -18,7 +18,7 @@ from benchmarks.vllm.engines import BUILDS
 from benchmarks.vllm.hop import faulty_hop
 from benchmarks.vllm.traffic import Call
 from benchmarks.vllm.truth import Outcome, judge, summary_of_engines, true_causes
-from tailgate.load.prompts import made_up_text
+from tailgate.load.workloads import made_up_text
 
 STORE, TRUTH = "tailgate.db", "truth.json"
 _SETTLE_S = 2.5  # for the gateway to find its replicas healthy, and their ranks

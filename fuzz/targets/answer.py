@@ -5,9 +5,9 @@ import json
 
 from fuzz import full_reading, samples
 from fuzz.case import Case
-from tailgate.gateway.answer import Answer
+from tailgate.gateway.response import UpstreamResponse
 from tailgate.gateway.timing import StreamTimer
-from tailgate.wire.call import recognise
+from tailgate.wire.request import recognise
 
 _SSE, _JSON = b"text/event-stream", b"application/json"
 
@@ -62,7 +62,7 @@ def _form(data, media_type, path):
 
 def _relay(call, headers, injected, reads):
     timer = StreamTimer(stall_s=2)
-    answer = Answer(call, 200, headers, timer, injected)
+    answer = UpstreamResponse(call, 200, headers, timer, injected)
     forwarded = [answer.feed(read, now, 0.0) for now, read in enumerate(reads, 1) if read]
     forwarded.append(answer.stream.release() if answer.stream else b"")
     answer.at_end_of_body(len(reads) + 1, 0.0)

@@ -5,7 +5,7 @@ import zlib
 
 from fuzz import samples
 from fuzz.case import Case
-from tailgate.wire.inflate import (
+from tailgate.wire.framing import (
     MAX_INFLATED_LINES,
     MAX_INFLATED_READ,
     InflateError,

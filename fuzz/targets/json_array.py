@@ -4,8 +4,7 @@ import json
 
 from fuzz import framing, samples
 from fuzz.case import Case
-from tailgate.wire.framing import END_MARKER
-from tailgate.wire.json_array import JsonArrayFramer
+from tailgate.wire.framing import END_MARKER, JsonArrayFramer
 
 
 def seeds():

@@ -9,12 +9,11 @@ from types import SimpleNamespace
 from fuzz import fake_network, full_reading, oracles, samples
 from fuzz.case import Case
 from tailgate.config import Timeouts
-from tailgate.fleet.health import Health
-from tailgate.fleet.origin import Origin
+from tailgate.fleet.replica import Health
 from tailgate.gateway.attempt import Attempt
-from tailgate.gateway.transport.base import UpstreamRequest
-from tailgate.gateway.transport.plain import PlainTransport
-from tailgate.wire.call import recognise
+from tailgate.net.plain_client import PlainTransport
+from tailgate.net.transport import Origin, UpstreamRequest
+from tailgate.wire.request import recognise
 
 _HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 _TIMEOUTS = Timeouts()

@@ -7,7 +7,7 @@ import msgspec
 from fuzz import oracles, samples
 from fuzz.case import Case
 from fuzz.targets import request
-from tailgate.wire import outline
+from tailgate.wire import large_json
 from tests.support.large_bodies import at_once, everything_is_large, in_steps
 
 _LONGEST_KEY = 1024 // 12  # if all of it is escaped. A longer one may leave a large body unread
@@ -27,7 +27,7 @@ def check(case):
             return
         if not (document := oracles.json_object(body)):
             return
-        runs = [run for run in outline.runs_of(memoryview(body.strip())) if run is not None]
+        runs = [run for run in large_json.runs_of(memoryview(body.strip())) if run is not None]
     members = [pair for run in runs for pair in json.loads(b"{%b}" % run).items()]
     assert dict(members) == document
     if max(map(len, document)) <= _LONGEST_KEY:

@@ -7,9 +7,7 @@ from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from fuzz import oracles, samples
 from fuzz.case import Case
-from tailgate.fleet.exposition import Sample, SeriesPicker
-from tailgate.fleet.gpu import parse_gpu_usage
-from tailgate.fleet.signals import parse_signals
+from tailgate.fleet.signals import Sample, SeriesPicker, parse_gpu_usage, parse_signals
 
 _PICKER = SeriesPicker({"vllm:": ["wanted"]})
 _BY_HAND = b"""sglang:num_running_reqs{dp_rank="0",tp_rank="0",priority=""} 2

@@ -4,9 +4,9 @@ import json
 
 from fuzz import canary, oracles, samples
 from fuzz.case import Case
-from tailgate.wire.call import recognise
-from tailgate.wire.excerpt import Excerpt
-from tailgate.wire.reader import Event
+from tailgate.wire.dialect import Event
+from tailgate.wire.json_values import Excerpt
+from tailgate.wire.request import recognise
 
 
 def seeds():

@@ -7,10 +7,8 @@ import msgspec
 
 from fuzz import canary, oracles, samples
 from fuzz.case import Case
-from tailgate.wire.cache_request import read_cache_request
-from tailgate.wire.call import recognise
 from tailgate.wire.prompt import prompt_parts
-from tailgate.wire.usage_injection import with_usage
+from tailgate.wire.request import read_cache_request, recognise, with_usage
 
 _FORM = b'--b\r\nContent-Disposition: form-data; name="model"\r\n\r\nm\r\n--b--'
 

@@ -2,7 +2,7 @@
 
 from fuzz import framing, oracles, samples
 from fuzz.case import Case
-from tailgate.wire.sse import SseFramer
+from tailgate.wire.framing import SseFramer
 
 
 def seeds():

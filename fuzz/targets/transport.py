@@ -7,9 +7,8 @@ import h11
 
 from fuzz import fake_network, oracles, samples
 from fuzz.case import Case
-from tailgate.fleet.origin import Origin
-from tailgate.gateway.transport.base import UpstreamRequest
-from tailgate.gateway.transport.plain import PlainTransport
+from tailgate.net.plain_client import PlainTransport
+from tailgate.net.transport import Origin, UpstreamRequest
 from tests.support.odd_responses import CHUNKED, CUT_OFF, HARMLESS, LEGAL, MALFORMED, REPAIRABLE
 from tests.support.receiver import Heard
 

@@ -10,7 +10,7 @@ import pytest
 from tailgate.record import COLUMNS, FailedAttempt
 from tailgate.sim import EngineConfig
 from tailgate.sim.http import running_fleet
-from tailgate.store.writer import StoreWriter
+from tailgate.store.sqlite import StoreWriter
 from tests.support.events import chat_body, token
 from tests.support.harness import GatewayClient
 from tests.support.process import ANY_PORTS, COMMAND, run

@@ -5,8 +5,8 @@ from datetime import timedelta
 import pytest
 
 from tailgate.record import FleetEvent, Record
+from tailgate.report import find
 from tailgate.store.records import RecordStore
-from tailgate.views import request_surroundings
 from tests.support.complaints import (
     MARKUP,
     START,
@@ -150,11 +150,11 @@ def test_a_record_without_counts_among_full_ones_shows_no_nan():
 
 def test_the_frame_is_bounded_yet_holds_the_neighbours_and_earlier_hours(monkeypatch):
     for name in ("_DURING", "_BEFORE", "_AFTER"):
-        monkeypatch.setattr(request_surroundings, name, 20)
+        monkeypatch.setattr(find, name, 20)
     it, long_open = streamed(86_430), streamed(80_000, model="other", output_tokens=700_000)
     day = [streamed(60 * minute) for minute in range(1600)]
     store = RecordStore(str(stored("tailgate.db", it, long_open, *day)))
-    frame = request_surroundings.frame_around(store, it)
+    frame = find.frame_around(store, it)
     assert frame.height < 130
     assert {it.record_id, long_open.record_id, day[1441].record_id} <= set(frame["record_id"])
     assert frame["started_at"].min() < it.started_at - timedelta(hours=12)

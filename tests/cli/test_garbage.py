@@ -4,7 +4,7 @@ import sys
 # In a process of its own, since it freezes the heap.
 PROGRAM = """
 import asyncio, collections, gc, sys, weakref
-from tailgate.cli import garbage
+from tailgate.runtime import process as garbage
 
 class Node:
     pass

@@ -4,7 +4,7 @@ import sys
 
 SCRIPT = """
 import os
-from tailgate.cli.priority import give_way
+from tailgate.cli.main import give_way
 for command in ("serve", "explain", None, "report", "export"):
     give_way(command)
     print(os.nice(0))

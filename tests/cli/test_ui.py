@@ -7,10 +7,9 @@ import time
 import httpx2
 import pytest
 
-from tailgate.cli.ui import _token
+from tailgate.cli.analysis import _token
 from tailgate.config import Address, Settings
-from tailgate.views.ui.access import COOKIE, SESSION_S
-from tailgate.views.ui.builder import Builder
+from tailgate.views.web import COOKIE, SESSION_S, Builder
 from tests.support.complaints import MARKUP, stored, streamed, tailgate, twenty_minutes
 from tests.support.ui import running_ui, visiting
 from tests.support.waiting import eventually

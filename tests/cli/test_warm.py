@@ -1,7 +1,7 @@
 import pytest
 
 from tailgate.config import ConfigError
-from tailgate.load.warm_evidence import Answered, Counters, judge
+from tailgate.load.warm import Answered, Counters, judge
 from tests.prefix.support import prose
 from tests.support.commands import tailgate_in_thread
 from tests.support.events import CHAT

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tailgate.config import ConfigError
-from tailgate.config.request_file import MAX_MIB, read_filed_requests
+from tailgate.config.files import MAX_MIB, read_filed_requests
 
 USER = {"role": "user", "content": "SECRET Zürich\u2028"}
 BODIES = [{"model": "m", "messages": [USER]}, {"prompt": "SECRET"}, {"input": "SECRET"}]

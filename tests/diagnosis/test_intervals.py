@@ -3,8 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailgate.diagnosis.intervals import Coverage, episodes
-from tailgate.diagnosis.statistics import best_run
+from tailgate.diagnosis.statistics import Coverage, best_run, episodes
 
 intervals = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 50), st.integers(1, 20)))
 seeded = settings(derandomize=True, deadline=None)

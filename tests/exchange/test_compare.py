@@ -8,9 +8,9 @@ import polars as pl
 import pytest
 
 from benchmarks.compare_runs import Series, slowed
-from tailgate.diagnosis.comparison import compare
-from tailgate.diagnosis.comparison.blocks import SLICES, Blocks, student, sums_by_slice
 from tailgate.record import Record, format_time
+from tailgate.report.compare import compare
+from tailgate.report.significance import SLICES, Blocks, student, sums_by_slice
 from tailgate.store.records import RecordStore
 from tests.support.commands import tailgate
 

@@ -9,13 +9,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tailgate.errors import StoreError
 from tailgate.frame import SCHEMA, to_frame
+from tailgate.importing.log import read_log
+from tailgate.importing.readers import Hints
 from tailgate.record import COLUMNS, FailedAttempt
-from tailgate.store.errors import StoreError
-from tailgate.store.exporting import export_records
-from tailgate.store.importing.log import read_log
-from tailgate.store.importing.readers import Hints
-from tailgate.store.records import RecordStore
+from tailgate.store.records import RecordStore, export_records
 from tests.support.commands import tailgate
 from tests.support.records import record
 

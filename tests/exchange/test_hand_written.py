@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tailgate.gateway.identity import Pseudonyms
+from tailgate.gateway.headers import Pseudonyms
 from tests.support.commands import tailgate
 
 TIMED = {"started_at": "2026-03-01T10:00:00Z", "output_tokens": 11, "total_ms": 1100}

@@ -7,10 +7,10 @@ from pathlib import Path
 import polars as pl
 import pytest
 
-from tailgate.gateway.identity import Pseudonyms
-from tailgate.store.importing.table import ROWS_AT_ONCE
+from tailgate.gateway.headers import Pseudonyms
+from tailgate.importing.table import ROWS_AT_ONCE
 from tailgate.store.records import RecordStore
-from tailgate.telemetry.access_log import access_line
+from tailgate.telemetry.exporters import access_line
 from tests.support.commands import tailgate
 from tests.support.records import record
 

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tailgate.config import ConfigError
-from tailgate.store.importing.log import read_log
-from tailgate.store.importing.readers import Hints
+from tailgate.importing.log import read_log
+from tailgate.importing.readers import Hints
 
 CLEAN = "app,output_tokens,total_ms\nTotal,1200,2345.5\ncafé,30,410\nb,70,900\n"
 READ = [("Total", 1200, 2345.5), ("café", 30, 410), ("b", 70, 900)]

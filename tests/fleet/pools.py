@@ -1,9 +1,8 @@
 """A pool with no I/O behind it."""
 
 from tailgate.config import PoolSettings, Timeouts
-from tailgate.fleet.lease import Demand, Result
-from tailgate.fleet.membership import Membership
-from tailgate.fleet.pool import Pool
+from tailgate.fleet.pool import Membership, Pool
+from tailgate.fleet.replica import Result, RoutingRequest
 
 
 class Bench:
@@ -21,7 +20,7 @@ class Bench:
 
     def ask(self, name, now=0, **demand):
         return self.pool.request(
-            Demand(**demand), now, lambda got: self.granted.update({name: got})
+            RoutingRequest(**demand), now, lambda got: self.granted.update({name: got})
         )
 
     def end(self, name, now=0, kind="served"):

@@ -2,8 +2,8 @@
 
 import pytest
 
+from tailgate.fleet.admission import RetryBudget
 from tailgate.fleet.pool import QueueFull
-from tailgate.fleet.retry_budget import RetryBudget
 from tailgate.fleet.signals import Signals
 from tests.fleet.pools import Bench
 

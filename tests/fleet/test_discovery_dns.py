@@ -3,7 +3,8 @@ import socket
 
 import pytest
 
-from tailgate.fleet.discovery import DiscoveryError, DnsDiscovery, Endpoint, backoff, dns
+from tailgate.fleet import discovery
+from tailgate.fleet.discovery import DiscoveryError, DnsDiscovery, Endpoint
 from tests.fleet.following import following
 
 ABSENT = socket.gaierror(socket.EAI_NONAME, "Name or service not known")
@@ -23,7 +24,7 @@ async def answers(monkeypatch):
         return [(socket.AF_INET6 if ":" in a else socket.AF_INET, 0, 0, "", (a, 0)) for a in answer]
 
     monkeypatch.setattr(asyncio.get_running_loop(), "getaddrinfo", getaddrinfo)
-    monkeypatch.setattr(backoff, "FIRST_PAUSE_S", 0.001)
+    monkeypatch.setattr(discovery, "FIRST_PAUSE_S", 0.001)
     return script
 
 
@@ -73,7 +74,7 @@ async def test_a_lasting_absence_empties_the_set(answers):
 
 
 async def test_a_lookup_that_hangs(answers, monkeypatch):
-    monkeypatch.setattr(dns, "LOOKUP_TIMEOUT_S", 0.01)
+    monkeypatch.setattr(discovery, "LOOKUP_TIMEOUT_S", 0.01)
     with pytest.raises(DiscoveryError, match="timed out"):
         await source().list_once()
 

@@ -4,14 +4,9 @@ import logging
 
 import pytest
 
-from tailgate.fleet.discovery import (
-    DiscoveryError,
-    Endpoint,
-    KubernetesDiscovery,
-    backoff,
-    kube_api,
-    slice_watch,
-)
+from tailgate.fleet import discovery, kubernetes
+from tailgate.fleet.discovery import DiscoveryError, Endpoint
+from tailgate.fleet.kubernetes import KubernetesDiscovery
 from tests.fleet.fake_kube import FakeKube, endpoint_slice, pod
 from tests.fleet.following import Heard, following
 
@@ -21,7 +16,7 @@ GPU = "cloud.google.com/gke-accelerator"
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(backoff, "FIRST_PAUSE_S", 0.002)
+    monkeypatch.setattr(discovery, "FIRST_PAUSE_S", 0.002)
 
 
 @pytest.fixture
@@ -33,7 +28,7 @@ async def kube():
 @pytest.fixture
 def account(tmp_path, monkeypatch):
     """The folder that a pod has mounted, still empty."""
-    monkeypatch.setattr(kube_api, "SERVICE_ACCOUNT", tmp_path)
+    monkeypatch.setattr(kubernetes, "SERVICE_ACCOUNT", tmp_path)
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     return tmp_path
 
@@ -105,7 +100,7 @@ async def test_an_expired_watch_lists_again_without_fuss(kube, as_status):
 
 
 async def test_lists_again_from_time_to_time(kube, monkeypatch):
-    monkeypatch.setattr(slice_watch, "RELIST_S", 0)
+    monkeypatch.setattr(kubernetes, "RELIST_S", 0)
     async with following(source(kube)) as heard:
         await heard.until_names("a")
         kube.slices = [endpoint_slice(B)]
@@ -146,7 +141,7 @@ async def test_a_pod_that_left_during_an_outage_goes_with_the_next_listing(kube,
     ids=range(6),
 )
 async def test_an_odd_event_leads_to_a_new_listing(kube, junk, monkeypatch):
-    monkeypatch.setattr(kube_api, "LONGEST_EVENT", 1000)
+    monkeypatch.setattr(kubernetes, "LONGEST_EVENT", 1000)
     async with following(source(kube)) as heard:
         kube.send_bytes(junk)
         await heard.until_recovered()
@@ -154,8 +149,8 @@ async def test_an_odd_event_leads_to_a_new_listing(kube, junk, monkeypatch):
 
 
 async def test_a_watch_that_falls_silent_is_given_up(kube, monkeypatch):
-    monkeypatch.setattr(slice_watch, "WATCH_S", 0)
-    monkeypatch.setattr(slice_watch, "REQUEST_TIMEOUT_S", 0.05)
+    monkeypatch.setattr(kubernetes, "WATCH_S", 0)
+    monkeypatch.setattr(kubernetes, "REQUEST_TIMEOUT_S", 0.05)
     async with following(source(kube)) as heard:
         await heard.until(lambda: len(kube.asked("watch")) >= 2 and heard.troubles)
     assert "did not answer in time" in heard.troubles[0]
@@ -315,8 +310,8 @@ async def test_a_listener_that_raises_does_not_end_discovery(kube):
 
 
 def test_pauses_double_up_to_a_limit_and_start_over(monkeypatch):
-    monkeypatch.setattr(backoff, "FIRST_PAUSE_S", 1)
-    pauses = backoff.Backoff(longest_s=4)
+    monkeypatch.setattr(discovery, "FIRST_PAUSE_S", 1)
+    pauses = discovery.Backoff(longest_s=4)
     for most in (1, 2, 4, 4, 4):
         assert most / 2 <= pauses.next_pause() <= most
     pauses.reset()

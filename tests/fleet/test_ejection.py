@@ -2,10 +2,10 @@
 
 import pytest
 
-from tailgate.fleet.ejection import Probe, conclude, readmit_if_recovered, suspicion
+from tailgate.fleet.monitor import Probe, conclude, readmit_if_recovered, suspicion
 from tailgate.fleet.signals import Signals, parse_signals
 from tailgate.sim import Engine, EngineConfig, Fault, Prompt, Request, VirtualClock
-from tailgate.sim.metrics import render_metrics
+from tailgate.sim.engine import render_metrics
 from tests.fleet.pools import Bench
 
 

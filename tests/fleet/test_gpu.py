@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailgate.fleet.gpu import GpuUsage, parse_gpu_usage
+from tailgate.fleet.signals import GpuUsage, parse_gpu_usage
 
 UTIL = "DCGM_FI_DEV_GPU_UTIL"
 ACTIVE = "DCGM_FI_PROF_GR_ENGINE_ACTIVE"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tailgate.fleet.load_cost import LoadCost
+from tailgate.fleet.routing import LoadCost
 from tests.fleet.pools import Bench
 from tests.fleet.test_routing import call, converse, fleet_of, spread, stayed, text
 

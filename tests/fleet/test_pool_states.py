@@ -8,9 +8,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from tailgate.config import Routing
 from tailgate.fleet.discovery import Endpoint
-from tailgate.fleet.ejection import Probe, conclude
-from tailgate.fleet.lease import Demand, Result
+from tailgate.fleet.monitor import Probe, conclude
 from tailgate.fleet.pool import NoReplica, QueueFull
+from tailgate.fleet.replica import Result, RoutingRequest
 from tests.fleet.pools import Bench
 
 ROUTINGS = st.builds(
@@ -56,7 +56,7 @@ class PoolStates(RuleBasedStateMachine):
         only = None if pin is None else pick(self.pool.replicas, pin)
         for _ in range(count):
             prompt = self.pool.tracker.read("m", [("prompt", [b"%d" % (text % 4) * 2000])])
-            self.submit(Demand("m", prompt, f"{text:024x}", batch=batch, only=only))
+            self.submit(RoutingRequest("m", prompt, f"{text:024x}", batch=batch, only=only))
 
     @precondition(lambda self: self.leases)
     @rule(index=INDEX, kind=KINDS, retry=st.booleans())

@@ -7,10 +7,9 @@ import ssl
 import httpx
 import pytest
 
-from tailgate.fleet.origin import Origin
-from tailgate.gateway.transport.base import UpstreamRequest
-from tailgate.gateway.transport.library import LibraryTransport
-from tailgate.gateway.transport.plain import PlainTransport
+from tailgate.net.plain_client import PlainTransport
+from tailgate.net.tls_client import LibraryTransport
+from tailgate.net.transport import Origin, UpstreamRequest
 from tests.support.odd_responses import (
     CHUNKED,
     CHUNKS,

@@ -9,7 +9,9 @@ import anthropic
 import openai
 import pytest
 
-from tailgate.gateway import accepting, intake, occupancy, server
+from tailgate.gateway import app
+from tailgate.net import limits
+from tailgate.net import server as accepting
 from tests.support.bare import Bare, get
 from tests.support.events import CHAT, DONE, chat_body, chat_stream
 from tests.support.tls import Authority
@@ -73,16 +75,16 @@ async def test_the_connection_idle_the_longest_gives_way_but_not_to_a_silent_one
 @pytest.mark.parametrize("sent", [b"", b"\r\n", b"GET / HTTP/1.1\r\nx: "])
 async def test_one_that_owes_a_head_gives_way_after_its_grace(harness, monkeypatch, sent):
     _, gateway = await harness.pair(limits={"connections": 1})
-    monkeypatch.setattr(intake, "HEAD_GRACE_S", 60)
+    monkeypatch.setattr(limits, "HEAD_GRACE_S", 60)
     slow = await Bare.open(harness, gateway.url, sent)
     assert await (await Bare.open(harness, gateway.url, UNKNOWN)).status() == 503
-    monkeypatch.setattr(intake, "HEAD_GRACE_S", 0)
+    monkeypatch.setattr(limits, "HEAD_GRACE_S", 0)
     assert await (await Bare.open(harness, gateway.url, UNKNOWN)).status() == 404
     assert await slow.rest() == b""
 
 
 async def test_the_limit_is_lowered_to_what_the_descriptors_allow(harness, monkeypatch, caplog):
-    monkeypatch.setattr(occupancy.resource, "getrlimit", lambda kind: (1024, 1024))
+    monkeypatch.setattr(limits.resource, "getrlimit", lambda kind: (1024, 1024))
     _, gateway = await harness.pair()
     assert await gateway.metric("tailgate_connection_limit", port="data") == 341
     assert "(ulimit -n) allows only 341" in caplog.text
@@ -100,8 +102,8 @@ async def test_a_reload_raises_the_limit(harness):
 
 
 async def test_a_full_admin_port_still_answers_probes(harness, monkeypatch):
-    monkeypatch.setattr(server, "ADMIN_CONNECTIONS", 3)
-    monkeypatch.setattr(intake, "HEAD_GRACE_S", 60)
+    monkeypatch.setattr(app, "ADMIN_CONNECTIONS", 3)
+    monkeypatch.setattr(limits, "HEAD_GRACE_S", 60)
     _, gateway = await harness.pair()
     for _ in range(10):
         await Bare.open(harness, gateway.admin_url, b"GET /metr")
@@ -115,10 +117,10 @@ async def test_a_head_passes_up_to_its_limits_and_no_further(harness, port):
     _, gateway = await harness.pair()
     path = "/health" if port == "url" else "/healthz"
     for lines, status in (
-        (["a: b"] * (intake.MAX_HEADERS - 1), 200),
-        (["a: b"] * intake.MAX_HEADERS, 431),
-        (["a: " + "b" * (intake.MAX_HEAD_BYTES - 100)], 200),
-        (["a: " + "b" * intake.MAX_HEAD_BYTES], 431),
+        (["a: b"] * (limits.MAX_HEADERS - 1), 200),
+        (["a: b"] * limits.MAX_HEADERS, 431),
+        (["a: " + "b" * (limits.MAX_HEAD_BYTES - 100)], 200),
+        (["a: " + "b" * limits.MAX_HEAD_BYTES], 431),
         (["no colon"], 400),
     ):
         connection = await Bare.open(harness, getattr(gateway, port), get(path, *lines))
@@ -131,7 +133,7 @@ async def test_a_head_passes_up_to_its_limits_and_no_further(harness, port):
 
 
 async def test_large_heads_together_are_limited_and_idle_ones_make_room(harness, monkeypatch):
-    monkeypatch.setattr(occupancy, "MOST_HELD_BYTES", 250_000)
+    monkeypatch.setattr(limits, "MOST_HELD_BYTES", 250_000)
     upstream, gateway = await harness.pair(lambda call: call.hang())
     padding = b"\r\nx: " + b"a" * 30_000
     large = POST.replace(b"\r\n", padding + b"\r\n", 1)
@@ -150,13 +152,13 @@ async def test_large_heads_together_are_limited_and_idle_ones_make_room(harness,
 async def test_a_pipelining_flood_gets_its_first_answers_and_then_a_close(harness):
     _, gateway = await harness.pair()
     answers = await (await Bare.open(harness, gateway.url, get() * 1000)).rest()
-    assert answers.count(b"HTTP/1.1 200") == intake.MOST_PIPELINED + 1
+    assert answers.count(b"HTTP/1.1 200") == limits.MOST_PIPELINED + 1
     assert answers.endswith(b'connection: close\r\n\r\n{"status":"ok"}')
     assert await refused(gateway, "too_many_pipelined") == 1
 
 
 async def test_pipelined_requests_count_only_while_they_wait(harness, monkeypatch):
-    monkeypatch.setattr(occupancy, "MOST_HELD_BYTES", 64 * 1024)
+    monkeypatch.setattr(limits, "MOST_HELD_BYTES", 64 * 1024)
     _, gateway = await harness.pair()
     client = await Bare.open(harness, gateway.url)
     for _ in range(30):
@@ -220,7 +222,7 @@ async def test_a_client_that_leaves_the_last_bytes_unread_loses_its_place(harnes
 
 
 async def test_unfinished_handshakes_are_bounded_in_number_and_time(harness, monkeypatch):
-    monkeypatch.setattr(occupancy, "MOST_WITHOUT_A_PLACE", 4)
+    monkeypatch.setattr(limits, "MOST_WITHOUT_A_PLACE", 4)
     authority = Authority(harness.folder)
     upstream = await harness.upstream()
     tls = {"cert": authority.cert, "key": authority.key}
@@ -255,7 +257,7 @@ async def test_a_slow_tls_client_gets_the_end_of_its_connection_s_last_answer(ha
 async def test_a_tls_client_that_never_says_goodbye_does_not_hold_up_a_stop(
     harness, monkeypatch, mid_stream
 ):
-    monkeypatch.setattr("tailgate.gateway.connection._TLS_GOODBYE_S", 0.05)
+    monkeypatch.setattr("tailgate.net.server._TLS_GOODBYE_S", 0.05)
     authority, go_on = Authority(harness.folder), asyncio.Event()
     upstream = await harness.upstream(streams(go_on, *chat_stream()))
     tls = {"cert": authority.cert, "key": authority.key}

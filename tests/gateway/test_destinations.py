@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from tailgate.fleet.discovery import Endpoint
-from tailgate.fleet.server import Server
+from tailgate.fleet.replica import Server
 from tests.support.bare import Bare
 from tests.support.events import CHAT
 from tests.support.tls import Authority

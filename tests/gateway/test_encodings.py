@@ -10,7 +10,7 @@ import brotli
 import pytest
 from backports import zstd
 
-from tailgate.wire.inflate import decoders_for
+from tailgate.wire.framing import decoders_for
 from tests.support.events import DONE, chat_body, chat_stream, chunk, completion, gemini, sse, token
 from tests.support.upstream import SSE, replies, streams
 

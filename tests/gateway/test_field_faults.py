@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tailgate.telemetry.label_values import MOST_VALUES
+from tailgate.telemetry.series import MOST_VALUES
 from tests.support.events import CHAT, DONE, chat_body, chat_stream, chunk, sse, token, usage
 from tests.support.harness import samples, write_settings
 from tests.support.upstream import streams

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tailgate.gateway.routes import Route, classify
+from tailgate.gateway.request import Route, classify
 
 
 @pytest.mark.parametrize(

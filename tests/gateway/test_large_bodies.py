@@ -6,7 +6,7 @@ import tracemalloc
 
 import pytest
 
-from tailgate.gateway import inbound
+from tailgate.gateway import request
 from tests.support.events import chat_body, chat_stream
 from tests.support.tls import Authority
 from tests.support.upstream import replies, streams
@@ -19,7 +19,7 @@ LARGE = chat_body(messages=MESSAGES, max_tokens=7)
 async def test_its_record_is_that_of_a_body_read_at_once(harness, monkeypatch):
     _, gateway = await harness.pair()
     await gateway.send(LARGE)
-    monkeypatch.setattr(inbound, "LARGE_BODY_BYTES", 1 << 30)
+    monkeypatch.setattr(request, "LARGE_BODY_BYTES", 1 << 30)
     await gateway.send(LARGE)
     first, second = await gateway.record(), await gateway.record()
     assert (first.prefix, first.template, first.max_tokens) == (second.prefix, second.template, 7)

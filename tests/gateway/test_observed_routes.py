@@ -3,7 +3,7 @@
 import pytest
 
 from tailgate.config import PoolSettings
-from tailgate.gateway.routes import classify, forwards
+from tailgate.gateway.request import classify, forwards
 from tests.support.upstream import replies
 
 # From the source of vLLM 0.32.0 and of SGLang, and from llama.cpp b9222's server.

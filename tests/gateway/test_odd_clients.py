@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tailgate.gateway.intake import MAX_HEAD_BYTES
+from tailgate.net.limits import MAX_HEAD_BYTES
 from tests.support.events import CHAT, DONE, chat_body, token
 from tests.support.tls import Authority
 from tests.support.upstream import healthy

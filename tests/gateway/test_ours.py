@@ -5,11 +5,10 @@ import logging
 import pytest
 
 from tailgate.config import ConfigError, PoolSettings
-from tailgate.fleet.discovery.endpoint import Endpoint
-from tailgate.fleet.origin import Origin
-from tailgate.fleet.own_models import is_meant_for
-from tailgate.fleet.server import Server
-from tailgate.gateway.transport.egress import proxy_for, proxy_of
+from tailgate.fleet.discovery import Endpoint
+from tailgate.fleet.fleet import is_meant_for
+from tailgate.fleet.replica import Server
+from tailgate.net.transport import Origin, proxy_for, proxy_of
 from tests.gateway.test_pools import pool
 from tests.support.events import CHAT, chat_body
 from tests.support.tls import Authority

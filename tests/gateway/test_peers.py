@@ -5,7 +5,7 @@ import json
 import pytest
 from google import genai
 
-from tailgate.fleet import monitor, ranks
+from tailgate.fleet import monitor
 from tests.support import events
 from tests.support.events import CHAT, DONE, chat_body, chunk, token, typed, usage
 from tests.support.process import run
@@ -36,7 +36,7 @@ def brisk(monkeypatch):
     for module, name in (
         (monitor, "HEALTH_EVERY_S"),
         (monitor, "SCRAPE_EVERY_S"),
-        (ranks, "_LOOK_EVERY_S"),
+        (monitor, "_LOOK_EVERY_S"),
     ):
         monkeypatch.setattr(module, name, 0.02)
 

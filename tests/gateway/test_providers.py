@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from tailgate.config import ConfigError
-from tailgate.fleet.origin import Origin
+from tailgate.net.transport import Origin
 from tests.gateway.test_pools import pool
 from tests.gateway.test_retries import resets
 from tests.support.events import CHAT, chat_body, chat_stream, usage

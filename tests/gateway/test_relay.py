@@ -7,7 +7,7 @@ import zlib
 
 import pytest
 
-from tailgate.wire.chat import ChatReader
+from tailgate.wire.openai import ChatReader
 from tests.support import events
 from tests.support.events import CHAT, DONE, chat_body, chat_stream, chunk, completion, token
 from tests.support.upstream import SSE, healthy, replies, streams

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from tailgate.gateway import patience
+from tailgate.gateway import overload
 from tests.support.events import DONE, chat_body, chat_stream, chunk, completion, token, usage
 from tests.support.upstream import streams
 from tests.support.waiting import eventually
@@ -65,7 +65,7 @@ async def test_one_long_pause_does_not_put_a_timeout_off(monkeypatch):
     later = loop.call_later
     monkeypatch.setattr(loop, "call_later", lambda *at: waited.append(at[0]) or later(*at))
     with pytest.raises(TimeoutError):
-        async with patience.timeout(0.01, turns=3):
+        async with overload.timeout(0.01, turns=3):
             time.sleep(0.2)
             await asyncio.Future()
     assert waited == [0.01, 0.001, 0.001, 0.001]

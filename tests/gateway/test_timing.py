@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tailgate.gateway.loop_lag import LoopLag
+from tailgate.gateway.overload import LoopLag
 from tailgate.gateway.timing import StreamTimer
 from tailgate.record import GAP_BOUNDS_S
-from tailgate.wire.reader import Event
+from tailgate.wire.dialect import Event
 
 TEXT, TOOL, UNSEEN = Event.TEXT, Event.TOOL_CALL, Event.UNSEEN_WORK
 

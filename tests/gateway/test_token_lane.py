@@ -5,7 +5,7 @@ from random import Random
 
 import pytest
 
-from tailgate.gateway.token_lane import TokenLane
+from tailgate.gateway.timing import TokenLane
 from tests.support.events import chat_stream, chunk, token
 
 # 60 letters take an event's length from two hex digits to three.

@@ -6,8 +6,7 @@ import subprocess
 
 import pytest
 
-from tailgate.fleet.origin import Origin
-from tailgate.gateway.transport.egress import proxy_for
+from tailgate.net.transport import Origin, proxy_for
 from tests.support.events import chat_body, chat_stream
 from tests.support.tls import Authority
 from tests.support.waiting import eventually, free_port

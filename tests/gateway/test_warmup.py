@@ -5,8 +5,8 @@ import json
 import pytest
 import yaml
 
-from tailgate.cli.wiring import checked_settings
 from tailgate.config import ConfigError, Sources
+from tailgate.runtime.wiring import checked_settings
 from tests.support.events import CHAT
 from tests.support.harness import write_settings
 from tests.support.provider import simulated_provider

@@ -106,7 +106,7 @@ async def test_an_unreachable_target(load):
 
 
 async def test_a_target_that_hangs_is_named_while_the_run_waits(load, scripted, monkeypatch):
-    monkeypatch.setattr("tailgate.cli.load.running._SLOW_TRIAL_S", 0.1)
+    monkeypatch.setattr("tailgate.cli.load._SLOW_TRIAL_S", 0.1)
     ran = await load("cold", await scripted(lambda call: call.hang()), "--timeout 500ms")
     assert "The trial request has had no answer for 0.1 s" in ran.err
     assert ran.code == 2 and "no answer within the --timeout of 0.5 s" in ran.err

@@ -4,13 +4,11 @@ import heapq
 
 import pytest
 
-from tailgate.load.experiments.base import Bench
-from tailgate.load.experiments.sweep import Sweep
-from tailgate.load.hits import tell_hits
-from tailgate.load.result import Result
+from tailgate.load.experiments import Bench, Sweep
+from tailgate.load.results import Result, tell_hits
 from tailgate.load.target import Target
-from tailgate.load.workloads.shape import Lengths
-from tailgate.views.load.wording import headline
+from tailgate.load.workloads import Lengths
+from tailgate.views.load import headline
 
 
 class Slots:

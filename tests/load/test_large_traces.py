@@ -7,11 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailgate.load.bounds import Bounds
-from tailgate.load.traces import TraceError, file, read_trace
-from tailgate.load.workloads import from_trace
-from tailgate.load.workloads.from_trace import shapes_from_trace, trace_workload
-from tailgate.load.workloads.planned import Scale, Workload
+from tailgate.load import traces, workloads
+from tailgate.load.traces import TraceError, read_trace
+from tailgate.load.workloads import Bounds, Scale, Workload, shapes_from_trace, trace_workload
 
 AS_IT_IS = Scale(1, 1, 1)
 
@@ -29,7 +27,7 @@ def mooncake(rows):
 @pytest.fixture(autouse=True, scope="module")
 def sorts_often():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(from_trace, "_SORT_EVERY", 4)
+        patch.setattr(workloads, "_SORT_EVERY", 4)
         yield
 
 
@@ -82,6 +80,6 @@ def test_a_pipe_is_read_and_has_the_same_limit(monkeypatch):
             return read_trace(f"/dev/fd/{reading}")
 
     assert [request.at_s for request in piped()] == [0, 2]
-    monkeypatch.setattr(file, "LARGEST_FILE", 10)
+    monkeypatch.setattr(traces, "LARGEST_FILE", 10)
     with pytest.raises(TraceError, match="larger than"):
         piped()

@@ -5,9 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailgate.load.arrivals import chat_body, replay
-from tailgate.load.prompts import synthesize_prompt
 from tailgate.load.traces import TraceRequest
+from tailgate.load.workloads import chat_body, replay, synthesize_prompt
 
 
 def words(tokens, ids=(), salt="s", index=0, scale=1.0):

@@ -9,9 +9,10 @@ import pytest
 from aiohttp import web
 
 from tailgate.load import sender
-from tailgate.load.arrivals import Arrival
-from tailgate.load.result import Result
-from tailgate.load.sender import Limits, LoadError, LoadRun
+from tailgate.load.results import Result
+from tailgate.load.sender import Limits, LoadRun
+from tailgate.load.target import LoadError
+from tailgate.load.workloads import Arrival
 
 USAGE = {
     "prompt_tokens": 90,

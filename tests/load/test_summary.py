@@ -4,10 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tailgate.load.hits import tell_hits
-from tailgate.load.percentiles import percentile
-from tailgate.load.result import Result
-from tailgate.load.summary import caveats, summarise
+from tailgate.load.results import Result, caveats, percentile, summarise, tell_hits
 
 
 def result(ms, error=None, cached=0, **fields):

@@ -13,15 +13,18 @@ from benchmarks.load_replay import WORKLOADS
 from tailgate.config import ConfigError
 from tailgate.load.target import Target
 from tailgate.load.traces import TraceRequest
-from tailgate.load.workloads.from_records import workload_from_records
-from tailgate.load.workloads.from_trace import shapes_from_trace
-from tailgate.load.workloads.own_prompts import PromptFile
-from tailgate.load.workloads.planned import Scale
-from tailgate.load.workloads.shape import Lengths, Shape
-from tailgate.load.workloads.zipf import zipf_workload
+from tailgate.load.workloads import (
+    Lengths,
+    PromptFile,
+    Scale,
+    Shape,
+    shapes_from_trace,
+    workload_from_records,
+    zipf_workload,
+)
 from tailgate.prefix import PrefixTracker
+from tailgate.wire.dialect import split_fields
 from tailgate.wire.prompt import prompt_parts
-from tailgate.wire.request import split_fields
 from tests.support.records import record
 
 ENGINE = Target(url="http://127.0.0.1", model="m", ignore_eos=True)

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from benchmarks.miss_reasons import agreement
 from benchmarks.provider_misses import run_provider_trial
 from tailgate.prefix import PrefixTracker
-from tailgate.wire.cache_request import read_cache_request
 from tailgate.wire.prompt import prompt_parts
+from tailgate.wire.request import read_cache_request
 from tests.prefix.support import KEY, prose
 
 SYSTEM = prose(8000, "system")

@@ -5,7 +5,7 @@ import pytest
 from benchmarks.miss_reasons import agreement, run_trial
 from tailgate.prefix import PrefixTracker, Verdict
 from tailgate.record import is_one_edit
-from tailgate.views.text import describe_change
+from tailgate.text import describe_change
 from tests.prefix.support import KEY, chat, completion, prose, serve, tool, warm
 
 SYSTEM = prose(8000, "system")

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from tailgate.prefix.fingerprints import Fingerprinter
-from tailgate.wire.large_prompt import large_prompt_parts
+from tailgate.wire.large_json import large_prompt_parts
 from tests.prefix.support import KEY, parts_of, prose
 
 HEADER = "x-anthropic-billing-header: cc_version=2.1.37; cch={};"

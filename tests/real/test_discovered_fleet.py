@@ -5,7 +5,7 @@ from asyncio import to_thread
 
 import pytest
 
-from tailgate.fleet.discovery import slice_watch
+from tailgate.fleet import kubernetes
 from tests.real.cluster import Cluster
 from tests.real.dnsmasq import Dnsmasq
 from tests.real.netns import add_address
@@ -80,7 +80,7 @@ async def test_a_rolling_update_under_traffic_fails_no_request(harness, cluster)
 
 
 async def test_09_a_pod_that_goes_while_the_api_server_is_down(harness, cluster, monkeypatch):
-    monkeypatch.setattr(slice_watch, "LONGEST_PAUSE_S", 0.25)
+    monkeypatch.setattr(kubernetes, "LONGEST_PAUSE_S", 0.25)
     pool, add_pod = await serving(harness, cluster, "outage")
     await add_pod("stays", 40)
     goes = await add_pod("goes", 41)

@@ -1,7 +1,8 @@
 import pytest
 import uvloop
 
-from tailgate.fleet.discovery import DiscoveryError, DnsDiscovery, dns
+from tailgate.fleet import discovery
+from tailgate.fleet.discovery import DiscoveryError, DnsDiscovery
 from tests.fleet.following import following
 from tests.real.dnsmasq import Dnsmasq
 
@@ -10,7 +11,7 @@ pytestmark = pytest.mark.real
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    monkeypatch.setattr(dns, "LONGEST_PAUSE_S", 0.05)
+    monkeypatch.setattr(discovery, "LONGEST_PAUSE_S", 0.05)
     with Dnsmasq(tmp_path) as running:
         yield running
 

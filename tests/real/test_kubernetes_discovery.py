@@ -6,7 +6,9 @@ import pytest
 import trustme
 import yaml
 
-from tailgate.fleet.discovery import DiscoveryError, KubernetesDiscovery, kube_api, slice_watch
+from tailgate.fleet import kubernetes
+from tailgate.fleet.discovery import DiscoveryError
+from tailgate.fleet.kubernetes import KubernetesDiscovery
 from tests.fleet.following import following
 from tests.real.cluster import DEPLOY, NAMESPACE, Cluster
 
@@ -22,7 +24,7 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(slice_watch, "LONGEST_PAUSE_S", 0.25)
+    monkeypatch.setattr(kubernetes, "LONGEST_PAUSE_S", 0.25)
 
 
 def source(cluster, service, **settings):
@@ -61,7 +63,7 @@ async def test_a_pods_whole_life(cluster):
 
 
 async def test_a_watch_that_the_server_ends_is_resumed(cluster, monkeypatch, caplog):
-    monkeypatch.setattr(slice_watch, "WATCH_S", 1)
+    monkeypatch.setattr(kubernetes, "WATCH_S", 1)
     caplog.set_level(logging.INFO)
     cluster.add_service("resumed")
     async with following(source(cluster, "resumed")) as heard:
@@ -136,7 +138,7 @@ async def test_inside_a_pod_the_service_name_is_enough(cluster, tmp_path, monkey
     shutil.copy(cluster.token_file, tmp_path / "token")
     shutil.copy(cluster.ca_file, tmp_path / "ca.crt")
     (tmp_path / "namespace").write_text(NAMESPACE)
-    monkeypatch.setattr(kube_api, "SERVICE_ACCOUNT", tmp_path)
+    monkeypatch.setattr(kubernetes, "SERVICE_ACCOUNT", tmp_path)
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(cluster.port))
     cluster.add_service("inside")

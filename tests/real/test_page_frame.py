@@ -2,8 +2,8 @@
 
 import pytest
 
-from tailgate.views.charts import canvas
-from tailgate.views.charts.axes import count_axis, duration_axis
+from tailgate.views import charts
+from tailgate.views.charts import count_axis, duration_axis
 from tailgate.views.html import environment
 from tests.real.browser import browser  # noqa: F401
 
@@ -15,12 +15,12 @@ PAGE = """{% extends "base.html" %}{% block style %}h1 { order: 3; }{% endblock 
 
 
 def write_page(folder, extra=""):
-    figure, axes = canvas.new_chart(NAME, "time\x1b")
-    axes.scatter([1, 20], [5, 3000], color=canvas.BAD).set_urls(["0", "1"])
+    figure, axes = charts.new_chart(NAME, "time\x1b")
+    axes.scatter([1, 20], [5, 3000], color=charts.BAD).set_urls(["0", "1"])
     axes.set_yscale("log")
     count_axis(axes.xaxis)
     duration_axis(axes.yaxis)
-    chart = canvas.inline_svg(figure, NAME, {"0": canvas.Mark(NAME, "#first")})
+    chart = charts.inline_svg(figure, NAME, {"0": charts.Mark(NAME, "#first")})
     page = environment().from_string(PAGE).render(name=NAME + "\x1b", chart=chart, extra=extra)
     (path := folder / "page.html").write_text(page, encoding="utf-8")
     return path

@@ -4,9 +4,10 @@ from datetime import UTC
 
 import pytest
 
+from tailgate.report.build import load_report
+from tailgate.store.query import Selection
 from tailgate.store.records import RecordStore
-from tailgate.store.selection import Selection
-from tailgate.views.report import load_report, report_html
+from tailgate.views.html import report_html
 from tests.real.browser import browser  # noqa: F401
 from tests.report.stores import story, write_store
 

@@ -6,9 +6,9 @@ import pytest
 from msgspec.structs import replace
 
 from benchmarks.trials import run_trial
+from tailgate.report.build import load_report
+from tailgate.store.query import Selection
 from tailgate.store.records import RecordStore
-from tailgate.store.selection import Selection
-from tailgate.views.report import load_report
 from tests.report.command import as_json, flowed, run
 from tests.report.stores import story, write_store
 

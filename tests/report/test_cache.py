@@ -6,8 +6,7 @@ import polars as pl
 import pytest
 
 from tailgate.config import Price
-from tailgate.diagnosis.sections.cache import cache
-from tailgate.diagnosis.sections.cache_writes import unread_writes
+from tailgate.report.cache import cache, unread_writes
 from tests.report.tables import LINE, START, table
 
 PRICES = {"m": Price(input=3, cached=1, cache_write=4, output=10)}

@@ -12,13 +12,13 @@ import pytest
 from msgspec.structs import replace
 
 from tailgate.config import ConfigError
+from tailgate.errors import StoreError
 from tailgate.frame import SCHEMA
 from tailgate.record import COLUMNS, JSON_COLUMNS, Record
-from tailgate.store.errors import StoreError
+from tailgate.report.build import Pseudonyms, load_report
+from tailgate.store.query import Selection
 from tailgate.store.records import RecordStore
-from tailgate.store.selection import Selection
-from tailgate.views.report import load_report, report_html
-from tailgate.views.report.pseudonyms import Pseudonyms
+from tailgate.views.html import report_html
 from tests.report.command import as_json, flowed, run
 from tests.report.stores import DROP_AT, REQUESTS, story, write_store
 from tests.report.tables import START

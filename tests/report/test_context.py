@@ -6,10 +6,10 @@ import pytest
 from msgspec.structs import replace
 
 from tailgate.config import Settings
+from tailgate.report.build import SHOWN, read_material
+from tailgate.report.find import history_before
+from tailgate.store.query import Selection
 from tailgate.store.records import RecordStore
-from tailgate.store.selection import Selection
-from tailgate.views.history import history_before
-from tailgate.views.report.material import SHOWN, read_material
 from tests.report.command import as_json
 from tests.report.stores import story, write_store
 from tests.report.tables import START

@@ -7,10 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tailgate.config import Price, Slo, Slos
-from tailgate.diagnosis.sections.cost import cost
-from tailgate.diagnosis.sections.slos import attainments, met
 from tailgate.frame import to_frame
 from tailgate.record import Outcome
+from tailgate.report.measures import attainments, cost, met
 from tests.report.tables import table
 from tests.support.records import record
 

@@ -9,9 +9,12 @@ from msgspec.structs import replace
 
 from tailgate.config import Settings
 from tailgate.record import COLUMNS
+from tailgate.report.build import load_report
+from tailgate.report.contents import report_json
+from tailgate.store.query import Selection
 from tailgate.store.records import RecordStore
-from tailgate.store.selection import Selection
-from tailgate.views.report import load_report, print_report, report_html, report_json
+from tailgate.views.html import report_html
+from tailgate.views.terminal import print_report
 from tests.report.stores import story, write_store
 from tests.report.tables import START
 

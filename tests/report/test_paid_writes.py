@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tailgate.config import Price
-from tailgate.diagnosis.sections.cache_writes import unread_writes
+from tailgate.report.cache import unread_writes
 from tests.report.tables import table
 
 FREE, DEARER = Price(input=3, cached=1), Price(input=3, cached=1, cache_write=4)

@@ -4,11 +4,11 @@ import pytest
 from msgspec.structs import replace
 
 from tailgate.config import Settings
+from tailgate.report import find
+from tailgate.report.build import read_material
+from tailgate.report.find import frame_around
+from tailgate.store.query import Selection
 from tailgate.store.records import RecordStore
-from tailgate.store.selection import Selection
-from tailgate.views import prefixes
-from tailgate.views.report.material import read_material
-from tailgate.views.request_surroundings import frame_around
 from tests.report.command import run
 from tests.report.stores import story, write_store
 
@@ -28,7 +28,7 @@ def counted_in(every):
     ("every", "most", "read"), [(10, 100, True), (2, 100, False), (10, 99, False)]
 )
 def test_they_are_read_where_most_counts_are_missing(tmp_path, monkeypatch, every, most, read):
-    monkeypatch.setattr(prefixes, "MOST_PREFIXES", most)
+    monkeypatch.setattr(find, "MOST_PREFIXES", most)
     records = counted_in(every)
     store = RecordStore(str(write_store(tmp_path, records)))
     assert read_material(store, Selection(), Settings()).frame["prefix"].count() == 100

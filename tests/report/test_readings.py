@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from tailgate.views.report.readings import mix
+from tailgate.views.wording import mix
 
 
 def apps(**requests_and_slow):

@@ -5,9 +5,9 @@ import polars as pl
 import pytest
 
 from benchmarks.compare_runs import Engine, Series
-from tailgate.diagnosis.comparison import compare
-from tailgate.views.comparison import print_comparison
-from tailgate.views.load.wording import headline
+from tailgate.report.compare import compare
+from tailgate.views.load import headline
+from tailgate.views.terminal import print_comparison
 
 DAY_S = 86_400
 OVERLOADED = Engine(rate=4, slots=8, requests=63, noise=0.02)

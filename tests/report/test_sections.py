@@ -3,12 +3,10 @@
 import numpy as np
 import polars as pl
 
-from tailgate.diagnosis.sections.breakdowns import MixRow, replicas
-from tailgate.diagnosis.sections.measures import spread
-from tailgate.diagnosis.sections.model import model_sections
-from tailgate.diagnosis.sections.scatter import scatter
-from tailgate.diagnosis.sections.stages import compare_stages
-from tailgate.views.report import readings
+from tailgate.report.contents import model_sections
+from tailgate.report.latency import MixRow, compare_stages, replicas, scatter
+from tailgate.report.measures import spread
+from tailgate.views import wording
 from tests.report.tables import LINE, table, traffic
 
 PLACE = np.arange(1200)
@@ -102,4 +100,4 @@ def test_of_an_app_and_its_template_the_app_is_named_whatever_the_rounding():
         ]
 
     groups = {"app": rows("archive", 0.6), "template": rows("archive-v1", 0.6 + 1e-15)}
-    assert readings.mix(groups).startswith("App archive has 10% of the requests and 57% of")
+    assert wording.mix(groups).startswith("App archive has 10% of the requests and 57% of")

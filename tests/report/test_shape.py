@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from tailgate.diagnosis.sections.shape import histogram
+from tailgate.report.latency import histogram
 from tests.report.tables import table
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from tailgate.diagnosis.sections import cache_estimates
+from tailgate.report import cache
 from tests.report.command import as_json, flowed, run
 from tests.report.stores import DROP_AT, story, write_store
 
@@ -19,7 +19,7 @@ def stock(record, **fields):
 
 @pytest.mark.parametrize("compared", [600, 100])
 def test_a_broken_prefix_shows_however_few_fingerprints_are_read(tmp_path, monkeypatch, compared):
-    monkeypatch.setattr(cache_estimates, "MOST_COMPARED", compared)
+    monkeypatch.setattr(cache, "MOST_COMPARED", compared)
     store = write_store(tmp_path, [stock(record) for record in story()[:600]])
     section = as_json(store)["cache"]
     assert section["estimated_requests"] == section["requests"] == 600

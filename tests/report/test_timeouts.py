@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 
 from tailgate.config import Sources, load_settings
-from tailgate.diagnosis.sections.timeouts import suggest_timeouts
+from tailgate.report.trends import suggest_timeouts
 from tests.report.command import as_json, run
 from tests.report.stores import story, write_store
 from tests.report.tables import table, traffic

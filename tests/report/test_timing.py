@@ -4,8 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from tailgate.diagnosis.sections.change import change
-from tailgate.diagnosis.sections.timeline import timeline
+from tailgate.report.trends import change, timeline
 from tests.report.tables import LINE, START, table, traffic
 
 DAY = 86400

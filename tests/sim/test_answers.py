@@ -5,7 +5,7 @@ import pytest
 from pytest import approx
 
 from tailgate.sim import EngineConfig
-from tailgate.sim.answers import Answer, draw_answer
+from tailgate.sim.request import Answer, draw_answer
 
 FIXED = EngineConfig(answer_tokens=20, reasoning_tokens=100, length_spread=0)
 

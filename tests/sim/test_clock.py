@@ -1,7 +1,6 @@
 import asyncio
 
-from tailgate.sim import VirtualClock
-from tailgate.sim.http import paced_clock
+from tailgate.sim import VirtualClock, http
 
 
 def test_callbacks_run_by_time_then_by_order_of_scheduling():
@@ -33,8 +32,8 @@ class FakeTime:
 
 def ticking_clock(monkeypatch):
     fake, ticks = FakeTime(), []
-    monkeypatch.setattr(paced_clock, "time", fake)
-    clock = paced_clock.PacedClock()
+    monkeypatch.setattr(http, "time", fake)
+    clock = http.PacedClock()
 
     def tick():
         ticks.append(clock.now)
@@ -63,7 +62,7 @@ async def test_time_lost_to_a_stopped_process_is_not_made_up_in_a_burst(monkeypa
 
 
 async def test_the_event_loop_wakes_the_paced_clock():
-    clock, rung = paced_clock.PacedClock(), asyncio.Event()
+    clock, rung = http.PacedClock(), asyncio.Event()
     clock.call_at(0.01, rung.set)
     await rung.wait()
     assert clock.now >= 0.01

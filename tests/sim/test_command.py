@@ -9,7 +9,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from tailgate.cli.simulate import simulate
+from tailgate.cli.serving import simulate
 from tailgate.sim import EngineConfig
 from tests.sim.helpers import chat
 
@@ -19,7 +19,7 @@ app.command()(simulate)
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
 def test_it_prints_its_urls_serves_and_exits_0_on_a_signal(stop):
-    code = "import typer; from tailgate.cli.simulate import simulate; typer.run(simulate)"
+    code = "import typer; from tailgate.cli.serving import simulate; typer.run(simulate)"
     flags = "--replicas 2 --port 0 --model m --flat --stock --prompt-tokens-details"
     command = [sys.executable, "-c", code, *flags.split(), "--fault", "reject:replica=1"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:

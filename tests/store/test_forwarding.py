@@ -11,15 +11,15 @@ from secrets import token_hex
 import psycopg
 import pytest
 
+from tailgate.errors import StoreError
 from tailgate.record import COLUMNS, FleetEvent
-from tailgate.store.errors import StoreError
-from tailgate.store.postgres import database, schema
-from tailgate.store.postgres import forwarder as forwarding
-from tailgate.store.postgres.forwarder import Forwarder
+from tailgate.store import forwarder as forwarding
+from tailgate.store import postgres as database
+from tailgate.store import postgres as schema
+from tailgate.store.forwarder import Forwarder
+from tailgate.store.query import Selection
 from tailgate.store.records import RecordStore
-from tailgate.store.retention import Retention
-from tailgate.store.selection import Selection
-from tailgate.store.writer import StoreWriter
+from tailgate.store.sqlite import Retention, StoreWriter
 from tests.real.postgres import PASSWORD, sql
 from tests.support.records import record
 from tests.support.waiting import eventually

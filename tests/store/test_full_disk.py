@@ -8,14 +8,12 @@ from secrets import token_hex
 import pytest
 
 from benchmarks.soak.disk import Disk
-from tailgate.store.errors import StoreError
+from tailgate.errors import StoreError
+from tailgate.store.forwarder import Forwarder
 from tailgate.store.location import fingerprint_key_beside
-from tailgate.store.postgres.forwarder import Forwarder
 from tailgate.store.records import RecordStore
-from tailgate.store.retention import Retention
-from tailgate.store.rows import RECORDS
-from tailgate.store.spool import mark_of
-from tailgate.store.writer import StoreWriter
+from tailgate.store.schema import RECORDS
+from tailgate.store.sqlite import Retention, StoreWriter, mark_of
 from tests.real import netns
 from tests.store.test_forwarding import held, named, stop
 from tests.store.test_store import query

@@ -7,9 +7,9 @@ from pathlib import Path
 import polars as pl
 import pytest
 
-from tailgate.store.importing.origin import Origin
+from tailgate.importing.origin import Origin
+from tailgate.store.query import Selection
 from tailgate.store.records import RecordStore
-from tailgate.store.selection import Selection
 from tests.support.commands import tailgate
 
 HEADER = "ts,output_tokens,latency_ms,other\n"

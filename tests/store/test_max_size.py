@@ -6,14 +6,13 @@ from secrets import token_hex
 
 import pytest
 
-from tailgate.store import retention
-from tailgate.store.postgres import forwarder as forwarding
-from tailgate.store.postgres import room
-from tailgate.store.postgres.database import Database
-from tailgate.store.postgres.forwarder import Forwarder
+from tailgate.store import forwarder as forwarding
+from tailgate.store import postgres as room
+from tailgate.store import sqlite
+from tailgate.store.forwarder import Forwarder
+from tailgate.store.postgres import Database
 from tailgate.store.records import RecordStore
-from tailgate.store.retention import Retention
-from tailgate.store.writer import StoreWriter
+from tailgate.store.sqlite import Retention, StoreWriter
 from tests.real.postgres import sql
 from tests.store.test_forwarding import held, stop
 from tests.support.records import record
@@ -42,7 +41,7 @@ def bounded(postgres, size):
 @pytest.fixture
 def spool(tmp_path, monkeypatch):
     monkeypatch.setattr(forwarding, "_INTERVAL_S", 0.02)
-    monkeypatch.setattr(retention, "_APPLY_EVERY_S", 0.0)
+    monkeypatch.setattr(sqlite, "_APPLY_EVERY_S", 0.0)
     with closing(StoreWriter(tmp_path / "spool.db")) as writer:
         yield writer
 
@@ -92,6 +91,6 @@ def test_a_sample_of_a_large_store_finds_about_the_same_time(postgres, monkeypat
 
 
 async def test_a_size_without_its_unit_deletes_nothing(postgres, spool, caplog, monkeypatch):
-    monkeypatch.setattr(retention, "_APPLY_EVERY_S", 60.0)
+    monkeypatch.setattr(sqlite, "_APPLY_EVERY_S", 60.0)
     await forward(url := bounded(postgres, "50"), spool, numbered(range(300)))
     assert len(held(url)) == 300 and "write a size such as 25GB" in caplog.text

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tailgate.config import ConfigError
-from tailgate.store.moments import parse_moment, parse_period, parse_span, parse_zone, zone_name
+from tailgate.times import parse_moment, parse_period, parse_span, parse_zone, zone_name
 
 PARIS = ZoneInfo("Europe/Paris")
 NOW = datetime(2026, 12, 25, 11, tzinfo=UTC)  # a Friday, and noon in Paris

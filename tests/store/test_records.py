@@ -7,12 +7,12 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from polars.testing import assert_frame_equal
 
+from tailgate.errors import StoreError
 from tailgate.frame import SCHEMA, to_frame
 from tailgate.record import COLUMNS, JSON_COLUMNS, FailedAttempt, FleetEvent
-from tailgate.store import sqlite_records
-from tailgate.store.errors import StoreError
+from tailgate.store import frames
+from tailgate.store.query import Selection
 from tailgate.store.records import RecordStore
-from tailgate.store.selection import Selection
 from tests.support.records import record
 
 NOON = datetime(2026, 3, 1, 12, tzinfo=UTC)
@@ -72,10 +72,10 @@ def store(store_url):
 
 
 def test_many_records_come_back_as_they_went_in_oldest_first(store, monkeypatch):
-    monkeypatch.setattr(sqlite_records, "_CHUNK", 500)
-    monkeypatch.setattr(sqlite_records, "_EXACT_UP_TO", 100)
-    monkeypatch.setattr("tailgate.store.postgres.records._BATCH", 500)
-    monkeypatch.setattr("tailgate.store.postgres.records._PARSE_AT_BYTES", 20_000)
+    monkeypatch.setattr(frames, "_CHUNK", 500)
+    monkeypatch.setattr(frames, "_EXACT_UP_TO", 100)
+    monkeypatch.setattr("tailgate.store.frames._BATCH", 500)
+    monkeypatch.setattr("tailgate.store.frames._PARSE_AT_BYTES", 20_000)
     records = varied(1600)
     records[700].request_id = "cr\r"
     records[1100].request_id = "the separators \x1f and"

@@ -11,11 +11,11 @@ import pytest
 from tailgate.record import COLUMNS, FleetEvent, format_time
 from tailgate.store import schema
 from tailgate.store.location import is_postgres
-from tailgate.store.postgres.schema import MIGRATIONS as POSTGRES_MIGRATIONS
+from tailgate.store.postgres import MIGRATIONS as POSTGRES_MIGRATIONS
+from tailgate.store.query import Selection
 from tailgate.store.records import RecordStore
-from tailgate.store.rows import RECORDS, from_row
-from tailgate.store.selection import Selection
-from tailgate.store.spool import count_unsent, mark_of
+from tailgate.store.schema import RECORDS, from_row
+from tailgate.store.sqlite import count_unsent, mark_of
 from tests.real.postgres import sql
 from tests.store.test_store import written
 from tests.support.records import record

@@ -5,12 +5,10 @@ from contextlib import closing
 import psycopg
 import pytest
 
-from tailgate.store.postgres.checkup import check_database
-from tailgate.store.postgres.database import Database
-from tailgate.store.postgres.forwarder import Forwarder
+from tailgate.store.forwarder import Forwarder
+from tailgate.store.postgres import Database, check_database
 from tailgate.store.records import RecordStore
-from tailgate.store.retention import Retention
-from tailgate.store.writer import StoreWriter
+from tailgate.store.sqlite import Retention, StoreWriter
 from tests.real.postgres import PASSWORD, sql
 from tests.store.test_forwarding import held, named, stop
 from tests.store.test_released import assert_whole, restore

@@ -11,17 +11,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailgate.cli.load.recorded import records_workload
-from tailgate.cli.store_flags import StoreFlags
+from tailgate.cli.flags import StoreFlags
+from tailgate.cli.load import records_workload
 from tailgate.frame import to_frame
-from tailgate.load.bounds import Bounds
-from tailgate.load.workloads.planned import Scale
+from tailgate.load.workloads import Bounds, Scale
 from tailgate.record import FleetEvent
 from tailgate.store.location import fingerprint_key_beside
-from tailgate.store.merging import merged_batches
-from tailgate.store.records import RecordStore
-from tailgate.store.selection import Selection
-from tailgate.store.writer import StoreWriter
+from tailgate.store.query import Selection
+from tailgate.store.records import RecordStore, merged_batches
+from tailgate.store.sqlite import StoreWriter
 from tests.support.commands import tailgate
 from tests.support.records import record
 

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from tailgate.cli.main import app
 from tailgate.config.schema import RecordSettings
-from tailgate.store.errors import StoreError
+from tailgate.errors import StoreError
 from tailgate.store.location import local_store
 from tailgate.store.records import RecordStore
 from tests.real.postgres import PASSWORD, sql

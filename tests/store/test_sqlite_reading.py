@@ -11,12 +11,12 @@ from pathlib import Path
 
 import pytest
 
+from tailgate.errors import StoreError
 from tailgate.frame import SCHEMA
-from tailgate.store import reader, schema, sqlite_records
-from tailgate.store.errors import StoreError
+from tailgate.store import frames, schema, sqlite
+from tailgate.store.query import Selection
 from tailgate.store.records import RecordStore
-from tailgate.store.selection import Selection
-from tailgate.store.writer import StoreWriter
+from tailgate.store.sqlite import StoreWriter
 from tests.store.test_store import query, written
 from tests.support.records import record
 
@@ -51,7 +51,7 @@ def test_a_store_of_format_1_is_read_as_it_is_and_migrated_by_a_writer(path):
 @pytest.mark.parametrize("exact_up_to", [0, 1000])
 @pytest.mark.parametrize("rows", ["rowid = 2", "rowid % 2 = 0", "true"])
 def test_odd_values_become_null_and_types_hold(path, monkeypatch, exact_up_to, rows):
-    monkeypatch.setattr(sqlite_records, "_EXACT_UP_TO", exact_up_to)
+    monkeypatch.setattr(frames, "_EXACT_UP_TO", exact_up_to)
     written(path, *(record(record_id=str(n), output_tokens=7) for n in range(1, 200)))
     query(
         path,
@@ -85,13 +85,13 @@ def test_times_in_other_spellings_are_read_and_one_that_is_no_time_is_named(path
 
 def test_lookups_use_indexes(path, monkeypatch):
     written(path, one := record())
-    statements, connect = [], reader._connect
+    statements, connect = [], sqlite._connect
 
     def traced(path):
         (db := connect(path)).set_trace_callback(statements.append)
         return db
 
-    monkeypatch.setattr(reader, "_connect", traced)
+    monkeypatch.setattr(sqlite, "_connect", traced)
     store, now = RecordStore(str(path)), one.started_at
     store.overlapping(now, now, ALL)
     store.period(Selection(model="m"))
@@ -106,7 +106,7 @@ def test_lookups_use_indexes(path, monkeypatch):
 
 
 def test_a_slow_reader_does_not_keep_the_log_from_being_emptied(path, monkeypatch):
-    monkeypatch.setattr(sqlite_records, "_CHUNK", 2)
+    monkeypatch.setattr(frames, "_CHUNK", 2)
     with closing(StoreWriter(path)) as writer:
         writer.write([record() for _ in range(6)])
         batches = RecordStore(str(path)).batches(ALL)
@@ -146,7 +146,7 @@ def test_a_store_in_a_read_only_folder_is_read_and_left_alone(path, monkeypatch)
 
 def test_psycopg_is_loaded_only_for_postgresql():
     code = (
-        "import sys, tailgate.cli.process, tailgate.store.records as r; r.RecordStore('t.db');"
+        "import sys, tailgate.runtime.process, tailgate.store.records as r; r.RecordStore('t.db');"
         "sys.exit('psycopg' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

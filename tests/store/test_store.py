@@ -6,12 +6,11 @@ from datetime import UTC, datetime, timedelta
 import msgspec
 import pytest
 
+from tailgate.errors import StoreError
 from tailgate.record import COLUMNS, FailedAttempt, FleetEvent
-from tailgate.store import schema, writer
-from tailgate.store.errors import StoreError
+from tailgate.store import schema, sqlite
 from tailgate.store.location import fingerprint_key_beside, store_path
-from tailgate.store.reader import find_by_id
-from tailgate.store.writer import StoreWriter
+from tailgate.store.sqlite import StoreWriter, find_by_id
 from tests.support.records import record
 from tests.support.waiting import eventually
 
@@ -81,7 +80,7 @@ async def test_a_full_disk_slows_no_request_and_its_records_arrive_afterwards(
 ):
     _, gateway = await harness.pair()
     outputs = gateway.wiring.outputs
-    monkeypatch.setattr(writer, "lacks_pages", lambda *_: False)  # as if no record could make room
+    monkeypatch.setattr(sqlite, "lacks_pages", lambda *_: False)  # as if no record could make room
     outputs._writer._db.execute("PRAGMA max_page_count = 1")  # as small as the file is now
     for _ in range(40):
         assert (await gateway.send(headers={"x-request-id": "r"})).status == 200
@@ -102,7 +101,7 @@ async def test_a_fleet_event_that_finds_no_room_is_no_dropped_record(harness):
 def test_an_older_store_is_migrated_with_its_records(path, monkeypatch):
     written(path, kept := record(request_id="r"))
     monkeypatch.setattr(schema, "MIGRATIONS", (*schema.MIGRATIONS, "ALTER TABLE records ADD x"))
-    for module in (schema, writer):
+    for module in (schema, sqlite):
         monkeypatch.setattr(module, "VERSION", len(schema.MIGRATIONS))
     written(path)
     assert query(path, "SELECT x, user_version FROM records, pragma_user_version") == [

@@ -17,7 +17,7 @@ import uvloop
 
 from tailgate.record import format_time
 from tailgate.store import schema
-from tailgate.store.postgres.schema import MIGRATIONS as POSTGRES_MIGRATIONS
+from tailgate.store.postgres import MIGRATIONS as POSTGRES_MIGRATIONS
 from tests.real.postgres import Postgres
 from tests.support import events
 from tests.support.harness import Harness

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from tailgate.cli.main import app
 from tailgate.config import ConfigError
-from tailgate.store.errors import StoreError
+from tailgate.errors import StoreError
 
 
 @dataclass

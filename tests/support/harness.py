@@ -11,8 +11,8 @@ import httpx2
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from tailgate.cli.wiring import Wiring
 from tailgate.config import Sources
+from tailgate.runtime.wiring import Wiring
 from tailgate.sim import EngineConfig
 from tailgate.sim.http import running_fleet
 from tests.support.events import CHAT, chat_body

@@ -3,21 +3,20 @@
 from contextlib import contextmanager
 from unittest.mock import patch
 
-from tailgate.wire import large_prompt, large_request, outline
-from tailgate.wire.call import recognise
-from tailgate.wire.large_prompt import large_prompt_parts
-from tailgate.wire.large_request import read_large_body
+from tailgate.wire import large_json
+from tailgate.wire.large_json import large_prompt_parts, read_large_body
 from tailgate.wire.prompt import prompt_parts
+from tailgate.wire.request import recognise
 from tests.support.events import CHAT
 
 
 @contextmanager
 def everything_is_large(window):
     with (
-        patch.object(outline, "WINDOW", window),
-        patch.object(large_request, "LARGEST_LIGHT", 0),
-        patch.object(large_prompt, "LARGEST_LIGHT", 0),
-        patch.object(large_prompt, "is_light", lambda value: False),
+        patch.object(large_json, "WINDOW", window),
+        patch.object(large_json, "LARGEST_LIGHT", 0),
+        patch.object(large_json, "LARGEST_LIGHT", 0),
+        patch.object(large_json, "is_light", lambda value: False),
     ):
         yield
 

@@ -9,9 +9,7 @@ import httpx2
 
 from tailgate.config import Settings
 from tailgate.store.records import RecordStore
-from tailgate.views.ui.access import Access
-from tailgate.views.ui.app import ui_app
-from tailgate.views.ui.pages import Pages
+from tailgate.views.web import Access, Pages, ui_app
 from tests.support.process import COMMAND
 
 

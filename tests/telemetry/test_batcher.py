@@ -1,7 +1,7 @@
 import threading
 import time
 
-from tailgate.telemetry.batcher import Batcher
+from tailgate.telemetry.exporters import Batcher
 from tests.support.records import record
 from tests.support.waiting import eventually
 
@@ -55,7 +55,7 @@ async def test_a_steady_trickle_neither_starves_the_chore_nor_goes_out_item_by_i
 
 
 async def test_what_waits_for_a_failing_consumer_is_packed_and_arrives_in_order(monkeypatch):
-    monkeypatch.setattr("tailgate.telemetry.batcher._RETRY_AFTER_S", 0.01)
+    monkeypatch.setattr("tailgate.telemetry.exporters._RETRY_AFTER_S", 0.01)
     taken, mended = [], threading.Event()
 
     def consume(batch):

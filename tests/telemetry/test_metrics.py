@@ -3,8 +3,8 @@ import asyncio
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 from tailgate.record import Transient
-from tailgate.telemetry.label_values import IDLE_S
 from tailgate.telemetry.metrics import Metrics
+from tailgate.telemetry.series import IDLE_S
 from tests.support.harness import samples
 from tests.support.records import record
 

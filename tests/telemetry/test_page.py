@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 from prometheus_client.core import CounterMetricFamily, Exemplar, HistogramMetricFamily
 from prometheus_client.exposition import choose_encoder
 
-from tailgate.telemetry.page import Format
-from tailgate.telemetry.series import Family, Histogram
+from tailgate.telemetry.series import Family, Format, Histogram
 
 TEXT = st.text('a\\"\n{}<>0 ,#%é🚀', max_size=8)
 LABELS = ("pool", "model")

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from opentelemetry.exporter.otlp.proto.common._internal import _encode_attributes
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
-from tailgate.telemetry.protobuf import Attributes
+from tailgate.telemetry.spans import Attributes
 
 VALUES = st.one_of(
     st.booleans(),

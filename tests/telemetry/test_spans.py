@@ -4,7 +4,7 @@ import pytest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
 from tailgate.config import ConfigError
-from tailgate.telemetry.otlp import tracing_from_environment
+from tailgate.telemetry.exporters import tracing_from_environment
 from tests.support.collector import Collector, attributes
 from tests.support.upstream import healthy, replies
 from tests.support.waiting import eventually, free_port

@@ -5,12 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailgate.wire.call import recognise
-from tailgate.wire.excerpt import Excerpt
-from tailgate.wire.reader import Event
-from tailgate.wire.sse import SseFramer
-from tailgate.wire.usage_injection import with_usage
-from tailgate.wire.warming import warming_body
+from tailgate.wire.dialect import Event
+from tailgate.wire.framing import SseFramer
+from tailgate.wire.json_values import Excerpt
+from tailgate.wire.request import recognise, warming_body, with_usage
 from tests.support import events
 from tests.support.events import CHAT, chunk, sse, typed
 

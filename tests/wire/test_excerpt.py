@@ -5,8 +5,8 @@ import json
 import pytest
 
 from fuzz import oracles, samples
-from tailgate.wire.call import recognise
-from tailgate.wire.excerpt import EDGE_BYTES, Excerpt
+from tailgate.wire.json_values import EDGE_BYTES, Excerpt
+from tailgate.wire.request import recognise
 from tests.support import events
 
 LONG = 'a "word" {[ \\' * EDGE_BYTES

@@ -6,13 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tailgate.gateway.response import StreamWatch
 from tailgate.gateway.timing import StreamTimer
-from tailgate.gateway.watch import StreamWatch
-from tailgate.wire.chat import CHAT
-from tailgate.wire.excerpt import Excerpt
-from tailgate.wire.json_array import JsonArrayFramer
-from tailgate.wire.request import Asked
-from tailgate.wire.sse import SseFramer
+from tailgate.wire.dialect import RequestOptions
+from tailgate.wire.framing import JsonArrayFramer, SseFramer
+from tailgate.wire.json_values import Excerpt
+from tailgate.wire.openai import CHAT
 from tests.support.events import DONE, chunk, token, usage
 
 CUTS = st.lists(st.integers(0, 400), max_size=30)
@@ -67,7 +66,9 @@ def test_an_injected_usage_chunk_is_removed_exactly_at_every_cut(line_end):
     )
     whole = before + removed + after
     for cut in range(len(whole)):
-        watch = StreamWatch(CHAT.reader(Asked()), SseFramer(), StreamTimer(2), remove_usage=True)
+        watch = StreamWatch(
+            CHAT.reader(RequestOptions()), SseFramer(), StreamTimer(2), remove_usage=True
+        )
         assert b"".join(watch.feed(p, 0, 0) for p in pieces(whole, [cut])) == before + after
 
 
@@ -100,7 +101,7 @@ def test_array_elements_come_out_whole_however_the_bytes_are_cut(elements, cuts)
 
 
 def watched(reads):
-    reader, timer = CHAT.reader(Asked()), StreamTimer(2)
+    reader, timer = CHAT.reader(RequestOptions()), StreamTimer(2)
     watch = StreamWatch(reader, SseFramer(), timer, remove_usage=False)
     passed = b"".join(watch.feed(read, 0, 0) for read in reads)
     return passed, timer.chunks, timer.answer_chunks, reader.finish_reason, reader.failed
@@ -120,13 +121,13 @@ EVENTS = st.one_of(
 @settings(max_examples=300)
 @given(st.lists(EVENTS, min_size=4, max_size=12))
 def test_events_taken_as_lookalikes_read_as_they_would_be_parsed(reads):
-    with mock.patch("tailgate.gateway.watch.shape_of", return_value=None):
+    with mock.patch("tailgate.gateway.response.shape_of", return_value=None):
         parsed = watched(reads)
     assert watched(reads) == watched([b"".join(reads)]) == parsed
 
 
 def test_lookalikes_are_not_parsed(monkeypatch):
     parsed = []
-    monkeypatch.setattr("tailgate.wire.reader.load", lambda e: parsed.append(e) or json.loads(e))
+    monkeypatch.setattr("tailgate.wire.dialect.load", lambda e: parsed.append(e) or json.loads(e))
     assert watched([token(str(number)) for number in range(50)])[1] == 50
     assert len(parsed) == 2

@@ -9,12 +9,10 @@ from hypothesis import strategies as st
 
 from benchmarks.large_prompts import PROSE, SHAPES
 from tailgate.prefix.fingerprints import Fingerprinter
-from tailgate.wire import outline
-from tailgate.wire.call import recognise
-from tailgate.wire.large_request import read_large_body
-from tailgate.wire.outline import Unbalanced, runs_of
-from tailgate.wire.request import MOST_FIELDS
-from tailgate.wire.usage_injection import with_usage
+from tailgate.wire import large_json
+from tailgate.wire.dialect import MOST_FIELDS
+from tailgate.wire.large_json import Unbalanced, read_large_body, runs_of
+from tailgate.wire.request import recognise, with_usage
 from tests.support.events import CHAT, chat_body
 from tests.support.large_bodies import at_once, everything_is_large, finish, in_steps
 
@@ -40,7 +38,7 @@ def test_runs_hold_whole_members_wherever_windows_end(members, indent, window):
         runs = [run for run in runs_of(memoryview(text)) if run is not None]
         decoded = [json.loads(b"[%b]" % run) for run in runs]
         for run, items in zip(runs, decoded, strict=True):
-            assert len(items) <= 1 or not outline.is_one_member(run)
+            assert len(items) <= 1 or not large_json.is_one_member(run)
         for broken in (text[:-1], text[:-1] + b"}", text + b"x"):
             with pytest.raises(Unbalanced):
                 list(runs_of(memoryview(broken)))
@@ -104,7 +102,7 @@ def test_the_number_of_steps_follows_the_size(shape):
         body = f'{{"model":"m",{SHAPES[shape](size)}}}'.encode()
         return sum(1 for _ in read_large_body(recognise("POST", CHAT), body))
 
-    fewest = 0 if shape == "tiny keys" else 1_000_000 // outline.WINDOW // 2  # it gives up early
+    fewest = 0 if shape == "tiny keys" else 1_000_000 // large_json.WINDOW // 2  # it gives up early
     assert fewest <= steps(1_000_000) <= steps(2_000_000) <= (200 if fewest else 0)
 
 

@@ -5,11 +5,10 @@ from typing import Annotated, Literal
 
 import typer
 
-from tailgate.cli import options
-from tailgate.cli.filters import zone_of
-from tailgate.cli.store_flags import StoreFlags, command_line
+from tailgate.cli import flags
+from tailgate.cli.flags import StoreFlags, command_line, zone_of
 from tailgate.config import ConfigError
-from tailgate.fleet.server import ENGINES
+from tailgate.fleet.replica import ENGINES
 
 _LABELS = ("model", "app", "replica", "pool", "run", "engine", "is_provider")
 _TRUTHS = {"true": True, "false": False}
@@ -21,8 +20,8 @@ def import_records(
         Path,
         typer.Argument(metavar="FILE", help="CSV, JSON Lines, JSON, Parquet or OTLP JSON; or .gz."),
     ],
-    records: options.Records = None,
-    config: options.Config = None,
+    records: flags.Records = None,
+    config: flags.Config = None,
     maps: Annotated[
         list[str] | None,
         typer.Option(
@@ -59,15 +58,15 @@ def import_records(
     ] = False,
 ) -> None:
     """Add a log, an export or vLLM's spans to the records."""
-    from tailgate.cli.fingerprints import fingerprinter
-    from tailgate.store.importing.adding import add_log
-    from tailgate.store.importing.columns import parse_maps
-    from tailgate.store.importing.log import read_log
-    from tailgate.store.importing.origin import Origin
-    from tailgate.store.importing.readers import Hints
+    from tailgate.cli.flags import fingerprinter
+    from tailgate.importing.adding import add_log
+    from tailgate.importing.columns import parse_maps
+    from tailgate.importing.log import read_log
+    from tailgate.importing.origin import Origin
+    from tailgate.importing.readers import Hints
     from tailgate.views.importing import print_added, print_reading
 
-    url = options.only_store(records)
+    url = flags.only_store(records)
     source = StoreFlags(records, config)
     settings, store = source.settings, source.store
     hints = Hints(

@@ -1,42 +1,72 @@
-"""The `tailgate` command. Each subcommand imports what it needs when it runs."""
+"""The `tailgate` command."""
 
 import os
+import pkgutil
 import sys
-from typing import Annotated
+from contextlib import suppress
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from tailgate import __version__
-from tailgate.cli.check import check
-from tailgate.cli.compare import compare
-from tailgate.cli.demo import demo
-from tailgate.cli.explain import explain
-from tailgate.cli.export import export
-from tailgate.cli.find import find
-from tailgate.cli.importing import import_records
-from tailgate.cli.load import load
-from tailgate.cli.priority import give_way
-from tailgate.cli.report import report
-from tailgate.cli.serve import serve
-from tailgate.cli.simulate import simulate
-from tailgate.cli.ui import ui
-from tailgate.cli.warm import warm
 from tailgate.config import ConfigError
-from tailgate.store.errors import StoreError
+from tailgate.errors import StoreError
+
+# A command's module is imported when it is asked for, so that `serve` loads no analysis library.
+_COMMANDS = {
+    "serve": "serving:serve",
+    "check": "serving:check",
+    "demo": "serving:demo",
+    "find": "analysis:find",
+    "explain": "analysis:explain",
+    "report": "analysis:report",
+    "ui": "analysis:ui",
+    "compare": "analysis:compare",
+    "export": "analysis:export",
+    "warm": "serving:warm",
+    "simulate": "serving:simulate",
+    "import": "importing:import_records",
+    "load": "load:load",
+}
+_HEAVY = ("report", "ui", "export", "import", "compare")
+_NICENESS = 10
+
+
+def give_way(command: str | None) -> None:
+    """Before any thread starts, as on Linux each has its own priority. It can't be undone."""
+    if command in _HEAVY:
+        with suppress(OSError):  # a sandbox may forbid it
+            os.nice(max(0, _NICENESS - os.nice(0)))
+
 
 _OWNER_ALONE = 0o077  # for every file and folder that a command or a library of its creates
 
+
+class _Commands(TyperGroup):
+    def list_commands(self, ctx: Any) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        if cmd_name not in _COMMANDS:
+            return None
+        command = pkgutil.resolve_name(f"tailgate.cli.{_COMMANDS[cmd_name]}")
+        holder = typer.Typer(rich_markup_mode=None)
+        if isinstance(command, typer.Typer):
+            holder.add_typer(command, name=cmd_name)
+        else:
+            holder.command(cmd_name)(command)
+        return typer.main.get_group(holder).commands[cmd_name]
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="A drop-in gateway for LLM serving that tells you why a request was slow.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,  # they can print local variables, and so keys
     rich_markup_mode=None,
 )
-for command in (serve, check, demo, find, explain, report, ui, compare, export, warm, simulate):
-    app.command()(command)
-app.command("import")(import_records)
-app.add_typer(load, name="load")
 
 
 def _show_version(asked: bool) -> None:

@@ -1,26 +1,27 @@
 """Validated settings, from flags, `TAILGATE_*` variables and a YAML file."""
 
-from tailgate.config.errors import ConfigError
-from tailgate.config.loading import Sources, load_settings
-from tailgate.config.prices import Price, price_for
+from tailgate.config.files import Watched
+from tailgate.config.loading import Secrets, Sources, load_secrets, load_settings
 from tailgate.config.schema import (
     PROXY_OF_ENVIRONMENT,
     Dcgm,
     Discovery,
     Limits,
     PoolSettings,
+    Price,
     RecordSettings,
     ReplicaSettings,
     Routing,
     Settings,
+    Slo,
+    Slos,
     Timeouts,
     UpstreamTls,
     check_proxy,
+    price_for,
 )
-from tailgate.config.secrets import Secrets, load_secrets
-from tailgate.config.slos import Slo, Slos
 from tailgate.config.units import Address, host_port
-from tailgate.config.watched import Watched
+from tailgate.errors import ConfigError
 
 __all__ = [
     "PROXY_OF_ENVIRONMENT",

@@ -1,26 +1,35 @@
-"""Every setting, its type and its default. docs/settings.md explains them."""
+"""What every section of the settings has in common.
 
+What a request cost, and what the cache saved, in the currency of the prices.
+
+Service level objectives, and whether a request met its own.
+
+Every setting, its type and its default. docs/settings.md explains them.
+"""
+
+import difflib
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
+    BaseModel,
     BeforeValidator,
+    ConfigDict,
     Field,
     FilePath,
     PlainValidator,
     model_validator,
 )
+from pydantic_core import PydanticCustomError
 
-from tailgate.config.errors import ConfigError
-from tailgate.config.prices import Price, price_for
-from tailgate.config.request_file import WarmupFile
-from tailgate.config.section import Section, bad_key
-from tailgate.config.slos import Slos
+from tailgate.config.files import WarmupFile
 from tailgate.config.units import (
     Address,
     Duration,
@@ -33,7 +42,149 @@ from tailgate.config.units import (
     VariableName,
     check_url,
     host_port,
+    parse_amount,
+    parse_target,
 )
+from tailgate.errors import ConfigError
+from tailgate.record import SYNTHETIC_SOURCES, Record
+
+
+def bad_key(key: str, problem: str) -> PydanticCustomError:
+    """An error about one key of a section, raised by a check on the whole section."""
+    return PydanticCustomError("bad_key", "{problem}", {"key": key, "problem": problem})
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        for key in given:
+            if key not in cls.model_fields:
+                close = difflib.get_close_matches(str(key), cls.model_fields, n=1)
+                known = ", ".join(cls.model_fields)
+                hint = f"did you mean {close[0]}?" if close else f"the keys here are {known}"
+                raise bad_key(str(key)[:60], f"unknown key; {hint}")
+        return {key: value for key, value in given.items() if value is not None}
+
+
+_PER_TOKENS = 1_000_000
+
+Amount = Annotated[float, BeforeValidator(parse_amount)]
+
+
+class Price(Section):
+    """Per million tokens. Token counts are the Record's: input includes cached and written."""
+
+    input: Amount
+    cached: Amount | None = None
+    cache_write: Amount | None = None
+    output: Amount | None = None
+
+    @property
+    def read_discount(self) -> float:
+        """What a million tokens cost less when they are cached."""
+        return 0.0 if self.cached is None else self.input - self.cached
+
+    @property
+    def write_premium(self) -> float:
+        """What a million tokens cost more when they are written to the cache."""
+        return 0.0 if self.cache_write is None else self.cache_write - self.input
+
+    def cost(
+        self,
+        input_tokens: int | None,
+        cached_tokens: int | None,
+        cache_write_tokens: int | None,
+        output_tokens: int | None,
+    ) -> float | None:
+        """None if a count that would change the sum is unknown, or output has no price."""
+        saving = self.saving(cached_tokens, cache_write_tokens)
+        if input_tokens is None or saving is None:
+            return None
+        if output_tokens != 0 and self.output != 0 and None in (output_tokens, self.output):
+            return None
+        uncached = input_tokens * self.input + (output_tokens or 0) * (self.output or 0)
+        return max(uncached / _PER_TOKENS - saving, 0.0)
+
+    def saving(self, cached_tokens: int | None, cache_write_tokens: int | None) -> float | None:
+        """Against no cache at all. Negative when writes cost more than reads saved."""
+        if cached_tokens is None and self.read_discount:
+            return None
+        # An upstream that bills for writes reports them.
+        written = (cache_write_tokens or 0) * self.write_premium
+        return ((cached_tokens or 0) * self.read_discount - written) / _PER_TOKENS
+
+
+def price_for(prices: Mapping[str, Price], model: str | None) -> Price | None:
+    """The most specific glob wins, whatever the order: tools such as Helm sort keys."""
+    if model is None:
+        return None
+    if model in prices:
+        return prices[model]
+    glob = _best_glob(tuple(prices), model)
+    return None if glob is None else prices[glob]
+
+
+@lru_cache(256)
+def _best_glob(globs: tuple[str, ...], model: str) -> str | None:
+    matching = [glob for glob in globs if fnmatchcase(model, glob)]
+    return max(matching, key=_literal_length, default=None)
+
+
+def _literal_length(glob: str) -> int:
+    return len(glob) - glob.count("*") - glob.count("?")
+
+
+class Slo(Section):
+    """Limits in seconds. Without any, only failures miss."""
+
+    ttft: Timeout | None = None
+    tpot: Timeout | None = None
+    total: Timeout | None = None
+    target: Annotated[float, BeforeValidator(parse_target)] = 0.99
+
+    def met_by(self, record: Record) -> bool | None:
+        """None for a request that says nothing about the service."""
+        if record.source in SYNTHETIC_SOURCES or record.outcome == "client_error":
+            return None
+        if record.outcome == "rejected":
+            return False if (record.status or 0) >= 500 else None
+        if record.outcome == "cancelled":
+            # One that left before its body had arrived was waiting for nobody.
+            waited = record.upload_ms is not None
+            return False if waited and self._exceeded_by(record) else None
+        return record.outcome == "ok" and not self._exceeded_by(record)
+
+    def _exceeded_by(self, record: Record) -> bool:
+        upload_ms = record.upload_ms or 0
+        ttft_ms = record.ttft_ms
+        if ttft_ms is None and record.stream and record.outcome == "cancelled":
+            ttft_ms = record.total_ms  # it would have been at least that
+        return (
+            _over(self.ttft, ttft_ms, upload_ms)
+            or _over(self.tpot, record.tpot_ms, 0)
+            or _over(self.total, record.total_ms, upload_ms + (record.client_blocked_ms or 0))
+        )
+
+
+class Slos(Section):
+    interactive: Slo | None = None
+    batch: Slo | None = None
+
+    def by_class(self) -> dict[str, Slo]:
+        return {name: slo for name, slo in self if slo is not None}
+
+    def of(self, request_class: str | None) -> Slo | None:
+        return self.batch if request_class == "batch" else self.interactive
+
+
+def _over(limit_s: float | None, took_ms: float | None, callers_ms: float) -> bool:
+    return limit_s is not None and took_ms is not None and took_ms - callers_ms > limit_s * 1000
+
 
 MIB = 1024 * 1024
 PROXY_OF_ENVIRONMENT = "env"

@@ -1,4 +1,7 @@
-"""Durations, sizes, addresses and URLs, as people write them."""
+"""Durations, sizes, addresses and URLs, as people write them.
+
+Any web site can point a name of its own at 127.0.0.1, so a loopback port checks `Host`.
+"""
 
 import ipaddress
 import math
@@ -142,3 +145,12 @@ Url = Annotated[str, AfterValidator(check_url)]
 ReplicaUrl = Annotated[str, AfterValidator(_check_replica_url)]
 VariableName = Annotated[str, AfterValidator(_check_variable_name)]
 Name = Annotated[str, AfterValidator(_check_name)]
+
+
+_HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::\d+)?")
+
+
+def names_loopback(header: str) -> bool:
+    """The port is not compared, since a forwarded one may differ."""
+    host = _HOST.fullmatch(header.lower())
+    return bool(host and Address(host[1] or host[2], 0).is_loopback)

@@ -8,50 +8,39 @@ import numpy as np
 
 from tailgate.diagnosis import policy
 from tailgate.diagnosis.baseline import Baseline
-from tailgate.diagnosis.causes import (
-    congestion,
-    failures,
-    gateway,
-    limits,
-    prefill,
-    slowness,
-    stalls,
-    unexplained,
-    workload,
-)
-from tailgate.diagnosis.causes.case import Cause, Felt
+from tailgate.diagnosis.causes import failures, prefill, saturation, slowness, stalls, workload
 from tailgate.diagnosis.features import Features
-from tailgate.diagnosis.ledger import Ledger
+from tailgate.diagnosis.ledger import Cause, Felt, Ledger
 from tailgate.diagnosis.statistics import Flags, Floats, known, median, quantile, ratio, scatter
 
 CAUSES = {
     cause.name: cause
-    for module in (workload, gateway, failures, limits, prefill, slowness, stalls, unexplained)
+    for module in (workload, failures, saturation, prefill, slowness, stalls)
     for cause in module.CAUSES
 }
 _CLAIMS = (
     # What was measured as such.
     failures.claim,
-    gateway.claim_measured,
+    failures.claim_measured,
     prefill.claim_misses,
-    gateway.claim_lag,
-    gateway.claim_buffering,
-    congestion.claim_memory_waits,
+    failures.claim_lag,
+    failures.claim_buffering,
+    saturation.claim_memory_waits,
     # Pauses, which a slowdown would otherwise smear over the whole answer. Prompts explain most.
     prefill.claim_prompts,
     stalls.claim_silences,
     stalls.claim_silent_waits,
     # The pace, and then the late starts that are left.
     slowness.claim_slowdowns,
-    congestion.claim_batches,
-    unexplained.claim_grammars,
-    congestion.claim_queues,
-    unexplained.claim_the_rest,
+    saturation.claim_batches,
+    workload.claim_grammars,
+    saturation.claim_queues,
+    workload.claim_the_rest,
     # All time is claimed now. These hand effects on to their roots, and leave only public causes.
     slowness.claim_cold_starts,
-    congestion.leave_surges_to_load,
-    congestion.trace_roots,
-    limits.name_limits,
+    saturation.leave_surges_to_load,
+    saturation.trace_roots,
+    saturation.name_limits,
 )
 SIGNLESS = ("unexplained", "provider_slow")
 _WIDEST_SCATTER = 0.7  # sigma; beyond that, the scatter is itself the fault

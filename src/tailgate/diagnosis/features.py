@@ -1,4 +1,9 @@
-"""One model's requests as arrays. Unknown is NaN, and times are ms since the first request."""
+"""One model's requests as arrays. Unknown is NaN, and times are ms since the first request.
+
+How much of each prompt was cached, and how much more should have been.
+
+What else each replica had to do, worked out from the records' own times.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,13 +15,14 @@ import numpy as np
 import polars as pl
 
 from tailgate.diagnosis import policy
-from tailgate.diagnosis.intervals import Coverage
 from tailgate.diagnosis.statistics import (
+    Coverage,
     Flags,
     Floats,
     Rows,
     known,
     median,
+    merged,
     moving_mean,
     quantile,
     ratio,
@@ -262,3 +268,179 @@ class Features:
         output = known(self.number("output_tokens"), self.number("chunks") * self.tokens_per_event)
         output = output / known(self.number("choices"), 1).clip(1)
         return np.where(self.flags(pl.col("operation") == "embeddings"), 0, output)
+
+
+MOST_PREFIXES = 100_000  # records whose fingerprints are worth reading
+_LOST = (
+    *("prefix_changed", "evicted", "expired"),
+    *("other_replica", "replica_restarted", "no_breakpoint"),
+)
+_FEWEST_HITS = 5
+_SAME_LENGTH = 1.25
+
+
+@dataclass(frozen=True)
+class CacheUse:
+    cached: Floats
+    presumed: Flags  # the engine gave no count
+    guessed: Flags  # and there were no fingerprints to go by either
+    lost: Floats  # tokens that such a request usually finds cached, and this one didn't
+    first_use: Flags  # of its template on its replica, which has to compute it once
+
+
+def cache_use(features: Features) -> CacheUse:
+    counted = cached = features.number("cached_tokens")
+    if not features.has("cached_tokens") and "prefix" in features.frame:
+        cached = known(cached, _share_sent_before(features) * features.input)
+    guessed = np.isnan(cached)
+    if guessed.any():
+        cached = known(cached, _repeated_by_template_or_session(features))
+    cached = np.minimum(cached, features.input)
+    # A guess at what was cached shows no loss, unless the gateway saw the miss.
+    lost = _lost(features, cached) * (~guessed | features.flags(pl.col("miss_reason").is_in(_LOST)))
+    return CacheUse(cached, np.isnan(counted), guessed, lost, _first_use(features))
+
+
+def _share_sent_before(features: Features) -> Floats:
+    """By the longest prefix that the same replica was sent earlier."""
+    entries = (
+        features.frame.select("replica", "prefix")
+        .with_row_index()
+        .drop_nulls("prefix")
+        .select("index", "replica", entry=pl.col("prefix").str.extract_all(r'\d+, ?"\w+"'))
+        .explode("entry", empty_as_null=True)
+        .with_columns(
+            offset=pl.col("entry").str.extract(r"^(\d+)").cast(pl.Float64),
+            new=pl.struct("replica", "entry").is_first_distinct(),
+        )
+    )
+    seen = pl.col("offset").filter(~pl.col("new")).max().fill_null(0) / pl.col("offset").max()
+    found, shares = entries.group_by("index").agg(seen=seen), np.full(features.count, np.nan)
+    shares[found["index"].to_numpy()] = found["seen"].to_numpy()
+    return shares
+
+
+def _repeated_by_template_or_session(features: Features) -> Floats:
+    """A template shares no more than its shortest prompt, and a turn repeats the one before."""
+    template, size = pl.col("template"), pl.col("input_tokens")
+    common = (template != "none") & (pl.len().over("template") >= 2 * _FEWEST_HITS)
+    head = pl.when(common).then(size.quantile(0.02).over("template"))
+    before = pl.when(pl.col("session").is_not_null()).then(size.shift().over("session", "replica"))
+    repeated = pl.max_horizontal(head, pl.when(before < size).then(before))
+    missed = pl.col("miss_reason").is_in(_LOST).fill_null(False)
+    return known(features.number(pl.when(~missed).then(repeated)))
+
+
+def _lost(features: Features, cached: Floats) -> Floats:
+    size, have, reason = pl.col("size"), pl.col("have"), pl.col("miss_reason")
+    table = features.frame.select("miss_reason", kind=pl.coalesce("template", "app")).with_columns(
+        size=features.input, have=cached
+    )
+    usual = (
+        table.filter(2 * have >= size, size > 0)
+        .group_by("kind")
+        .agg(
+            hits=pl.len(),
+            low=have.quantile(0.2),
+            high=have.quantile(0.7),
+            share=(have / size).median(),
+        )
+    )
+    table = table.join(usual, "kind", "left", nulls_equal=True, maintain_order="left")
+    low, cacheable = pl.col("low"), pl.col("hits") >= _FEWEST_HITS
+    # New content is no loss, unless this template's hits all end at one fixed prefix.
+    fixed = cacheable & (pl.col("high") <= _SAME_LENGTH * low) & (size >= 0.9 * low)
+    should = (
+        pl.when(reason == "too_short")
+        .then(0)
+        .when(fixed)
+        .then(low)
+        .when(reason.is_in(_LOST))
+        .then(size * pl.col("share").fill_null(0.75))
+        .when(cacheable & (reason.fill_null("") != "first_seen") & (pl.col("kind") != "none"))
+        .then(pl.min_horizontal(low, size * pl.col("share")))
+        .otherwise(0)
+    )
+    lost = pl.when(have < 0.5 * should).then(should - have).otherwise(0).cast(pl.Float64)
+    return table.select(lost).to_series().to_numpy()
+
+
+def _first_use(features: Features) -> Flags:
+    """Sent before any request of its template had been computed there."""
+    table = features.frame.select("replica", "template").with_columns(
+        sent=features.sent, computed=known(features.sent + features.start_ms, features.ended)
+    )
+    first = pl.col("sent") <= pl.col("computed").min().over("replica", "template")
+    return table.select(first).to_series().to_numpy()
+
+
+class ConcurrentLoad:
+    """Given what a request's start and its prompt cost, which only a first fit can tell."""
+
+    def __init__(self, features: Features, fixed_ms: float, prefill_ms: Floats) -> None:
+        self._features = features
+        replica, ended = features.replica, features.ended
+        computed = features.ok | ~np.isnan(features.ttft)
+        longest = known(features.start_ms, features.engine_ms)
+        self.prefill_ms = np.minimum(prefill_ms, longest) * computed
+
+        in_turn = self._first_tokens_in_turn() + fixed_ms
+        first = features.sent + features.start_ms
+        guessed = np.fmin(np.minimum(in_turn, ended), first)
+        self.first_token: Floats = np.where(features.streamed & ~features.bunched, first, guessed)
+        self.admitted = np.maximum(features.sent, self.first_token - fixed_ms - self.prefill_ms)
+        self.prefill_end = self._one_prompt_at_a_time()
+        self.context = features.input + known(features.output) / 2
+
+        decoding = replica, self.first_token, ended
+        # Rounded, or the fit would read a load into what subtraction leaves of a lone request.
+        self.others = np.maximum(0, Coverage(*decoding).mean(*decoding) - 1).round(3)
+        contexts = Coverage(*decoding, self.context).mean(*decoding)
+        self.others_context = np.maximum(0, contexts - self.context).round(1)
+        self.unrecorded = features.unrecorded.mean(*decoding)
+
+    @cached_property
+    def running(self) -> Coverage:
+        return Coverage(self._features.replica, self.admitted, self._features.ended)
+
+    @cached_property
+    def held_tokens(self) -> Coverage:
+        """In KV memory, as if no prefix were shared."""
+        return Coverage(self._features.replica, self.admitted, self._features.ended, self.context)
+
+    @cached_property
+    def met_in_all(self) -> tuple[Floats, Floats]:
+        return self.met(self.prefill_ms, self._features.replica)
+
+    def prefills(self, work_ms: Floats, group: Rows) -> Coverage:
+        """When that part of each prompt was computed."""
+        ends = self.prefill_end[work_ms > 0]
+        spans = group[work_ms > 0], ends - work_ms[work_ms > 0], ends
+        # Ranks that step together compute theirs side by side, so the time counts once.
+        return Coverage(*merged(*spans)) if group is self._features.fleet else Coverage(*spans)
+
+    def met(self, work_ms: Floats, group: Rows) -> tuple[Floats, Floats]:
+        """How much of others' work each request met, before its first token and after it."""
+        features, work = self._features, self.prefills(work_ms, group)
+        # Prompts that share a step get their first tokens together, in any order.
+        split = np.minimum(self.first_token + 1, features.ended)
+        before = work.during(group, features.sent, split) - work_ms
+        return np.maximum(0, before), work.during(group, split, features.ended)
+
+    def _first_tokens_in_turn(self) -> Floats:
+        """For a first token that wasn't seen: an engine computes prompts in order of arrival."""
+        features, done = self._features, np.zeros(self._features.count)
+        ready = features.sent + features.ms("queue_ms")
+        for rows in split_by(features.replica, np.argsort(ready, kind="stable")):
+            work = np.cumsum(self.prefill_ms[rows])
+            done[rows] = work + np.maximum.accumulate(ready[rows] - work + self.prefill_ms[rows])
+        return np.where(features.has("replica"), done, ready + self.prefill_ms)
+
+    def _one_prompt_at_a_time(self) -> Floats:
+        """Prompts that share a step end together, but were computed one after the other."""
+        features, ends = self._features, self.first_token.copy()
+        latest_first = np.argsort(ends, kind="stable")[::-1]
+        for rows in split_by(features.replica, latest_first) if features.has("replica") else ():
+            later_work = np.cumsum(self.prefill_ms[rows]) - self.prefill_ms[rows]
+            ends[rows] = np.minimum.accumulate(ends[rows] + later_work) - later_work
+        return np.asarray(np.maximum(ends, features.sent + self.prefill_ms))

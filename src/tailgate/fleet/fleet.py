@@ -1,21 +1,53 @@
-"""All pools: which one serves a model, and changes to their settings."""
+"""Telling that a name is meant for one of our own models, though no pool of ours serves it.
+
+All pools: which one serves a model, and changes to their settings.
+"""
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from tailgate.config import Settings
-from tailgate.fleet.keeper import Keeper
-from tailgate.fleet.own_models import is_meant_for
+from tailgate.fleet.monitor import Fetch
 from tailgate.fleet.pool import Pool
-from tailgate.fleet.probe import Fetch
-from tailgate.fleet.replica import Replica
-from tailgate.fleet.server import ENGINES, is_external_pool
-from tailgate.fleet.warmup import Send
+from tailgate.fleet.replica import ENGINES, Replica, is_external_pool
+from tailgate.fleet.supervisor import PoolSupervisor, Send
 from tailgate.prefix import Lru
+
+_FROM_SIZE = re.compile(r"[-_:]\d+(\.\d+)?b\b.*")
+_SEPARATORS = ("", "-", "_", ":", ".", "@")
+_NAMES_CACHED = 65_536
+
+
+def is_meant_for(own: Iterable[str], model: str, pattern: str) -> bool:
+    """Whether a model that a provider's `pattern` matches is one of the `own` names or globs.
+
+    Letter case and a publisher's prefix don't count. Where the pattern is so wide that it covers
+    one of ours, that model's family is ours too: other sizes, and adapters named after it.
+    """
+    asked = _plain(model)
+    for given in own:
+        name, family = _name_and_family(given)
+        in_family = asked.startswith(family) and asked[len(family) :][:1] in _SEPARATORS
+        is_related = in_family or ("*" in name and fnmatchcase(asked, name))
+        if asked == name or (is_related and fnmatchcase(name, _plain(pattern))):
+            return True
+    return False
+
+
+def _plain(name: str) -> str:
+    return name.strip().casefold().rpartition("/")[2]
+
+
+@lru_cache(_NAMES_CACHED)
+def _name_and_family(given: str) -> tuple[str, str]:
+    name = _plain(given)
+    return name, _FROM_SIZE.sub("", name)
+
 
 _FIRST_LOOK_S = 3.0
 _REMEMBERED_RESPONSES = 100_000
@@ -49,7 +81,7 @@ def _has_stranger(pool: Pool) -> bool:
     return any(not (replica.server.down or replica.server.is_ours) for replica in pool.serving)
 
 
-def _is_unlisted(keeper: Keeper) -> bool:
+def _is_unlisted(keeper: PoolSupervisor) -> bool:
     settings = keeper.pool.settings
     return settings.models is None and not (keeper.listed_models or is_external_pool(settings))
 
@@ -63,9 +95,9 @@ class Fleet:
         self._report = report
         self._on_gone = on_gone
         self.send_warmup: Send | None = None  # set before `start` by whoever can make a Record
-        self.keepers: dict[str, Keeper] = {}
+        self.keepers: dict[str, PoolSupervisor] = {}
         self._was_ready = False
-        self._retired: dict[str, Keeper] = {}
+        self._retired: dict[str, PoolSupervisor] = {}
         self._makers: Lru[tuple[str, str, str]] = Lru(_REMEMBERED_RESPONSES)
 
     @property
@@ -90,7 +122,7 @@ class Fleet:
                 keeper.pool.configure(wanted, timeouts)
             else:
                 pool = Pool(wanted, timeouts, self._key, partial(self._notify, wanted.name))
-                keeper = Keeper(pool, self._fetch, self._on_gone, self.send_warmup)
+                keeper = PoolSupervisor(pool, self._fetch, self._on_gone, self.send_warmup)
             keeper.apply_settings()
             self.keepers[wanted.name] = keeper
         for keeper in before.values():
@@ -118,7 +150,7 @@ class Fleet:
             raise ModelsUnknown(unlisted[0].name)
         return unlisted[0] if unlisted else None
 
-    def _must_stay_inside(self, model: str, taker: Keeper) -> bool:
+    def _must_stay_inside(self, model: str, taker: PoolSupervisor) -> bool:
         """The wildcard of a pool that isn't ours never takes a name that is meant for our own."""
         settings = taker.pool.settings
         if len(self.keepers) == 1 or settings.models is None or model in settings.named_models:
@@ -137,7 +169,7 @@ class Fleet:
                 return True
         return False
 
-    def _serves(self, keeper: Keeper, model: str) -> bool:
+    def _serves(self, keeper: PoolSupervisor, model: str) -> bool:
         if (globs := keeper.pool.settings.models) is not None:
             return any(fnmatchcase(model, glob) for glob in globs)
         return model in keeper.listed_models or len(self.keepers) == 1

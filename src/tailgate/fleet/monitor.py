@@ -1,18 +1,353 @@
-"""Watching one server: its /health, what it is, and its signals."""
+"""Background work that outlives its own mistakes.
+
+What follows from a one-token probe of a suspected replica.
+
+The gateway's own small questions to a server.
+
+Whether a data-parallel vLLM server is one replica, or one for each of its ranks.
+
+Watching one server: its /health, what it is, and its signals.
+"""
 
 import asyncio
 import contextlib
+import logging
+import random
+import re
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum
 from time import monotonic
+from typing import Any, Protocol
 
-from tailgate.fleet.pool import Pool
-from tailgate.fleet.probe import Fetch, Unreachable, identify, read_details, read_models
-from tailgate.fleet.ranks import RankWatch
-from tailgate.fleet.replica import counters_reset
-from tailgate.fleet.server import ENGINES, Server
+import msgspec
+
+from tailgate.fleet.pool import Membership, Pool
+from tailgate.fleet.replica import ENGINES, Lease, Replica, Server, counters_reset
 from tailgate.fleet.signals import Scrape, parse_signals
-from tailgate.fleet.tasks import pause
+
+log = logging.getLogger(__name__)
+_AGAIN_AFTER_S = 5.0
+
+
+class Tasks:
+    """Tasks grouped by what they work for."""
+
+    def __init__(self) -> None:
+        self._owners: dict[asyncio.Task[None], Hashable] = {}
+
+    def start(self, owner: Hashable, work: Callable[[], Awaitable[None]]) -> None:
+        task = asyncio.create_task(_until_done(work))
+        self._owners[task] = owner
+        task.add_done_callback(self._owners.pop)
+
+    def cancel(self, owner: Hashable) -> None:
+        for task, its_owner in self._owners.items():
+            if its_owner == owner:
+                task.cancel()
+
+    async def stop(self) -> None:
+        while tasks := list(self._owners):
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks, timeout=0.1)  # a library may swallow one cancellation
+
+
+async def pause(seconds: float) -> None:
+    """A little longer at random, so that a large fleet's probes don't come in step."""
+    await asyncio.sleep(seconds * random.uniform(1, 1.1))
+
+
+async def _until_done(work: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        try:
+            return await work()
+        except Exception:
+            log.exception("background work failed, and starts again")
+            await asyncio.sleep(_AGAIN_AFTER_S)
+
+
+_TRIAL_AFTER_S = 10.0
+_RECENT_S = 3.0  # longer than the time between scrapes
+_DOUBT_FOR_S = 5.0
+_SLOWEST_PREFILL_TOKENS_PER_S = 200
+
+
+class Probe(Enum):
+    TOKEN = "token"
+    FAILED = "failed"
+    SILENT = "silent"
+    REFUSED = "refused"  # as by a pod that is finishing its requests; a dead one resets them
+    IMPOSSIBLE = "impossible"  # it wants a key that only clients have, or generates no text
+
+
+def frozen_after_s(pool: Pool) -> float:
+    return min(pool.timeouts.frozen, pool.timeouts.first_token)
+
+
+def suspicion(pool: Pool, replica: Replica, now: float) -> str | None:
+    if pool.settings.observe or replica.server.is_opaque:
+        return None
+    if (replica.server.down or replica.is_leaving) and not replica.leases:
+        return None
+    silence_s = max(frozen_after_s(pool), _unseen_prefill_s(replica, now))
+    return replica.health.suspicion(now, _is_busy(replica), silence_s)
+
+
+def readmit_if_recovered(pool: Pool, replica: Replica, now: float) -> None:
+    health = replica.health
+    if health.last_token_at > health.ejected_at and (health.ejected or health.verdict):
+        was, health.ejected, health.verdict, health.on_trial = health.ejected, None, None, False
+        if was:
+            pool.notify("readmitted", replica.name)
+            pool.refresh(now)
+
+
+def conclude(
+    pool: Pool, replica: Replica, reason: str, probe: Probe, began_at: float, now: float
+) -> None:
+    health = replica.health
+    if probe is Probe.TOKEN:
+        health.last_token_at = now
+        health.request_started(began_at)
+        readmit_if_recovered(pool, replica, now)
+    if reason == "stalled":  # It may only be full, which is no reason to eject it.
+        health.stall_checked(now, takes_probes=probe is not Probe.IMPOSSIBLE)
+        return
+    if not _is_confirmed(pool, replica, reason, probe, began_at):
+        if reason == "errors" and probe is Probe.IMPOSSIBLE:
+            replica.avoid_until = max(replica.avoid_until, now + _DOUBT_FOR_S)
+        health.checked(now, health.ejected, _is_busy(replica))
+        return
+    is_news = health.verdict is None
+    health.checked(now, reason, _is_busy(replica))
+    if health.ejected is None or health.on_trial:
+        health.ejected_at, health.on_trial = now, False
+    elif probe is Probe.IMPOSSIBLE and now - health.ejected_at > _TRIAL_AFTER_S:
+        health.on_trial = True
+    others_well = any(other.state == "healthy" for other in pool.replicas)
+    if health.ejected is None and others_well and _may_eject(pool, replica):
+        health.ejected = reason
+        pool.notify("ejected", replica.name, reason)
+    elif is_news:
+        pool.notify("failing", replica.name, reason)
+    pool.refresh(now)
+    if reason == "frozen" and (others_well or pool.settings.fallback):
+        for lease in list(replica.leases):
+            if lease.cut is not None and _is_lost(lease, probe, now):
+                lease.cut()
+
+
+def _is_confirmed(pool: Pool, replica: Replica, reason: str, probe: Probe, began_at: float) -> bool:
+    health = replica.health
+    if probe is Probe.TOKEN or probe is Probe.REFUSED:
+        return False
+    if health.ejected:
+        return health.last_token_at <= began_at
+    # One that works for others is only busy or full, whatever became of the probe.
+    if health.last_progress_at > began_at - (_RECENT_S if reason == "errors" else 0):
+        return False
+    if probe is Probe.IMPOSSIBLE:  # then nothing tells its faults from a caller's, but a long wait
+        long_ago = began_at - frozen_after_s(pool) / 2
+        return reason == "frozen" and any(lease.granted_at < long_ago for lease in replica.leases)
+    return True
+
+
+def _unseen_prefill_s(replica: Replica, now: float) -> float:
+    """How long a healthy engine may be silent over its longest prompt, if no metric shows that."""
+    signals = replica.fresh_signals(now)
+    if signals and (signals.kv_usage is not None or signals.steps is not None):
+        return 0.0
+    longest = max((lease.prompt_tokens for lease in replica.leases), default=0.0)
+    return longest / _SLOWEST_PREFILL_TOKENS_PER_S
+
+
+def _is_busy(replica: Replica) -> bool:
+    return bool(replica.leases) and any(lease.demand.generates for lease in replica.leases)
+
+
+def _may_eject(pool: Pool, replica: Replica) -> bool:
+    members = [other for other in pool.replicas if not other.is_leaving]
+    ejected = sum(other.health.ejected is not None for other in members)
+    return replica.is_leaving or 2 * (ejected + 1) <= len(members)
+
+
+def _is_lost(lease: Lease, probe: Probe, now: float) -> bool:
+    """Without a counter, an engine whose slots all write unstreamed answers looks frozen too."""
+    signals = lease.replica.fresh_signals(now)
+    if signals and signals.generated_tokens is not None:
+        return True
+    if probe is Probe.SILENT and (lease.replica.server.down or lease.demand.stream):
+        return True
+    return lease.demand.stream and not lease.has_token
+
+
+RANK_HEADER = b"x-data-parallel-rank"
+_NO_SUCH_RANK = "65535"
+_MOST_MODELS = 10_000
+
+
+class Unreachable(Exception):
+    """No answer. The message says why, and quotes nothing that the server sent."""
+
+    def __init__(self, why: str, refused: bool = False, timed_out: bool = False) -> None:
+        super().__init__(why)
+        self.refused = refused  # nothing listens there
+        self.timed_out = timed_out
+
+
+@dataclass(frozen=True)
+class Reply:
+    status: int
+    body: bytes
+
+    def has_metrics_of(self, engine: str) -> bool:
+        return f"\n{engine}:".encode() in b"\n" + self.body
+
+    def json(self) -> dict[str, Any]:
+        try:
+            return msgspec.json.decode(self.body, type=dict[str, Any])
+        except (ValueError, RecursionError):
+            return {}
+
+
+class Fetch(Protocol):
+    def __call__(
+        self,
+        server: Server,
+        path: str,
+        timeout_s: float,
+        body: bytes | None = None,
+        rank: str | None = None,
+    ) -> Awaitable[Reply]:
+        """GET, or POST of a JSON body, with the pool's key."""
+
+
+async def read_models(server: Server, fetch: Fetch, timeout_s: float) -> Reply:
+    served, server.unlisted_model = server.unlisted_model, None
+    reply = await fetch(server, "/v1/models", timeout_s)
+    listed = reply.json().get("data") if reply.status == 200 else None
+    if isinstance(listed, list):
+        entries = (entry for entry in listed[:_MOST_MODELS] if isinstance(entry, dict))
+        server.models = {entry["id"]: entry for entry in entries if type(entry.get("id")) is str}
+        if served is not None and served not in server.models:
+            server.ignores_model_names = True
+    return reply
+
+
+async def identify(server: Server, fetch: Fetch, timeout_s: float) -> Reply:
+    """Learn the server's models, and its engine unless that is set."""
+    reply = await read_models(server, fetch, timeout_s)
+    if server.engine is None:
+        owners = [entry.get("owned_by") for entry in server.models.values()]
+        server.engine = next((engine for engine in ENGINES if engine in owners), None)
+    if server.engine is None and reply.status < 500:
+        page = await fetch(server, "/metrics", timeout_s)  # needs no key
+        server.engine = next(filter(page.has_metrics_of, ENGINES), None)
+    return reply
+
+
+async def read_details(server: Server, fetch: Fetch, timeout_s: float) -> None:
+    """The engine's version, and its slots where it states them."""
+    if server.engine == "llamacpp":
+        props = (await fetch(server, "/props", timeout_s)).json()
+        version, slots = props.get("build_info"), props.get("total_slots")
+        server.stated_slots = slots if type(slots) is int and 0 < slots < 2**31 else None
+    elif server.engine == "vllm":
+        version = (await fetch(server, "/version", timeout_s)).json().get("version")
+    else:
+        return
+    server.version = version[:64] if isinstance(version, str) else None
+
+
+async def one_token(server: Server, rank: str | None, fetch: Fetch, timeout_s: float) -> Probe:
+    model = next(iter(server.models), server.last_model)
+    for path, prompt in (
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}]}),
+        ("/v1/completions", {"prompt": "Hi"}),  # for a model with no chat template
+    ):
+        body = msgspec.json.encode({"model": model, "max_tokens": 1, **prompt})
+        try:
+            reply = await fetch(server, path, timeout_s, body, rank)
+        except Unreachable as error:
+            if error.refused:
+                return Probe.REFUSED
+            return Probe.SILENT if error.timed_out else Probe.FAILED
+        if reply.status == 200 and b'"choices"' in reply.body:
+            return Probe.TOKEN
+        if reply.status not in (400, 401, 403, 404, 405, 422, 501):
+            return Probe.FAILED
+    return Probe.IMPOSSIBLE
+
+
+async def pinning_works(
+    server: Server, ranks: Sequence[str], fetch: Fetch, timeout_s: float
+) -> bool | None:
+    """A server that honours the header refuses a rank it lacks. None: ask again later."""
+    # On a later node of several, the header counts from 0 and the metrics don't. Then this fails.
+    highest = max(ranks, key=lambda rank: (len(rank), rank))
+    real = await one_token(server, highest, fetch, timeout_s)
+    if real is not Probe.TOKEN:
+        return False if real is Probe.IMPOSSIBLE else None
+    body = msgspec.json.encode(
+        {"model": next(iter(server.models), None), "prompt": "Hi", "max_tokens": 1}
+    )
+    reply = await fetch(server, "/v1/completions", timeout_s, body, _NO_SUCH_RANK)
+    return reply.status == 400 and b"rank" in reply.body
+
+
+_LOOK_EVERY_S = 1.0
+_RANK_ANSWER_WITHIN_S = 30.0
+_ASK_AGAIN_AFTER_S = 30.0
+_PINS_RESPONSES_FROM = (0, 33)
+_VERSION = re.compile(r"(\d+)\.(\d+)")
+_MANY_RESPONSES = 10  # and a tenth of all answers, so that a stray call changes nothing
+
+
+class RankWatch:
+    def __init__(self, server: Server, members: Membership, fetch: Fetch) -> None:
+        self._server = server
+        self._members = members
+        self._fetch = fetch
+        self._seen: tuple[str, ...] = ()
+        self._tested: tuple[str, ...] = ()
+        self._unpinned_version: str | None = None
+
+    def see(self, ranks: Iterable[str]) -> None:
+        """The ranks that a scrape names."""
+        version = self._server.version
+        if self._serves_unpinned_calls():
+            self._unpinned_version = version
+        # An observed server keeps choosing its own ranks.
+        whole = self._server.pool.observe or (version and version == self._unpinned_version)
+        self._seen = () if whole else tuple(sorted(ranks))
+
+    async def run(self) -> None:
+        while True:
+            await pause(_LOOK_EVERY_S / 4 if self._seen[1:] else _LOOK_EVERY_S)
+            if (ranks := self._seen) != self._tested and not self._server.down:
+                with contextlib.suppress(Unreachable):
+                    await self._test(ranks)
+
+    def _serves_unpinned_calls(self) -> bool:
+        """Older vLLM ignores the header on /v1/responses, and records would name the wrong rank."""
+        answers = self._server.answers
+        if answers["responses"] < max(_MANY_RESPONSES, answers.total() / 10):
+            return False
+        version = _VERSION.match(self._server.version or "")
+        return bool(version and (int(version[1]), int(version[2])) < _PINS_RESPONSES_FROM)
+
+    async def _test(self, ranks: tuple[str, ...]) -> None:
+        works: bool | None = False
+        if len(ranks) > 1:
+            works = await pinning_works(self._server, ranks, self._fetch, _RANK_ANSWER_WITHIN_S)
+        if works is None:
+            await pause(_ASK_AGAIN_AFTER_S)
+        elif not self._server.departed:
+            self._tested = ranks
+            self._members.set_ranks(self._server, ranks if works else (None,), monotonic())
+
 
 HEALTH_EVERY_S = 1.0
 SCRAPE_EVERY_S = 1.0

@@ -1,21 +1,18 @@
 """The replicas that serve the same models: who gets a slot, where, and who waits.
 
 No I/O and no clock, so it runs in a simulation as it does in the gateway.
+
+Keeping a pool's servers and replicas in step with its settings and with discovery.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
 
 from tailgate.config import PoolSettings, Timeouts
-from tailgate.fleet.lease import Demand, Lease, Result
-from tailgate.fleet.modes import Mode
-from tailgate.fleet.placement import Placement, replicas_to_search
-from tailgate.fleet.queue import Queue, Waiter
-from tailgate.fleet.replica import Replica
-from tailgate.fleet.retry_budget import RetryBudget
-from tailgate.fleet.routing import Router
-from tailgate.fleet.server import Server
-from tailgate.fleet.shortlist import WEIGH_ALL_UP_TO
+from tailgate.fleet.admission import Mode, Placement, Queue, RetryBudget, Waiter, replicas_to_search
+from tailgate.fleet.discovery import Endpoint
+from tailgate.fleet.replica import Lease, Replica, Result, RoutingRequest, Server
+from tailgate.fleet.routing import WEIGH_ALL_UP_TO, Router
 from tailgate.fleet.signals import Signals
 from tailgate.prefix import PrefixTracker
 
@@ -101,7 +98,7 @@ class Pool:
         self._serve_queue(now)
 
     def request(
-        self, demand: Demand, now: float, wake: Callable[[Lease | None], None]
+        self, demand: RoutingRequest, now: float, wake: Callable[[Lease | None], None]
     ) -> Waiter | None:
         """Calls `wake` with a lease, at once or later. Returns the place in the queue, if any."""
         lease = self._try_shortlist(demand, now) if len(self.serving) > WEIGH_ALL_UP_TO else None
@@ -122,11 +119,11 @@ class Pool:
             raise QueueFull
         return waiter
 
-    def can_retry(self, demand: Demand, now: float, even_if_asked_to_wait: bool) -> bool:
+    def can_retry(self, demand: RoutingRequest, now: float, even_if_asked_to_wait: bool) -> bool:
         eligible = self._eligible(demand, now)
         return any(even_if_asked_to_wait or r.retry_after <= now for r in eligible)
 
-    def has_one_starting_requests(self, demand: Demand, now: float) -> bool:
+    def has_one_starting_requests(self, demand: RoutingRequest, now: float) -> bool:
         """Whether a request that waited in vain at one replica has better hopes at another."""
         return any(r.health.stalled_since is None for r in self._eligible(demand, now))
 
@@ -178,7 +175,7 @@ class Pool:
         self._serve_queue(now)
         self._raise_hybrid_limit(now)
 
-    def _eligible(self, demand: Demand, now: float) -> Sequence[Replica]:
+    def _eligible(self, demand: RoutingRequest, now: float) -> Sequence[Replica]:
         if demand.only is not None:
             return () if demand.only.is_leaving or demand.tried else (demand.only,)
         if demand.stored:
@@ -197,7 +194,7 @@ class Pool:
         willing = [r for r in found if r.is_willing(now)]
         return willing or [r for r in found if r.retry_after <= now] or found
 
-    def _try_shortlist(self, demand: Demand, now: float) -> Lease | None:
+    def _try_shortlist(self, demand: RoutingRequest, now: float) -> Lease | None:
         policy = self.settings.routing.policy
         particular = (
             demand.is_particular or demand.rank is not None or self._placement.matters_to(demand)
@@ -207,7 +204,9 @@ class Pool:
         few = [r for r in self._router.shortlist(policy, demand) if r.is_willing(now)]
         return self._try_grant(few, demand, now)
 
-    def _try_grant(self, eligible: Sequence[Replica], demand: Demand, now: float) -> Lease | None:
+    def _try_grant(
+        self, eligible: Sequence[Replica], demand: RoutingRequest, now: float
+    ) -> Lease | None:
         if demand.generates:
             eligible = [r for r in eligible if r.limit is None or len(r.leases) < r.limit]
         if not eligible:
@@ -313,3 +312,79 @@ def _ready(well: list[Replica]) -> list[Replica]:
         return warm
     served = {model for r in warm for model in r.server.models}
     return [r for r in well if not r.is_warming or not served.issuperset(r.server.models)]
+
+
+class Membership:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self.servers: dict[str, Server] = {}
+
+    def update(self, discovered: Sequence[Endpoint], now: float) -> list[Server]:
+        """Returns the servers that are new. One that is gone stays until its streams end."""
+        pool, settings = self._pool, self._pool.settings
+        listed = {r.known_as: Endpoint(r.known_as, r.url, r.labels) for r in settings.replicas}
+        wanted = {endpoint.name: endpoint for endpoint in discovered} | listed
+        for name, server in list(self.servers.items()):
+            if name in wanted and self._is_same(server, wanted[name]):
+                self._update(server, wanted[name])
+            else:
+                self.servers.pop(name).departed = True
+        joined = [
+            Server(settings, endpoint, discovered=name not in listed)
+            for name, endpoint in wanted.items()
+            if name not in self.servers
+        ]
+        for server in joined:
+            self.servers[server.name] = server
+            server.down = None if server.is_opaque else "starting"
+            self._add(Replica(server, now))
+        pool.refresh(now)
+        return joined
+
+    def clear(self, now: float) -> None:
+        for server in self.servers.values():
+            server.departed = True
+        self.servers.clear()
+        self._pool.refresh(now)
+
+    def set_ranks(self, server: Server, ranks: Collection[str | None], now: float) -> None:
+        """One replica for each, or for `None` alone one for the whole server."""
+        current = self._pool.replicas_of(server)
+        for replica in current:
+            replica.superseded = replica.rank not in ranks
+        for rank in ranks:
+            if all(replica.rank != rank for replica in current):
+                self._add(Replica(server, current[0].born_at, rank))
+        self._pool.refresh(now)
+
+    def sweep(self) -> list[Replica]:
+        """Drop and return the replicas that are gone and have no request left."""
+        pool = self._pool
+        gone = [r for r in pool.replicas if (r.superseded or r.server.departed) and not r.leases]
+        for replica in gone:
+            pool.replicas.remove(replica)
+            if all(other.name != replica.name for other in pool.replicas):
+                pool.tracker.forget(replica.name)
+                pool.notify("left", replica.name)
+        return gone
+
+    def _add(self, replica: Replica) -> None:
+        pool = self._pool
+        if any(other.name == replica.name for other in pool.replicas):  # a StatefulSet's new pod
+            pool.tracker.restarted(replica.name)
+            pool.notify("left", replica.name, "replaced")
+        pool.replicas.append(replica)
+        pool.notify("joined", replica.name)
+
+    def _is_same(self, server: Server, endpoint: Endpoint) -> bool:
+        was, now = server.pool, self._pool.settings
+        same_address = (server.endpoint.url, server.endpoint.uid) == (endpoint.url, endpoint.uid)
+        return same_address and (was.engine, was.tls) == (now.engine, now.tls)
+
+    def _update(self, server: Server, endpoint: Endpoint) -> None:
+        began_to_drain = endpoint.terminating and not server.endpoint.terminating
+        server.endpoint, server.pool = endpoint, self._pool.settings
+        for replica in self._pool.replicas_of(server):
+            replica.relabel()
+            if began_to_drain:
+                self._pool.notify("terminating", replica.name)

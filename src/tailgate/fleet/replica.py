@@ -1,14 +1,298 @@
-"""One copy of a model."""
+"""Where a replica listens.
 
-from typing import TYPE_CHECKING, Literal
+One address that serves models: a pod or a provider. It holds one replica, or one per rank.
 
-from tailgate.fleet.health import Health
-from tailgate.fleet.server import Server
-from tailgate.fleet.signals import Signals
-from tailgate.fleet.slots import DeferralWatch, SlotDetector
+When a replica is suspected of being broken. A probe then decides.
 
-if TYPE_CHECKING:
-    from tailgate.fleet.lease import Lease
+What a request needs from a pool, and its slot on a replica.
+
+One copy of a model.
+
+Rules for pools that depend on knowing a provider's URL when one sees it.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from tailgate.config import ConfigError, PoolSettings, Settings
+from tailgate.fleet.discovery import Endpoint
+from tailgate.fleet.signals import DeferralWatch, Signals, SlotDetector, hit_rate
+from tailgate.net.transport import Origin
+from tailgate.prefix import Prompt, Verdict, Visit
+
+ENGINES = ("vllm", "llamacpp", "sglang")
+
+
+def is_provider(pool: PoolSettings, origin: Origin) -> bool:
+    return pool.engine == "provider" or (pool.engine == "auto" and origin.provider is not None)
+
+
+def is_external_pool(pool: PoolSettings) -> bool:
+    return pool.engine == "provider" or any(
+        _is_external(pool, Origin.parse(replica.url)) for replica in pool.replicas
+    )
+
+
+def _is_external(pool: PoolSettings, origin: Origin) -> bool:
+    """By the settings alone: a provider may well run vLLM, and say so."""
+    public = origin.scheme == "https" and not (pool.tls and pool.tls.ca)
+    return is_provider(pool, origin) or (pool.engine == "auto" and public)
+
+
+class Server:
+    def __init__(self, pool: PoolSettings, endpoint: Endpoint, discovered: bool = False) -> None:
+        self.pool = pool
+        self.endpoint = endpoint
+        self.discovered = discovered
+        self.name = endpoint.name
+        self.origin = Origin.parse(endpoint.url)
+        self.is_external = pool.engine == "provider" or (
+            not discovered and _is_external(pool, self.origin)
+        )
+        self.engine: str | None = None if pool.engine == "auto" else pool.engine  # until detected
+        if is_provider(pool, self.origin):
+            self.engine = "provider"
+        self.models: dict[str, dict[str, Any]] = {}  # its /v1/models, by ID
+        self.lists_promptly = False  # `models` is read every second
+        self.ignores_model_names = False  # it has served a model that it doesn't have
+        self.unlisted_model: str | None = None  # one that it has just served, and should now list
+        self.last_model: str | None = None  # of a request that it served
+        self.version: str | None = None
+        self.stated_slots: int | None = None
+        self.down: str | None = None  # why its /health fails, or "starting"
+        self.tls_error: str | None = None  # while its handshakes fail
+        self.departed = False
+        self.takes_usage_option: bool | None = None
+        self.answers: Counter[str] = Counter()  # by dialect
+        self._reports_cached: set[str] = set()  # by dialect
+
+    @property
+    def is_provider(self) -> bool:
+        return self.engine == "provider"
+
+    @property
+    def is_ours(self) -> bool:
+        """An engine, by the settings' word or its own, that the settings don't place outside.
+
+        Whatever must stay inside goes only to such a server. One of unknown kind is not ours.
+        """
+        return self.engine in ENGINES and not self.is_external
+
+    @property
+    def why_unreachable(self) -> str:
+        return "tls_failed" if self.tls_error else "unreachable"
+
+    @property
+    def is_opaque(self) -> bool:
+        """Outside, and no engine that we know: its health is not ours to judge."""
+        return self.is_external and self.engine not in ENGINES
+
+    @property
+    def wants_usage_injected(self) -> bool:
+        return self.pool.inject_usage != "off" and self.takes_usage_option is not False
+
+    @property
+    def may_load_adapters(self) -> bool:
+        """With a LoRA resolver vLLM loads an adapter when asked, and without one it says 404.
+
+        Other engines answer with their base model, whatever the name.
+        """
+        return self.engine == "vllm" and not self.ignores_model_names
+
+    def caches_like_a_provider(self, dialect: str) -> bool:
+        """An unknown server that speaks Anthropic's API is most likely a proxy for it."""
+        return self.is_opaque or (self.engine is None and dialect == "anthropic")
+
+    def cached_count(self, dialect: str, input_tokens: int | None, given: int | None) -> int | None:
+        """Of each whole answer. Older vLLM omits a zero: after one count, an absent one is 0."""
+        self.answers[dialect] += 1
+        if given is not None:
+            self._reports_cached.add(dialect)
+            return given
+        return 0 if input_tokens is not None and dialect in self._reports_cached else None
+
+    def forget_habits(self) -> None:
+        """After a restart, which may have changed its flags."""
+        self.takes_usage_option = None
+        self.ignores_model_names = False
+        self.answers.clear()
+        self._reports_cached.clear()
+
+
+ERRORS_IN_A_ROW = 5
+RECHECK_S = 1.0
+
+
+class Health:
+    def __init__(self) -> None:
+        self.last_token_at = float("-inf")  # for any client; set on every token, so kept plain
+        self.last_counter_move_at = float("-inf")
+        self.ejected: str | None = None
+        self.ejected_at = 0.0
+        self.on_trial = False  # ejected, but given one request at a time: it can't be probed
+        self.verdict: str | None = None  # of the last probe, even if it could not be ejected
+        self.errors = 0
+        # Since a request got no first token in time, and until a later one gets its own.
+        self.stalled_since: float | None = None
+        self.takes_probes = True  # as far as the last probe of a stall showed
+        self._busy_since: float | None = None
+        self._checked_at = float("-inf")
+
+    @property
+    def last_progress_at(self) -> float:
+        return max(self.last_token_at, self.last_counter_move_at)
+
+    def work_began(self, now: float, was_idle: bool) -> None:
+        # Work that was given up on without a token keeps the clock running.
+        if self._busy_since is None or (was_idle and self.last_progress_at >= self._busy_since):
+            self._busy_since = now
+
+    def work_answered(self, now_idle: bool) -> None:
+        if now_idle:
+            self._busy_since = None
+
+    def request_timed_out(self, now: float) -> None:
+        if self.stalled_since is None:
+            self.stalled_since, self.takes_probes = now, True
+
+    def request_started(self, sent_at: float) -> None:
+        if self.stalled_since is not None and sent_at >= self.stalled_since:
+            self.stalled_since = None
+
+    def suspicion(self, now: float, busy: bool, frozen_s: float) -> str | None:
+        if now - self._checked_at < RECHECK_S:
+            return None
+        if self.ejected and not self.on_trial:
+            return self.ejected
+        if self.errors >= ERRORS_IN_A_ROW:
+            return "errors"
+        since, progress = self._busy_since, self.last_progress_at
+        if (
+            since is not None
+            and (busy or progress < since)
+            and now - max(since, progress) > frozen_s
+        ):
+            return "frozen"
+        return "stalled" if self.stalled_since is not None and self.takes_probes else None
+
+    def stall_checked(self, now: float, takes_probes: bool) -> None:
+        self._checked_at, self.takes_probes = now, takes_probes
+
+    def checked(self, now: float, verdict: str | None, busy: bool) -> None:
+        self._checked_at = now
+        self.verdict = verdict
+        self.errors = 0
+        if verdict is None or not busy:
+            self._busy_since = now if busy else None
+
+
+@dataclass(slots=True)
+class RoutingRequest:
+    model: str | None = None
+    prompt: Prompt | None = None
+    session: str | None = None  # a hex fingerprint
+    stream: bool = True
+    batch: bool = False
+    generates: bool = True  # other calls are neither limited nor queued
+    only: Replica | None = None  # pinned
+    stored: bool = False  # it names something that one server keeps, such as a Response
+    likely: Replica | None = None  # where this process saw that made
+    rank: str | None = None  # asked for by the client itself
+    tried: set[Replica] = field(default_factory=set)
+    was_not_found: bool = False  # by one of those
+
+    @property
+    def is_particular(self) -> bool:
+        return bool(self.only or self.stored or self.tried)
+
+
+@dataclass(slots=True)
+class Result:
+    """How an attempt went, as far as the pool needs to know."""
+
+    # served: the engine computed the prompt. declined: it answered, and the cause isn't its health.
+    # not_here: it lacks the model or the stored object. timed_out: it gave no first token in time.
+    # abandoned: we gave up before any token, for another reason.
+    kind: Literal[
+        "served", "declined", "not_here", "timed_out", "abandoned", "unreachable", "error"
+    ] = "abandoned"
+    input_tokens: int | None = None
+    cached_tokens: int | None = None
+    output_tokens: int | None = None
+    busy: bool = False  # it said that it has too much to do
+    retry_after_s: float | None = None
+    cache_write_tokens: int | None = None
+
+
+class Lease:
+    """Also the replica's state when it was granted, and the worst seen until it ended."""
+
+    def __init__(
+        self,
+        replica: Replica,
+        demand: RoutingRequest,
+        visit: Visit | None,
+        uncached: float,
+        now: float,
+    ) -> None:
+        self.replica = replica
+        self.demand = demand
+        self.visit = visit
+        self.granted_at = now
+        self.verdict: Verdict | None = None
+        self.cut: Callable[[], None] | None = None  # ends its attempt when the replica is frozen
+        self.prompt_tokens = uncached  # until its first token
+        self.prefill_tokens = uncached  # the same, but an unstreamed call's soon stop counting
+        self.has_token = False
+        self.unlisted_model = None if demand.model in replica.server.models else demand.model
+
+        self.inflight = replica.inflight  # the others
+        self.limit = replica.limit
+        self.signals = signals = replica.signals
+        self.signals_age_s = now - replica.signals_at if signals else None
+        self.gpu_usage = replica.gpu_usage
+        self.replica_age_s = None if replica.server.is_opaque else now - replica.born_at
+        fresh = replica.fresh_signals(now)
+        self.kv_usage_max = fresh.kv_usage if fresh else None
+        self.waiting_max = fresh.waiting if fresh else None
+        self.preemptions: int | None = None  # unknown until a scrape falls within the request
+        self._preemptions_before = fresh.preemptions if fresh else None
+        self.deferred_max = fresh.deferred if fresh else None
+        # The cached share of all the prompt tokens that the replica looked up, from the last scrape
+        # before this request to the first one after its first token.
+        self.engine_hit_rate: float | None = None
+        self._hits_counted_from = fresh
+
+    def first_token(self) -> None:
+        self.replica.health.request_started(self.granted_at)
+        self.prompt_tokens = 0.0
+        self.leave_prefill()
+
+    def leave_prefill(self) -> None:
+        """Its prompt no longer stands in other requests' way."""
+        self.replica.prefill_tokens = max(0.0, self.replica.prefill_tokens - self.prefill_tokens)
+        self.prefill_tokens, self.has_token = 0.0, True
+
+    def see(self, signals: Signals) -> None:
+        if signals.kv_usage is not None:
+            self.kv_usage_max = max(self.kv_usage_max or 0.0, signals.kv_usage)
+        if signals.waiting is not None:
+            self.waiting_max = max(self.waiting_max or 0, signals.waiting)
+        if signals.deferred is not None:
+            self.deferred_max = max(self.deferred_max or 0, signals.deferred)
+        if self._hits_counted_from is not None:
+            self.engine_hit_rate = hit_rate(self._hits_counted_from, signals)
+            if self.has_token:
+                self._hits_counted_from = None
+        if self._preemptions_before is None:
+            self._preemptions_before = signals.preemptions
+        elif signals.preemptions is not None and signals.preemptions >= self._preemptions_before:
+            self.preemptions = signals.preemptions - self._preemptions_before
+
 
 FRESH_S = 10.0  # older signals are recorded with their age, but decide nothing
 _TOKENS_IN_SERVICE = 10_000  # more than probes and warm-ups make an engine write
@@ -132,3 +416,23 @@ def _counters(before: Signals, after: Signals) -> list[tuple[int, int]]:
         (before.steps, after.steps),
     )
     return [(old, new) for old, new in pairs if old is not None and new is not None]
+
+
+def check_pools(settings: Settings) -> None:
+    external = {pool.name for pool in settings.pools if is_external_pool(pool)}
+    fallbacks = {pool.fallback.pool for pool in settings.pools if pool.fallback}
+    for index, pool in enumerate(settings.pools):
+        if pool.fallback and pool.fallback.pool in external and not pool.fallback.allow_external:
+            raise ConfigError(
+                f"pools[{index}].fallback.allow_external: {pool.fallback.pool} counts as a "
+                "provider; set this to true if prompts may leave your network, or set that "
+                "pool's `engine` if it is your own"
+            )
+        unreachable = len(settings.pools) > 1 and pool.models is None and pool.name not in fallbacks
+        never_asked = pool.engine == "provider" or any(
+            is_provider(pool, Origin.parse(replica.url)) for replica in pool.replicas
+        )
+        if unreachable and never_asked:
+            raise ConfigError(
+                f"pools[{index}].models: a provider is never asked for its models; list them"
+            )

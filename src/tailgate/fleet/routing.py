@@ -1,24 +1,214 @@
-"""Choosing among the replicas that have room: the least load, less what a cache hit saves."""
+"""Rendezvous hashing: every gateway gives a key the same home, and few move when replicas do.
 
+What a cached prefix is worth to a request, in the same tokens as a replica's load.
+
+What a replica's load would cost one more request, in prompt tokens to compute.
+
+The few replicas of a large pool that are worth weighing for one request.
+
+Weighing a hundred would double a request's cost, and the best of a dozen is nearly as good.
+
+Choosing among the replicas that have room: the least load, less what a cache hit saves.
+"""
+
+import hashlib
+import math
 import random
-from collections.abc import Sequence
-from itertools import repeat
+from collections.abc import Iterable, Sequence
+from itertools import islice, repeat
 from operator import attrgetter
+from random import Random
 
-from tailgate.fleet.hit_worth import (
-    HIT_WEIGHT,
-    Reuse,
-    crowd_discount,
-    discounted_bytes,
-    shared_in_flight,
-)
-from tailgate.fleet.homes import Homes, stable_hash
-from tailgate.fleet.lease import Demand
-from tailgate.fleet.load_cost import LoadCost, request_cost
-from tailgate.fleet.replica import Replica
-from tailgate.fleet.shortlist import Shortlist
+from tailgate.fleet.replica import FRESH_S, Replica, RoutingRequest
 from tailgate.fleet.signals import Signals
 from tailgate.prefix import Lru, PrefixTracker, Prompt
+
+_MASK = 2**64 - 1
+_REMEMBERED = 4096
+
+
+def stable_hash(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
+
+
+class RendezvousHash:
+    def __init__(self, members: Sequence[Replica]) -> None:
+        self._members = members
+        self._multipliers = {replica: stable_hash(replica.name) | 1 for replica in members}
+        self._known: Lru[Replica] = Lru(_REMEMBERED)
+
+    def home(self, key: int) -> Replica:
+        """Among all members."""
+        if (replica := self._known.get(key)) is None:
+            scores = [multiplier * key & _MASK for multiplier in self._multipliers.values()]
+            replica = self._members[scores.index(max(scores))]
+            self._known.put(key, replica)
+        return replica
+
+    def position(self, key: int, among: Sequence[Replica]) -> int:
+        if len(among) == 1:
+            return 0
+        if self._members and (home := self.home(key)) in among:
+            return among.index(home)
+        multipliers = self._multipliers
+        scores = [multipliers.get(replica, 0) * key & _MASK for replica in among]
+        return scores.index(max(scores))
+
+
+# A token computed again delays its own request, holds up those behind it, and evicts another.
+HIT_WEIGHT = 4.0
+
+_MAX_COMPARED = 32  # requests in flight
+_KEPT_PER_REQUEST = 0.998
+_REUSE_WORTH_KEEPING = 0.02  # of bytes
+
+
+def crowd_discount(sharers: int) -> float:
+    """A second copy of a prefix in demand is paid for once, and relieves all who share it."""
+    return math.pow(1 + sharers, -1.5)
+
+
+def shared_in_flight(prompt: Prompt, replica: Replica) -> list[int]:
+    """How many leading bytes each of the replica's requests has in common with the prompt."""
+    others = (lease.demand.prompt for lease in islice(replica.leases, _MAX_COMPARED))
+    return sorted(prompt.shared_bytes(other) for other in others if other)
+
+
+def discounted_bytes(warm: int, shared: list[int]) -> float:
+    """The first `warm` bytes, each discounted by the number of requests that share it."""
+    total, start = 0.0, 0
+    for passed, end in enumerate((*shared, warm)):
+        end = min(end, warm)
+        total += (end - start) * crowd_discount(len(shared) - passed)
+        start = end
+    return total
+
+
+class Reuse:
+    """How much of recent prompts came back, besides system prompts and what is warm everywhere."""
+
+    def __init__(self) -> None:
+        self._bytes = self._reused = 0.0
+
+    @property
+    def confidence(self) -> float:
+        """From 0 to 1. The bar is low because each gateway sees only its share of the returns."""
+        return min(1.0, self._reused / (self._bytes * _REUSE_WORTH_KEEPING or 1))
+
+    def observe(self, prompt: Prompt, most_warm: int, least_warm: int) -> None:
+        common = max(prompt.prints.head_size, least_warm)
+        self._bytes = self._bytes * _KEPT_PER_REQUEST + max(0, prompt.size - common)
+        self._reused = self._reused * _KEPT_PER_REQUEST + max(0, most_warm - common)
+
+
+# A request that is only writing its answer delays nobody's first token by much. This is enough
+# to even out the batches, and too little to outweigh a long prompt that is waiting.
+_REQUEST_TOKENS = 300.0
+# A system prompt is stored once, but each request reads all of it for every token it writes.
+_READ_SHARE = 0.25
+
+_KEPT_PER_SAMPLE = 0.998
+
+
+def request_cost(system_tokens: float) -> float:
+    """Of each request in flight, to one whose system prompt and tools are that long."""
+    return _REQUEST_TOKENS + _READ_SHARE * system_tokens
+
+
+class LoadCost:
+    """Our own requests are known exactly. Other gateways' show only in the engines' signals."""
+
+    def __init__(self) -> None:
+        # By replica, at its last scrape: others' requests, their prefill, and free KV tokens.
+        self._scraped: dict[Replica, tuple[int, float, float]] = {}
+        self._mean_prompt_tokens = 0.0
+        # Fading sums over scrapes.
+        self._own_requests = self._own_prefill_tokens = self._other_requests = 0.0
+
+    @property
+    def company(self) -> float:
+        """From 0 to 1: how sure it is that other gateways use these replicas. 1 without signals."""
+        if not self._scraped:
+            return 1.0
+        return min(1.0, self._other_requests / max(1.0, self._own_requests))
+
+    def keep_only(self, replicas: Sequence[Replica]) -> None:
+        self._scraped = {r: self._scraped[r] for r in replicas if r in self._scraped}
+
+    def take_signals(self, replica: Replica, signals: Signals) -> None:
+        if signals.running is None:
+            return
+        waiting = (signals.waiting or 0) + (signals.deferred or 0)
+        at_engine = signals.running + waiting
+        others = max(0, at_engine - replica.inflight)
+        kept = _KEPT_PER_SAMPLE
+        self._own_requests = self._own_requests * kept + replica.inflight
+        self._own_prefill_tokens = self._own_prefill_tokens * kept + replica.prefill_tokens
+        self._other_requests = self._other_requests * kept + others
+
+        prefill = 0.0
+        if others:  # taken to be like ours: as often in prefill, and as long
+            prefill_each = self._own_prefill_tokens / max(1.0, self._own_requests)
+            queued_each = self._mean_prompt_tokens * waiting / at_engine
+            prefill = others * (prefill_each + queued_each)
+        kv_free = math.inf
+        if signals.kv_usage is not None and signals.kv_capacity_tokens:
+            kv_free = (1 - signals.kv_usage) * signals.kv_capacity_tokens
+        self._scraped[replica] = others, prefill, kv_free
+
+    def weigh(
+        self, replicas: Sequence[Replica], tokens: float, per_request: float, now: float
+    ) -> list[float]:
+        """Each replica's cost for a prompt of that many tokens, which also joins the mean."""
+        self._mean_prompt_tokens += (tokens - self._mean_prompt_tokens) / 64
+        costs = []
+        stale_at, scraped = now - FRESH_S, self._scraped
+        for replica in replicas:
+            cost = replica.prefill_tokens + len(replica.leases) * per_request
+            if replica.signals_at > stale_at and replica in scraped:
+                others, prefill, kv_free = scraped[replica]
+                cost += prefill + others * per_request
+                if tokens > kv_free:  # it would wait for that much memory
+                    cost += tokens - kv_free
+            costs.append(cost)
+        return costs
+
+
+WEIGH_ALL_UP_TO = 16
+_WARM, _OTHERS = 4, 6
+
+
+class Shortlist:
+    def __init__(self, members: Sequence[Replica]) -> None:
+        self._by_name = {replica.name: replica for replica in members}
+        self._random = Random(len(members))
+        self._deck = [*members]
+        self._dealt = len(members)
+
+    def draw(
+        self, favourites: Iterable[str | None], warm: Iterable[Iterable[str]]
+    ) -> list[Replica]:
+        """`warm` has groups of names, the warmest first."""
+        names = [*favourites]
+        room = _WARM
+        for group in map(list, warm):
+            if len(group) > room:
+                start = self._random.randrange(len(group))
+                group = (group[start:] + group)[:room]
+            names += group
+            if (room := room - len(group)) <= 0:
+                break
+        known = filter(None, map(self._by_name.get, filter(None, names)))
+        return list(dict.fromkeys((*known, *self._deal())))
+
+    def _deal(self) -> list[Replica]:
+        """Each replica has its turn, in company that changes."""
+        if self._dealt >= len(self._deck):
+            self._dealt = 0
+            self._random.shuffle(self._deck)
+        self._dealt += _OTHERS
+        return self._deck[min(self._dealt, len(self._deck)) - _OTHERS : self._dealt]
+
 
 # What staying put is worth to a conversation, however short: its last answer is cached there too.
 _STAY_REQUESTS = 8
@@ -36,13 +226,13 @@ class Router:
 
     def set_members(self, replicas: Sequence[Replica]) -> None:
         """The replicas that take requests."""
-        self._homes, self._shortlist = Homes(replicas), Shortlist(replicas)
+        self._homes, self._shortlist = RendezvousHash(replicas), Shortlist(replicas)
         self._load.keep_only(replicas)
 
     def take_signals(self, replica: Replica, signals: Signals) -> None:
         self._load.take_signals(replica, signals)
 
-    def shortlist(self, policy: str, demand: Demand) -> list[Replica]:
+    def shortlist(self, policy: str, demand: RoutingRequest) -> list[Replica]:
         """Where the request's conversation was, its homes, some that are warm, and some others."""
         prompt, home = demand.prompt, self._homes.home
         if policy == "prefix" and prompt and prompt.size:
@@ -56,7 +246,9 @@ class Router:
             return self._shortlist.draw((self._last_replica.get(key), home(key).name), ())
         return self._shortlist.draw((), ())
 
-    def pick(self, policy: str, free: Sequence[Replica], demand: Demand, now: float) -> Replica:
+    def pick(
+        self, policy: str, free: Sequence[Replica], demand: RoutingRequest, now: float
+    ) -> Replica:
         if policy == "random":
             return random.choice(free)
         if policy == "round_robin":

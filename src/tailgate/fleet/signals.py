@@ -1,13 +1,62 @@
-"""Reads load and cache signals from the /metrics page of vLLM, llama.cpp or SGLang. No I/O."""
+"""Picks a few named series out of a Prometheus text page.
+
+A full parser spends milliseconds on an engine's histograms, and this runs on the relay's event
+loop. So one regular expression skips every line that nobody asked for.
+
+Reads load and cache signals from the /metrics page of vLLM, llama.cpp or SGLang. No I/O.
+
+Why an engine holds requests back: for slots that it doesn't state, or for something else.
+
+Reads GPU use from the /metrics page of NVIDIA's DCGM exporter. No I/O.
+"""
 
 import contextlib
+import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Literal
+from functools import lru_cache
+from statistics import fmean
+from typing import Literal, NamedTuple
 
-from tailgate.fleet.exposition import Sample, SeriesPicker
+_QUOTED = r'[^"\\\n]*+(?:\\.[^"\\\n]*+)*+'
+_LABEL = re.compile(rf'(?<!\w)(\w++)\s*=\s*"({_QUOTED})"')
+_LABELS_AND_VALUE = rf'(?:[ \t]*\{{((?:[^"}}\n]++|"{_QUOTED}")*+)\}}[ \t]*|[ \t]+)(\S+)'
+
+
+class Sample(NamedTuple):
+    labels: Mapping[str, str]
+    value: float
+
+
+class SeriesPicker:
+    """Finds the series with the given whole names, which are listed under their common prefix."""
+
+    def __init__(self, names_by_prefix: Mapping[str, Iterable[str]]) -> None:
+        names = "|".join(
+            f"{prefix}(?:{'|'.join(endings)})" for prefix, endings in names_by_prefix.items()
+        )
+        # A literal newline is searched for much faster than the ^ of multi-line mode.
+        self._pattern = re.compile(rf"\n({names}){_LABELS_AND_VALUE}".encode())
+
+    def pick(self, text: bytes) -> dict[str, list[Sample]]:
+        """The samples by name. One that is negative, infinite or not a number is left out."""
+        found: dict[str, list[Sample]] = {}
+        for name, labels, number in self._pattern.findall(b"\n" + text):
+            try:
+                value = float(number)
+            except ValueError:
+                continue
+            if 0 <= value < math.inf:
+                found.setdefault(name.decode(), []).append(Sample(_parse_labels(labels), value))
+        return found
+
+
+@lru_cache(maxsize=1024)  # every scrape repeats the same few label sets
+def _parse_labels(text: bytes) -> Mapping[str, str]:
+    return dict(_LABEL.findall(text.decode(errors="replace")))
+
 
 Engine = Literal["vllm", "llamacpp", "sglang"]
 
@@ -228,4 +277,111 @@ def _to_signals(values: dict[str, float]) -> Signals:
         kv_usage=None if kv_usage is None else min(kv_usage, 1.0),
         queue_time_sum=values.pop("queue_time_sum", None),
         **{signal: int(value) for signal, value in values.items()},
+    )
+
+
+_SCRAPES_IN_A_ROW = 3
+_KV_HAS_ROOM_BELOW = 0.7
+_BRISK_STEPS_PER_S = 4  # slower steps mean long prompts, and then requests wait for those instead
+_TRUST_S = 30.0
+_RETEST_S = 4.0
+_REPORT_AGAIN_AFTER_S = 300.0
+
+
+class SlotDetector:
+    """Requests wait while memory is free and the same number run, and never have more run.
+
+    A cap at that number would hide the proof that it is wrong, so now and then it is one higher.
+    """
+
+    def __init__(self) -> None:
+        self.slots: int | None = None
+        self._found_at = 0.0
+        self._most_running = 0
+        self._streak = 0
+
+    def observe(self, before: Signals | None, after: Signals, elapsed_s: float, now: float) -> None:
+        running = after.running or 0
+        if running > self._most_running:
+            self._most_running, self._streak, self.slots = running, 0, None
+        held_back = running == self._most_running > 0 and bool(after.waiting)
+        roomy = after.kv_usage is None or after.kv_usage < _KV_HAS_ROOM_BELOW
+        steady = held_back and roomy and _steps_briskly(before, after, elapsed_s)
+        self._streak = self._streak + 1 if steady else 0
+        if self._streak >= _SCRAPES_IN_A_ROW and self.slots is None:
+            self.slots, self._found_at = running, now
+
+    def cap(self, now: float) -> int | None:
+        if self.slots is None:
+            return None
+        return self.slots + ((now - self._found_at) % (_TRUST_S + _RETEST_S) > _TRUST_S)
+
+
+class DeferralWatch:
+    """Requests that vLLM keeps passing over, which neither a cap nor more slots would help."""
+
+    def __init__(self) -> None:
+        self.advice: str | None = None  # while it lasts
+        self._streak = 0
+        self._reported: tuple[str | None, float] = (None, 0.0)
+
+    def observe(self, signals: Signals, now: float) -> str | None:
+        """Returns the advice when it is news."""
+        self._streak = self._streak + 1 if signals.deferred else 0
+        self.advice = _advice(signals) if self._streak >= _SCRAPES_IN_A_ROW else None
+        reported, at = self._reported
+        if self.advice is None or (self.advice == reported and now - at < _REPORT_AGAIN_AFTER_S):
+            return None
+        self._reported = self.advice, now
+        return self.advice
+
+
+def _advice(signals: Signals) -> str:
+    if signals.max_loras:
+        return f"requests wait for a LoRA adapter; raise --max-loras from {signals.max_loras}"
+    return (
+        "requests wait for a LoRA adapter (--max-loras), a KV transfer (--kv-transfer-config) "
+        "or a grammar (--structured-outputs-config)"
+    )
+
+
+def _steps_briskly(before: Signals | None, after: Signals, elapsed_s: float) -> bool:
+    if before is None or before.generated_tokens is None or after.generated_tokens is None:
+        return False
+    steps = (after.generated_tokens - before.generated_tokens) / (after.running or 1)
+    return steps >= _BRISK_STEPS_PER_S * elapsed_s and after.preemptions == before.preemptions
+
+
+# Each metric's value for a fully busy GPU, best first: only the first exists for MIG instances,
+# only the second on cards without profiling counters.
+_FULL_SCALE = {"DCGM_FI_PROF_GR_ENGINE_ACTIVE": 1.0, "DCGM_FI_DEV_GPU_UTIL": 100.0}
+_GPU_PICKER = SeriesPicker({"": _FULL_SCALE})
+
+
+@dataclass(frozen=True, slots=True)
+class GpuUsage:
+    """The mean use, 0 to 1, of the GPUs that each pod or host has."""
+
+    pods: dict[tuple[str, str], float]  # by (namespace, pod)
+    hosts: dict[str, float]
+
+
+def parse_gpu_usage(text: bytes) -> GpuUsage:
+    """Never raises. A pod or host without a usable reading is absent."""
+    # Keyed by device, since a shared GPU is listed once for each container that uses it.
+    pods: dict[tuple[str, str], dict[object, float]] = defaultdict(dict)
+    hosts: dict[str, dict[object, float]] = defaultdict(dict)
+    found = _GPU_PICKER.pick(text)
+    for name, full_scale in _FULL_SCALE.items():
+        for labels, value in found.get(name, ()):
+            if value > full_scale:
+                continue  # DCGM marks a missing reading with a huge number
+            device = labels.get("UUID"), labels.get("gpu"), labels.get("GPU_I_ID")
+            if pod := labels.get("pod"):
+                pods[labels.get("namespace", ""), pod].setdefault(device, value / full_scale)
+            if host := labels.get("hostname") or labels.get("Hostname"):
+                hosts[host].setdefault(device, value / full_scale)
+    return GpuUsage(
+        pods={pod: fmean(devices.values()) for pod, devices in pods.items()},
+        hosts={host: fmean(devices.values()) for host, devices in hosts.items()},
     )

@@ -1,23 +1,126 @@
-"""One call to one replica, from connecting to the last byte."""
+"""Writing to the client straight from the upstream's read callback.
+
+One call to one replica, from connecting to the last byte.
+
+What an attempt's end means for the replica's standing.
+"""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from math import inf
 from time import monotonic
+from typing import Any, cast
+
+from starlette.types import Message, Send
 
 from tailgate.config import Timeouts
-from tailgate.fleet.lease import Lease, Result
-from tailgate.fleet.placement import may_say_not_here, says_not_here
-from tailgate.gateway.answer import Answer
-from tailgate.gateway.client import Client
-from tailgate.gateway.inbound import Inbound
-from tailgate.gateway.patience import TURN_S, TURNS_TO_CONNECT, TURNS_TO_READ
-from tailgate.gateway.timing import StreamTimer
-from tailgate.gateway.token_lane import TokenLane
-from tailgate.gateway.transport.base import Headers, Transfer, Transport, UpstreamRequest
-from tailgate.reason import REASONS, Reason, Retry
-from tailgate.wire.inflate import InflateError
-from tailgate.wire.usage_injection import blames_injection
+from tailgate.fleet.admission import may_say_not_here, says_not_here
+from tailgate.fleet.pool import Pool
+from tailgate.fleet.replica import Lease, Result
+from tailgate.gateway.headers import retry_after_s
+from tailgate.gateway.overload import TURN_S, TURNS_TO_CONNECT, TURNS_TO_READ
+from tailgate.gateway.request import ClientRequest
+from tailgate.gateway.response import UpstreamResponse
+from tailgate.gateway.timing import StreamTimer, TokenLane
+from tailgate.net.server import ClientConnection
+from tailgate.net.transport import Headers, Transfer, Transport, UpstreamRequest
+from tailgate.record import REASONS, Reason, Retry
+from tailgate.wire.dialect import Reader
+from tailgate.wire.framing import InflateError
+from tailgate.wire.request import Call, blames_injection, read_cache_request
+
+_CHUNK = b"%x\r\n%b\r\n"
+
+
+class Client:
+    def __init__(self, send: Send, connection: ClientConnection) -> None:
+        self._send = send
+        self.connection = connection
+        self.status: int | None = None
+        self.over = False
+        self._chunked = False
+        self._last_bytes = b""
+        self.blocked_since: float | None = None
+        self._blocked_s = 0.0
+
+    def start(self, status: int, headers: Headers, first: bytes = b"") -> None:
+        """The head and a stream's first bytes leave together, and so wake the client once."""
+        socket = self.connection.transport
+        if socket.is_closing():
+            self.abort()
+        if self.over:
+            return
+        head = self.connection.begin_response(status, headers)
+        self.status, self._chunked = status, self.connection.sends_chunks
+        if self._chunked and first:
+            socket.write(head + _CHUNK % (len(first), first))
+        else:
+            socket.write(head)
+            self.write(first)
+
+    def write_before_end(self, data: bytes) -> None:
+        """A stream's last bytes leave with whatever ends it, and so wake the client once."""
+        if self._chunked:
+            self._last_bytes = data
+        else:
+            self.write(data)
+
+    def write(self, data: bytes) -> None:
+        data, self._last_bytes = self._last_bytes + data, b""
+        if not data:
+            return
+        if not (self._chunked or self.connection.ends_by_closing):
+            self._push({"type": "http.response.body", "body": data, "more_body": True})
+        elif not self.over and not (socket := self.connection.transport).is_closing():
+            socket.write(_CHUNK % (len(data), data) if self._chunked else data)  # cheaper than send
+
+    @property
+    def takes_chunks(self) -> bool:
+        """Whether a whole chunk may be written straight to the connection."""
+        return self._chunked and not self.over and self.blocked_since is None
+
+    def end(self, data: bytes = b"") -> None:
+        if self.connection.ends_by_closing:  # `send` takes only chunks, or bytes that were declared
+            self.write(data)
+            data = b""
+        self._push({"type": "http.response.body", "body": self._last_bytes + data})
+        self.over, self._last_bytes = True, b""
+
+    def answer(self, status: int, body: bytes, headers: Headers) -> None:
+        framing = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+        self.start(status, framing + headers)
+        self.end(body)
+
+    def abort(self) -> None:
+        """Leave the body unfinished, which every HTTP client reports as an error."""
+        if not self.over:
+            self.write(b"")
+            self.over = True
+            self.connection.hang_up()
+
+    def block(self, now: float) -> None:
+        self.blocked_since = now
+
+    def unblock(self, now: float) -> None:
+        self._blocked_s = self.blocked_s(now)
+        self.blocked_since = None
+
+    def blocked_s(self, now: float) -> float:
+        since = self.blocked_since
+        return self._blocked_s if since is None else self._blocked_s + now - since
+
+    def _push(self, message: Message) -> None:
+        if self.connection.transport.is_closing():
+            self.abort()
+        if self.over:
+            return
+        # On a ClientConnection `send` never suspends, so one step runs it to its end.
+        try:
+            cast(Coroutine[Any, Any, None], self._send(message)).send(None)
+        except StopIteration:
+            return
+        raise RuntimeError("the server's send suspended")
+
 
 RETRIED_STATUSES = {int(code[-3:]): REASONS[code] for code in REASONS if code.startswith("status_")}
 REJECTING_STATUSES = (400, 422)
@@ -36,7 +139,7 @@ class Attempt:
 
     def __init__(
         self,
-        inbound: Inbound,
+        inbound: ClientRequest,
         client: Client,
         lease: Lease,
         timeouts: Timeouts,
@@ -60,7 +163,7 @@ class Attempt:
         self.sent_at: float | None = None
         self.head_at: float | None = None
         self.ended_at: float | None = None
-        self.answer: Answer | None = None
+        self.answer: UpstreamResponse | None = None
         self.held_body: bytearray | None = None
         self.forwarding = False
         self.failure: Reason | None = None  # why the body didn't reach its end
@@ -150,7 +253,9 @@ class Attempt:
         if not 200 <= status <= 599:
             self.stop(Reason.BAD_RESPONSE)
             return
-        self.answer = Answer(self._inbound.call, status, headers, self.timer, self.injected)
+        self.answer = UpstreamResponse(
+            self._inbound.call, status, headers, self.timer, self.injected
+        )
         if status >= 400 and self._may_be_spared(status):
             self.held_body = bytearray()
         if self._client.blocked_since is not None:  # by the response before, on this connection
@@ -198,7 +303,7 @@ class Attempt:
         answer = self.answer
         assert answer is not None
         answer.at_end_of_body(now, self._client.blocked_s(now))
-        if answer.is_measured_stream and not (answer.said_it_all or answer.reported_error):
+        if answer.is_measured_stream and not (answer.is_complete or answer.reported_error):
             self.stop(Reason.ENDED_EARLY)
             return
         if answer.status == 200 and self._inbound.call.dialect and not answer.is_stream:
@@ -229,7 +334,7 @@ class Attempt:
         else:
             self._hold_or_begin(answer, event)
 
-    def _hold_or_begin(self, answer: Answer, data: bytes) -> None:
+    def _hold_or_begin(self, answer: UpstreamResponse, data: bytes) -> None:
         # A dying vLLM tells the streams in its queue with an error event, under status 200.
         opens_with_error = answer.reported_error and not self.timer.chunks
         if (self.held_body is None and opens_with_error) and (
@@ -290,3 +395,56 @@ class Attempt:
 
 
 OnFirstBytes = Callable[[Attempt, bytes], None]
+
+
+_CUTS = (Reason.RESET, Reason.ENDED_EARLY, Reason.BAD_RESPONSE)
+_LONGEST_RETRY_AFTER_S = 600.0
+
+
+def result_of(attempt: Attempt, dialect: str | None) -> Result:
+    answer, failure = attempt.answer, attempt.failure
+    reader = answer.reader if answer else None
+    if failure and failure.retry is Retry.UNSENT:
+        return Result("unreachable")
+    if attempt.is_not_here:
+        return Result("not_here")
+    if failure is Reason.FIRST_TOKEN_TIMEOUT:
+        return Result("timed_out")
+    if answer is not None and answer.status >= 400:
+        return _refused(attempt, answer.status, retry_after_s(answer.headers))
+    if reader and dialect and (attempt.timer.chunks or (failure is None and not reader.failed)):
+        cached = reader.cached_tokens
+        if (
+            reader.terminal or failure is None
+        ) and not reader.failed:  # until then, the count may be yet to come
+            cached = attempt.replica.server.cached_count(dialect, reader.input_tokens, cached)
+        return served(reader, cached)
+    if reader and reader.failed:
+        return _refused(attempt, reader.error_status or 500, None)
+    if failure in _CUTS:
+        return Result("error")
+    return Result("declined" if failure is None else "abandoned")
+
+
+def served(reader: Reader, cached_tokens: int | None) -> Result:
+    counts = (reader.input_tokens, cached_tokens, reader.output_tokens)
+    return Result("served", *counts, cache_write_tokens=reader.cache_write_tokens)
+
+
+def note_cache_request(pool: Pool, lease: Lease, call: Call) -> None:
+    """Once the answer has begun, so that it adds nothing to the time to first token."""
+    if lease.visit is None or call.dialect is None or call.fields is None:
+        return
+    if lease.replica.server.caches_like_a_provider(call.dialect.name):
+        asked = read_cache_request(call.dialect.name, call.fields)
+        pool.tracker.provider_answers(lease.visit, asked, monotonic())
+
+
+def _refused(attempt: Attempt, status: int, wait_s: float | None) -> Result:
+    # llama.cpp answers a body that isn't JSON with a 500, and that is the caller's mistake.
+    understood = attempt.lease.demand.prompt is not None
+    result = Result("error" if understood and status >= 500 and status != 529 else "declined")
+    if status in RETRIED_STATUSES:
+        result.busy = True
+        result.retry_after_s = min(wait_s, _LONGEST_RETRY_AFTER_S) if wait_s else None
+    return result

@@ -1,22 +1,86 @@
-"""Which pool a request is for, and what it needs from it."""
+"""Whether a request may go upstream at all.
+
+Which pool a request is for, and what it needs from it.
+
+`/v1/models` over all pools.
+"""
 
 import re
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 
+import msgspec
+
 from tailgate.fleet.fleet import Fleet, ModelsUnknown, is_ours
-from tailgate.fleet.lease import Demand
+from tailgate.fleet.monitor import RANK_HEADER
 from tailgate.fleet.pool import Pool
-from tailgate.fleet.probe import RANK_HEADER
-from tailgate.fleet.replica import Replica
-from tailgate.gateway.gate import not_forwarded
-from tailgate.gateway.inbound import Inbound
-from tailgate.gateway.refusal import Refusal
-from tailgate.gateway.routes import Route, forwards, is_listed
-from tailgate.reason import Reason
+from tailgate.fleet.replica import Replica, RoutingRequest
+from tailgate.gateway.headers import matching_key, presented_keys
+from tailgate.gateway.request import (
+    NEVER_FORWARDED,
+    ClientRequest,
+    Refusal,
+    Route,
+    forwards,
+    is_listed,
+)
+from tailgate.gateway.services import Services
+from tailgate.record import Reason
+from tailgate.wire.anthropic import ANTHROPIC
+from tailgate.wire.dialect import setting
+from tailgate.wire.openai import RESPONSES
 from tailgate.wire.prompt import prompt_parts
-from tailgate.wire.request import setting
-from tailgate.wire.responses import RESPONSES
+
+
+def check_head(inbound: ClientRequest, services: Services) -> None:
+    """Everything that can be refused before the body is read."""
+    _check_keys(inbound, services)
+    if inbound.headers.get(b"upgrade", b"").lower() == b"websocket":
+        raise Refusal(Reason.WEBSOCKET_UNSUPPORTED, "WebSockets are not relayed; use HTTP")
+    if not any(forwards(pool, inbound.route, inbound.path) for pool in services.settings.pools):
+        raise not_forwarded(inbound)
+
+
+def check_pin(inbound: ClientRequest, replica: Replica | None) -> None:
+    """A stored response may lead to an excluded replica, but a client's own choice may not."""
+    chosen = b"x-tailgate-replica" in inbound.headers
+    if replica and replica.excluded and chosen and not inbound.from_operator:
+        why = f"replica {replica.name} is excluded; to pin it, send x-tailgate-admin-token"
+        raise Refusal(Reason.PINNING_NOT_ALLOWED, why)
+
+
+def _check_keys(inbound: ClientRequest, services: Services) -> None:
+    if (token := inbound.headers.get(b"x-tailgate-admin-token")) is not None:
+        if not services.is_admin_token(token):
+            why = "x-tailgate-admin-token is not this gateway's admin token"
+            raise _unauthorised(inbound, services, why)
+        inbound.from_operator = True
+    if (accepted := services.secrets.client_keys) is not None:
+        key = matching_key(presented_keys(inbound.headers, inbound.query), accepted)
+        if key is None:
+            why = "the API key is missing or not one of this gateway's client keys"
+            raise _unauthorised(inbound, services, why)
+        inbound.app = accepted[key] or inbound.app
+
+
+def _unauthorised(inbound: ClientRequest, services: Services, why: str) -> Refusal:
+    inbound.forget_labels(services.identities)
+    return Refusal(Reason.INVALID_API_KEY, why, [(b"www-authenticate", b"Bearer")])
+
+
+def not_forwarded(inbound: ClientRequest) -> Refusal:
+    why = f"{inbound.method} {inbound.path[:200]} is not forwarded"
+    if inbound.method in NEVER_FORWARDED:
+        why += ": `routes` does not open this method"
+    elif inbound.route is Route.AMBIGUOUS:
+        why += ": a path with dot segments or escaped delimiters matches no `routes`"
+    elif inbound.path.startswith(("/v1/v1/", "/v1/v1beta/")):
+        why += ": this SDK adds the version itself, so take /v1 off its base URL"
+    else:
+        why += "; to allow it, add the path to the pool's `routes`"
+    return Refusal(Reason.ROUTE_NOT_ALLOWED, why)
+
 
 _STORED_RESPONSE = re.compile(r"/responses/([^/]+)")
 _STORED_OBJECT = re.compile(r"/v1(beta)?/[^/]+/[^/]")
@@ -35,7 +99,7 @@ class Destination:
     may_be_outside: bool = False  # a pool that isn't searched may have it
 
 
-def choose_destination(inbound: Inbound, fleet: Fleet) -> Destination:
+def choose_destination(inbound: ClientRequest, fleet: Fleet) -> Destination:
     model = inbound.call.asked.model
     if inbound.route is Route.MODEL_LIST and (named := _NAMED_MODEL.search(inbound.path)):
         model = named[1]
@@ -55,7 +119,7 @@ def choose_destination(inbound: Inbound, fleet: Fleet) -> Destination:
     return found
 
 
-def _search_for_response(inbound: Inbound, pools: list[Pool]) -> Destination | None:
+def _search_for_response(inbound: ClientRequest, pools: list[Pool]) -> Destination | None:
     """The one pool that lists the path, if there is one, and then each engine pool of ours."""
     claiming = [pool for pool in pools if is_listed(pool.settings, inbound.path)]
     meant = claiming if len(claiming) == 1 else []
@@ -73,7 +137,7 @@ def _search_for_response(inbound: Inbound, pools: list[Pool]) -> Destination | N
     return search
 
 
-def _without_a_model(inbound: Inbound, pools: list[Pool]) -> Destination:
+def _without_a_model(inbound: ClientRequest, pools: list[Pool]) -> Destination:
     """Nothing says whose key or data this is, so it never goes outside on a guess."""
     claiming = [pool for pool in pools if is_listed(pool.settings, inbound.path)]
     if len(claiming) == 1:
@@ -92,7 +156,7 @@ def ambiguous_pool() -> Refusal:
     return Refusal(Reason.AMBIGUOUS_POOL, why)
 
 
-def demand_on(pool: Pool, inbound: Inbound) -> Demand:
+def demand_on(pool: Pool, inbound: ClientRequest) -> RoutingRequest:
     call, prompt = inbound.call, None
     if call.dialect is not None and call.fields is not None:
         parts, prints = inbound.fingerprinted or (
@@ -102,7 +166,7 @@ def demand_on(pool: Pool, inbound: Inbound) -> Demand:
         inbound.fingerprinted = None  # it holds a copy of the prompt
         template = inbound.label(b"x-tailgate-template")
         prompt = pool.tracker.read(call.asked.model or "", parts, template, prints)
-    return Demand(
+    return RoutingRequest(
         model=call.asked.model,
         prompt=prompt,
         session=inbound.session,
@@ -140,7 +204,7 @@ def _pinned(name: str, pools: list[Pool]) -> tuple[Pool, Replica]:
     return known[name]
 
 
-def _stored_response_id(inbound: Inbound) -> str | None:
+def _stored_response_id(inbound: ClientRequest) -> str | None:
     call = inbound.call
     if call.dialect is RESPONSES and call.fields is not None:
         response_id = setting(call.fields, "previous_response_id")
@@ -150,7 +214,7 @@ def _stored_response_id(inbound: Inbound) -> str | None:
     return response_id if is_named and isinstance(response_id, str) else None
 
 
-def _names_other_stored_object(inbound: Inbound) -> bool:
+def _names_other_stored_object(inbound: ClientRequest) -> bool:
     call = inbound.call
     if call.dialect is RESPONSES and call.fields is not None:
         return setting(call.fields, "conversation") is not None
@@ -160,3 +224,31 @@ def _names_other_stored_object(inbound: Inbound) -> bool:
 def _some(names: list[str]) -> str:
     more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
     return ", ".join(names[:_NAMES_SHOWN]) + more or "none"
+
+
+_NO_DATE = datetime.fromtimestamp(0, UTC)
+
+
+def merged_model_list(inbound: ClientRequest, fleet: Fleet) -> bytes | None:
+    """None unless the request is for the list and no single replica could give all of it."""
+    asks_for_list = inbound.method == "GET" and inbound.path.rstrip("/") in (
+        "/v1/models",
+        "/models",
+    )
+    if not asks_for_list or b"x-tailgate-replica" in inbound.headers:
+        return None
+    first, *others = fleet.pools
+    if not others and first.settings.models is None and not first.models_differ:
+        return None
+    entries = list(fleet.models().values())
+    if b"x-goog-api-key" in inbound.headers:
+        return msgspec.json.encode({"models": [{"name": f"models/{e['id']}"} for e in entries]})
+    if inbound.call.error_dialect is not ANTHROPIC:
+        return msgspec.json.encode({"object": "list", "data": entries})
+    names = [entry["id"] for entry in entries] or [None]
+    data = [
+        {"type": "model", "display_name": entry["id"], "created_at": _NO_DATE} | entry
+        for entry in entries
+    ]
+    page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+    return msgspec.json.encode({"data": data, **page})

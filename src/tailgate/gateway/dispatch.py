@@ -1,29 +1,89 @@
-"""A request's attempts: where each goes, and whether another follows."""
+"""Waiting for a slot.
 
+A request's attempts: where each goes, and whether another follows.
+"""
+
+import asyncio
 import contextlib
 import logging
 from functools import cache, partial
 from time import monotonic
 
 from tailgate.fleet.fleet import is_ours
-from tailgate.fleet.lease import Demand, Lease, Result
-from tailgate.fleet.pool import Pool
-from tailgate.gateway.admission import Admission
-from tailgate.gateway.attempt import Attempt, OnFirstBytes
-from tailgate.gateway.client import Client
+from tailgate.fleet.pool import NoReplica, Pool, QueueFull
+from tailgate.fleet.replica import Lease, Result, RoutingRequest
+from tailgate.gateway.attempt import Attempt, Client, OnFirstBytes, note_cache_request, result_of
 from tailgate.gateway.destination import Destination, ambiguous_pool, demand_on
-from tailgate.gateway.inbound import Inbound
-from tailgate.gateway.outbound import upstream_request
-from tailgate.gateway.refusal import Refusal
-from tailgate.gateway.results import note_cache_request, result_of
-from tailgate.gateway.routes import Route
+from tailgate.gateway.request import ClientRequest, Refusal, Route
 from tailgate.gateway.services import Services
-from tailgate.reason import Reason, Retry
-from tailgate.wire.chat import CHAT
-from tailgate.wire.effects import may_have_effects
-from tailgate.wire.fallback_body import fitted_to
-from tailgate.wire.responses import RESPONSES
-from tailgate.wire.usage_injection import with_usage
+from tailgate.gateway.upstreams import upstream_request
+from tailgate.record import Reason, Retry
+from tailgate.wire.openai import CHAT, RESPONSES
+from tailgate.wire.request import fitted_to, may_have_effects, with_usage
+
+_TRY_AGAIN = [(b"retry-after", b"1")]
+
+
+class Admission:
+    """A lease is kept here from the moment it is granted, so no way of ending can lose it."""
+
+    def __init__(self) -> None:
+        self.lease: Lease | None = None
+        self.wait_s = 0.0
+        self._woken: asyncio.Future[None] | None = None
+
+    async def acquire(self, pool: Pool, demand: RoutingRequest, deadline: float) -> Lease:
+        self.lease = None
+        began = monotonic()
+        try:
+            waiter = pool.request(demand, began, self._wake)
+        except NoReplica:
+            raise _no_replica(pool, demand) from None
+        except QueueFull:
+            size = pool.settings.routing.queue_size
+            why = f"every replica is at its limit and {size} requests wait (routing.queue_size)"
+            raise _overloaded(pool, Reason.QUEUE_FULL, why) from None
+        if waiter is not None:
+            self._woken = asyncio.get_running_loop().create_future()
+            client_timeout_s = min(pool.settings.routing.queue_timeout, deadline - began)
+            try:
+                await asyncio.wait([self._woken], timeout=client_timeout_s)
+            finally:
+                pool.queue.remove(waiter)
+                self.wait_s += monotonic() - began
+            if self.lease is None and not self._woken.done():
+                why = f"no slot came free within {client_timeout_s:.3g} s (routing.queue_timeout)"
+                raise _overloaded(pool, Reason.QUEUE_TIMEOUT, why)
+        if self.lease is None:
+            raise _no_replica(pool, demand)
+        return self.lease
+
+    def interrupt(self) -> None:
+        if self._woken is not None and not self._woken.done():
+            self._woken.set_result(None)
+
+    def _wake(self, lease: Lease | None) -> None:
+        self.lease = lease
+        self.interrupt()
+
+
+def _no_replica(pool: Pool, demand: RoutingRequest) -> Refusal:
+    why = f"pool {pool.name} has no replica that takes requests; see /status on the admin port"
+    if demand.only is not None:
+        why = f"replica {demand.only.name} is terminating"
+    return Refusal(Reason.NO_REPLICA, why, _TRY_AGAIN)
+
+
+def _overloaded(pool: Pool, reason: Reason, why: str) -> Refusal:
+    routing = pool.settings.routing
+    details = {
+        "effective_limit": pool.effective_limit,
+        "configured_limit": routing.max_concurrency,
+        "mode": routing.mode,
+    }
+    limits = f"mode {routing.mode} allows {pool.effective_limit} per replica"
+    return Refusal(reason, f"{why}; {limits}", _TRY_AGAIN, details)
+
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +94,7 @@ _TURNED_AWAY = (Reason.USAGE_REJECTED, Reason.STATUS_429, Reason.STATUS_529)
 
 class Dispatch:
     def __init__(
-        self, services: Services, inbound: Inbound, client: Client, destination: Destination
+        self, services: Services, inbound: ClientRequest, client: Client, destination: Destination
     ) -> None:
         self._services = services
         self._inbound = inbound
@@ -122,7 +182,7 @@ class Dispatch:
         self._aim_at(following)
         return True
 
-    async def _try(self, pool: Pool, demand: Demand, on_first_bytes: OnFirstBytes) -> bool:
+    async def _try(self, pool: Pool, demand: RoutingRequest, on_first_bytes: OnFirstBytes) -> bool:
         """One replica's turn. True if it failed in a way that another replica might not."""
         result, reason = Result(), None
         self._pool_tried = pool
@@ -237,7 +297,7 @@ class Dispatch:
             if not self.stopped:
                 await self._try(pool, demand, on_first_bytes)
 
-    async def _redirect_to(self, pool: Pool, model: str | None) -> Demand:
+    async def _redirect_to(self, pool: Pool, model: str | None) -> RoutingRequest:
         call = self._inbound.call
         if model:
             if call.fields is not None and call.dialect in (CHAT, RESPONSES):

@@ -1,29 +1,42 @@
-"""One request's life: admit, receive, dispatch, answer, and the one step that ends them all."""
+"""One request's life: admit, receive, dispatch, answer, and the one step that ends them all.
+
+The data port: a plain ASGI callable.
+"""
 
 import asyncio
 import logging
 import traceback
+from collections.abc import Iterator
 from time import monotonic
 
-from starlette.types import Receive, Scope
+from starlette.types import Receive, Scope, Send
 
-from tailgate.gateway.attempt import Attempt
-from tailgate.gateway.client import Client
-from tailgate.gateway.destination import choose_destination
+from tailgate.gateway.attempt import Attempt, Client
+from tailgate.gateway.destination import (
+    check_head,
+    check_pin,
+    choose_destination,
+    merged_model_list,
+)
 from tailgate.gateway.dispatch import Dispatch
-from tailgate.gateway.ending import INTERNAL_ERROR, OK, STOPS, Ending, ending_of
-from tailgate.gateway.gate import check_head, check_pin
-from tailgate.gateway.inbound import Inbound
-from tailgate.gateway.model_list import merged_model_list
-from tailgate.gateway.recording import build_record
-from tailgate.gateway.refusal import Refusal
+from tailgate.gateway.overload import Overload
+from tailgate.gateway.recording import (
+    INTERNAL_ERROR,
+    OK,
+    STOPS,
+    Ending,
+    build_record,
+    early_stages,
+    ending_of,
+    ms,
+    server_timing,
+)
+from tailgate.gateway.request import ClientLeft, ClientRequest, Refusal, Upload
 from tailgate.gateway.services import Services
-from tailgate.gateway.stages import early_stages, ms, server_timing
-from tailgate.gateway.transport.base import Headers
-from tailgate.gateway.upload import ClientLeft, Upload
-from tailgate.reason import Reason
+from tailgate.net.transport import Headers
+from tailgate.record import Reason
 from tailgate.wire.dialect import Problem
-from tailgate.wire.values import Json
+from tailgate.wire.json_values import Json
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +46,7 @@ class Exchange:
         self._services = services
         self._receive = receive
         came_at = client.connection.request_came_at
-        self.inbound = Inbound(scope, came_at, services.identities, services.pseudonyms)
+        self.inbound = ClientRequest(scope, came_at, services.identities, services.pseudonyms)
         self._client = client
         self._upload = Upload(services.body_memory, services.settings.limits)
         self._task = asyncio.current_task()
@@ -49,7 +62,7 @@ class Exchange:
     async def run(self, overloaded: bool) -> None:
         connection = self._client.connection
         connection.listener = self
-        connection.patience_s = self._services.settings.timeouts.client
+        connection.client_timeout_s = self._services.settings.timeouts.client
         if connection.blocked:
             self._client.block(monotonic())
         ending = INTERNAL_ERROR
@@ -109,7 +122,7 @@ class Exchange:
             return OK
         destination = choose_destination(inbound, services.fleet)
         check_pin(inbound, destination.only)
-        self._client.connection.patience_s = destination.pool.timeouts.client
+        self._client.connection.client_timeout_s = destination.pool.timeouts.client
         self._dispatch = dispatch = Dispatch(services, inbound, self._client, destination)
         await dispatch.run(self._start_response)
         final = dispatch.final
@@ -153,7 +166,7 @@ class Exchange:
             self._start_response(attempt, bytes(attempt.held_body or b""))
         if attempt.failure is None:
             client.end(answer.unfinished_bytes())
-        elif answer.said_it_all and not answer.is_mid_event:
+        elif answer.is_complete and not answer.is_mid_event:
             client.end()
 
     def _refuse(self, refusal: Refusal) -> None:
@@ -215,3 +228,43 @@ class Exchange:
             self._services.emit(
                 build_record(self._services, self.inbound, client, dispatch, ending)
             )
+
+
+class Relay:
+    def __init__(self, services: Services, admin_port: int) -> None:
+        self.services = services
+        # By this header `tailgate load` knows a gateway, and where to ask for the local token.
+        self._health_headers = [(b"x-tailgate-admin-port", b"%d" % admin_port)]
+        self.draining = False
+        self._open: set[Exchange] = set()
+        self._overload = Overload()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Taken out, or the connection and its last request would keep each other alive.
+        client = Client(send, scope["state"].pop("connection"))
+        if scope["path"] == "/health" and scope["method"] in ("GET", "HEAD"):
+            status, state = (503, b"draining") if self.draining else (200, b"ok")
+            client.answer(status, b'{"status":"%b"}' % state, self._health_headers)
+            return
+        exchange = Exchange(self.services, scope, receive, client)
+        overloaded = self._overload.refuses(exchange.inbound.waited_s, monotonic(), len(self._open))
+        self._open.add(exchange)
+        try:
+            await exchange.run(overloaded)
+        finally:
+            self._open.discard(exchange)
+
+    @property
+    def open_requests(self) -> int:
+        return len(self._open)
+
+    def attempts_under_way(self) -> Iterator[Attempt]:
+        return filter(None, (exchange.attempt for exchange in self._open))
+
+    async def until_idle(self) -> None:
+        while self._open:
+            await asyncio.sleep(0.02)
+
+    def stop_all(self) -> None:
+        for exchange in list(self._open):
+            exchange.stop(Reason.SHUTDOWN)

@@ -1,10 +1,23 @@
-"""Which headers cross the gateway."""
+"""Which headers cross the gateway.
 
+Finding a client's key, and putting the pool's key in its place.
+
+A request's IDs and its place in a trace.
+"""
+
+import hashlib
+import hmac
+import os
+import re
 import time
-from collections.abc import Iterable, Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
+from urllib.parse import unquote_to_bytes
 
-from tailgate.gateway.transport.base import Headers
+from tailgate.fleet.replica import ENGINES, Server
+from tailgate.net.transport import Headers
 
 _HOP_BY_HOP = frozenset(
     (
@@ -38,3 +51,167 @@ def retry_after_s(headers: Mapping[bytes, bytes]) -> float | None:
         return parsedate_to_datetime(value).timestamp() - time.time()
     except (KeyError, ValueError, OverflowError):
         return None
+
+
+_KEY_HEADERS = (b"authorization", b"x-api-key", b"api-key", b"x-goog-api-key")
+_KEY_PARAMETERS = (b"key", b"api-key", b"api_key", b"access_token")
+MOST_PARAMETERS = 64  # searched for a key: each one found is compared with every client key
+CREDENTIAL_HEADERS = frozenset(
+    (*_KEY_HEADERS, b"cookie", b"openai-organization", b"openai-project", b"x-goog-user-project")
+)
+
+
+def presented_keys(headers: Mapping[bytes, bytes], query: bytes) -> list[bytes]:
+    keys = [_without_scheme(headers[name]) for name in _KEY_HEADERS if name in headers]
+    if query:
+        pairs = query.split(b"&", MOST_PARAMETERS)[:MOST_PARAMETERS]
+        keys += [_value(pair) for pair in pairs if _is_key(pair)]
+    return keys
+
+
+def matching_key(presented: list[bytes], accepted: Mapping[bytes, object]) -> bytes | None:
+    matches = [key for key in accepted for given in presented if hmac.compare_digest(key, given)]
+    return matches[0] if matches else None
+
+
+def without_keys(query: bytes) -> bytes:
+    return b"&".join(pair for pair in query.split(b"&") if not _is_key(pair))
+
+
+def without_client_keys(
+    headers: Headers, query: bytes, client_keys: Collection[bytes]
+) -> tuple[Headers, bytes]:
+    """Under any name and scheme, since some clients repeat their key. Other credentials stay."""
+    kept = [pair for pair in headers if pair[1].rpartition(b" ")[2] not in client_keys]
+    return kept, b"&".join(pair for pair in query.split(b"&") if _value(pair) not in client_keys)
+
+
+def key_header(key: bytes, server: Server, dialect: str, path: bytes) -> tuple[bytes, bytes]:
+    name: str = server.pool.api_key_header
+    if name == "auto":
+        name = _usual_header(server, dialect, path)
+    return name.encode(), b"Bearer " + key if name == "authorization" else key
+
+
+def _usual_header(server: Server, dialect: str, path: bytes) -> str:
+    provider = server.origin.provider
+    if server.engine in ENGINES or b"/projects/" in path:  # Vertex AI takes OAuth tokens
+        return "authorization"
+    if dialect == "anthropic" or provider == "anthropic":
+        return "x-api-key"
+    if dialect == "gemini" or (path.startswith(b"/v1beta/") and b"/openai/" not in path):
+        return "x-goog-api-key"
+    azure = provider == "azure.ai.openai" or b"/openai/deployments/" in path
+    return "api-key" if azure else "authorization"
+
+
+def _without_scheme(value: bytes) -> bytes:
+    return value[7:].strip() if value[:7].lower() == b"bearer " else value
+
+
+def _value(pair: bytes) -> bytes:
+    return unquote_to_bytes(pair.partition(b"=")[2])
+
+
+def _is_key(pair: bytes) -> bool:
+    return unquote_to_bytes(pair.partition(b"=")[0]).lower() in _KEY_PARAMETERS
+
+
+# Whether a trace is exported, from its ID and whether the caller's span is.
+Sampler = Callable[[str, bool | None], bool]
+
+_REQUEST_ID = re.compile(rb"[ -~]{1,128}")
+_TRACEPARENT = re.compile(
+    rb"(?!ff)([0-9a-f]{2})-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-([0-9a-f]{2})(-.*)?"
+)
+_REMEMBERED_IDS = 50_000
+_LONGEST_TRACESTATE = 512
+
+
+@dataclass(slots=True)
+class Identity:
+    record_id: str
+    request_id: str
+    repeated: bool
+    trace_id: str
+    span_id: str
+    first_attempt_span_id: str
+    parent_span_id: str | None
+    tracestate: str | None
+    sampled: bool
+    callers_traceparent: bytes | None  # set when tracing is off
+
+    def upstream_request_id(self, attempt: int) -> bytes:
+        """Unique, because a repeated ID crashes older vLLM."""
+        if not (self.repeated or attempt):
+            return self.request_id.encode()
+        return f"{self.request_id}-{self.record_id[-8:]}{attempt}".encode()
+
+    def attempt_span_id(self, attempt: int) -> str:
+        return os.urandom(8).hex() if attempt else self.first_attempt_span_id
+
+    def traceparent(self, attempt_span_id: str) -> bytes:
+        # Naming a span that is never exported would cut the caller's trace in two.
+        ours = f"00-{self.trace_id}-{attempt_span_id}-0{self.sampled:d}"
+        return self.callers_traceparent or ours.encode()
+
+
+class Identities:
+    def __init__(self, sampler: Sampler | None) -> None:
+        self._sampler = sampler
+        self._recent: OrderedDict[int, None] = OrderedDict()
+
+    def assign(self, headers: Mapping[bytes, bytes]) -> Identity:
+        random = os.urandom(42).hex()
+        record_id = time_ordered_id(random[:20])
+        given = headers.get(b"x-request-id", b"")
+        kept = _REQUEST_ID.fullmatch(given) is not None
+        # An SDK's retry may follow an attempt that another gateway took.
+        sdk_retry = headers.get(b"x-stainless-retry-count", b"0") != b"0"
+        parent = _TRACEPARENT.fullmatch(headers.get(b"traceparent", b""))
+        if parent and parent[1] == b"00" and parent[5]:
+            parent = None
+        trace_id = parent[2].decode() if parent else random[20:52]
+        parent_sampled = bool(int(parent[4], 16) & 1) if parent else None
+        state = headers.get(b"tracestate", b"") if parent else b""
+        return Identity(
+            record_id=record_id,
+            request_id=given.decode() if kept else record_id,
+            repeated=kept and (self._seen_before(given) or sdk_retry),
+            trace_id=trace_id,
+            span_id=random[52:68],
+            first_attempt_span_id=random[68:],
+            parent_span_id=parent[3].decode() if parent else None,
+            tracestate=state.decode("latin-1") if 0 < len(state) <= _LONGEST_TRACESTATE else None,
+            sampled=self._sampler is None or self._sampler(trace_id, parent_sampled),
+            callers_traceparent=parent[0] if parent and self._sampler is None else None,
+        )
+
+    def _seen_before(self, request_id: bytes) -> bool:
+        key = hash(request_id)
+        if key in self._recent:
+            self._recent.move_to_end(key)
+            return True
+        self._recent[key] = None
+        if len(self._recent) > _REMEMBERED_IDS:
+            self._recent.popitem(last=False)
+        return False
+
+
+def time_ordered_id(random_hex: str) -> str:
+    """Sorts by time, so the store's index grows at one end."""
+    return f"{time.time_ns() // 1_000_000:012x}{random_hex}"
+
+
+class Pseudonyms:
+    """Users and sessions as keyed fingerprints: comparable, but not readable."""
+
+    def __init__(self, key: bytes) -> None:
+        self._keyed = hashlib.blake2b(key=hashlib.blake2b(key).digest(), digest_size=12)
+
+    def of(self, name: str | None) -> str | None:
+        if not name:
+            return None
+        digest = self._keyed.copy()
+        digest.update(name.encode())
+        return digest.hexdigest()

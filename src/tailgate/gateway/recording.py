@@ -1,27 +1,165 @@
-"""A finished request as its Record."""
+"""How a request ended: the outcome for its record, and what the client is told.
 
+A request's time before its final attempt, in stages that add up.
+
+What the settings make of a finished request: its template's name, its cost and its SLO.
+
+A finished request as its Record.
+"""
+
+from dataclasses import dataclass
 from time import monotonic
 
-from tailgate.fleet.lease import Lease
-from tailgate.fleet.server import ENGINES
-from tailgate.gateway.accounting import account_for
-from tailgate.gateway.attempt import Attempt
-from tailgate.gateway.client import Client
+import msgspec
+
+from tailgate.config import Settings
+from tailgate.fleet.replica import ENGINES, Lease
+from tailgate.gateway.attempt import Attempt, Client
 from tailgate.gateway.dispatch import Dispatch
-from tailgate.gateway.ending import Ending
-from tailgate.gateway.inbound import Inbound
+from tailgate.gateway.request import ClientRequest
 from tailgate.gateway.services import Services
-from tailgate.gateway.stages import early_stages, ms
 from tailgate.gateway.timing import StreamTimer
-from tailgate.reason import Reason
-from tailgate.record import RATE_LIMITS, AttemptSpan, FailedAttempt, Record, Transient, cache_result
-from tailgate.wire.reader import Reader
+from tailgate.net.transport import FAILURES
+from tailgate.record import (
+    RATE_LIMITS,
+    AttemptSpan,
+    FailedAttempt,
+    Outcome,
+    Reason,
+    Record,
+    Transient,
+    cache_result,
+)
+from tailgate.wire.dialect import Reader
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    outcome: Outcome
+    reason: Reason | None = None
+    message: str = ""  # if we still owe the client an error of our own
+
+    @property
+    def status(self) -> int | None:
+        return self.reason.status if self.reason and self.message else None
+
+
+OK = Ending("ok")
+INTERNAL_ERROR = Ending("rejected", Reason.INTERNAL_ERROR, "the gateway failed; see its log")
+
+
+def _timeout(outcome: Outcome, what: str) -> Ending:
+    setting = outcome.removesuffix("_timeout")
+    return Ending(outcome, Reason[outcome.upper()], f"{what} within timeouts.{setting}")
+
+
+STOPS = {
+    ending.reason: ending
+    for ending in (
+        Ending("cancelled", Reason.CLIENT_LEFT),
+        Ending("cancelled", Reason.CLIENT_NOT_READING),
+        Ending("shutdown", Reason.SHUTDOWN, "the gateway is shutting down"),
+        _timeout("first_token_timeout", "the upstream gave no token"),
+        _timeout("idle_timeout", "the upstream gave no further token"),
+        _timeout("response_timeout", "the upstream did not finish"),
+    )
+}
+
+
+def ending_of(attempt: Attempt) -> Ending:
+    """The first outcome that applies."""
+    answer, failure = attempt.answer, attempt.failure
+    if answer is not None:
+        speaks = attempt.forwarding or attempt.held_body is not None or failure is None
+        if answer.status >= 400 and speaks:
+            callers_fault = answer.status < 500 and answer.status != 429
+            return Ending("client_error" if callers_fault else "upstream_error")
+        if answer.reported_error:
+            return Ending("upstream_error", Reason.ERROR_EVENT)
+        if answer.is_complete and speaks:
+            return OK
+    if failure is None:
+        return OK
+    if failure is Reason.REPLICA_FROZEN:
+        return _frozen(attempt)
+    if failure in STOPS:
+        return STOPS[failure]
+    if attempt.forwarding:
+        return Ending("truncated", failure, "the upstream ended the response early")
+    why = FAILURES.get(failure, FAILURES[Reason.RESET])
+    return Ending("upstream_error", failure, f"no answer from the upstream: {why}")
+
+
+def _frozen(attempt: Attempt) -> Ending:
+    """The timeout that the request was heading for, reached early."""
+    outcome: Outcome = "idle_timeout" if attempt.timer.chunks else "first_token_timeout"
+    outcome = outcome if attempt.lease.demand.stream else "response_timeout"
+    return Ending(outcome, Reason.REPLICA_FROZEN, f"replica {attempt.replica.name} is frozen")
+
+
+def ms(seconds: float) -> float:
+    return round(seconds * 1e6) / 1000  # rounding to places is several times slower
+
+
+def early_stages(
+    inbound: ClientRequest, dispatch: Dispatch | None, final: Attempt | None
+) -> dict[str, float]:
+    """Milliseconds for each stage that was reached."""
+    if inbound.uploaded_at is None:
+        return {"gateway": ms(inbound.waited_s)}
+    stages = {"upload": ms(inbound.uploaded_at - inbound.at), "gateway": ms(inbound.waited_s)}
+    if dispatch is None:
+        return stages
+    stages["wait"] = ms(dispatch.admission.wait_s)
+    if final is None:
+        return stages
+    retry_s = retry_before_s = 0.0
+    for attempt in dispatch.attempts:
+        if attempt is final:
+            retry_before_s = retry_s
+        else:
+            retry_s += attempt.length_s
+    ours_s = final.started_at - inbound.uploaded_at - dispatch.admission.wait_s - retry_before_s
+    stages["gateway"] = ms(max(0.0, ours_s))
+    stages["retry"] = ms(retry_s)
+    if final.sent_at is not None:
+        stages["connect"] = ms(final.sent_at - final.started_at)
+    return stages
+
+
+def server_timing(stages: dict[str, float]) -> bytes:
+    """`upload;dur=0.1, wait;dur=0.0`, by way of JSON: Python prints a fraction ten times slower."""
+    listed = msgspec.json.encode(stages)[2:-1]
+    return listed.replace(b'":', b";dur=").replace(b',"', b", ")
+
+
+def account_for(record: Record, settings: Settings) -> None:
+    extra = record.transient
+    assert extra is not None
+    if record.template in settings.templates:
+        record.template, extra.template_named = settings.template_name(record.template), True
+    if record.dialect is None:
+        return
+    if slo := settings.slos.of(record.request_class):
+        extra.slo_met = slo.met_by(record)
+    if settings.prices and (price := settings.price_of(record.model)):
+        cached, written = record.cached_tokens, record.cache_write_tokens
+        output_tokens = 0 if record.operation == "embeddings" else record.output_tokens
+        record.cost = price.cost(record.input_tokens, cached, written, output_tokens)
+        if record.cost is not None:
+            extra.cache_read_saving = price.saving(cached, 0) or 0.0
+            extra.cache_write_premium = -(price.saving(0, written) or 0.0)
+
 
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 
 
 def build_record(
-    services: Services, inbound: Inbound, client: Client, dispatch: Dispatch | None, ending: Ending
+    services: Services,
+    inbound: ClientRequest,
+    client: Client,
+    dispatch: Dispatch | None,
+    ending: Ending,
 ) -> Record:
     now = monotonic()
     identity, dialect, asked = inbound.identity, inbound.call.dialect, inbound.call.asked

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 
 from tailgate.config import Secrets, Settings
 from tailgate.fleet.fleet import Fleet
-from tailgate.gateway.identity import Identities, Pseudonyms
-from tailgate.gateway.large_bodies import LargeBodies
-from tailgate.gateway.loop_lag import LoopLag
-from tailgate.gateway.upload import BodyMemory
+from tailgate.gateway.headers import Identities, Pseudonyms
+from tailgate.gateway.overload import LoopLag
+from tailgate.gateway.request import BodyMemory, LargeBodies
 from tailgate.gateway.upstreams import Upstreams
 from tailgate.record import Record
 

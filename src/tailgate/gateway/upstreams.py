@@ -1,26 +1,42 @@
-"""The transport for each replica, and the gateway's own small requests to them."""
+"""The transport for each replica, and the gateway's own small requests to them.
+
+A client's request as it goes to one replica.
+"""
 
 import asyncio
 import logging
 import ssl
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
 from weakref import WeakKeyDictionary, ref
 
 from tailgate import __version__
-from tailgate.config import Secrets, Settings, UpstreamTls, Watched
-from tailgate.fleet.discovery.endpoint import Endpoint
-from tailgate.fleet.probe import RANK_HEADER, Reply, Unreachable
-from tailgate.fleet.server import Server
-from tailgate.gateway.credentials import key_header
-from tailgate.gateway.patience import TURNS_TO_CONNECT, TURNS_TO_READ, timeout
-from tailgate.gateway.transport.base import FAILURES, Headers, Transport, UpstreamRequest
-from tailgate.gateway.transport.egress import client_tls, proxy_of
-from tailgate.gateway.transport.library import LibraryTransport
-from tailgate.gateway.transport.plain import PlainTransport
-from tailgate.reason import Reason
-from tailgate.wire.warming import ANTHROPIC_VERSION
+from tailgate.config import PROXY_OF_ENVIRONMENT, Secrets, Settings, UpstreamTls, Watched
+from tailgate.fleet.discovery import Endpoint
+from tailgate.fleet.monitor import RANK_HEADER, Reply, Unreachable
+from tailgate.fleet.replica import Replica, Server
+from tailgate.gateway.headers import (
+    CREDENTIAL_HEADERS,
+    end_to_end,
+    key_header,
+    without_client_keys,
+    without_keys,
+)
+from tailgate.gateway.overload import TURNS_TO_CONNECT, TURNS_TO_READ, timeout
+from tailgate.gateway.request import ClientRequest
+from tailgate.net.plain_client import PlainTransport
+from tailgate.net.tls_client import LibraryTransport
+from tailgate.net.transport import (
+    FAILURES,
+    Headers,
+    Transport,
+    UpstreamRequest,
+    client_tls,
+    proxy_for,
+)
+from tailgate.record import Reason
+from tailgate.wire.request import ANTHROPIC_VERSION, Spliced
 
 log = logging.getLogger(__name__)
 
@@ -167,3 +183,63 @@ class _Collector:
         if not self.reply.done():
             refused = reason is Reason.CONNECT_FAILED
             self.reply.set_exception(Unreachable(FAILURES[reason], refused))
+
+
+_REWRITTEN = (
+    *(b"host", b"content-length", b"expect", b"x-request-id", b"traceparent", b"x-forwarded-for"),
+)
+_INTERNAL = (
+    *(b"x-session-id", b"baggage", b"forwarded", b"x-real-ip", b"x-forwarded-host"),
+    *(b"x-forwarded-port", b"x-forwarded-proto"),
+)
+
+
+def upstream_request(
+    inbound: ClientRequest,
+    replica: Replica,
+    body: bytes | Spliced,
+    *,
+    request_id: bytes,
+    span_id: str,
+    api_key: bytes | None,
+    client_keys: Collection[bytes] | None,
+    with_credentials: bool,
+) -> UpstreamRequest:
+    identity, query, server = inbound.identity, inbound.query, replica.server
+    given, path = inbound.header_list, server.origin.path_for(inbound.raw_path, server.pool.engine)
+    without = list(_REWRITTEN)
+    added = [(b"x-request-id", request_id), (b"traceparent", identity.traceparent(span_id))]
+    if identity.parent_span_id is None:
+        without.append(b"tracestate")
+    if inbound.call.dialect is not None:  # a compressor would hide tokens, and may batch them
+        without.append(b"accept-encoding")
+        added.append((b"accept-encoding", b"identity"))
+    if not server.is_ours:
+        without += _INTERNAL
+    elif inbound.peer:
+        hops = [value for name, value in inbound.header_list if name == b"x-forwarded-for"]
+        added.append((b"x-forwarded-for", b", ".join([*hops, inbound.peer.encode()])))
+    if replica.rank is not None:
+        without.append(RANK_HEADER)
+        added.append((RANK_HEADER, replica.rank.encode()))
+    if api_key is not None or not with_credentials:
+        without += CREDENTIAL_HEADERS
+        query = without_keys(query)
+    if client_keys:
+        given, query = without_client_keys(given, query, client_keys)
+    if api_key is not None:
+        added.append(key_header(api_key, server, inbound.call.error_dialect.name, path))
+    if body or inbound.method in ("POST", "PUT", "PATCH"):
+        added.append((b"content-length", b"%d" % len(body)))
+    headers = [
+        (b"host", server.origin.authority.encode()),
+        *end_to_end(given, inbound.headers, without),
+        *added,
+    ]
+    return UpstreamRequest(inbound.method, server.origin.target(path, query), headers, body)
+
+
+def proxy_of(server: Server, environ: Mapping[str, str]) -> str | None:
+    """The environment's proxy is for providers. Others use one only if their pool names it."""
+    named = server.pool.proxy or (PROXY_OF_ENVIRONMENT if server.is_provider else None)
+    return proxy_for(server.origin, environ, named) if named or server.is_external else None

@@ -1,24 +1,253 @@
-"""Open-loop load: each request leaves when it is due, whatever became of the earlier ones."""
+"""Settings of the whole process that a load generator needs.
+
+Lets each arrival leave when it is due, and prepares the next ones in between.
+
+Sends one streamed request and times its answer.
+
+Open-loop load: each request leaves when it is due, whatever became of the earlier ones.
+"""
 
 import asyncio
+import errno
+import gc
 import math
+import re
+import resource
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
-from contextlib import asynccontextmanager
+from collections import deque
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterable,
+    Iterator,
+    Mapping,
+)
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import islice
 from time import perf_counter
 from typing import Literal
 
 import aiohttp
 
-from tailgate.load.api import DIALECTS, Api, LoadError, request_headers, route_url, without_query
-from tailgate.load.arrivals import Arrival
-from tailgate.load.chat_stream import ChatStream
-from tailgate.load.library_http import library_session
-from tailgate.load.pacing import Pacer
-from tailgate.load.percentiles import percentile
-from tailgate.load.plain_http import PlainClient
-from tailgate.load.result import Result
+from tailgate.load.http import BrokenResponse, ConnectFailed, PlainClient, library_session
+from tailgate.load.results import ErrorKind, Result, percentile
+from tailgate.load.target import DIALECTS, Api, LoadError, request_headers, route_url, without_query
+from tailgate.load.workloads import Arrival
+from tailgate.wire.dialect import Dialect, Event, RequestOptions
+from tailgate.wire.framing import SseFramer
+from tailgate.wire.json_values import Shape, shape_of
+
+_NEVER = 1 << 30
+
+
+@contextmanager
+def prepared_for_load() -> Iterator[None]:
+    """Allows many sockets, and collects only young garbage: a full pass takes tens of ms."""
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], _NEVER)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+_CONNECT_AHEAD_S = 0.1
+_BUILD_SLICE_S = 0.001  # longer would delay the timestamps of tokens
+
+
+class Pacer:
+    def __init__(
+        self,
+        upcoming: Iterator[Arrival],
+        launch: Callable[[Arrival, float], None],
+        *,
+        built_ahead: int,
+        give_up_s: float,
+    ) -> None:
+        self.gave_up = False  # it fell so far behind that the run's time was over
+        self._upcoming = upcoming
+        self._launch = launch
+        self._built_ahead = built_ahead
+        self._give_up_s = give_up_s
+        self._ready = deque(islice(upcoming, built_ahead))
+        self._start = math.inf
+
+    async def run(self, expect: Callable[[int], None]) -> None:
+        """`expect` is told how many arrivals are about to be due."""
+        ready = self._ready
+        expect(sum(arrival.at_s <= _CONNECT_AHEAD_S for arrival in ready))
+        await asyncio.sleep(_CONNECT_AHEAD_S / 5)
+        self._start = perf_counter()
+        try:
+            more = True
+            while (ready or more) and not self.gave_up:
+                soon_s = perf_counter() - self._start + _CONNECT_AHEAD_S
+                expect(sum(arrival.at_s <= soon_s for arrival in ready))
+                await asyncio.sleep(self._pause_s(more))
+                self.launch_due(perf_counter())
+                more = more and self._build()
+        finally:
+            ready.clear()
+
+    def launch_due(self, now: float) -> None:
+        """Also called after each read, since a timer would wait for all the reads of a turn."""
+        ready, now_s = self._ready, now - self._start
+        while ready and ready[0].at_s <= now_s:
+            if now_s > self._give_up_s:
+                self.gave_up = True
+                ready.clear()
+            else:
+                arrival = ready.popleft()
+                self._launch(arrival, self._start + arrival.at_s)
+
+    def _pause_s(self, more: bool) -> float:
+        if not self._ready or (more and len(self._ready) < self._built_ahead):
+            return 0
+        left_s = self._start + self._ready[0].at_s - perf_counter()
+        return left_s - _CONNECT_AHEAD_S / 2 if left_s > _CONNECT_AHEAD_S else left_s
+
+    def _build(self) -> bool:
+        """False once there is nothing left to build."""
+        until = perf_counter() + _BUILD_SLICE_S
+        while len(self._ready) < self._built_ahead and perf_counter() < until:
+            if (arrival := next(self._upcoming, None)) is None:
+                return False
+            self._ready.append(arrival)
+        return True
+
+
+_LESSONS = 8  # in a row without a lookalike; some servers number or pad every event
+_STAGE = re.compile(r"\b(?:upload|gateway|wait|retry|connect|upstream);dur=(\d+(?:\.\d+)?)")
+
+
+class ChatStream:
+    """Fills in `result` as it goes, so that a cancelled request keeps what is known."""
+
+    def __init__(self, arrival: Arrival, result: Result, due: float, dialect: Dialect) -> None:
+        self._arrival = arrival
+        self._result = result
+        self._due = due
+        self._reader = dialect.reader(RequestOptions(stream=True))
+        self._framer = SseFramer()
+        self._refused: ErrorKind | None = None
+        self._gateway_ms: float | None = None
+        self._shape: Shape | None = None
+        self._lessons_left = _LESSONS
+        self._token_events = 0
+        self._saw_reasoning = False
+        self._last_token_at = due
+        self._ended_at: float | None = None
+
+    async def run(self, session: aiohttp.ClientSession, url: str, timeout_s: float) -> None:
+        await self.measure(self._exchange(session, url), timeout_s)
+
+    async def measure(self, exchange: Awaitable[None], timeout_s: float) -> None:
+        """Waits for an exchange that calls the `on_` methods."""
+        result = self._result
+        try:
+            async with asyncio.timeout(timeout_s):
+                await exchange
+            result.error = self._verdict(None if self._reader.finished else "truncated")
+        except (
+            ConnectFailed,
+            aiohttp.ClientConnectorError,
+            aiohttp.ConnectionTimeoutError,
+        ) as error:
+            # Running out of file descriptors is our own failure, not the target's.
+            result.error = "not_sent" if error.errno == errno.EMFILE else "connect"
+        except TimeoutError:
+            result.error = self._verdict("timeout")
+        except (BrokenResponse, aiohttp.ClientError):
+            result.error = self._verdict("truncated")
+        finally:
+            self._conclude()
+
+    async def _exchange(self, session: aiohttp.ClientSession, url: str) -> None:
+        self.on_sending()
+        async with session.post(
+            url, data=self._arrival.body, headers=self._arrival.headers, allow_redirects=False
+        ) as response:
+            if self.on_head(response.status, response.headers):
+                while data := await response.content.readany():
+                    self.on_body(data, perf_counter())
+
+    def on_sending(self) -> None:
+        self._result.late_ms = self._since_due_ms(perf_counter())
+
+    def on_head(self, status: int, headers: Mapping[str, str]) -> bool:
+        """True if the body is worth reading."""
+        result = self._result
+        result.status = status
+        result.replica = headers.get("x-tailgate-replica")
+        result.request_id = headers.get(
+            "x-request-id", headers.get("request-id", result.request_id)
+        )
+        if result.replica and (stages := _STAGE.findall(headers.get("server-timing", ""))):
+            self._gateway_ms = sum(map(float, stages))
+        if status != 200:
+            self._refused = "status"
+        elif not headers.get("content-type", "").lower().startswith("text/event-stream"):
+            self._refused = "not_a_stream"
+        return self._refused is None
+
+    def on_body(self, data: bytes, now: float) -> None:
+        if self._shape is not None and self._shape.fits(data):
+            self._last_token_at = now
+            self._lessons_left = _LESSONS
+            return
+        self._shape = None
+        result = self._result
+        if self._gateway_ms is not None:  # the gateway's stages end at the first byte of the body
+            waited_ms = self._since_due_ms(now) - (result.late_ms or 0)
+            result.gateway_gap_ms, self._gateway_ms = waited_ms - self._gateway_ms, None
+        last_token = None
+        for raw, payload in self._framer.feed(data):
+            event = self._reader.read_event(payload) if payload else Event.OTHER
+            last_token = raw if event >= Event.REASONING else None
+            if last_token is not None:
+                if result.ttft_ms is None:
+                    result.ttft_ms = self._since_due_ms(now)
+                self._saw_reasoning |= event is Event.REASONING
+                self._token_events += 1
+                self._last_token_at = now
+        if self._reader.terminal:
+            self._ended_at = self._ended_at or now
+        elif last_token and self._lessons_left and self._token_events > 1:
+            self._lessons_left -= 1
+            if not (self._framer.held or self._framer.mid_event):
+                self._shape = shape_of(last_token)
+
+    def _verdict(self, otherwise: ErrorKind | None) -> ErrorKind | None:
+        """What the response said of itself counts for more than how its connection ended."""
+        if self._refused:
+            return self._refused
+        if self._reader.failed:
+            return "stream_error"
+        return None if self._reader.terminal else otherwise
+
+    def _conclude(self) -> None:
+        result, reader = self._result, self._reader
+        result.total_ms = self._since_due_ms(self._ended_at or perf_counter())
+        result.input_tokens = reader.input_tokens
+        result.cached_tokens = reader.cached_tokens
+        result.cache_write_tokens = reader.cache_write_tokens
+        result.output_tokens = reader.output_tokens
+        result.reasoning_tokens = reader.reasoning_tokens
+        result.finish_reason = reader.finish_reason
+        unseen = 0 if self._saw_reasoning else reader.reasoning_tokens or 0
+        intervals = (reader.output_tokens or 0) - unseen - 1
+        if result.ttft_ms is not None and self._token_events > 1 and intervals > 0:
+            result.tpot_ms = (self._since_due_ms(self._last_token_at) - result.ttft_ms) / intervals
+
+    def _since_due_ms(self, moment: float) -> float:
+        return (moment - self._due) * 1000
+
 
 __all__ = ["Limits", "LoadError", "LoadRun"]
 

@@ -1,17 +1,100 @@
-"""Sends each replica some requests twice, and judges from the repeat whether it has them cached."""
+"""Whether a replica is warm, from the best evidence that it gave. No I/O.
+
+Sends each replica some requests twice, and judges from the repeat whether it has them cached.
+
+Reaching each replica through a running gateway, which then knows what is warm where.
+"""
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from time import monotonic
-from typing import Protocol
+from typing import Any, Literal, Protocol, Self
 
-from tailgate.config.request_file import FiledRequest
-from tailgate.load.warm_evidence import Answered, Counters, Verdict, judge
-from tailgate.wire.call import recognise
-from tailgate.wire.values import load, mapping
-from tailgate.wire.warming import warming_body
+import httpx2
+
+from tailgate.config.files import FiledRequest
+from tailgate.record import cache_result
+from tailgate.wire.json_values import load, mapping
+from tailgate.wire.request import ANTHROPIC_VERSION, recognise, warming_body
+
+COUNTER_LAG_S = 0.2  # from an answer until the engine's counters include it
+_LEAST_GAIN_MS = 20.0  # below this, a new connection explains as much
+
+
+@dataclass(frozen=True)
+class Answered:
+    line: int
+    ms: float
+    input_tokens: int | None
+    cached_tokens: int | None
+
+
+@dataclass(frozen=True)
+class Counters:
+    """An engine's prefix cache counters, in tokens, over all of its clients."""
+
+    hits: int
+    queries: int
+
+    def since(self, before: Self) -> Self:
+        return type(self)(self.hits - before.hits, self.queries - before.queries)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    result: Literal["warm", "unverified", "cold", "failed", "skipped"]
+    detail: str
+    evidence: Literal["cached_tokens", "engine_counters", "timing"] | None = None
+    input_tokens: int | None = None
+    cached_tokens: int | None = None
+    first_ms: float | None = None
+    repeat_ms: float | None = None
+
+
+def judge(
+    first: Sequence[Answered], repeat: Sequence[Answered], counted: Counters | None
+) -> Verdict:
+    tokens = sum(answer.input_tokens or 0 for answer in repeat)
+    first_ms, repeat_ms = (round(sum(answer.ms for answer in each), 1) for each in (first, repeat))
+    verdict = (
+        _by_usage(repeat, tokens) or _by_counters(counted, tokens) or _by_time(first_ms, repeat_ms)
+    )
+    return replace(verdict, input_tokens=tokens or None, first_ms=first_ms, repeat_ms=repeat_ms)
+
+
+def _by_usage(repeat: Sequence[Answered], tokens: int) -> Verdict | None:
+    if not tokens or all(answer.cached_tokens is None for answer in repeat):
+        return None
+    cached = sum(answer.cached_tokens or 0 for answer in repeat)
+    missed = [a for a in repeat if cache_result(a.input_tokens, a.cached_tokens or 0) == "miss"]
+    detail = f"{cached:,} of {tokens:,} tokens were cached"
+    if missed:
+        which = f"line {missed[0].line}" + (f" and {len(missed) - 1} more" if missed[1:] else "")
+        detail = f"{which} missed again; {detail}"
+    return Verdict("cold" if missed else "warm", detail, "cached_tokens", cached_tokens=cached)
+
+
+def _by_counters(counted: Counters | None, tokens: int) -> Verdict | None:
+    """Other clients only add to hits and to misses, so a low count of either is proof."""
+    if counted is None or not tokens or counted.hits < 0:
+        return None
+    saw_ours = counted.queries >= tokens * 0.9
+    seen = f"no cached count; the engine's own counter shows {counted.hits:,} tokens hit"
+    if saw_ours and 2 * (counted.queries - counted.hits) <= tokens:
+        return Verdict("warm", f"{seen} of {counted.queries:,}", "engine_counters")
+    if (saw_ours or not counted.queries) and 2 * counted.hits < tokens:
+        return Verdict("cold", f"{seen}, for {tokens:,} sent", "engine_counters")
+    return None
+
+
+def _by_time(first_ms: float, repeat_ms: float) -> Verdict:
+    if first_ms >= max(2 * repeat_ms, repeat_ms + _LEAST_GAIN_MS):
+        return Verdict("warm", "no cached count; the repeat took under half the time", "timing")
+    why = "no cached count, and the repeat was little faster: it was warm before, or caches nothing"
+    return Verdict("unverified", why)
+
 
 _REPLICAS_AT_ONCE = 64
 _FIXES = {
@@ -108,3 +191,106 @@ async def _send(target: Target, request: FiledRequest) -> Answered:
     if reader.input_tokens is None and reader.finish_reason is None:
         raise WarmError(f"line {request.line}: the answer is not a model's; check the URL")
     return Answered(request.line, took_ms, reader.input_tokens, reader.cached_tokens)
+
+
+_STATUS_WITHIN_S = 10.0
+_SCRAPE_WITHIN_S = 4.0
+
+
+@dataclass(frozen=True, repr=False)
+class GatewayAccess:
+    http: httpx2.AsyncClient
+    url: str
+    admin_url: str
+    key: str | None
+    admin_token: str | None
+
+    async def targets(self) -> list[Target]:
+        try:
+            pools = await self.pools()
+            return [
+                Target(
+                    pool["name"],
+                    replica["name"],
+                    _Pinned(self, pool["name"], replica["name"]),
+                    pool["models"] if len(pools) > 1 else (),
+                    replica.get("models", ()),
+                    replica.get("external", replica["engine"] == "provider"),
+                )
+                for pool in pools
+                for replica in pool["replicas"]
+                if replica["state"] != "terminating"
+            ]
+        except (KeyError, TypeError):
+            raise WarmError(f"{self.admin_url} is not a gateway's admin port") from None
+
+    async def pools(self) -> Any:
+        where = f"{self.admin_url}/status"
+        try:
+            answer = await self.http.get(
+                where, headers=_bearer(self.admin_token), timeout=_STATUS_WITHIN_S
+            )
+        except httpx2.HTTPError as error:
+            fix = (
+                "pass --url and --admin-url, or warm replicas directly with --upstream or --config"
+            )
+            raise WarmError(f"no gateway at {where}: {_why(error)}; {fix}") from None
+        if answer.status_code in (401, 403):
+            raise WarmError(f"{where} wants the admin token; see --admin-token-env")
+        try:
+            return answer.json()["pools"]
+        except (ValueError, KeyError, TypeError):
+            raise WarmError(f"{self.admin_url} is not a gateway's admin port") from None
+
+
+@dataclass(frozen=True)
+class _Pinned:
+    gateway: GatewayAccess
+    pool: str
+    replica: str
+
+    async def post(self, route: str, body: bytes) -> tuple[int, bytes]:
+        gateway = self.gateway
+        headers = _bearer(gateway.key) | {
+            "content-type": "application/json",
+            "x-tailgate-replica": self.replica,
+            "x-tailgate-source": "warmup",
+        }
+        if gateway.admin_token:
+            headers["x-tailgate-admin-token"] = gateway.admin_token
+        if route == "/v1/messages":
+            headers["anthropic-version"] = ANTHROPIC_VERSION
+        try:
+            answer = await gateway.http.post(gateway.url + route, content=body, headers=headers)
+        except httpx2.HTTPError as error:
+            raise WarmError(f"{gateway.url}: {_why(error)}") from None
+        if answer.is_success and answer.headers.get("x-tailgate-replica") != self.replica:
+            raise WarmError(f"{gateway.url} ignored x-tailgate-replica; is it the gateway?")
+        return answer.status_code, answer.content
+
+    async def counters(self) -> Counters | None:
+        """From the gateway's next scrape."""
+        began = monotonic() + COUNTER_LAG_S
+        while (now := monotonic()) < began + _SCRAPE_WITHIN_S:
+            pools = [pool for pool in await self.gateway.pools() if pool["name"] == self.pool]
+            found = [r for pool in pools for r in pool["replicas"] if r["name"] == self.replica]
+            replica = found[0] if found else {}
+            hits, queries = replica.get("prefix_cache_hits"), replica.get("prefix_cache_queries")
+            if hits is None or queries is None:
+                return None
+            if now - replica["signals_age_ms"] / 1000 > began:
+                return Counters(hits, queries)
+            await asyncio.sleep(0.4)
+        return None
+
+
+def _bearer(token: str | None) -> dict[str, str]:
+    return {"authorization": f"Bearer {token}"} if token else {}
+
+
+def _why(error: httpx2.HTTPError) -> str:
+    if isinstance(error, httpx2.TimeoutException):
+        return "no answer in time"
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return "its certificate is not trusted; set SSL_CERT_FILE"
+    return "could not connect" if isinstance(error, httpx2.ConnectError) else "the connection broke"

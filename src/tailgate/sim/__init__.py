@@ -4,15 +4,11 @@ This package is the core, which does no I/O and runs on a virtual clock. `tailga
 serves the same engines on loopback in real time.
 """
 
-from tailgate.sim.clock import Timer, VirtualClock
-from tailgate.sim.config import EngineConfig, SettingError
-from tailgate.sim.engine import Engine, make_engines
-from tailgate.sim.faults import Fault
-from tailgate.sim.metrics import render_metrics
-from tailgate.sim.prompt import Prompt
-from tailgate.sim.provider import Block, KeyedPrompt, MarkedPrompt, Provider, ProviderConfig
-from tailgate.sim.request import ApiError, Request, Truth
-from tailgate.sim.stats import RankStats
+from tailgate.sim.config import EngineConfig, Fault, ProviderConfig, SettingError
+from tailgate.sim.engine import Engine, make_engines, render_metrics
+from tailgate.sim.provider import Block, KeyedPrompt, MarkedPrompt, Provider
+from tailgate.sim.request import ApiError, Prompt, Request, Truth
+from tailgate.sim.scheduler import RankStats, Timer, VirtualClock
 
 __all__ = [
     "ApiError",

@@ -7,8 +7,8 @@ import secrets
 from pathlib import Path
 
 from tailgate.config.schema import RecordSettings
-from tailgate.store.errors import StoreError
-from tailgate.store.reader import check_readable
+from tailgate.errors import StoreError
+from tailgate.store.sqlite import check_readable
 
 
 def is_postgres(url: str) -> bool:

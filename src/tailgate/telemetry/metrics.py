@@ -1,4 +1,9 @@
-"""Records to Prometheus metrics. Used from the event loop's thread only."""
+"""Counters of money, and of requests against their SLO.
+
+Counters by template: whose prompts hit the cache, why others miss, and what they cost.
+
+Records to Prometheus metrics. Used from the event loop's thread only.
+"""
 
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
@@ -8,13 +13,119 @@ from typing import get_args
 from prometheus_client import ProcessCollector
 from prometheus_client.exposition import choose_encoder
 
-from tailgate.reason import RETRIED
-from tailgate.record import GAP_BOUNDS_S, RATE_LIMITS, AttemptSpan, FleetEvent, Outcome, Record
-from tailgate.telemetry.account_metrics import AccountMetrics
-from tailgate.telemetry.label_values import OTHER, LabelValues
-from tailgate.telemetry.page import OPENMETRICS_END, Format, in_turns
-from tailgate.telemetry.series import Family, Histogram, Labels
-from tailgate.telemetry.template_metrics import TemplateMetrics
+from tailgate.record import (
+    GAP_BOUNDS_S,
+    RATE_LIMITS,
+    RETRIED,
+    AttemptSpan,
+    FleetEvent,
+    MissReason,
+    Outcome,
+    Record,
+)
+from tailgate.telemetry.series import (
+    OPENMETRICS_END,
+    OTHER,
+    Family,
+    Format,
+    Histogram,
+    Labels,
+    LabelValues,
+    in_turns,
+)
+
+_BY_MODEL = ("pool", "model")
+_BY_CLASS = ("pool", "class")
+
+
+class AccountMetrics:
+    def __init__(self) -> None:
+        self.families = [
+            Family("counter", f"tailgate_{name}_total", doc, labels)
+            for name, doc, labels in (
+                ("cost", "Cost, in the currency of the prices.", _BY_MODEL),
+                ("cache_saving", "What cached tokens cost less than input.", _BY_MODEL),
+                ("cache_write_premium", "What written tokens cost more than input.", _BY_MODEL),
+                ("slo_requests", "Requests that count towards their class's SLO.", _BY_CLASS),
+                ("slo_missed", "Those that failed, or were too slow.", _BY_CLASS),
+            )
+        ]
+        self._cost, self._saving, self._premium, self._eligible, self._missed = self.families
+
+    def expect_slos(self, pools: Iterable[str], classes: Iterable[str]) -> None:
+        self._eligible.expected = set(product(pools, classes))
+        self._missed.expected = set(self._eligible.expected)
+
+    def observe(self, record: Record, pool: str, model: str) -> None:
+        extra = record.transient
+        self._cost.add((pool, model), record.cost)
+        if extra is None:
+            return
+        if record.cost is not None:  # a counter can't fall, whatever the prices
+            self._saving.add((pool, model), max(extra.cache_read_saving, 0.0))
+            self._premium.add((pool, model), max(extra.cache_write_premium, 0.0))
+        if extra.slo_met is not None:
+            key = (pool, record.request_class or "interactive")
+            self._eligible.add(key)
+            self._missed.add(key, 0 if extra.slo_met else 1)
+
+
+_LABELS = ("pool", "template", "model")
+_MOST_EXPECTED = 500
+
+
+def _counter(name: str, doc: str, *more_labels: str) -> Family:
+    return Family("counter", f"tailgate_template_{name}_total", doc, (*_LABELS, *more_labels))
+
+
+class TemplateMetrics:
+    def __init__(self) -> None:
+        self._requests = _counter("requests", "Requests that a replica served.")
+        self._tokens = {
+            f"{kind}_tokens": _counter(
+                f"{kind}_tokens", f"{title} tokens of requests whose cached count is known."
+            )
+            for kind, title in (
+                ("input", "Input"),
+                ("cached", "Cached"),
+                ("cache_write", "Written"),
+            )
+        }
+        self._prompt_bytes = _counter("prompt_bytes", "Bytes of prompt that were fingerprinted.")
+        self._warm_bytes = _counter(
+            "warm_bytes", "Those that their replica was sent before, and has room to hold."
+        )
+        self._misses = _counter(
+            "cache_misses", "Requests with less than half of their input cached.", "reason"
+        )
+        self._cost = _counter("cost", "Cost, in the currency of the prices.")
+        self._have_hit: set[Labels] = set()
+        self.families = [
+            *(self._requests, *self._tokens.values(), self._prompt_bytes, self._warm_bytes),
+            *(self._misses, self._cost),
+        ]
+
+    def expect_misses(self) -> None:
+        """Of templates that may have hit. One that never has misses all the time."""
+        self._have_hit &= self._requests.series.keys()
+        keys = sorted(self._have_hit)[:_MOST_EXPECTED]
+        self._misses.expected = {(*key, why) for key in keys for why in get_args(MissReason)}
+
+    def observe(self, record: Record, key: Labels) -> None:
+        self._requests.add(key)
+        self._cost.add(key, record.cost)
+        if record.prefix and record.transient and record.transient.warm_bytes is not None:
+            whole_prompt, _ = record.prefix[-1]
+            self._prompt_bytes.add(key, whole_prompt)
+            self._warm_bytes.add(key, record.transient.warm_bytes)
+        if record.cache in ("hit", "miss"):
+            for field, tokens in self._tokens.items():
+                tokens.add(key, getattr(record, field))
+        if record.cache == "miss" or record.miss_reason:
+            self._misses.add((*key, record.miss_reason or "unknown"))
+        elif record.input_tokens:
+            self._have_hit.add(key)
+
 
 _WAIT_BOUNDS_S = (
     *(0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 1.5, 2.5, 5, 7.5, 10, 20),
@@ -31,7 +142,6 @@ _TOKEN_BOUNDS_S = (
 _OVERHEAD_BOUNDS_S = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 5, 120)
 _COPY = ("pool", "replica", "model")
 _NONE = "none"
-_MOST_EXPECTED = 500
 _MOST_FORMATS = 8
 _ALERTING_EVENTS = ("restarted", "ejected", "failing", "discovery_failed", "warmup_failed")
 

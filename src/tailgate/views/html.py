@@ -1,17 +1,23 @@
-"""Pages from templates/. Every value is escaped, and a page may load and run nothing."""
+"""Pages from templates/. Every value is escaped, and a page may load and run nothing.
+
+The report as one page, for a file and for the web UI.
+"""
 
 import base64
 import hashlib
 import re
 from collections.abc import Callable
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from tailgate import __version__
-from tailgate.views.text import counted, duration, number, percent, plain
+from tailgate.report.contents import Report
+from tailgate.text import counted, duration, number, percent, plain
+from tailgate.views import wording
 
 UNKNOWN = "\N{EN DASH}"
 _CODE = re.compile(r"(`[^`]+`|(?<![\w-])--[a-z][\w-]*)")
@@ -62,3 +68,33 @@ def _shown(value: Any) -> Any:
 
 def _unless_unknown(formatter: Callable[[Any], str]) -> Callable[[Any], str]:
     return lambda value: UNKNOWN if value is None else formatter(value)
+
+
+def load_drawing() -> None:
+    """The slow start of a first page, for a thread to do while the records are read."""
+    import_module("tailgate.views.charts")
+    pages = import_module("tailgate.views.html").environment()
+    for name in pages.list_templates(filter_func=lambda name: name.startswith("report")):
+        pages.get_template(name)
+
+
+def report_html(
+    report: Report,
+    link: Callable[[str], str] | None = None,
+    template: str = "report.html",
+    **context: Any,
+) -> str:
+    """`link` gives a record ID's URL. `template` may extend report.html, and gets `context`."""
+    from tailgate.views import charts  # matplotlib takes a while to load
+
+    return render(
+        template,
+        report=report,
+        link=link,
+        charts=charts,
+        words=wording,
+        readings=wording,
+        cache_readings=wording,
+        objective_readings=wording,
+        **context,
+    )

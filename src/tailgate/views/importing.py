@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from tailgate.store.importing.adding import Added
-from tailgate.store.importing.columns import listed
-from tailgate.store.importing.log import Log
-from tailgate.views.text import plain
+from tailgate.importing.adding import Added
+from tailgate.importing.columns import listed
+from tailgate.importing.log import Log
+from tailgate.text import plain
 
 _PASSED_OVER = {
     "totals": "row{s} of totals",

@@ -3,10 +3,18 @@
 from typing import Any
 
 from tailgate.wire import openai
-from tailgate.wire.dialect import Dialect, Problem
-from tailgate.wire.reader import Event, Reader
-from tailgate.wire.request import Asked, Fields, effort_level, filled, setting
-from tailgate.wire.values import Json, count, mapping, text, word
+from tailgate.wire.dialect import (
+    Dialect,
+    Event,
+    Fields,
+    Problem,
+    Reader,
+    RequestOptions,
+    effort_level,
+    filled,
+    setting,
+)
+from tailgate.wire.json_values import Json, count, mapping, text, word
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -19,7 +27,7 @@ _ERROR_TYPES = {
 }
 
 
-def _read_request(fields: Fields) -> Asked:
+def _read_request(fields: Fields) -> RequestOptions:
     thinking = mapping(setting(fields, "thinking"))
     output = mapping(setting(fields, "output_config"))
     if not thinking:
@@ -28,7 +36,7 @@ def _read_request(fields: Fields) -> Asked:
         level = "off"
     else:
         level = effort_level(output.get("effort")) or "on"
-    return Asked(
+    return RequestOptions(
         model=text(setting(fields, "model")),
         stream=setting(fields, "stream") is True,
         thinking=level,
@@ -53,7 +61,7 @@ def _error_body(problem: Problem) -> Json:
 
 
 class AnthropicReader(Reader):
-    def __init__(self, asked: Asked) -> None:
+    def __init__(self, asked: RequestOptions) -> None:
         super().__init__(asked)
         self._uncached_tokens: int | None = None
 

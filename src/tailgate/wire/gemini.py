@@ -3,10 +3,18 @@
 import re
 from typing import Any
 
-from tailgate.wire.dialect import Dialect, Problem
-from tailgate.wire.reader import Event, Reader
-from tailgate.wire.request import Asked, Fields, effort_level, filled, setting
-from tailgate.wire.values import Json, count, mapping, mappings, word
+from tailgate.wire.dialect import (
+    Dialect,
+    Event,
+    Fields,
+    Problem,
+    Reader,
+    RequestOptions,
+    effort_level,
+    filled,
+    setting,
+)
+from tailgate.wire.json_values import Json, count, mapping, mappings, word
 
 _STATUS_NAMES = {
     401: "UNAUTHENTICATED",
@@ -31,14 +39,14 @@ def _camel_keys(value: Any) -> Json:
     }
 
 
-def _read_request(fields: Fields) -> Asked:
+def _read_request(fields: Fields) -> RequestOptions:
     config = _camel_keys(setting(fields, "generationConfig", "generation_config"))
     thinking = _camel_keys(config.get("thinkingConfig"))
     given = thinking.get("thinkingLevel")
     level = None if given == "THINKING_LEVEL_UNSPECIFIED" else effort_level(given)
     if level is None and (budget := thinking.get("thinkingBudget")) is not None:
         level = "off" if budget == 0 else "on"
-    return Asked(
+    return RequestOptions(
         thinking=level,
         max_tokens=count(config.get("maxOutputTokens")),
         choices=count(config.get("candidateCount")) or 1,

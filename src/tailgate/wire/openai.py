@@ -1,12 +1,50 @@
-"""What OpenAI's dialects share: errors, usage, and the switches that vLLM adds to them."""
+"""What the name of an OpenAI model says about the rules that it follows.
 
+What OpenAI's dialects share: errors, usage, and the switches that vLLM adds to them.
+
+OpenAI chat completions.
+
+OpenAI text completions.
+
+OpenAI embeddings: input tokens and a duration, never a stream.
+
+OpenAI Responses.
+"""
+
+import contextlib
+import re
 from abc import abstractmethod
 from typing import Any
 
-from tailgate.wire.dialect import Problem
-from tailgate.wire.reader import Event, Reader
-from tailgate.wire.request import Asked, Fields, effort_level, filled, setting
-from tailgate.wire.values import Json, count, mapping, text, word
+import msgspec
+
+from tailgate.wire.dialect import (
+    Dialect,
+    Event,
+    Fields,
+    Problem,
+    Reader,
+    RequestOptions,
+    effort_level,
+    filled,
+    setting,
+)
+from tailgate.wire.json_values import Json, count, mapping, mappings, text, word
+
+_GPT = re.compile(r"(?:ft:)?gpt-(\d)(?:\.(\d{1,2}))?(?:[-:]|$)")
+_O_SERIES = re.compile(r"(?:ft:)?o\d(?:[-:]|$)")
+
+
+def gpt_version(model: Any) -> tuple[int, int]:
+    """(5, 6) for gpt-5.6-sol, and (0, 0) for a name without a version, such as gpt-oss."""
+    found = _GPT.match(model) if type(model) is str else None
+    return (int(found[1]), int(found[2] or 0)) if found else (0, 0)
+
+
+def refuses_max_tokens(model: Any) -> bool:
+    """The reasoning models take only `max_completion_tokens`."""
+    return gpt_version(model) >= (5, 0) or (type(model) is str and bool(_O_SERIES.match(model)))
+
 
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _GUIDED = ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar")
@@ -27,8 +65,8 @@ def error_body(problem: Problem) -> Json:
     }
 
 
-def read_request(fields: Fields) -> Asked:
-    return Asked(
+def read_request(fields: Fields) -> RequestOptions:
+    return RequestOptions(
         model=text(setting(fields, "model")),
         stream=setting(fields, "stream") is True,
         thinking=thinking(fields, setting(fields, "reasoning_effort")),
@@ -73,7 +111,7 @@ def _output_and_reasoning(usage: Json) -> tuple[int | None, int | None]:
 class ChoicesReader(Reader):
     """Chat, completions and embeddings: a list of choices, with usage beside it."""
 
-    def __init__(self, asked: Asked) -> None:
+    def __init__(self, asked: RequestOptions) -> None:
         super().__init__(asked)
         self._finished_at_last_usage = 0
         self._output_before = 0
@@ -133,3 +171,167 @@ class ChoicesReader(Reader):
         ):
             if value is not None and (tokens := count(value)) is not None:
                 setattr(self, name, tokens)
+
+
+class ChatReader(ChoicesReader):
+    def _token_in(self, choice: Json) -> Event:
+        delta = choice.get("delta")
+        if type(delta) is not dict:
+            return Event.OTHER
+        if delta.get("content") or delta.get("refusal") or delta.get("audio"):
+            return Event.TEXT
+        if delta.get("reasoning") or delta.get("reasoning_content"):
+            return Event.REASONING
+        if not (delta.get("tool_calls") or delta.get("function_call")):
+            return Event.OTHER
+        functions = [mapping(delta.get("function_call"))]
+        for call in mappings(delta.get("tool_calls")):
+            functions.append(mapping(call.get("function") or call.get("custom")))
+        if any(f.get("name") or f.get("arguments") or f.get("input") for f in functions):
+            return Event.TOOL_CALL
+        return Event.OTHER
+
+
+CHAT = Dialect("chat", "chat", read_request, ChatReader, error_body, usage_on_request=True)
+
+
+_SEVERAL_PROMPTS = re.compile(rb'\[\s*["\[]')  # not one prompt of token IDs
+_decode_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
+
+
+def _read_completions_request(fields: Fields) -> RequestOptions:
+    """Each prompt of a list gets its own choices."""
+    asked, prompt = read_request(fields), fields.get("prompt")
+    if prompt is not None and _SEVERAL_PROMPTS.match(memoryview(prompt)):
+        with contextlib.suppress(ValueError, RecursionError):
+            asked.choices = count((asked.choices or 1) * len(_decode_list(prompt)))
+    return asked
+
+
+class CompletionsReader(ChoicesReader):
+    def _token_in(self, choice: Json) -> Event:
+        return Event.TEXT if choice.get("text") else Event.OTHER
+
+
+COMPLETIONS = Dialect(
+    "completions",
+    "text_completion",
+    _read_completions_request,
+    CompletionsReader,
+    error_body,
+    usage_on_request=True,
+)
+
+
+def _read_embeddings_request(fields: Fields) -> RequestOptions:
+    return RequestOptions(
+        model=text(setting(fields, "model")), stream=False, user=text(setting(fields, "user"))
+    )
+
+
+class EmbeddingsReader(ChoicesReader):
+    def _token_in(self, choice: Json) -> Event:
+        return Event.OTHER
+
+
+EMBEDDINGS = Dialect(
+    "embeddings", "embeddings", _read_embeddings_request, EmbeddingsReader, error_body
+)
+
+
+_DELTAS = {
+    f"response.{name}.delta": kind
+    for kind, names in (
+        (Event.TEXT, ("output_text", "refusal", "audio", "audio.transcript")),
+        (Event.REASONING, ("reasoning_text", "reasoning")),
+        (Event.SUMMARY, ("reasoning_summary_text",)),
+        (
+            Event.TOOL_CALL,
+            (
+                "function_call_arguments",
+                "custom_tool_call_input",
+                "mcp_call_arguments",
+                "code_interpreter_call_code",
+                "shell_call_command",
+            ),
+        ),
+    )
+    for name in names
+}
+_ENDINGS = ("response.completed", "response.incomplete", "response.failed")
+_ITEM_EDGES = ("response.output_item.added", "response.output_item.done")
+_FINAL_STATUSES = ("completed", "incomplete", "failed", "cancelled")
+
+
+def _read_responses_request(fields: Fields) -> RequestOptions:
+    asked = read_request(fields)
+    asked.thinking = thinking(fields, mapping(setting(fields, "reasoning")).get("effort"))
+    if is_structured(mapping(setting(fields, "text")).get("format")):
+        asked.structured_output = True
+    return asked
+
+
+def _error_body(problem: Problem) -> Json:
+    """The flat fields are the API's own error event; the SDK raises only for the nested form."""
+    flat = {"type": "error", "code": problem.code, "message": problem.message, "param": None}
+    return error_body(problem) | flat
+
+
+def _is_event(fields: Json) -> bool:
+    return str(fields.get("type")).startswith("response.")
+
+
+class ResponsesReader(Reader):
+    def _read_event(self, event: Json) -> Event:
+        name = event.get("type")
+        if type(name) is not str:
+            return Event.OTHER
+        if kind := _DELTAS.get(name):
+            return kind if event.get("delta") else Event.OTHER
+        if name in _ITEM_EDGES and mapping(event.get("item")).get("type") != "message":
+            return Event.UNSEEN_WORK
+        if name == "error":
+            self._fail(event)
+        elif "response" in event:
+            self._read_document(mapping(event["response"]))
+        self._end_on(name)
+        return Event.OTHER
+
+    def _read_document(self, document: Json) -> None:
+        self._identify(document.get("id"), document.get("model"))
+        if (status := document.get("status")) in _FINAL_STATUSES:
+            why = word(mapping(document.get("incomplete_details")).get("reason"))
+            self.finish_reason = why or status
+            if status == "failed":
+                self._fail(document.get("error"))
+            elif status == "cancelled":
+                self._abort()
+        self._read_engine_times(document)
+        if usage := mapping(document.get("usage")):
+            given = mapping(usage.get("input_tokens_details"))
+            written = mapping(usage.get("output_tokens_details"))
+            self.input_tokens = count(usage.get("input_tokens"))
+            self.cached_tokens = count(given.get("cached_tokens"))
+            self.cache_write_tokens = count(given.get("cache_write_tokens"))
+            self.output_tokens = count(usage.get("output_tokens"))
+            self.reasoning_tokens = count(written.get("reasoning_tokens"))
+
+    def _read_excerpt(self, fields: Json) -> None:
+        self._read_document(fields | {"status": None} if _is_event(fields) else fields)
+        self._end_on(fields.get("type", ""))
+
+    def _end_on(self, name: str) -> None:
+        if name in _ENDINGS:
+            self.terminal = True
+            self.finish_reason = self.finish_reason or name.removeprefix("response.")
+            self.failed |= name == "response.failed"
+
+
+RESPONSES = Dialect(
+    "responses",
+    "chat",
+    _read_responses_request,
+    ResponsesReader,
+    _error_body,
+    error_event_name="error",
+)

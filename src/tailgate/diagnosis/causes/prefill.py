@@ -4,11 +4,9 @@ import numpy as np
 import polars as pl
 
 from tailgate.diagnosis import policy
-from tailgate.diagnosis.causes.case import Account, Case, Cause, Felt
-from tailgate.diagnosis.intervals import Coverage
-from tailgate.diagnosis.ledger import Ledger, Stage
-from tailgate.diagnosis.statistics import Flags, Floats, median, mostly, ratio
-from tailgate.diagnosis.words import counted, describe_change, duration
+from tailgate.diagnosis.ledger import Account, Case, Cause, Felt, Ledger, Stage
+from tailgate.diagnosis.statistics import Coverage, Flags, Floats, median, mostly, ratio
+from tailgate.text import counted, describe_change, duration
 
 _FEWEST_WITNESSES = 3
 _FELT = 0.3  # of the prompts' time that requests met

@@ -5,22 +5,22 @@ from collections.abc import Iterator
 import numpy as np
 
 from tailgate.diagnosis import policy
-from tailgate.diagnosis.causes.case import TRAITS, Account, Case, Cause, Felt
+from tailgate.diagnosis.baseline import Slowdown
 from tailgate.diagnosis.features import Features
-from tailgate.diagnosis.intervals import Coverage, merged
-from tailgate.diagnosis.ledger import Ledger, Stage
-from tailgate.diagnosis.slowdowns import Slowdown
+from tailgate.diagnosis.ledger import TRAITS, Account, Case, Cause, Felt, Ledger, Stage
 from tailgate.diagnosis.statistics import (
+    Coverage,
     Flags,
     Rows,
     known,
     median,
+    merged,
     mostly,
     quantile,
     ratio,
     split_by,
 )
-from tailgate.diagnosis.words import duration, times
+from tailgate.text import duration, times
 
 SLOWDOWNS = ("slow_replica", "fleet_slowdown", "provider_slow")
 UNPROVEN = "unproven_slowdown"  # it fills a replica like any other, and ends up unexplained

@@ -4,21 +4,23 @@ import numpy as np
 import polars as pl
 
 from tailgate.diagnosis import policy
-from tailgate.diagnosis.causes.case import CALLERS, TRAITS, Account, Case, Cause, Felt
 from tailgate.diagnosis.features import Features
-from tailgate.diagnosis.intervals import Coverage, Moments, Spans, merged
-from tailgate.diagnosis.ledger import Ledger, Stage
+from tailgate.diagnosis.ledger import CALLERS, TRAITS, Account, Case, Cause, Felt, Ledger, Stage
 from tailgate.diagnosis.statistics import (
+    Coverage,
     Flags,
     Floats,
+    Moments,
+    Spans,
     known,
     median,
+    merged,
     mostly,
     ratio,
     scatter,
 )
-from tailgate.diagnosis.words import counted, duration
-from tailgate.reason import Reason
+from tailgate.record import Reason
+from tailgate.text import counted, duration
 
 _GAVE_UP = (Reason.REPLICA_FROZEN.value, Reason.IDLE_TIMEOUT.value)
 _ALL_OF_A_GAP = 0.9

@@ -1,0 +1,570 @@
+"""What every load test is made of.
+
+Each prefix once, made unique and spaced out: the uncached floor.
+
+How long an idle prefix stays cached.
+
+A hit renews the TTL, so every probe has a prefix of its own, and they all wait side by side.
+
+Open-loop traffic shaped like production.
+
+Throughput against P99 as the load grows, and the knee.
+
+An experiment against a target, from the trial request to the document of results.
+"""
+
+import asyncio
+import math
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from itertools import count, pairwise, takewhile
+from random import Random
+from statistics import fmean, median
+from time import perf_counter
+from typing import Literal
+
+import msgspec
+
+from tailgate.load.results import (
+    FEWEST_FOR_P99,
+    Hits,
+    Result,
+    caveats,
+    latencies,
+    percentile,
+    record_of,
+    span_s,
+    summarise,
+    tell_hits,
+    throughput,
+)
+from tailgate.load.sender import Limits, LoadRun
+from tailgate.load.target import (
+    COUNTED_AS_REAL,
+    LoadError,
+    Target,
+    Trial,
+    route_url,
+    try_target,
+    with_admin_token,
+    without_query,
+)
+from tailgate.load.workloads import Arrival, Lengths, Planned, Shape, Workload, random_times
+from tailgate.record import format_time
+from tailgate.wire.json_values import Json
+
+
+@dataclass
+class Bench:
+    """A target that works, and the means to load it."""
+
+    run: LoadRun
+    target: Target
+    salt: str
+    trial_s: float  # what the trial request took
+    _numbers: "count[int]" = field(default_factory=count)
+    _sessions: dict[str, int] = field(default_factory=dict)
+
+    def arrival(self, planned: Planned, at_s: float = 0.0) -> Arrival:
+        headers = {"x-request-id": f"load-{self.salt}-{next(self._numbers)}"}
+        if planned.session is not None:
+            number = self._sessions.setdefault(planned.session, len(self._sessions))
+            headers["x-session-id"] = f"load-{self.salt}-session-{number}"
+        if planned.is_batch:
+            headers["x-tailgate-class"] = "batch"
+        body = msgspec.json.encode(planned.body(self.target, self.salt))
+        return Arrival(at_s, body, headers, 2 * planned.shared_tokens >= planned.input_tokens)
+
+
+class Experiment(ABC):
+    name: str
+    description: str
+    requests: Sequence[Planned]  # the most that it may send
+    trial: Planned  # goes first, and is not measured
+    duration_s: float  # nothing is sent after this
+    usual_hit_rate: float | None = 0.9  # for the blend; None where the run's own is telling
+
+    @abstractmethod
+    async def run(self, bench: Bench) -> None:
+        """May be cancelled, and must keep what its findings need."""
+
+    @abstractmethod
+    def findings(self, results: Sequence[Result], hits: Hits) -> tuple[Json, list[str]]:
+        """Its own keys of the document, and its warnings."""
+
+    def hits(self, results: Sequence[Result]) -> Hits:
+        return tell_hits(results)
+
+    def volume(self) -> Json:
+        everything = [*self.requests, self.trial]
+        return {
+            "requests": len(self.requests),
+            "input_tokens": sum(request.input_tokens for request in everything),
+            "output_tokens": sum(request.output_tokens for request in everything),
+            "duration_s": round(self.duration_s, 3),
+        }
+
+
+_HEADROOM = 1.5  # of the trial request's time
+_SHORTEST_INTERVAL_S = 0.05
+_TOLERATED_OVERLAP = 0.1
+
+
+class Cold(Experiment):
+    name = "cold"
+
+    def __init__(
+        self,
+        *,
+        prefixes: int,
+        lengths: Lengths,
+        interval_s: float | None,
+        warm: bool,
+        duration_s: float,
+    ) -> None:
+        requests: list[Shape] = []
+        for _ in range(prefixes):
+            requests.append(first := lengths.request())
+            requests += [lengths.request(after=first)] if warm else []
+        self.requests = requests
+        self.trial = lengths.request()
+        self.duration_s = duration_s
+        times = "twice, cold and then warm" if warm else "once"
+        self.description = f"{prefixes:,} new prefixes of {lengths.prefix:,} tokens, each {times}"
+        self._interval_s = interval_s
+
+    async def run(self, bench: Bench) -> None:
+        if self._interval_s is None:
+            self._interval_s = round(max(_SHORTEST_INTERVAL_S, _HEADROOM * bench.trial_s), 3)
+        interval_s = self._interval_s
+        await bench.run.send(bench.arrival(r, n * interval_s) for n, r in enumerate(self.requests))
+
+    def findings(self, results: Sequence[Result], hits: Hits) -> tuple[Json, list[str]]:
+        warnings = []
+        overlaps = sum(a.at_s + (a.total_ms or 0) / 1000 > b.at_s for a, b in pairwise(results))
+        if overlaps > _TOLERATED_OVERLAP * len(results):
+            warnings.append(
+                f"{overlaps} requests left while the one before was open, so these times may be "
+                "above the floor. Raise --interval."
+            )
+        if cached := sum(result in hits and not result.repeats for result in results):
+            warnings.append(f"The target reported {cached} new prefixes as cached.")
+        return {"interval_s": self._interval_s}, warnings
+
+
+_SETUP_S = 600.0  # for the first requests, which go one after another
+_CLEARLY_FASTER = 0.75  # a warm first token against a cold one, if timing is to tell them apart
+
+
+@dataclass
+class _Probe:
+    idle_s: float
+    first: Shape
+    again: Shape
+    result: Result | None = None
+
+
+class Ttl(Experiment):
+    name = "ttl"
+
+    def __init__(self, *, intervals_s: Sequence[float], repeats: int, lengths: Lengths) -> None:
+        # The longest wait starts first. No wait at all shows what a hit looks like.
+        self._intervals_s = sorted({0.0, *intervals_s})
+        self._probes = [
+            _Probe(idle_s, first := lengths.request(), lengths.request(after=first))
+            for idle_s in (0.0, *self._intervals_s[:0:-1])
+            for _ in range(repeats)
+        ]
+        self.requests = [shape for probe in self._probes for shape in (probe.first, probe.again)]
+        self.trial = lengths.request()
+        self.duration_s = max(intervals_s) + _SETUP_S
+        self.description = (
+            f"{len(self._probes)} prefixes of {lengths.prefix:,} tokens, each sent again after "
+            f"up to {max(intervals_s):g} s"
+        )
+
+    async def run(self, bench: Bench) -> None:
+        deadline, took_s = perf_counter() + self.duration_s, bench.trial_s
+        waiting: dict[asyncio.Task[None], float] = {}  # with the time each is due
+
+        async def send_again(probe: _Probe) -> None:
+            (probe.result,) = await bench.run.send_in_turn(
+                [bench.arrival(probe.again, probe.idle_s)]
+            )
+
+        async with asyncio.TaskGroup() as tasks:
+            for probe in self._probes:
+                # A probe that waited behind this prefix would look like a miss.
+                while soon := [
+                    task
+                    for task, due in waiting.items()
+                    if not task.done() and due < perf_counter() + _HEADROOM * took_s
+                ]:
+                    await asyncio.wait(soon)
+                if perf_counter() + took_s + probe.idle_s > deadline:
+                    bench.run.stopped_by = "duration"
+                    continue
+                (first,) = await bench.run.send_in_turn([bench.arrival(probe.first)])
+                if first.error is None:
+                    took_s = (first.total_ms or 0) / 1000
+                    waiting[tasks.create_task(send_again(probe))] = perf_counter() + probe.idle_s
+
+    def hits(self, results: Sequence[Result]) -> Hits:
+        if (told := tell_hits(results)).told_by == "cached_tokens":
+            return told
+        cold = [_wait_ms(result) for result in results if not result.repeats and not result.error]
+        warm = [_wait_ms(result) for result in self._answered(0)]
+        threshold_ms = -math.inf
+        if cold and warm:
+            usual_ms = median(cold)
+            if median(warm) < min(_CLEARLY_FASTER * usual_ms, percentile(cold, 10) or 0):
+                threshold_ms = (median(warm) + usual_ms) / 2
+        fast = (r for r in results if r.repeats and not r.error and _wait_ms(r) < threshold_ms)
+        return Hits("timing", frozenset(result.index for result in fast))
+
+    def findings(self, results: Sequence[Result], hits: Hits) -> tuple[Json, list[str]]:
+        rows: list[Json] = []
+        kept, lost = [], []
+        for idle_s in self._intervals_s:
+            answered = self._answered(idle_s)
+            found = sum(result in hits for result in answered)
+            times = [round(_wait_ms(result), 3) for result in answered]
+            rows.append({"idle_s": idle_s, "probes": len(times), "hits": found, "ttft_ms": times})
+            # One counted hit proves that the cache lasts so long. One fast answer may be luck.
+            if found > (0 if hits.told_by == "cached_tokens" else len(answered) // 2):
+                kept.append(idle_s)
+            elif answered:
+                lost.append(idle_s)
+        low = max(kept, default=None)
+        high = None if low is None else min((s for s in lost if s > low), default=None)
+
+        warnings = []
+        if low is None and lost:
+            warnings.append(
+                "No repeat was a hit. The target may not cache, may need a longer prefix (raise "
+                "--prefix-tokens), or may spread requests over replicas at random."
+            )
+        elif low is not None and any(r["hits"] < r["probes"] for r in rows if r["idle_s"] <= low):
+            warnings.append(
+                "Some probes missed within the TTL: the target evicts, or spreads a prefix over "
+                "machines. The upper end may be such a miss too; raise --repeats."
+            )
+        if blind := [f"{row['idle_s']:g} s" for row in rows if not row["probes"]]:
+            warnings.append(f"No probe was answered after {', '.join(blind)}.")
+        return {"ttl_between_s": [low, high], "intervals": rows}, warnings
+
+    def _answered(self, idle_s: float) -> list[Result]:
+        results = (probe.result for probe in self._probes if probe.idle_s == idle_s)
+        return [result for result in results if result and not result.error]
+
+
+def _wait_ms(result: Result) -> float:
+    """A model that only reasons out of sight gives no first token."""
+    return result.ttft_ms or result.total_ms or 0
+
+
+_SLACK_S = 10.0  # a sender that is late still sends the last requests, and owns up
+
+
+class Replay(Experiment):
+    name = "replay"
+    usual_hit_rate = None
+
+    def __init__(self, workload: Workload) -> None:
+        self.requests = workload.requests
+        self.trial = Lengths(prefix=0, question=16, output=16).request()
+        self.duration_s = workload.requests[-1].at_s + _SLACK_S
+        self.description = workload.source
+        self._workload = workload
+
+    async def run(self, bench: Bench) -> None:
+        await bench.run.send(bench.arrival(request, request.at_s) for request in self.requests)
+
+    def volume(self) -> Json:
+        return super().volume() | {"duration_s": round(self.requests[-1].at_s, 3)}
+
+    def findings(self, results: Sequence[Result], hits: Hits) -> tuple[Json, list[str]]:
+        sent = self.requests[: len(results)]
+        shared, total = sum(r.shared_tokens for r in sent), sum(r.input_tokens for r in sent)
+        warnings = list(self._workload.warnings)
+        if any(result.status in (400, 413) for result in results):
+            warnings.append("If the refused prompts were too long, lower --input-scale.")
+        findings = {
+            "shared_prefix_rate": round(shared / total, 4) if total else None,
+            "original": self._workload.original,
+        }
+        return findings, warnings
+
+
+# What a step's level is. "doubling": the requests that would be open if the target never slowed.
+Mode = Literal["doubling", "rates", "concurrency"]
+
+_FEWEST_REQUESTS = 10
+_REQUESTS_PER_LEVEL = {"doubling": 8, "concurrency": 8, "rates": 10}
+_WELL_PAST_THE_KNEE = 0.7  # of the best step's power
+_TOLERATED_FAILURES = 0.01
+
+
+@dataclass
+class _Step:
+    level: float
+    requests: list[Shape]
+    first_result: int | None = None  # None until it starts
+    per_s: float | None = None  # None in a closed loop
+
+
+def requests_at(mode: Mode, level: float) -> int:
+    return max(_FEWEST_REQUESTS, round(level * _REQUESTS_PER_LEVEL[mode]))
+
+
+class Sweep(Experiment):
+    name = "sweep"
+
+    def __init__(
+        self,
+        *,
+        mode: Mode,
+        levels: Sequence[float],
+        requests_per_step: int | None,
+        lengths: Lengths,
+        duration_s: float,
+        seed: int,
+    ) -> None:
+        self._mode = mode
+        self._random = Random(seed)
+        self.trial = trial = lengths.request()
+        self._steps = []
+        for level in sorted(set(levels)):
+            count = requests_per_step or requests_at(mode, level)
+            self._steps.append(_Step(level, [lengths.request(trial) for _ in range(count)]))
+        self.requests = [request for step in self._steps for request in step.requests]
+        self.duration_s = duration_s
+        listed = ", ".join(f"{step.level:g}" for step in self._steps)
+        self.description = {
+            "doubling": f"open loop, doubling towards {max(levels):g} at once until past the knee",
+            "rates": f"open loop at {listed} a second",
+            "concurrency": f"closed loop with {listed} at once",
+        }[mode]
+
+    async def run(self, bench: Bench) -> None:
+        run, deadline = bench.run, perf_counter() + self.duration_s
+        for step in self._steps:
+            if (left_s := deadline - perf_counter()) <= 0:
+                break
+            step.per_s = self._rate_of(step, run.results, bench.trial_s)
+            step.first_result = len(run.results)
+            if step.per_s is None:
+                in_time = takewhile(lambda _: perf_counter() < deadline, step.requests)
+                await run.send_in_turn(map(bench.arrival, in_time), round(step.level))
+            else:
+                times = random_times(len(step.requests), step.per_s, self._random)
+                await run.send(map(bench.arrival, step.requests, [t for t in times if t < left_s]))
+            powers = [_power(results) for _, results in self._taken(run.results)]
+            if len(run.results) - step.first_result < len(step.requests):
+                break
+            if self._mode == "doubling" and powers[-1] <= _WELL_PAST_THE_KNEE * max(powers):
+                return
+        if len(run.results) < len(self.requests):
+            run.stopped_by = "duration"
+
+    def findings(self, results: Sequence[Result], hits: Hits) -> tuple[Json, list[str]]:
+        taken = self._taken(results)
+        rows = [_row(step, own) for step, own in taken]
+        # A step that was cut short has too little throughput, and would seem past the knee.
+        powers = [
+            _power(own)
+            for step, own in taken
+            if len(own) == len(step.requests) and all(r.error != "cancelled" for r in own)
+        ]
+        best = powers.index(max(powers)) if any(powers) else None
+        knee = None if best is None or best == len(powers) - 1 else rows[best]
+        warnings = []
+        if best is not None and knee is None and len(self._steps) > 1:
+            warnings.append("The knee lies at the last whole step or beyond it. Go higher.")
+        if self._mode == "concurrency":
+            warnings.append(
+                "A closed loop sends less when the target slows, so its P99 is better than "
+                "independent users would get at that throughput."
+            )
+        if any(row["requests"] < FEWEST_FOR_P99 for row in rows):
+            warnings.append(
+                f"In a step of under {FEWEST_FOR_P99} requests, P99 is just the slowest. "
+                "--requests sets their number."
+            )
+        return {"steps": rows, "knee": knee}, warnings
+
+    def _rate_of(self, step: _Step, results: Sequence[Result], trial_s: float) -> float | None:
+        if self._mode == "rates":
+            return step.level
+        if self._mode == "concurrency" or step is self._steps[0]:
+            return None
+        alone = [
+            r.total_ms / 1000 for r in self._taken(results)[0][1] if r.total_ms and not r.error
+        ]
+        return step.level / median(alone or [trial_s])  # Little's law
+
+    def _taken(self, results: Sequence[Result]) -> list[tuple[_Step, Sequence[Result]]]:
+        starts = [
+            (step, step.first_result) for step in self._steps if step.first_result is not None
+        ]
+        steps = [(step, results[start : start + len(step.requests)]) for step, start in starts]
+        return [(step, own) for step, own in steps if own]
+
+
+def _power(results: Sequence[Result]) -> float:
+    """Kleinrock's: throughput over mean time. Past its peak, load adds more waiting than work."""
+    times = [result.total_ms or 0 for result in results if not result.error]
+    if not times:
+        return 0.0
+    served = len(times) / len(results)
+    # A target that sheds load stays fast, so failures must cost more than their share.
+    penalty = 1 if served >= 1 - _TOLERATED_FAILURES else served**4
+    return penalty * len(times) / span_s(results) / fmean(times)
+
+
+def _row(step: _Step, results: Sequence[Result]) -> Json:
+    busy_s = sum(result.total_ms or 0 for result in results) / 1000
+    mean_open = round(busy_s / span_s(results), 1)
+    return {
+        "concurrency": round(step.level) if step.per_s is None else mean_open,
+        "offered_per_s": step.per_s and round(step.per_s, 3),
+        **throughput(results),
+        **latencies(results),
+    }
+
+
+_SHORT_ANSWERS = 0.8  # of the tokens asked for
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choices:
+    label: str | None
+    api_is_a_guess: bool
+    ignore_eos: bool | None
+    timeout_s: float
+    in_flight: int
+    hit_rate: float | None
+    chain_steps: int
+    settings_token: str | None = field(default=None, repr=False)  # sent only to a gateway
+
+
+class LoadTest:
+    """Raises LoadError. `document` holds whatever was measured, also after a cancel."""
+
+    def __init__(self, experiment: Experiment, target: Target, choices: Choices) -> None:
+        self._experiment = experiment
+        self._choices = choices
+        self._trial = Trial(target)
+        self._salt = secrets.token_hex(5)
+        self._label = f"{experiment.name}-{self._salt}" if choices.label is None else choices.label
+        self._started_at = datetime.now(UTC)
+        self._run = self._new_run(target)  # refuses a bad URL, key or label
+        self._finished = False
+        self.target_answered = False
+
+    @property
+    def results(self) -> list[Result]:
+        return self._run.results
+
+    def plan(self) -> Json:
+        target = self._trial.target
+        return {
+            "test": self._experiment.name,
+            "description": self._experiment.description,
+            "run": self._label,
+            "url": without_query(route_url(target.url, target.api)),
+            "model": target.model,
+            "api": target.api,
+            "planned": self._experiment.volume(),
+        }
+
+    async def run(self, on_result: Callable[[Result], None], warn: Callable[[str], None]) -> None:
+        experiment, choices = self._experiment, self._choices
+        target, counts_as_real = await with_admin_token(self._trial.target, choices.settings_token)
+        if counts_as_real:
+            warn(COUNTED_AS_REAL)  # now, while the user can still stop
+        self._trial = trial = await try_target(
+            target,
+            lambda target: msgspec.json.encode(experiment.trial.body(target, self._salt)),
+            run=f"{self._label}-trial",
+            timeout_s=choices.timeout_s,
+            api_is_a_guess=choices.api_is_a_guess,
+            ignore_eos=choices.ignore_eos,
+        )
+        self.target_answered = True
+        self._run = self._new_run(trial.target, on_result)
+        try:
+            await experiment.run(Bench(self._run, trial.target, self._salt, trial.took_s))
+        except* LoadError as group:
+            raise group.exceptions[0] from None
+        self._finished = True
+
+    def document(self) -> Json:
+        experiment, choices, results = self._experiment, self._choices, self.results
+        hits = experiment.hits(results)
+        hit_rate = experiment.usual_hit_rate if choices.hit_rate is None else choices.hit_rate
+        summary = summarise(results, hits, hit_rate, choices.chain_steps)
+        findings, own_warnings = experiment.findings(results, hits)
+        warnings = [
+            self._cut_short(),
+            self._run.fell_behind(),
+            *self._trial.warnings,
+            *own_warnings,
+            self._short_answers(),
+            *caveats(summary),
+        ]
+        labels = {"run": self._label, "salt": self._salt, "model": self._trial.target.model}
+        return {
+            **self.plan(),
+            "started_at": format_time(self._started_at),
+            "interrupted": not self._finished,
+            **findings,
+            **summary,
+            "warnings": list(filter(None, warnings)),
+            "records": [record_of(result, hits, **labels) for result in results],
+        }
+
+    def _new_run(
+        self, target: Target, on_result: Callable[[Result], None] | None = None
+    ) -> LoadRun:
+        limits = Limits(
+            requests=len(self._experiment.requests),
+            duration_s=self._experiment.duration_s,
+            request_timeout_s=self._choices.timeout_s,
+            in_flight=self._choices.in_flight,
+        )
+        return LoadRun(
+            target.url,
+            run=self._label,
+            limits=limits,
+            api_key=target.key,
+            on_result=on_result,
+            api=target.api,
+            bearer=target.bearer,
+            proxy=target.proxy,
+            admin_token=target.admin_token,
+        )
+
+    def _cut_short(self) -> str | None:
+        sent = f"after {len(self.results):,} of {len(self._experiment.requests):,} requests"
+        if not self._finished:
+            return f"Interrupted {sent}. Those still open count as unfinished, not as failed."
+        return f"The run reached its time limit {sent}." if self._run.stopped_by else None
+
+    def _short_answers(self) -> str | None:
+        made_up = [r for r in self._experiment.requests if isinstance(r, Shape)]
+        pairs = [
+            (result.output_tokens, request.output_tokens)
+            for result, request in zip(self.results, made_up, strict=False)
+            if result.output_tokens is not None and not result.error
+        ]
+        written, asked = sum(pair[0] for pair in pairs), sum(pair[1] for pair in pairs)
+        if written >= _SHORT_ANSWERS * asked:
+            return None
+        return (
+            f"Answers had only {written / asked:.0%} of the tokens asked for, so total times are "
+            "too low. An engine writes them all with --ignore-eos."
+        )

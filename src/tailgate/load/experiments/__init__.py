@@ -1,1 +1,0 @@
-"""The four load tests. docs/load.md describes them."""

@@ -1,1 +1,0 @@
-"""What a run sends: made-up prompts of given lengths and sharing, or the user's own."""

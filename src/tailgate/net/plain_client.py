@@ -1,0 +1,253 @@
+"""HTTP/1.1 without TLS, on httptools. A token costs one callback and no task switch."""
+
+import asyncio
+import time
+from typing import cast
+
+import httptools
+
+from tailgate.net.transport import (
+    IDLE_CONNECTION_S,
+    KEEP_ALIVE,
+    Headers,
+    Lane,
+    Origin,
+    Receiver,
+    UpstreamRequest,
+)
+from tailgate.record import Reason
+
+_MOST_BYTES_WITHOUT_BODY = 256 * 1024  # the head, or trailers
+_JOIN_BELOW_BYTES = 64 * 1024
+_INTERIM = (100, 102, 103)
+
+
+class PlainTransport:
+    def __init__(self, origin: Origin) -> None:
+        self.origin = origin
+        self._idle: dict[_Connection, float] = {}  # oldest first
+        self._sweep: asyncio.TimerHandle | None = None
+
+    def send(self, request: UpstreamRequest, receiver: Receiver) -> "_Transfer":
+        transfer = _Transfer(receiver)
+        while self._idle and not request.fresh_connection:
+            connection, _ = self._idle.popitem()
+            if not connection.socket.is_closing():
+                connection.begin(request, transfer, reused=True)
+                return transfer
+        transfer.starting = asyncio.create_task(self._connect(request, transfer))
+        return transfer
+
+    async def _connect(self, request: UpstreamRequest, transfer: "_Transfer") -> None:
+        try:
+            _, connection = await asyncio.get_running_loop().create_connection(
+                lambda: _Connection(self), self.origin.host, self.origin.port
+            )
+        except (OSError, UnicodeError):
+            connection = None
+        transfer.starting = None
+        if connection is None or connection.socket.is_closing():
+            transfer.receiver.on_error(Reason.CONNECT_FAILED)
+        else:
+            connection.begin(request, transfer, reused=False)
+
+    def keep(self, connection: "_Connection") -> None:
+        self._idle[connection] = time.monotonic()
+        if self._sweep is None:
+            self._close_expired()
+
+    def forget(self, connection: "_Connection") -> None:
+        self._idle.pop(connection, None)
+
+    def _close_expired(self) -> None:
+        self._sweep = None
+        for connection, since in list(self._idle.items()):
+            left = since + IDLE_CONNECTION_S - time.monotonic()
+            if left > 0:
+                loop = asyncio.get_running_loop()
+                self._sweep = loop.call_later(max(left, 0.1), self._close_expired)
+                return
+            connection.drop()
+
+    async def aclose(self) -> None:
+        if self._sweep is not None:
+            self._sweep.cancel()
+            self._sweep = None
+        for connection in list(self._idle):
+            connection.drop()
+
+
+class _Transfer:
+    __slots__ = ("connection", "receiver", "starting")
+
+    def __init__(self, receiver: Receiver) -> None:
+        self.receiver = receiver
+        self.starting: asyncio.Task[None] | None = None
+        self.connection: _Connection | None = None
+
+    def pause(self) -> None:
+        if self.connection is not None:
+            self.connection.lane = None
+            self.connection.socket.pause_reading()
+
+    def resume(self) -> None:
+        if self.connection is not None:
+            self.connection.socket.resume_reading()
+
+    def close(self) -> None:
+        if self.connection is not None:
+            self.connection.drop()
+        elif self.starting is not None:
+            self.starting.cancel()
+            self.starting = None
+
+
+class _Connection(asyncio.Protocol):
+    """The parser's callbacks only take notes; the receiver hears once per socket read."""
+
+    socket: asyncio.Transport
+
+    def __init__(self, owner: PlainTransport) -> None:
+        self.lane: Lane | None = None
+        self._owner = owner
+        self._transfer: _Transfer | None = None
+        self._pieces: list[bytes] = []
+        self.on_body = self._pieces.append
+        self._parser: httptools.HttpResponseParser | None = None
+        self._is_head = False
+        self._single_use = False
+        self._reset()
+
+    def _reset(self) -> None:
+        self._status = 0
+        self._headers: Headers = []
+        self._chunked = False
+        self._head_delivered = False
+        self._complete = False
+        self._reusable = False
+        self._bytes_without_body = 0
+
+    def begin(self, request: UpstreamRequest, transfer: _Transfer, reused: bool) -> None:
+        self._reset()
+        self._is_head, self._single_use = request.method == "HEAD", request.fresh_connection
+        self._transfer, transfer.connection, transfer.starting = transfer, self, None
+        transfer.receiver.on_sending(reused)
+        lines = [b"%b %b HTTP/1.1" % (request.method.encode(), request.target)]
+        lines += map(b": ".join, request.headers)
+        head = b"\r\n".join(lines) + b"\r\n\r\n"
+        if not isinstance(request.body, bytes):
+            self.socket.writelines((head, *request.body.pieces))
+        elif len(request.body) < _JOIN_BELOW_BYTES:
+            self.socket.write(head + request.body)
+        else:
+            self.socket.writelines((head, request.body))
+
+    def drop(self) -> None:
+        self._detach()
+        self._owner.forget(self)
+        self.socket.abort()
+
+    def _detach(self) -> _Transfer | None:
+        transfer, self._transfer, self.lane = self._transfer, None, None
+        if transfer is not None:
+            transfer.connection = None
+        return transfer
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.socket = cast(asyncio.Transport, transport)
+        self._parser = httptools.HttpResponseParser(self)
+        set_option = transport.get_extra_info("socket").setsockopt
+        for option in KEEP_ALIVE:
+            set_option(*option)
+
+    def data_received(self, data: bytes) -> None:
+        if (lane := self.lane) is None or not lane.take(data):
+            self._parse(data)
+
+    def _parse(self, data: bytes) -> None:
+        transfer, self.lane = self._transfer, None
+        if transfer is None or self._parser is None:
+            self.drop()
+            return
+        broken = False
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            broken, self._reusable = True, False
+        if not self._head_delivered and self._status:
+            self._head_delivered = True
+            transfer.receiver.on_head(self._status, self._headers)
+        if pieces := self._pieces:
+            body = b"".join(pieces)
+            pieces.clear()
+            self._bytes_without_body = 0
+            if self._transfer is transfer:
+                lane = transfer.receiver.on_body(body, self._complete)
+                # A line end that follows an event and is not part of the body closes a chunk.
+                if lane and body.endswith(b"\n\n") and data.endswith(b"\n\n\r\n"):
+                    self.lane = lane if self._transfer is transfer else None
+        else:
+            self._bytes_without_body += len(data)
+            broken |= self._bytes_without_body > _MOST_BYTES_WITHOUT_BODY
+        if (self._complete or broken) and self._transfer is transfer:
+            self._conclude(transfer)
+
+    def _conclude(self, transfer: _Transfer) -> None:
+        if self._reusable and not self.socket.get_write_buffer_size():
+            self._detach()
+            self.socket.resume_reading()
+            self._owner.keep(self)
+        else:
+            self.drop()
+        if self._complete:
+            transfer.receiver.on_end()
+        else:
+            transfer.receiver.on_error(Reason.BAD_RESPONSE)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._parser = None  # it refers back to us
+        self._owner.forget(self)
+        if (transfer := self._detach()) is None:
+            return
+        if exc is None and self._status and not self._is_framed():
+            transfer.receiver.on_end()
+        else:
+            transfer.receiver.on_error(Reason.RESET)
+
+    def _is_framed(self) -> bool:
+        return self._chunked or any(name == b"content-length" for name, _ in self._headers)
+
+    def on_message_begin(self) -> None:
+        if self._complete:
+            raise ValueError("a second response to one request")
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._status:  # a trailer
+            return
+        name = name.lower()
+        if name == b"transfer-encoding":
+            # This header isn't forwarded, so the client couldn't undo any other coding.
+            if self._chunked or value.rstrip(b" ").lower() != b"chunked":
+                raise ValueError("a transfer coding that the parser doesn't remove")
+            self._chunked = True
+        self._headers.append((name, value.rstrip(b" \t")))
+
+    def on_headers_complete(self) -> None:
+        assert self._parser is not None
+        status = self._parser.get_status_code()
+        if status < 200:
+            # After one that it doesn't know, the parser would read a body that can't be there.
+            if status not in _INTERIM and (status <= 101 or self._is_framed()):
+                raise ValueError("neither an interim response nor a final one")
+            self._headers, self._chunked = [], False
+            return
+        self._status = status
+        if self._is_head:
+            self._complete = True
+            raise ValueError("no body follows, which the parser can't be told")
+
+    def on_message_complete(self) -> None:
+        assert self._parser is not None
+        if self._status:
+            self._complete = True
+            self._reusable = self._parser.should_keep_alive() and not self._single_use

@@ -1,0 +1,1 @@
+"""What reports, `find`, `explain` and `compare` say, as data. `views` shows it."""

@@ -1,2 +1,0 @@
-class StoreError(OSError):
-    """The store cannot be used. The message names it and the cause."""

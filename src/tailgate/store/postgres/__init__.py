@@ -1,1 +1,0 @@
-"""PostgreSQL, as the store that several gateways share."""

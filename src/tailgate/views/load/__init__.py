@@ -1,1 +1,0 @@
-"""A load test's document of results, for a terminal and as a page."""

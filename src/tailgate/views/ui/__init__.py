@@ -1,1 +1,0 @@
-"""`tailgate ui`: the report, `find` and `explain` in a browser."""
