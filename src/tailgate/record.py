@@ -1,11 +1,7 @@
-"""Why a request or an attempt ended badly: whose doing it was, and what follows from it.
-
-The values are stored in records and sent to clients as error codes, so they never change.
-
-The Record: everything tailgate knows about one request, and none of its content.
+"""The Record: everything tailgate knows about one request, and none of its content.
 
 Unknown is None, never 0. Durations are milliseconds on the monotonic clock, from the moment the
-request's head was read. docs/record.md describes each field.
+request's head was read. Fleet events and incidents are stored beside the records.
 """
 
 from collections import Counter
@@ -35,6 +31,11 @@ class Retry(Enum):
 
 
 class Reason(StrEnum):
+    """Why a request or an attempt ended badly: whose doing it was, and what follows from it.
+
+    The values are stored in records and sent to clients as error codes, so they never change.
+    """
+
     source: Source
     status: int | None  # of the error that we send for it; None if we send none of our own
     retry: Retry
@@ -338,6 +339,7 @@ class Incident(msgspec.Struct, kw_only=True):
     lost_s: float = 0.0
     gain: dict[str, dict[str, float]] | None = None  # as in a finding
     worst_records: list[str] = []  # the IDs of those that it harmed most, the worst first
+    alert: dict[str, str] = {}  # its first words, which stay, or one alert would fire as many
     nameless: str = ""  # the summary and the fix, as an aggregate-only report has them
     announced: Literal["opened", "closed"] | None = None  # the last news that the webhook took
     counted_until: datetime | None = None  # `requests` and `lost_s` are summed in steps

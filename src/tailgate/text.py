@@ -1,7 +1,4 @@
-"""Numbers and users' words for a terminal and a page.
-
-Numbers as words.
-"""
+"""Numbers and users' words for a terminal and a page."""
 
 
 def plain(value: object) -> str:
