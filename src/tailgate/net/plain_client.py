@@ -1,7 +1,11 @@
 """HTTP/1.1 without TLS, on httptools. A token costs one callback and no task switch."""
 
 import asyncio
+import socket
 import time
+from collections import deque
+from contextlib import suppress
+from functools import partial
 from typing import cast
 
 import httptools
@@ -23,9 +27,14 @@ _INTERIM = (100, 102, 103)
 
 
 class PlainTransport:
-    def __init__(self, origin: Origin) -> None:
+    def __init__(self, origin: Origin, settle_s: float = 0.0, spread: bool = False) -> None:
         self.origin = origin
-        self._idle: dict[_Connection, float] = {}  # oldest first
+        self._settle_s = settle_s
+        self._spread = spread
+        self._addresses: deque[str] = deque()
+        self._idle: dict[_Connection, float] = {}  # since when, oldest first
+        self._settling: set[_Connection] = set()
+        self._spares: set[asyncio.Task[None]] = set()
         self._sweep: asyncio.TimerHandle | None = None
 
     def send(self, request: UpstreamRequest, receiver: Receiver) -> "_Transfer":
@@ -35,26 +44,63 @@ class PlainTransport:
             if not connection.socket.is_closing():
                 connection.begin(request, transfer, reused=True)
                 return transfer
-        transfer.starting = asyncio.create_task(self._connect(request, transfer))
+        transfer.starting = asyncio.create_task(self._send_anew(request, transfer))
         return transfer
 
-    async def _connect(self, request: UpstreamRequest, transfer: "_Transfer") -> None:
+    def expect(self, requests: int) -> None:
+        for _ in range(requests - len(self._idle) - len(self._spares)):
+            self._spares.add(task := asyncio.create_task(self._open_spare()))
+            task.add_done_callback(self._spares.discard)
+
+    async def _send_anew(self, request: UpstreamRequest, transfer: "_Transfer") -> None:
+        connection = None
         try:
-            _, connection = await asyncio.get_running_loop().create_connection(
-                lambda: _Connection(self), self.origin.host, self.origin.port
-            )
-        except (OSError, UnicodeError):
-            connection = None
+            connection = await self._connect()
+        except OSError as error:
+            transfer.os_error = type(error)(*error.args)  # a traceback would keep the request alive
         transfer.starting = None
         if connection is None or connection.socket.is_closing():
             transfer.receiver.on_error(Reason.CONNECT_FAILED)
         else:
             connection.begin(request, transfer, reused=False)
 
+    async def _open_spare(self) -> None:
+        with suppress(OSError):  # the request will try again, and report it
+            self._fall_idle(await self._connect())
+
+    async def _connect(self) -> "_Connection":
+        loop, port = asyncio.get_running_loop(), self.origin.port
+        try:
+            *others, last = await self._addresses_in_turn() if self._spread else [self.origin.host]
+            for host in others:
+                with suppress(OSError):
+                    return (await loop.create_connection(partial(_Connection, self), host, port))[1]
+            return (await loop.create_connection(partial(_Connection, self), last, port))[1]
+        except UnicodeError:
+            raise socket.gaierror(socket.EAI_NONAME, "not a host name") from None
+
+    async def _addresses_in_turn(self) -> list[str]:
+        if not self._addresses:
+            found = await asyncio.get_running_loop().getaddrinfo(
+                self.origin.host, self.origin.port, type=socket.SOCK_STREAM
+            )
+            self._addresses = self._addresses or deque(str(entry[4][0]) for entry in found)
+        self._addresses.rotate()
+        return list(self._addresses)
+
     def keep(self, connection: "_Connection") -> None:
-        self._idle[connection] = time.monotonic()
-        if self._sweep is None:
-            self._close_expired()
+        if self._settle_s:
+            self._settling.add(connection)
+            asyncio.get_running_loop().call_later(self._settle_s, self._fall_idle, connection)
+        else:
+            self._fall_idle(connection)
+
+    def _fall_idle(self, connection: "_Connection") -> None:
+        self._settling.discard(connection)
+        if not connection.socket.is_closing():
+            self._idle[connection] = time.monotonic()
+            if self._sweep is None:
+                self._close_expired()
 
     def forget(self, connection: "_Connection") -> None:
         self._idle.pop(connection, None)
@@ -73,15 +119,18 @@ class PlainTransport:
         if self._sweep is not None:
             self._sweep.cancel()
             self._sweep = None
-        for connection in list(self._idle):
+        for task in self._spares:
+            task.cancel()
+        for connection in (*self._idle, *self._settling):
             connection.drop()
 
 
 class _Transfer:
-    __slots__ = ("connection", "receiver", "starting")
+    __slots__ = ("connection", "os_error", "receiver", "starting")
 
     def __init__(self, receiver: Receiver) -> None:
         self.receiver = receiver
+        self.os_error: OSError | None = None
         self.starting: asyncio.Task[None] | None = None
         self.connection: _Connection | None = None
 

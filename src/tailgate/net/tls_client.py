@@ -31,7 +31,12 @@ OnTls = Callable[[str | None], None]  # told after each call why TLS failed, or 
 
 class LibraryTransport:
     def __init__(
-        self, origin: Origin, tls: ssl.SSLContext, proxy: str | None, on_tls: OnTls | None = None
+        self,
+        origin: Origin,
+        tls: ssl.SSLContext,
+        proxy: str | None,
+        on_tls: OnTls | None = None,
+        settle_s: float = 0.0,
     ) -> None:
         def pool(kept: int | None) -> httpx2.AsyncHTTPTransport:
             limits = httpx2.Limits(
@@ -46,6 +51,7 @@ class LibraryTransport:
         self._base = httpx2.URL(f"{origin.scheme}://{origin.authority}")
         self.tls = tls
         self._on_tls = on_tls
+        self._settle_s = settle_s
         self._new_pool = pool
         self._reusing, self._fresh = pool(None), pool(0)
         self._tasks: set[asyncio.Task[None]] = set()
@@ -53,10 +59,13 @@ class LibraryTransport:
 
     def send(self, request: UpstreamRequest, receiver: Receiver) -> "_Transfer":
         pool = self._fresh if request.fresh_connection else self._reusing
-        transfer = _Transfer(receiver, self._on_tls)
+        transfer = _Transfer(receiver, self._on_tls, self._settle_s)
         self._tasks.add(task := transfer.start(pool, self._base, request))
         task.add_done_callback(self._on_done)
         return transfer
+
+    def expect(self, requests: int) -> None:
+        """The library connects only for a request."""
 
     def _on_done(self, task: asyncio.Task[None]) -> None:
         # The library closes idle connections only when it is next used, which may be never.
@@ -71,6 +80,9 @@ class LibraryTransport:
             self._closing = asyncio.create_task(idle.aclose())
 
     async def aclose(self) -> None:
+        for task in self._tasks:
+            task.remove_done_callback(self._on_done)
+            task.cancel()
         if self._idle_timer is not None:
             self._idle_timer.cancel()
         await self._reusing.aclose()
@@ -91,7 +103,9 @@ class _Body(httpx2.AsyncByteStream):
 
 
 class _Transfer:
-    def __init__(self, receiver: Receiver, on_tls: OnTls | None) -> None:
+    def __init__(self, receiver: Receiver, on_tls: OnTls | None, settle_s: float) -> None:
+        self.os_error: OSError | None = None
+        self._settle_s = settle_s
         self._receiver = receiver
         self._on_tls = on_tls
         self._reused = True
@@ -138,13 +152,20 @@ class _Transfer:
             self._tell_of_tls(None)
             try:
                 await self._deliver(response)
+                if self._settle_s and not self._over:
+                    self._conclude(None)
+                    await asyncio.sleep(self._settle_s)  # closing gives the connection back
             finally:
                 await response.aclose()
         except Exception as error:
             tls_error = self._tls_error(error)
             self._tell_of_tls(tls_error)
             failure = Reason.TLS_FAILED if tls_error else self._name(error)
+            self.os_error = None if self._sent else _os_error(error)
             _drop_tracebacks(error)
+        self._conclude(failure)
+
+    def _conclude(self, failure: Reason | None) -> None:
         if not self._over:
             self._over = True
             if failure:
@@ -158,7 +179,8 @@ class _Transfer:
         if not self._over:
             headers = [(name.lower(), value) for name, value in response.headers.raw]
             self._receiver.on_head(response.status_code, headers)
-        pieces = aiter(response.aiter_raw())
+        assert isinstance(response.stream, httpx2.AsyncByteStream)
+        pieces = aiter(response.stream)
         while not self._over and (data := await anext(pieces, None)) is not None:
             self._receiver.on_body(data)
             if not self._over:
@@ -196,6 +218,14 @@ class _Transfer:
         if not isinstance(error, httpx2.HTTPError | OSError):
             log.error("relaying a response failed with %s", type(error).__name__)
         return Reason.RESET if self._sent else Reason.CONNECT_FAILED
+
+
+def _os_error(error: BaseException | None) -> OSError | None:
+    """A copy of the system's own error, from under those that the libraries wrap it in."""
+    while error is not None and not (isinstance(error, OSError) and error.errno):
+        members = error.exceptions if isinstance(error, BaseExceptionGroup) else (None,)
+        error = members[0] or error.__cause__ or error.__context__
+    return error and type(error)(*error.args)
 
 
 def _drop_tracebacks(error: BaseException | None) -> None:

@@ -155,6 +155,8 @@ class Receiver(Protocol):
 class Transfer(Protocol):
     """A call under way."""
 
+    os_error: OSError | None  # why no connection was made, if the system said
+
     def pause(self) -> None: ...
     def resume(self) -> None: ...
     def close(self) -> None:
@@ -163,6 +165,9 @@ class Transfer(Protocol):
 
 class Transport(Protocol):
     def send(self, request: UpstreamRequest, receiver: Receiver) -> Transfer: ...
+    def expect(self, requests: int) -> None:
+        """Opens connections for requests that are about to be due, if it can."""
+
     async def aclose(self) -> None: ...
 
 
