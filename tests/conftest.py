@@ -12,6 +12,10 @@ settings.load_profile("seeded")
 _OUTSIDE_DATA = ("needs shared/traces", "needs shared/crds", "needs shared/gpu-runs")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "quiet: judges a real speed, so .ci/run runs it alone")
+
+
 def pytest_asyncio_loop_factories(config, item):
     return {"uvloop": uvloop.new_event_loop}
 

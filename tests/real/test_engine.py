@@ -73,6 +73,7 @@ async def test_the_answer_is_the_engines_own_and_the_record_has_its_counts(
         assert (record["ttft_ms"] is not None) == stream
 
 
+@pytest.mark.quiet
 @pytest.mark.parametrize("dialect", DIALECTS)
 async def test_the_clients_own_timing_agrees_with_the_record(gateway, client, dialect):
     await client.ask(dialect, tokens=1)  # an SDK's first call is slow on its own side

@@ -15,7 +15,12 @@ from tests.support.harness import write_settings
 from tests.support.process import run
 from tests.support.traffic import ask
 
-pytestmark = [pytest.mark.real, pytest.mark.only_on("llamacpp"), pytest.mark.timeout(300)]
+pytestmark = [
+    pytest.mark.real,
+    pytest.mark.quiet,
+    pytest.mark.only_on("llamacpp"),
+    pytest.mark.timeout(300),
+]
 RULES = "You answer questions about accounts, cards and loans, and nothing else. " * 24
 
 

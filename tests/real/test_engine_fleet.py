@@ -56,6 +56,7 @@ async def test_turns_stay_where_they_are_cached(harness, servers):
 
 
 @on_llamacpp
+@pytest.mark.quiet
 async def test_its_slots_are_detected_so_the_wait_shows_as_ours(harness, servers):
     gateway = await serve(harness, servers[:1])
     body, headers = ask("Count.", 12, model=MODEL), {"x-request-id": "r"}

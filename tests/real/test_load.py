@@ -11,6 +11,7 @@ from tests.support.process import run
 pytestmark = [pytest.mark.real, pytest.mark.timeout(Vllm.ready_within_s + 120)]
 
 
+@pytest.mark.quiet
 @pytest.mark.parametrize("route", ["", "/v1/messages"])
 async def test_the_gap_between_cold_and_warm(engine, tmp_path, route):
     ran = await run(

@@ -50,6 +50,11 @@ class Call:
         for _ in range(3):
             await asyncio.sleep(0)
 
+    async def pause(self, seconds):
+        """A silence that the gateway sees whole, however late a busy machine lets it read."""
+        await self.settle()
+        await asyncio.sleep(seconds)
+
     async def end(self):
         self.ended = True
         await self.raw(b"0\r\n\r\n")
@@ -61,7 +66,7 @@ class Call:
             if isinstance(step, bytes):
                 await self.send(step)
             else:
-                await (step.wait() if isinstance(step, asyncio.Event) else asyncio.sleep(step))
+                await (step.wait() if isinstance(step, asyncio.Event) else self.pause(step))
         if end:
             await self.end()
 
@@ -99,7 +104,7 @@ def streams(*steps, then="end", headers=SSE):
         if then == "hang":
             await call.hang()
         elif then == "reset":
-            await asyncio.sleep(0.05)  # a reset would discard what the gateway hasn't read
+            await call.pause(0.05)  # a reset would discard what the gateway hasn't read
             call.reset()
 
     return handler
