@@ -1,14 +1,14 @@
 """Simulated vLLM engines, in which slowness emerges from batching, memory and caching.
 
-This package is the core, which does no I/O and runs on a virtual clock. `tailgate.sim.http`
-serves the same engines on loopback in real time.
+The names here do no I/O and run on a virtual clock. `tailgate.sim.http` serves the same engines on
+loopback in real time. The package imports nothing else of tailgate's, so it can't share a mistake
+with the code that it tests.
 """
 
 from tailgate.sim.config import EngineConfig, Fault, ProviderConfig, SettingError
-from tailgate.sim.engine import Engine, make_engines, render_metrics
-from tailgate.sim.provider import Block, KeyedPrompt, MarkedPrompt, Provider
-from tailgate.sim.request import ApiError, Prompt, Request, Truth
-from tailgate.sim.scheduler import RankStats, Timer, VirtualClock
+from tailgate.sim.engine import Engine, Provider, make_engines, render_metrics
+from tailgate.sim.request import ApiError, Block, KeyedPrompt, MarkedPrompt, Prompt, Request, Truth
+from tailgate.sim.scheduler import RankStats, VirtualClock
 
 __all__ = [
     "ApiError",
@@ -24,7 +24,6 @@ __all__ = [
     "RankStats",
     "Request",
     "SettingError",
-    "Timer",
     "Truth",
     "VirtualClock",
     "make_engines",

@@ -1,177 +1,95 @@
-"""A small HTTP/1.1 server connection.
+"""The two dialects that the simulator speaks: vLLM's and OpenAI's, then Anthropic's.
 
-Not ASGI, so that a token costs one socket write and no task switch, and so that a crash can
-really drop its sockets.
-
-The fields of a chat or completions request that matter here. Others are ignored.
-
-Response bodies and stream events, with the fields and order of vLLM's.
-
-One inference call: an engine request per choice, and the answer written as it is generated.
-
-Anthropic's messages dialect: the request, and the answer written as it is generated.
+Each has the request fields that matter here, and an exchange that writes the answer as the engine
+generates it, with the fields and the order of the real server. Other request fields are ignored.
 """
 
-import asyncio
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
 from functools import partial
-from http.client import responses
 from math import ceil
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, Literal, Protocol
 
-import httptools
 import msgspec
 
-from tailgate.sim.engine import Engine
-from tailgate.sim.provider import Block, MarkedPrompt, Provider
-from tailgate.sim.request import BYTES_PER_TOKEN, Answer, ApiError, Prompt, Request, word
+from tailgate.sim.engine import Engine, Provider
+from tailgate.sim.request import (
+    BYTES_PER_TOKEN,
+    Answer,
+    ApiError,
+    Block,
+    MarkedPrompt,
+    Prompt,
+    Request,
+    word,
+)
 
+VLLM_VERSION = "0.32.0"
+_DONE = b"data: [DONE]\n\n"
+_EVENT_STREAM = ("content-type", "text/event-stream; charset=utf-8")
+_SIGNATURE = "c2ltdWxhdGVk"  # Anthropic's SDK wants one on each thinking block.
+_ANTHROPIC_ERROR_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    529: "overloaded_error",
+}
+
+Json = dict[str, Any]
 Headers = Iterable[tuple[str, str]]
-
-_IDLE_TIMEOUT_S = 5.0  # vLLM's, which a client's connection pool has to cope with.
-_MAX_REQUEST_BYTES = 128 * 2**20
-
-
-@dataclass(slots=True)
-class HttpRequest:
-    method: str = ""
-    target: str = ""
-    headers: dict[str, str] = field(default_factory=dict)
-    body: bytearray = field(default_factory=bytearray)
-    keep_alive: bool = False
-
-
-class Connection(asyncio.Protocol):
-    """Hands requests to `handle` one at a time. It answers with `respond` or a stream."""
-
-    _transport: asyncio.Transport
-
-    def __init__(
-        self,
-        handle: Callable[[HttpRequest, "Connection"], None],
-        on_open: Callable[["Connection"], None],
-        on_close: Callable[["Connection"], None],
-    ) -> None:
-        self.on_abandoned: Callable[[], None] | None = None  # The client left in mid-answer.
-        self._handle = handle
-        self._on_open = on_open
-        self._on_close = on_close
-        self._loop = asyncio.get_running_loop()
-        self._parser = httptools.HttpRequestParser(self)
-        self._incoming = HttpRequest()
-        self._incoming_bytes = 0
-        self._received: deque[HttpRequest] = deque()
-        self._answering: HttpRequest | None = None
-        self._draining = False
-        self._idle_timer: asyncio.TimerHandle | None = None
-
-    def respond(self, status: int, headers: Headers = (), body: bytes = b"") -> None:
-        self._write(_head(status, [*headers, ("content-length", str(len(body)))]) + body)
-        self._finish()
-
-    def start_stream(self, headers: Headers) -> None:
-        self._write(_head(200, [*headers, ("transfer-encoding", "chunked")]))
-
-    def send(self, data: bytes) -> None:
-        self._write(b"%x\r\n%b\r\n" % (len(data), data))
-
-    def end_stream(self, data: bytes) -> None:
-        self._write(b"%x\r\n%b\r\n0\r\n\r\n" % (len(data), data))
-        self._finish()
-
-    def close_when_idle(self) -> None:
-        self._draining = True
-        if self._answering is None and not self._received and not self._incoming_bytes:
-            self._transport.close()
-
-    def abort(self) -> None:
-        self._transport.abort()
-
-    def _write(self, data: bytes) -> None:
-        if not self._transport.is_closing():
-            self._transport.write(data)
-
-    def _finish(self) -> None:
-        answered, self._answering, self.on_abandoned = self._answering, None, None
-        if self._draining or answered is None or not answered.keep_alive:
-            self._transport.close()
-        elif self._received:
-            self._loop.call_soon(self._answer_next)
-        elif not self._incoming_bytes:
-            self._idle_timer = self._loop.call_later(_IDLE_TIMEOUT_S, self._transport.close)
-
-    def _answer_next(self) -> None:
-        if self._received and self._answering is None and not self._transport.is_closing():
-            self._answering = self._received.popleft()
-            self._handle(self._answering, self)
-
-    def _refuse(self, status: int) -> None:
-        if self._answering is None:
-            self.respond(status, [("connection", "close")])
-        self._transport.close()
-
-    def _stop_idle_timer(self) -> None:
-        if self._idle_timer:
-            self._idle_timer.cancel()
-            self._idle_timer = None
-
-    # Called by asyncio.
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-        self._on_open(self)
-
-    def data_received(self, data: bytes) -> None:
-        self._stop_idle_timer()
-        self._incoming_bytes += len(data)
-        if self._incoming_bytes > _MAX_REQUEST_BYTES:
-            self._refuse(413)
-            return
-        try:
-            self._parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self._refuse(400)
-        else:
-            self._answer_next()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_idle_timer()
-        if self.on_abandoned:
-            self.on_abandoned()
-        self._on_close(self)
-
-    # Called by httptools.
-
-    def on_url(self, url: bytes) -> None:
-        self._incoming.target += url.decode("latin-1")
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self._incoming.headers[name.decode("latin-1").lower()] = value.decode("latin-1")
-
-    def on_headers_complete(self) -> None:
-        if self._incoming.headers.get("expect", "").lower() == "100-continue":
-            self._write(b"HTTP/1.1 100 Continue\r\n\r\n")
-
-    def on_body(self, body: bytes) -> None:
-        self._incoming.body += body
-
-    def on_message_complete(self) -> None:
-        self._incoming.method = self._parser.get_method().decode()
-        self._incoming.keep_alive = self._parser.should_keep_alive()
-        self._received.append(self._incoming)
-        self._incoming, self._incoming_bytes = HttpRequest(), 0
-
-
-def _head(status: int, headers: Headers) -> bytes:
-    lines = "".join(f"{name}: {value}\r\n" for name, value in headers)
-    return f"HTTP/1.1 {status} {responses.get(status, '')}\r\n{lines}\r\n".encode("latin-1")
-
-
 _Positive = Annotated[int, msgspec.Meta(ge=1)]
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 _TokenId = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
+
+
+class Response(Protocol):
+    """Where an answer goes: either whole, or as a stream."""
+
+    def respond(self, status: int, headers: Headers = (), body: bytes = b"") -> None: ...
+    def start_stream(self, headers: Headers) -> None: ...
+    def send(self, data: bytes) -> None: ...
+    def end_stream(self, data: bytes) -> None: ...
+    def abort(self) -> None: ...
+
+
+def respond_json(response: Response, status: int, body: Json, headers: Headers) -> None:
+    headers = [("content-type", "application/json"), *headers]
+    response.respond(status, headers, msgspec.json.encode(body))
+
+
+def error_body(error: ApiError) -> Json:
+    fields = {"message": error.message, "type": error.kind, "param": error.param}
+    return {"error": fields | {"code": error.status}}
+
+
+def anthropic_error_body(error: ApiError) -> Json:
+    kind = _ANTHROPIC_ERROR_TYPES.get(error.status, "api_error")
+    return {"type": "error", "error": {"type": kind, "message": error.message}}
+
+
+def respond_error(
+    response: Response,
+    error: ApiError,
+    headers: Headers,
+    body_of: Callable[[ApiError], Json] = error_body,
+) -> None:
+    if error.retry_after_s is not None:
+        headers = [*headers, ("retry-after", str(ceil(error.retry_after_s)))]
+    respond_json(response, error.status, body_of(error), headers)
+
+
+def _event(body: Json) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(body)
+
+
+def _answer_text(start: int, end: int) -> str:
+    return "".join(map(word, range(start, end)))
+
+
+def _render_part(part: Json) -> bytes:
+    text = part.get("text")
+    return text.encode() if isinstance(text, str) else msgspec.json.encode(part)
 
 
 class StreamOptions(msgspec.Struct):
@@ -244,137 +162,20 @@ class ChatParams(Params, kw_only=True):
         return (asked or "medium") if thinking else None
 
 
-def _render_part(part: dict[str, Any]) -> bytes:
-    text = part.get("text")
-    return text.encode() if isinstance(text, str) else msgspec.json.encode(part)
-
-
-Json = dict[str, Any]
-
-VLLM_VERSION = "0.32.0"
-FINGERPRINT = f"vllm-{VLLM_VERSION}-sim"
-DONE = b"data: [DONE]\n\n"
-
-
-def event(body: Json) -> bytes:
-    return b"data: %b\n\n" % msgspec.json.encode(body)
-
-
-def error_body(error: ApiError) -> Json:
-    fields = {"message": error.message, "type": error.kind, "param": error.param}
-    return {"error": fields | {"code": error.status}}
-
-
-def role_choice(index: int) -> Json:
-    delta = {"role": "assistant", "content": ""}
-    return {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
-
-
-def chat_delta(index: int, delta: Json, finish_reason: str | None) -> Json:
-    choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": finish_reason}
-    if finish_reason:
-        choice["stop_reason"] = None
-    choice["token_ids"] = None
-    return choice
-
-
-def chat_choice(index: int, answer: Answer, show_reasoning: bool) -> Json:
-    message = {
-        "role": "assistant",
-        "content": answer_text(answer.reasoning_tokens, answer.text_tokens) or None,
-        "refusal": None,
-        "annotations": None,
-        "audio": None,
-        "function_call": None,
-        "reasoning": answer_text(0, answer.reasoning_tokens if show_reasoning else 0) or None,
-    }
-    return {
-        "index": index,
-        "message": message,
-        "logprobs": None,
-        "finish_reason": answer.finish_reason,
-        "stop_reason": None,
-        "token_ids": None,
-    }
-
-
-def completion_choice(index: int, content: str, finish_reason: str | None) -> Json:
-    return {
-        "index": index,
-        "text": content,
-        "logprobs": None,
-        "finish_reason": finish_reason,
-        "stop_reason": None,
-        "prompt_token_ids": None,
-        "token_ids": None,
-    }
-
-
-def answer_text(start: int, end: int) -> str:
-    return "".join(map(word, range(start, end)))
-
-
-def usage_counts(prompt_tokens: int, completion_tokens: int) -> Json:
-    return {
-        "prompt_tokens": prompt_tokens,
-        "total_tokens": prompt_tokens + completion_tokens,
-        "completion_tokens": completion_tokens,
-    }
-
-
-def request_metrics(request: Request) -> Json:
-    """vLLM's first-token time leaves out the queue, and its rate includes prefill."""
-    truth, tokens = request.truth, request.output_tokens
-    prefill_s, decode_s = truth.prefill_s or 0.0, truth.decode_s or 0.0
-    return {
-        "time_to_first_token_ms": prefill_s * 1e3,
-        "generation_time_ms": decode_s * 1e3,
-        "queue_time_ms": (truth.queue_s or 0.0) * 1e3,
-        "mean_itl_ms": decode_s * 1e3 / (tokens - 1) if tokens > 1 else None,
-        "tokens_per_second": tokens / (prefill_s + decode_s) if prefill_s + decode_s else None,
-    }
-
-
-def model_list(model: str, created: int, max_model_len: int) -> Json:
-    card = {
-        "id": model,
-        "object": "model",
-        "created": created,
-        "owned_by": "vllm",
-        "root": model,
-        "parent": None,
-        "max_model_len": max_model_len,
-        "permission": [],
-    }
-    return {"object": "list", "data": [card]}
-
-
-EVENT_STREAM = ("content-type", "text/event-stream; charset=utf-8")
-
-
-def respond_json(connection: Connection, status: int, body: Json, headers: Headers) -> None:
-    headers = [("content-type", "application/json"), *headers]
-    connection.respond(status, headers, msgspec.json.encode(body))
-
-
-def respond_error(connection: Connection, error: ApiError, headers: Headers) -> None:
-    if error.retry_after_s is not None:
-        headers = [*headers, ("retry-after", str(ceil(error.retry_after_s)))]
-    respond_json(connection, error.status, error_body(error), headers)
-
-
 class Exchange:
+    """One chat or completions call, with an engine request for each choice."""
+
     def __init__(
         self,
         engine: Engine,
-        connection: Connection,
+        response: Response,
         params: Params,
         request_id: str,
         headers: Headers,
     ) -> None:
         self.requests: list[Request] = []
         self._engine = engine
-        self._connection = connection
+        self._response = response
         self._headers = headers
         self._stream = bool(params.stream)
         self._options = params.stream_options or StreamOptions()
@@ -411,10 +212,10 @@ class Exchange:
             self.requests.append(self._engine.submit(request))
             if request.error and not request.error.in_stream:
                 self.cancel()
-                respond_error(self._connection, request.error, self._headers)
+                respond_error(self._response, request.error, self._headers)
                 return
         if self._stream:
-            self._connection.start_stream([EVENT_STREAM, *self._headers])
+            self._response.start_stream([_EVENT_STREAM, *self._headers])
 
     def cancel(self) -> None:
         self._over = True
@@ -429,16 +230,18 @@ class Exchange:
         data = self._token_event(index, start)
         if count > 1:
             data += b"".join(self._token_event(index, each) for each in range(start + 1, end))
-        if start == 0 and self._chat:
-            data = self._chunk(role_choice(index), 0) + data
         if start == 0:
+            if self._chat:
+                role = {"role": "assistant", "content": ""}
+                opening = {"index": index, "delta": role, "logprobs": None, "finish_reason": None}
+                data = self._chunk(opening, 0) + data
             request.truth.first_token_late_s = self._engine.clock.late_s
         if end == request.output_tokens:
             request.truth.last_token_late_s = self._engine.clock.late_s
         if end == request.output_tokens and len(self.requests) == 1:
             self._last_events = data
         elif data:
-            self._connection.send(data)
+            self._response.send(data)
 
     def _token_event(self, index: int, position: int) -> bytes:
         answer = self._answers[index]
@@ -457,15 +260,17 @@ class Exchange:
         return data
 
     def _choice(self, index: int, field: str, text: str, finish_reason: str | None) -> Json:
-        if self._chat:
-            return chat_delta(index, {field: text} if text else {}, finish_reason)
-        return completion_choice(index, text, finish_reason)
+        if not self._chat:
+            return _completion_choice(index, text, finish_reason)
+        delta = {field: text} if text else {}
+        choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": finish_reason}
+        return choice | ({"stop_reason": None} if finish_reason else {}) | {"token_ids": None}
 
     def _chunk(self, choice: Json, tokens_so_far: int) -> bytes:
         body = self._envelope | {"choices": [choice]}
         if self._options.include_usage and self._options.continuous_usage_stats:
-            body["usage"] = usage_counts(self.requests[0].prompt.tokens, tokens_so_far)
-        return event(body)
+            body["usage"] = _usage_counts(self.requests[0].prompt.tokens, tokens_so_far)
+        return _event(body)
 
     def _choice_finished(self, request: Request) -> None:
         self._finished += 1
@@ -475,59 +280,100 @@ class Exchange:
         if request.outcome == "ok":
             self._succeed()
         elif request.error is None:
-            self._connection.abort()
+            self._response.abort()
         elif self._stream:
-            error = event(error_body(request.error))
-            self._connection.end_stream(error + DONE)
+            error = _event(error_body(request.error))
+            self._response.end_stream(error + _DONE)
         else:
-            respond_error(self._connection, request.error, self._headers)
+            respond_error(self._response, request.error, self._headers)
 
     def _succeed(self) -> None:
         if not self._stream:
-            respond_json(self._connection, 200, self._summary(self._whole_choices()), self._headers)
+            respond_json(self._response, 200, self._summary(self._whole_choices()), self._headers)
             return
-        usage = event(self._summary([])) if self._options.include_usage else b""
-        self._connection.end_stream(self._last_events + usage + DONE)
+        usage = _event(self._summary([])) if self._options.include_usage else b""
+        self._response.end_stream(self._last_events + usage + _DONE)
 
     def _whole_choices(self) -> list[Json]:
         return [
-            chat_choice(index, answer, self._show_reasoning)
+            _chat_choice(index, answer, self._show_reasoning)
             if self._chat
-            else completion_choice(index, answer_text(0, answer.text_tokens), answer.finish_reason)
+            else _completion_choice(
+                index, _answer_text(0, answer.text_tokens), answer.finish_reason
+            )
             for index, answer in enumerate(self._answers)
         ]
 
     def _summary(self, choices: list[Json]) -> Json:
         config, first = self._engine.config, self.requests[0]
-        usage = usage_counts(first.prompt.tokens, sum(answer.tokens for answer in self._answers))
+        usage = _usage_counts(first.prompt.tokens, sum(answer.tokens for answer in self._answers))
         if config.prompt_tokens_details:
-            usage["prompt_tokens_details"] = {
-                "cached_tokens": first.truth.cached_tokens,
-                "created_cache_tokens": first.truth.cache_write_tokens,
-            }
-            if self._at_provider:
-                del usage["prompt_tokens_details"]["created_cache_tokens"]
+            details = usage["prompt_tokens_details"] = {"cached_tokens": first.truth.cached_tokens}
+            if not self._at_provider:
+                details["created_cache_tokens"] = first.truth.cache_write_tokens
         if reasoning_tokens := sum(answer.reasoning_tokens for answer in self._answers):
             usage["completion_tokens_details"] = {"reasoning_tokens": reasoning_tokens}
         body = self._envelope | {
             "choices": choices,
             "usage": usage,
-            "system_fingerprint": "fp_sim" if self._at_provider else FINGERPRINT,
+            "system_fingerprint": "fp_sim" if self._at_provider else f"vllm-{VLLM_VERSION}-sim",
         }
         if config.per_request_metrics and len(self.requests) == 1:
-            body["metrics"] = request_metrics(first)
+            body["metrics"] = _request_metrics(first)
         return body
 
 
-_ERROR_TYPES = {
-    400: "invalid_request_error",
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    429: "rate_limit_error",
-    529: "overloaded_error",
-}
-_SIGNATURE = "c2ltdWxhdGVk"
+def _chat_choice(index: int, answer: Answer, show_reasoning: bool) -> Json:
+    message = {
+        "role": "assistant",
+        "content": _answer_text(answer.reasoning_tokens, answer.text_tokens) or None,
+        "refusal": None,
+        "annotations": None,
+        "audio": None,
+        "function_call": None,
+        "reasoning": _answer_text(0, answer.reasoning_tokens if show_reasoning else 0) or None,
+    }
+    return {
+        "index": index,
+        "message": message,
+        "logprobs": None,
+        "finish_reason": answer.finish_reason,
+        "stop_reason": None,
+        "token_ids": None,
+    }
+
+
+def _completion_choice(index: int, content: str, finish_reason: str | None) -> Json:
+    return {
+        "index": index,
+        "text": content,
+        "logprobs": None,
+        "finish_reason": finish_reason,
+        "stop_reason": None,
+        "prompt_token_ids": None,
+        "token_ids": None,
+    }
+
+
+def _usage_counts(prompt_tokens: int, completion_tokens: int) -> Json:
+    return {
+        "prompt_tokens": prompt_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "completion_tokens": completion_tokens,
+    }
+
+
+def _request_metrics(request: Request) -> Json:
+    """vLLM's first-token time leaves out the queue, and its rate includes prefill."""
+    truth, tokens = request.truth, request.output_tokens
+    prefill_s, decode_s = truth.prefill_s or 0.0, truth.decode_s or 0.0
+    return {
+        "time_to_first_token_ms": prefill_s * 1e3,
+        "generation_time_ms": decode_s * 1e3,
+        "queue_time_ms": (truth.queue_s or 0.0) * 1e3,
+        "mean_itl_ms": decode_s * 1e3 / (tokens - 1) if tokens > 1 else None,
+        "tokens_per_second": tokens / (prefill_s + decode_s) if prefill_s + decode_s else None,
+    }
 
 
 class _CacheControl(msgspec.Struct):
@@ -537,7 +383,7 @@ class _CacheControl(msgspec.Struct):
 
 class _Thinking(msgspec.Struct):
     type: str
-    budget_tokens: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    budget_tokens: _Count | None = None
 
 
 class _Message(msgspec.Struct):
@@ -547,7 +393,7 @@ class _Message(msgspec.Struct):
 
 class MessagesParams(msgspec.Struct, kw_only=True):
     model: str
-    max_tokens: Annotated[int, msgspec.Meta(ge=1)]
+    max_tokens: _Positive
     messages: Annotated[list[_Message], msgspec.Meta(min_length=1)]
     system: str | list[Json] | None = None
     tools: list[Json] | None = None
@@ -569,33 +415,18 @@ class MessagesParams(msgspec.Struct, kw_only=True):
 def _blocks(content: str | list[Json], role: bytes = b"", settings: bytes = b"") -> Iterator[Block]:
     for block in [{"text": content}] if isinstance(content, str) else content:
         mark = msgspec.convert(block.pop("cache_control", None), _CacheControl | None)
-        text = block.get("text")
-        data = text.encode() if isinstance(text, str) else msgspec.json.encode(block)
-        yield Block(role + data, mark.ttl if mark else None, settings)
+        yield Block(role + _render_part(block), mark.ttl if mark else None, settings)
         role = b""
 
 
-def refuse_message(connection: Connection, error: ApiError, headers: Headers) -> None:
-    if error.retry_after_s is not None:
-        headers = [*headers, ("retry-after", str(ceil(error.retry_after_s)))]
-    respond_json(connection, error.status, _error_body(error), headers)
-
-
-def _error_body(error: ApiError) -> Json:
-    kind = _ERROR_TYPES.get(error.status, "api_error")
-    return {"type": "error", "error": {"type": kind, "message": error.message}}
-
-
-def _event(kind: str, **fields: Any) -> bytes:
-    return b"event: %b\n%b" % (kind.encode(), event({"type": kind} | fields))
-
-
 class MessagesExchange:
+    """One call of Anthropic's /v1/messages."""
+
     def __init__(
-        self, engine: Engine, connection: Connection, answer: Answer, name: str, headers: Headers
+        self, engine: Engine, response: Response, answer: Answer, name: str, headers: Headers
     ) -> None:
         self._engine = engine
-        self._connection = connection
+        self._response = response
         self._answer = answer
         self._id = f"msg_{name}"
         self._headers = headers
@@ -612,11 +443,11 @@ class MessagesExchange:
     def _send_tokens(self, request: Request, count: int) -> None:
         data = b""
         if not self._sent:
-            self._connection.start_stream([EVENT_STREAM, *self._headers])
-            data = _event("message_start", message=self._message(request, [], None, 1))
+            self._response.start_stream([_EVENT_STREAM, *self._headers])
+            data = _named_event("message_start", message=self._message(request, [], None, 1))
         first, self._sent = self._sent, self._sent + count
         if data := data + b"".join(map(self._token_events, range(first, self._sent))):
-            self._connection.send(data)
+            self._response.send(data)
 
     def _token_events(self, position: int) -> bytes:
         thoughts, end = self._answer.reasoning_tokens, self._answer.text_tokens
@@ -624,40 +455,42 @@ class MessagesExchange:
             return b""
         kind, index = ("thinking", 0) if position < thoughts else ("text", int(thoughts > 0))
         delta = {"type": f"{kind}_delta", kind: word(position)}
-        data = _event("content_block_delta", index=index, delta=delta)
+        data = _named_event("content_block_delta", index=index, delta=delta)
         if position in (0, thoughts):
             block = {"type": kind, kind: ""} | ({"signature": ""} if kind == "thinking" else {})
-            data = _event("content_block_start", index=index, content_block=block) + data
+            data = _named_event("content_block_start", index=index, content_block=block) + data
         if position + 1 == thoughts:
             signed = {"type": "signature_delta", "signature": _SIGNATURE}
-            data += _event("content_block_delta", index=index, delta=signed)
+            data += _named_event("content_block_delta", index=index, delta=signed)
         if position + 1 in (thoughts, end):
-            data += _event("content_block_stop", index=index)
+            data += _named_event("content_block_stop", index=index)
         return data
 
     def _finish(self, request: Request) -> None:
         # Requests are kept for their truth, and must not keep this exchange alive.
         request.on_tokens = request.on_finish = None
-        connection, tokens = self._connection, self._answer.tokens
+        response, tokens = self._response, self._answer.tokens
         if request.outcome == "ok" and self._sent:
             delta = {"stop_reason": self._stop_reason, "stop_sequence": None}
-            ending = _event("message_delta", delta=delta, usage={"output_tokens": tokens})
-            connection.end_stream(ending + _event("message_stop"))
+            ending = _named_event("message_delta", delta=delta, usage={"output_tokens": tokens})
+            response.end_stream(ending + _named_event("message_stop"))
         elif request.outcome == "ok":
             message = self._message(request, self._content(), self._stop_reason, tokens)
-            respond_json(connection, 200, message, self._headers)
+            respond_json(response, 200, message, self._headers)
         elif request.error is None:
-            connection.abort()
+            response.abort()
         elif self._sent:
-            connection.end_stream(_event("error", error=_error_body(request.error)["error"]))
+            response.end_stream(
+                _named_event("error", error=anthropic_error_body(request.error)["error"])
+            )
         else:
-            refuse_message(connection, request.error, self._headers)
+            respond_error(response, request.error, self._headers, anthropic_error_body)
 
     def _content(self) -> list[Json]:
         thoughts, content = self._answer.reasoning_tokens, []
-        if thinking := answer_text(0, thoughts):
+        if thinking := _answer_text(0, thoughts):
             content.append({"type": "thinking", "thinking": thinking, "signature": _SIGNATURE})
-        if text := answer_text(thoughts, self._answer.text_tokens):
+        if text := _answer_text(thoughts, self._answer.text_tokens):
             content.append({"type": "text", "text": text})
         return content
 
@@ -686,3 +519,7 @@ class MessagesExchange:
             "stop_sequence": None,
             "usage": usage,
         }
+
+
+def _named_event(kind: str, **fields: Any) -> bytes:
+    return b"event: %b\n%b" % (kind.encode(), _event({"type": kind} | fields))

@@ -1,8 +1,6 @@
-"""What kind of engine is simulated: its speed, its capacity and its habits.
+"""What is simulated: an engine's speed and capacity, a provider's cache, and faults.
 
-What kind of provider is simulated.
-
-Faults and their one-line spelling, such as `slow:replica=1,at=10s,for=1m,factor=3`.
+A fault has a one-line spelling, such as `slow:replica=1,at=10s,for=1m,factor=3`.
 """
 
 import math
@@ -10,6 +8,37 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, Literal, Self
+
+FaultKind = Literal["slow", "freeze", "crash", "core_crash", "restart", "reject", "buffer"]
+
+_MAX_SIGMA = 3
+_MAY_BE_ZERO = frozenset(
+    {"ttft_ms", "tpot_ms", "batch_ms", "context_ms", "prefill_ms", "attention_ms"}
+    | {"jitter", "length_spread"}
+)
+_FLAT: dict[str, Any] = {
+    "batch_ms": 0.0,
+    "context_ms": 0.0,
+    "prefill_ms": 0.0,
+    "attention_ms": 0.0,
+    "slots": 100_000,
+    "chunk_tokens": 100_000_000,
+    "kv_tokens": 100_000_000,
+    "prefix_caching": False,
+}
+
+_RESTART_S = 1.0
+_COMMON_KEYS = ("replica", "at", "for", "every", "times")
+_KEYS_BY_KIND: dict[FaultKind, tuple[str, ...]] = {
+    "slow": ("factor", "rank"),
+    "freeze": (),
+    "crash": (),
+    "core_crash": (),
+    "restart": (),
+    "reject": ("status", "share", "retry_after"),
+    "buffer": ("tokens", "share"),
+}
+_SECONDS_BY_UNIT = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, None: 1}
 
 
 class SettingError(ValueError):
@@ -80,6 +109,11 @@ class EngineConfig:
         """An engine that load does not slow down, for measuring what stands in front of it."""
         return cls(**_FLAT | settings)
 
+    def prefill_cost_ms(self, start: int, end: int) -> float:
+        """What it takes to compute a prompt's tokens from `start` to `end`."""
+        mean_position = (start + end) / 2
+        return (end - start) / 1e3 * (self.prefill_ms + self.attention_ms * mean_position / 1e3)
+
     @property
     def kv_blocks(self) -> int:
         return self.kv_tokens // self.block_size
@@ -88,23 +122,6 @@ class EngineConfig:
     def context_limit(self) -> int:
         """Most tokens in one request. A request alone must fit, or it would never finish."""
         return min(self.max_model_len, self.kv_blocks * self.block_size)
-
-
-_MAX_SIGMA = 3
-_MAY_BE_ZERO = frozenset(
-    {"ttft_ms", "tpot_ms", "batch_ms", "context_ms", "prefill_ms", "attention_ms"}
-    | {"jitter", "length_spread"}
-)
-_FLAT: dict[str, Any] = {
-    "batch_ms": 0.0,
-    "context_ms": 0.0,
-    "prefill_ms": 0.0,
-    "attention_ms": 0.0,
-    "slots": 100_000,
-    "chunk_tokens": 100_000_000,
-    "kv_tokens": 100_000_000,
-    "prefix_caching": False,
-}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -124,23 +141,8 @@ class ProviderConfig(EngineConfig):
     cache_ttl_s: float | None = 300.0
     long_cache_ttl_s: float = 3600.0  # For a breakpoint with `"ttl": "1h"`.
     min_cache_tokens: int = 1024
-    spill_rpm: float | None = None  # Each this many calls a minute take a prefix one more machine.
+    spill_rpm: float | None = None  # Calls a minute that one machine takes of a prefix.
     machines: int = 16
-
-
-FaultKind = Literal["slow", "freeze", "crash", "core_crash", "restart", "reject", "buffer"]
-
-_COMMON_KEYS = ("replica", "at", "for", "every", "times")
-_KEYS_BY_KIND: dict[FaultKind, tuple[str, ...]] = {
-    "slow": ("factor", "rank"),
-    "freeze": (),
-    "crash": (),
-    "core_crash": (),
-    "restart": (),
-    "reject": ("status", "share", "retry_after"),
-    "buffer": ("tokens", "share"),
-}
-_SECONDS_BY_UNIT = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, None: 1}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -195,7 +197,7 @@ class Fault:
 
     @property
     def lasts(self) -> float | None:
-        return 1.0 if self.kind == "restart" and self.duration is None else self.duration
+        return _RESTART_S if self.kind == "restart" and self.duration is None else self.duration
 
     @property
     def kills(self) -> bool:
@@ -209,6 +211,7 @@ def _read_seconds(text: str) -> float:
     return float(match[1]) * _SECONDS_BY_UNIT[match[2]]
 
 
+# How each key of a fault is read, and what an error says it should be.
 _READERS: dict[str, tuple[Callable[[str], Any], str]] = {
     **dict.fromkeys(
         ("at", "for", "every", "retry_after"), (_read_seconds, "a duration such as 500ms or 2m")

@@ -1,22 +1,54 @@
-"""One simulated vLLM process: ranks behind one door, and the faults that befall it. No I/O.
-
-An engine's state as the text of vLLM's /metrics.
-"""
+"""One simulated server, vLLM or a provider: its requests, its faults and its metrics."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from itertools import accumulate
 from random import Random
 
-from tailgate.sim import request as errors
-from tailgate.sim.config import EngineConfig, Fault
-from tailgate.sim.request import ApiError, Job, Outcome, Request
-from tailgate.sim.scheduler import Counters, Histogram, RankStats, Scheduler, Stepper, VirtualClock
+from tailgate.sim.cache import AutomaticCache, BreakpointCache, Lookup
+from tailgate.sim.config import EngineConfig, Fault, ProviderConfig
+from tailgate.sim.request import BUSY, CORE_DIED, ApiError, MarkedPrompt, Outcome, Request, too_long
+from tailgate.sim.scheduler import (
+    Counters,
+    Histogram,
+    Job,
+    RankStats,
+    Scheduler,
+    Stepper,
+    VirtualClock,
+)
 
 _WAITING_WEIGHT = 4  # vLLM sends a request to the rank with the least waiting * 4 + running.
+_INJECTED_KINDS = {429: "rate_limit_error", 529: "overloaded_error"}
+
+# Metric name, then the RankStats or Counters attribute it shows, then its help.
+_GAUGES = (
+    ("num_requests_running", "running", "Requests in the batch."),
+    ("num_requests_waiting", "waiting", "Requests waiting for a slot or for KV memory."),
+    ("kv_cache_usage_perc", "kv_usage", "KV cache in use, from 0 to 1."),
+)
+_COUNTERS = (
+    ("num_preemptions_total", "preemptions", "Requests taken out of the batch for KV memory."),
+    ("prefix_cache_queries_total", "prefix_cache_queries", "Prompt tokens looked up."),
+    ("prefix_cache_hits_total", "prefix_cache_hits", "Prompt tokens found cached."),
+    ("prompt_tokens_total", "prompt_tokens", "Prompt tokens, cached or not."),
+    ("generation_tokens_total", "generation_tokens", "Tokens generated."),
+)
+_HISTOGRAMS = (
+    ("time_to_first_token_seconds", "first_token", "From arrival to the first token."),
+    ("inter_token_latency_seconds", "inter_token", "From each token to the next."),
+    ("request_time_per_output_token_seconds", "per_output_token", "A request's mean token gap."),
+    ("request_queue_time_seconds", "queue", "Wait before the first step."),
+    ("request_prefill_time_seconds", "prefill", "From the first step to the first token."),
+    ("request_decode_time_seconds", "decode", "From the first token to the last."),
+    ("e2e_request_latency_seconds", "end_to_end", "From arrival to the last token."),
+)
 
 
 class Engine:
+    """A vLLM process: one or more data-parallel ranks behind one port."""
+
     def __init__(
         self, clock: VirtualClock, config: EngineConfig | None = None, seed: int | str = 0
     ) -> None:
@@ -133,15 +165,16 @@ class Engine:
     def _refusal(self, request: Request) -> ApiError | None:
         config = self.config
         if fault := self._strikes("reject"):
-            return errors.injected(fault.status, fault.retry_after)
+            kind = _INJECTED_KINDS.get(fault.status, "api_error")
+            message = f"Simulated {fault.status} answer."
+            return ApiError(fault.status, kind, message, retry_after_s=fault.retry_after)
         if request.prompt.tokens + request.output_tokens > config.context_limit:
-            return errors.too_long(
-                request.prompt.tokens, request.output_tokens, config.context_limit
-            )
+            return too_long(request.prompt.tokens, request.output_tokens, config.context_limit)
         if config.max_queued is not None and len(self._jobs) >= config.max_queued:
-            return errors.BUSY
+            return BUSY
         if request.rank is not None and not 0 <= request.rank < config.ranks:
-            return errors.unknown_rank(request.rank, config.ranks)
+            message = f"data_parallel_rank {request.rank} is out of range [0, {config.ranks})."
+            return ApiError(400, "BadRequestError", message, in_stream=True)
         return None
 
     def _time_before_queue_s(self, request: Request) -> float:
@@ -164,7 +197,7 @@ class Engine:
         return self._steppers[0 if self.config.lockstep else rank]
 
     def _announce(self, news: list[Job]) -> None:
-        # Close the books first: the callbacks below may look at the engine or change it.
+        # Requests end first, because the callbacks below may look at the engine or change it.
         finished = [job for job in news if job.context == job.end]
         for job in finished:
             job.request.outcome = "ok"
@@ -197,7 +230,7 @@ class Engine:
             self.clock.call_later(fault.every, self._begin_fault, fault, times - 1)
         self._faults.append(fault)
         if fault.kills:
-            self.crash(errors.CORE_DIED if fault.kind == "core_crash" else None)
+            self.crash(CORE_DIED if fault.kind == "core_crash" else None)
         else:
             self._apply_faults()
 
@@ -221,6 +254,57 @@ class Engine:
                 stepper.resume()
 
 
+def _report_finished(jobs: list[Job]) -> None:
+    for job in jobs:
+        if job.request.on_finish:
+            job.request.on_finish(job.request)
+
+
+class Provider(Engine):
+    """An engine that only decodes, behind a provider's cache.
+
+    A `MarkedPrompt` is cached by Anthropic's rules, and any other by OpenAI's.
+    """
+
+    def __init__(
+        self, clock: VirtualClock, config: ProviderConfig | None = None, seed: int | str = 0
+    ) -> None:
+        self.provider_config = config = config or ProviderConfig()
+        decoder = replace(config, prefill_ms=0.0, attention_ms=0.0, prefix_caching=False)
+        super().__init__(clock, decoder, seed)
+        self._marked = BreakpointCache(config)
+        self._automatic = AutomaticCache(config, Random(f"{seed}/machines"))
+        self._unanswered: dict[Request, Lookup] = {}
+
+    def _time_before_queue_s(self, request: Request) -> float:
+        config, prompt = self.provider_config, request.prompt
+        if not config.prefix_caching:
+            lookup = Lookup(miss_reason="disabled")
+        elif isinstance(prompt, MarkedPrompt):
+            lookup = self._marked.look_up(prompt, self.clock.now)
+        else:
+            lookup = self._automatic.look_up(prompt, self.clock.now)
+        self._unanswered[request] = lookup
+        prefill_ms = config.prefill_cost_ms(lookup.cached_tokens, prompt.tokens)
+        return self._intake_s + prefill_ms / 1e3 * self.ranks[0].slowdown
+
+    def _announce(self, news: list[Job]) -> None:
+        for job in news:
+            if lookup := self._unanswered.pop(job.request, None):
+                truth = job.request.truth
+                truth.cached_tokens, truth.miss_reason = lookup.cached_tokens, lookup.miss_reason
+                truth.cache_write_tokens = lookup.write_tokens
+                truth.long_cache_write_tokens = lookup.long_write_tokens
+                truth.lost_tokens = lookup.lost_tokens
+                if lookup.store:
+                    lookup.store(truth.first_token_at or self.clock.now)
+        super()._announce(news)
+
+    def _withdraw(self, job: Job, outcome: Outcome) -> None:
+        self._unanswered.pop(job.request, None)
+        super()._withdraw(job, outcome)
+
+
 def make_engines(
     clock: VirtualClock,
     replicas: int,
@@ -229,8 +313,12 @@ def make_engines(
     faults: Iterable[Fault] = (),
 ) -> list[Engine]:
     """Equal engines on one clock, each with its own random numbers and its share of the faults."""
-    config = config or EngineConfig()
-    engines = [_engine_for(clock, config, f"{seed}/{index}") for index in range(replicas)]
+    engines = [
+        Provider(clock, config, name)
+        if isinstance(config, ProviderConfig)
+        else Engine(clock, config, name)
+        for name in (f"{seed}/{index}" for index in range(replicas))
+    ]
     for fault in faults:
         if fault.replica is not None and fault.replica >= replicas:
             raise ValueError(f"a fault names replica {fault.replica} of 0 to {replicas - 1}")
@@ -239,46 +327,8 @@ def make_engines(
     return engines
 
 
-def _engine_for(clock: VirtualClock, config: EngineConfig, seed: str) -> Engine:
-    from tailgate.sim.config import ProviderConfig  # They build on this module.
-    from tailgate.sim.provider import Provider
-
-    if isinstance(config, ProviderConfig):
-        return Provider(clock, config, seed)
-    return Engine(clock, config, seed)
-
-
-def _report_finished(jobs: list[Job]) -> None:
-    for job in jobs:
-        if job.request.on_finish:
-            job.request.on_finish(job.request)
-
-
-# Metric name, then the RankStats or Counters attribute it shows, then its help.
-_GAUGES = (
-    ("num_requests_running", "running", "Requests in the batch."),
-    ("num_requests_waiting", "waiting", "Requests waiting for a slot or for KV memory."),
-    ("kv_cache_usage_perc", "kv_usage", "KV cache in use, from 0 to 1."),
-)
-_COUNTERS = (
-    ("num_preemptions_total", "preemptions", "Requests taken out of the batch for KV memory."),
-    ("prefix_cache_queries_total", "prefix_cache_queries", "Prompt tokens looked up."),
-    ("prefix_cache_hits_total", "prefix_cache_hits", "Prompt tokens found cached."),
-    ("prompt_tokens_total", "prompt_tokens", "Prompt tokens, cached or not."),
-    ("generation_tokens_total", "generation_tokens", "Tokens generated."),
-)
-_HISTOGRAMS = (
-    ("time_to_first_token_seconds", "first_token", "From arrival to the first token."),
-    ("inter_token_latency_seconds", "inter_token", "From each token to the next."),
-    ("request_time_per_output_token_seconds", "per_output_token", "A request's mean token gap."),
-    ("request_queue_time_seconds", "queue", "Wait before the first step."),
-    ("request_prefill_time_seconds", "prefill", "From the first step to the first token."),
-    ("request_decode_time_seconds", "decode", "From the first token to the last."),
-    ("e2e_request_latency_seconds", "end_to_end", "From arrival to the last token."),
-)
-
-
 def render_metrics(engine: Engine) -> str:
+    """The text of vLLM's /metrics."""
     return "\n".join(_lines(engine)) + "\n"
 
 

@@ -1,33 +1,39 @@
-"""Time for the simulator: a queue of callbacks that runs as fast as it is told to.
-
-What a rank counts, with vLLM's histogram buckets.
-
-One rank's KV memory: a fixed number of blocks that doubles as the prefix cache.
-
-One rank's continuous batching: who computes what in the next step, and what that costs.
+"""Continuous batching on a virtual clock: who computes what in the next step, and when it ends.
 
 The policy is vLLM's. Running requests go first; what is left of a step's token budget goes to
 prompts in order of arrival; when KV memory runs out, the newest request gives its blocks back
 and is computed again later.
-
-Runs steps on the clock for ranks that step together, each step as long as the slowest rank's.
-
-Between events a batch only decodes, and each step is a fixed amount longer than the one before,
-as contexts grow by a token. Such a stretch needs one timer, not one per step.
 """
 
 import heapq
 import itertools
 import math
 from bisect import bisect_left
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
 from typing import Any
 
+from tailgate.sim.cache import KvCache
 from tailgate.sim.config import EngineConfig
-from tailgate.sim.request import Job, MissReason
+from tailgate.sim.request import Request
+
+# The buckets of vLLM's histograms, in seconds.
+# fmt: off
+_REQUEST_BUCKETS = (
+    0.3, 0.5, 0.8, 1.0, 1.5, 2.0, 2.5, 5.0, 10.0, 15.0, 20.0, 30.0, 40.0, 50.0, 60.0, 120.0,
+    240.0, 480.0, 960.0, 1920.0, 7680.0,
+)
+_FIRST_TOKEN_BUCKETS = (
+    0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0,
+    20.0, 40.0, 80.0, 160.0, 640.0, 2560.0,
+)
+_TOKEN_BUCKETS = (
+    0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0,
+    20.0, 40.0, 80.0,
+)
+# fmt: on
 
 
 class Timer:
@@ -84,22 +90,6 @@ class VirtualClock:
             self.now = until
 
 
-# fmt: off
-_REQUEST_BUCKETS = (
-    0.3, 0.5, 0.8, 1.0, 1.5, 2.0, 2.5, 5.0, 10.0, 15.0, 20.0, 30.0, 40.0, 50.0, 60.0, 120.0,
-    240.0, 480.0, 960.0, 1920.0, 7680.0,
-)
-_FIRST_TOKEN_BUCKETS = (
-    0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0,
-    20.0, 40.0, 80.0, 160.0, 640.0, 2560.0,
-)
-_TOKEN_BUCKETS = (
-    0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0,
-    20.0, 40.0, 80.0,
-)
-# fmt: on
-
-
 class Histogram:
     __slots__ = ("bounds", "count", "counts", "sum")
 
@@ -150,126 +140,49 @@ class RankStats:
     queue_time_count: int
 
 
-# The fate of between one and two times this many lost blocks is remembered.
-_HISTORY_BLOCKS = 500_000
+class Job:
+    """A request inside the engine: how far it has got, and what its client has been given."""
 
+    __slots__ = (
+        "blocks", "context", "delivered", "end", "hold_tokens", "preempted_at", "prefill_left",
+        "request", "room", "shared_blocks", "watched",
+    )  # fmt: skip
 
-class KvCache:
-    """Each block is empty, private to a request, shared under its hash, or idle but still cached.
-
-    Idle blocks count as free, and the one idle for longest is overwritten first.
-    """
-
-    def __init__(self, blocks: int, ttl_s: float | None = None) -> None:
-        self.capacity = blocks
-        self._ttl_s = ttl_s
-        self._empty = blocks
-        self._users: dict[int, int] = {}
-        self._idle_since: OrderedDict[int, float] = OrderedDict()
-        self._lost: dict[int, MissReason] = {}
-        self._lost_earlier: dict[int, MissReason] = {}
+    def __init__(self, request: Request, cacheable: bool, hold_tokens: int) -> None:
+        self.request = request
+        self.blocks = request.prompt.blocks if cacheable else ()
+        self.context = request.prompt.tokens  # Prompt plus the tokens generated so far.
+        self.end = self.context + request.output_tokens
+        self.prefill_left = 0
+        self.room = 0  # Tokens that its KV blocks can hold.
+        self.shared_blocks = 0
+        self.preempted_at: float | None = None
+        self.hold_tokens = hold_tokens  # Above 1 behind a buffering hop.
+        self.delivered = 0
+        self.watched = request.on_tokens is not None or hold_tokens > 1
 
     @property
-    def free(self) -> int:
-        return self._empty + len(self._idle_since)
+    def generated(self) -> int:
+        return self.context - self.request.prompt.tokens
 
-    def holds(self, block: int, now: float) -> bool:
-        self._expire(now)
-        return block in self._users or block in self._idle_since
-
-    def reserve(self, prefix: Sequence[int], blocks: int, now: float) -> int | None:
-        """Take `blocks` blocks, reusing the cached start of `prefix`.
-
-        Returns how many were reused, or None, with nothing taken, if there is no room.
-        """
-        self._expire(now)
-        users, idle = self._users, self._idle_since
-        hits = in_use = 0
-        for block in prefix:
-            if block in users:
-                in_use += 1
-            elif block not in idle:
-                break
-            hits += 1
-        if blocks - in_use > self.free:
-            return None
-        for block in prefix[:hits]:
-            if idle.pop(block, None) is None:
-                users[block] += 1
-            else:
-                users[block] = 1
-        self.allocate(blocks - hits, now)
-        return hits
-
-    def allocate(self, blocks: int, now: float) -> None:
-        """Take private blocks. The caller has checked `free`."""
-        if blocks > self._empty:
-            self._expire(now)
-            pop = self._idle_since.popitem
-            self._lose([pop(last=False)[0] for _ in range(blocks - self._empty)], "evicted")
-        self._empty -= blocks
-
-    def share(self, hashes: Iterable[int]) -> None:
-        """Offer private blocks, now computed, to other requests."""
-        users = self._users
-        for block in hashes:
-            if block in users:
-                users[block] += 1
-                self._empty += 1
-            else:
-                users[block] = 1
-                if self._idle_since.pop(block, None) is not None:
-                    self._empty += 1
-
-    def release(self, shared: Sequence[int], private: int, now: float) -> None:
-        self._empty += private
-        users, idle = self._users, self._idle_since
-        # Tail first, so that a prompt's start, which more prompts share, outlives its end.
-        for block in reversed(shared):
-            others = users.pop(block) - 1
-            if others:
-                users[block] = others
-            else:
-                idle[block] = now
-
-    def explain_miss(self, missing: Iterable[int]) -> tuple[MissReason, int]:
-        """Why the first of these blocks is absent, and how many in a row were once held."""
-        first: MissReason | None = None
-        once_held = 0
-        for block in missing:
-            reason = self._lost.get(block) or self._lost_earlier.get(block)
-            if reason is None:
-                break
-            first = first or reason
-            once_held += 1
-        return first or "never_held", once_held
-
-    def wipe(self, now: float) -> None:
-        """Lose the cache with the process. Every request has released its blocks."""
-        self._expire(now)
-        self._lose(list(self._idle_since), "restarted")
-        self._idle_since.clear()
-
-    def _expire(self, now: float) -> None:
-        if self._ttl_s is None:
+    def deliver(self) -> None:
+        """Hand the client the tokens it has not seen, unless a hop is still collecting them."""
+        request = self.request
+        generated = request.truth.generated_tokens = self.generated
+        fresh = generated - self.delivered
+        if fresh < self.hold_tokens and self.context < self.end:
             return
-        expired = []
-        for block, since in self._idle_since.items():
-            if now - since < self._ttl_s:
-                break
-            expired.append(block)
-        for block in expired:
-            del self._idle_since[block]
-        self._lose(expired, "expired")
-
-    def _lose(self, blocks: list[int], reason: MissReason) -> None:
-        self._empty += len(blocks)
-        if len(self._lost) >= _HISTORY_BLOCKS:
-            self._lost_earlier, self._lost = self._lost, {}
-        self._lost.update(dict.fromkeys(blocks, reason))
+        first = not self.delivered
+        self.delivered = generated
+        if first and request.on_first_token:
+            request.on_first_token(request)
+        if request.on_tokens and request.outcome in (None, "ok"):
+            request.on_tokens(request, fresh)
 
 
 class Scheduler:
+    """One rank's batch."""
+
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
         self.cache = KvCache(config.kv_blocks, config.cache_ttl_s)
@@ -405,8 +318,7 @@ class Scheduler:
             computed_blocks = min((start + chunk) // config.block_size, len(job.blocks))
             self.cache.share(job.blocks[job.shared_blocks : computed_blocks])
             job.shared_blocks = computed_blocks
-            mean_position = start + chunk / 2
-            ms += chunk / 1e3 * (config.prefill_ms + config.attention_ms * mean_position / 1e3)
+            ms += config.prefill_cost_ms(start, start + chunk)
             job = None
         return ms
 
@@ -478,6 +390,8 @@ class Scheduler:
 
 @dataclass(slots=True)
 class _Stretch:
+    """Steps that only decode. Each is `growth_s` longer than the last, as contexts grow."""
+
     start: float
     steps: int
     first_s: float
@@ -494,6 +408,11 @@ class _Stretch:
 
 
 class Stepper:
+    """Runs the steps of ranks that step together, each step as long as the slowest rank's.
+
+    Between events a batch only decodes, so a whole stretch of steps needs only one timer.
+    """
+
     def __init__(
         self,
         clock: VirtualClock,
