@@ -12,8 +12,7 @@ from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
-from benchmarks.trials import CAUSES, EXTREMES, HARD, run_trial
-from benchmarks.trials.scoring import is_right
+from benchmarks.trials import CAUSES, EXTREMES, HARD, is_right, run_trial
 from tailgate.diagnosis.tail import diagnose
 from tailgate.frame import to_frame
 

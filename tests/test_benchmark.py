@@ -4,9 +4,8 @@ import sys
 
 import pytest
 
-from benchmarks import captured, overhead, scaling
+from benchmarks import captured, overhead
 from benchmarks.client import Reply
-from benchmarks.disturbances import Effect
 from benchmarks.gaps import lengths_ms
 from benchmarks.peers import LITELLM, ROUTER
 from benchmarks.processes import BrokenRun, Processes
@@ -48,24 +47,6 @@ def test_only_gaps_that_overlap_a_disturbance_count():
     gaps = [(0, 1), (1, 3), (3, 6), (6, 10), (10, 15), (15, 21)]
     assert lengths_ms(gaps, [(2, 3), (7, 8), (9, 11)]) == [2000, 4000, 5000]
     assert lengths_ms(gaps, []) == []
-
-
-@pytest.mark.parametrize(
-    ("held_up", "by_ms", "met"), [(11, 10, False), (11, 9.9, True), (10, 99, True)]
-)
-def test_a_disturbance_is_judged_on_the_p99(held_up, by_ms, met):
-    disturbed = [25] * (1000 - held_up) + [25 + by_ms] * held_up
-    assert Effect("", [25] * 1000, disturbed, []).judge()["met"] is met
-    with pytest.raises(BrokenRun, match="too few"):
-        Effect("", [25] * 1000, disturbed[1:], []).judge()
-
-
-def test_cost_must_be_flat_and_linear():
-    assert scaling.judge_flat([10, 20, 40], [12.5, 25, 400])["met"]
-    assert not scaling.judge_flat([10, 20, 40], [12.6, 26, 40])["met"]
-    for power, met in ((1, True), (1.2, False)):
-        cpu = {size: [1000 + size**power / 500] for size in scaling.REQUESTS_BY_BYTES}
-        assert scaling.judge_linear(cpu)["met"] is met
 
 
 @pytest.mark.parametrize(

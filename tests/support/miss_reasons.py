@@ -4,21 +4,18 @@ The tracker sees request bodies and usage, as in the gateway. The engines see th
 through a chat template and a tokenizer that the tracker knows nothing of.
 """
 
-import argparse
 import json
 import zlib
 from collections import Counter
 from dataclasses import dataclass
-from functools import partial
 from random import Random
 
 import msgspec
 
-from benchmarks.chat_apps import HABITS, TOKEN, App
-from benchmarks.provider_misses import run_provider_trial
 from tailgate import sim
 from tailgate.prefix import PrefixTracker
 from tailgate.wire.prompt import prompt_parts
+from tests.support.chat_apps import HABITS, TOKEN, App
 
 LOSSES = {"evicted": "evicted", "expired": "expired", "restarted": "replica_restarted"}
 
@@ -194,39 +191,3 @@ def run_trial(seed, conversations, counts=True):
 
 def agreement(outcomes):
     return sum(n for (truth, named), n in outcomes.items() if truth == named) / outcomes.total()
-
-
-def print_matrix(outcomes):
-    reasons = sorted({reason for pair in outcomes for reason in pair})
-    print(f"{'truth / named':18}" + "".join(f"{reason[:10]:>11}" for reason in reasons))
-    for truth in reasons:
-        row = Counter({pair: n for pair, n in outcomes.items() if pair[0] == truth})
-        if row:
-            counts = "".join(f"{row[truth, named]:11}" for named in reasons)
-            print(f"{truth:18}{counts}{agreement(row):8.1%}")
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--first-seed", type=int, default=2000)
-    parser.add_argument("--fleets", type=int, default=40)
-    parser.add_argument("--conversations", type=int, default=600)
-    parser.add_argument("--providers", action="store_true", help="in place of engines")
-    parser.add_argument("--stock", action="store_true", help="engines give no cached counts")
-    args = parser.parse_args()
-    seeds = range(args.first_seed, args.first_seed + args.fleets)
-    run = run_provider_trial if args.providers else partial(run_trial, counts=not args.stock)
-    trials = [run(seed, args.conversations) for seed in seeds]
-    total = sum((outcomes for _, outcomes in trials), Counter())
-    print_matrix(total)
-    print(f"\n{agreement(total):.1%} of {total.total():,} misses in {len(trials)} fleets")
-    trait = "dialect" if args.providers else "capacity_told"
-    for value in sorted({getattr(setup, trait) for setup, _ in trials}):
-        group = sum((o for setup, o in trials if getattr(setup, trait) == value), Counter())
-        print(f"{agreement(group):.1%} of {group.total():,} where {trait} is {value}")
-    for setup, outcomes in sorted(trials, key=lambda trial: agreement(trial[1]))[:3]:
-        print(f"{agreement(outcomes):.1%} in {setup}")
-
-
-if __name__ == "__main__":
-    main()

@@ -12,11 +12,11 @@ from random import Random
 
 import msgspec
 
-from benchmarks.chat_apps import HABITS, TOKEN, App
 from tailgate import sim
 from tailgate.prefix import PrefixTracker
 from tailgate.wire.prompt import prompt_parts
 from tailgate.wire.request import read_cache_request
+from tests.support.chat_apps import HABITS, TOKEN, App
 
 MARKINGS = ("none", "system", "last", "system_and_last", "top_level", "parallel_tools")
 BLOCK_SIZE = 128
