@@ -4,8 +4,7 @@ import re
 
 import pytest
 
-from benchmarks.trials import CAUSES, WORKLOAD, run_trial
-from benchmarks.trials.scoring import is_right
+from benchmarks.trials import CAUSES, WORKLOAD, is_right, run_trial
 from tailgate.diagnosis import attribution
 from tailgate.diagnosis.tail import explain
 from tests.diagnosis.formula import diagnosed

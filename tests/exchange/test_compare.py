@@ -7,12 +7,12 @@ import numpy as np
 import polars as pl
 import pytest
 
-from benchmarks.compare_runs import Series, slowed
 from tailgate.record import Record, format_time
 from tailgate.report.compare import compare
 from tailgate.report.significance import SLICES, Blocks, student, sums_by_slice
 from tailgate.store.records import RecordStore
 from tests.support.commands import tailgate
+from tests.support.compare_runs import Series, slowed
 
 DAY_S = 86_400
 A, B = Series().run(1), Series().run(2, DAY_S)

@@ -6,10 +6,10 @@ import re
 
 import pytest
 
-from benchmarks.load_replay import growing_conversations, send_original, shared_system_prompts
 from tailgate.record import COLUMNS
 from tests.support.commands import tailgate
 from tests.support.events import chat_stream
+from tests.support.replayed import growing_conversations, send_original, shared_system_prompts
 from tests.support.waiting import eventually
 
 WARM = "--requests 3 --warm --interval 300ms --json"

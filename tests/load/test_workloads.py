@@ -9,7 +9,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.load_replay import WORKLOADS
 from tailgate.config import ConfigError
 from tailgate.load.target import Target
 from tailgate.load.traces import TraceRequest
@@ -26,6 +25,7 @@ from tailgate.prefix import PrefixTracker
 from tailgate.wire.dialect import split_fields
 from tailgate.wire.prompt import prompt_parts
 from tests.support.records import record
+from tests.support.replayed import WORKLOADS
 
 ENGINE = Target(url="http://127.0.0.1", model="m", ignore_eos=True)
 ANTHROPIC = replace(ENGINE, api="anthropic")

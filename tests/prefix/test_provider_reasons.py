@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.miss_reasons import agreement
-from benchmarks.provider_misses import run_provider_trial
 from tailgate.prefix import PrefixTracker
 from tailgate.wire.prompt import prompt_parts
 from tailgate.wire.request import read_cache_request
 from tests.prefix.support import KEY, prose
+from tests.support.miss_reasons import agreement
+from tests.support.provider_misses import run_provider_trial
 
 SYSTEM = prose(8000, "system")
 CHAT = {"messages": [{"role": "system", "content": SYSTEM}, {"role": "user", "content": "Hi"}]}

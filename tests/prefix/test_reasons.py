@@ -2,11 +2,11 @@ from collections import Counter
 
 import pytest
 
-from benchmarks.miss_reasons import agreement, run_trial
 from tailgate.prefix import PrefixTracker, Verdict
 from tailgate.record import is_one_edit
 from tailgate.text import describe_change
 from tests.prefix.support import KEY, chat, completion, prose, serve, tool, warm
+from tests.support.miss_reasons import agreement, run_trial
 
 SYSTEM = prose(8000, "system")
 PROMPT = chat(SYSTEM, "hello")

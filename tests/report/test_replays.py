@@ -4,10 +4,10 @@ import numpy as np
 import polars as pl
 import pytest
 
-from benchmarks.compare_runs import Engine, Series
 from tailgate.report.compare import compare
 from tailgate.views.load import headline
 from tailgate.views.terminal import print_comparison
+from tests.support.compare_runs import Engine, Series
 
 DAY_S = 86_400
 OVERLOADED = Engine(rate=4, slots=8, requests=63, noise=0.02)

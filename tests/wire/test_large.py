@@ -7,7 +7,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.large_prompts import PROSE, SHAPES
 from tailgate.prefix.fingerprints import Fingerprinter
 from tailgate.wire import large_json
 from tailgate.wire.dialect import MOST_FIELDS
@@ -15,6 +14,7 @@ from tailgate.wire.large_json import Unbalanced, read_large_body, runs_of
 from tailgate.wire.request import recognise, with_usage
 from tests.support.events import CHAT, chat_body
 from tests.support.large_bodies import at_once, everything_is_large, finish, in_steps
+from tests.support.prompt_shapes import PROSE, SHAPES
 
 TRICKY = st.text('\\"[]{},: aé\n', max_size=12)
 VALUES = st.recursive(
