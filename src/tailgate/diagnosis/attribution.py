@@ -10,7 +10,7 @@ from tailgate.diagnosis import policy
 from tailgate.diagnosis.baseline import Baseline
 from tailgate.diagnosis.causes import failures, prefill, saturation, slowness, stalls, workload
 from tailgate.diagnosis.features import Features
-from tailgate.diagnosis.ledger import Cause, Felt, Ledger
+from tailgate.diagnosis.ledger import Cause, Ledger, Symptom
 from tailgate.diagnosis.statistics import Flags, Floats, known, median, quantile, ratio, scatter
 
 CAUSES = {
@@ -20,7 +20,7 @@ CAUSES = {
 }
 _CLAIMS = (
     # What was measured as such.
-    failures.claim,
+    failures.claim_failures,
     failures.claim_measured,
     prefill.claim_misses,
     failures.claim_lag,
@@ -44,12 +44,16 @@ _CLAIMS = (
 )
 SIGNLESS = ("unexplained", "provider_slow")
 _WIDEST_SCATTER = 0.7  # sigma; beyond that, the scatter is itself the fault
-_OUTSIDE_THE_TOTAL = 1 / 3
-_STANDS_OUT = 1.5  # times the median
+_OUTSIDE_THE_TOTAL = 1 / 3  # the weight of harm that the total time doesn't show
+_TOP_TENTH = 0.9
+_STANDS_OUT = 1.5  # times the median total
+_MORE_WORK = 1.2  # times the median healthy time
+_VISIBLY_LATE = 0.2  # of the median total
+_MOSTLY_ITS_PROMPT = 0.6  # of the time to its first token
 
 
 class Attribution:
-    """`harm` is by cause. A request is `harmed` if its causes together doubled its time."""
+    """A request is `harmed` if its causes together doubled its time. `harm` is by cause."""
 
     def __init__(self, features: Features) -> None:
         self.features = features
@@ -82,8 +86,8 @@ class Attribution:
 
     def _in_slowdown(self) -> Flags:
         features, inside = self.features, np.zeros(self.features.count, bool)
-        for slowdown in self.ledger.baseline.slowdowns:
-            inside |= slowdown.stretch(features.replica, features.sent, features.ended) > 1
+        for slowdown in self.ledger.slowdowns:
+            inside |= slowdown.struck(features)
         return inside
 
     def _beyond_scatter(self, seen_ms: Floats, expected_ms: Floats) -> float:
@@ -100,16 +104,16 @@ class Attribution:
         total, first_token = ledger.expected_ms, ledger.expected_ttft_ms
         if cause.name in SIGNLESS:
             total, first_token = total * self._total_scatter, first_token * self._start_scatter
-        patience = np.minimum(policy.LONG_SILENCE_MS, total)
+        tolerated = np.minimum(policy.LONG_SILENCE_MS, total)
         harm = ratio(lost, total)
-        if cause.felt is Felt.AS_A_WAIT:
-            harm = np.maximum(harm, early / (first_token + patience))
-        elif cause.felt is Felt.AS_A_SILENCE:
+        if cause.symptom is Symptom.WAIT:
+            harm = np.maximum(harm, early / (first_token + tolerated))
+        elif cause.symptom is Symptom.SILENCE:
             harm = np.maximum(
                 harm, (lost >= policy.SHORTEST_STALL_MS) * lost / policy.LONG_SILENCE_MS
             )
         harm = np.minimum(harm, policy.MOST_HARM) * (lost >= policy.NOTICED_MS)
-        return np.maximum(harm, ledger.struck.get(cause.name, 0))
+        return np.maximum(harm, ledger.penalties.get(cause.name, 0))
 
     def _blame_timeouts(self, harm: dict[str, Floats]) -> None:
         """A request that ran out of time failed by whatever took that time."""
@@ -138,8 +142,10 @@ class Attribution:
         """The top tenth, as far as it stands out by its work: where all are alike, none is slow."""
         features, ledger = self.features, self.ledger
         total, ttft = features.total, features.ttft
-        long = total >= max(quantile(total, 0.9), _STANDS_OUT * median(total))
-        long &= ledger.expected_ms >= 1.2 * median(ledger.expected_ms)
-        late = ttft >= max(quantile(ttft, 0.9), 2 * median(ttft))
-        late &= ttft - median(ttft) >= min(0.2 * median(total), policy.LONG_SILENCE_MS)
-        return np.asarray(long | (late & (ledger.expected_ttft_ms >= 0.6 * known(ttft))))
+        long = total >= max(quantile(total, _TOP_TENTH), _STANDS_OUT * median(total))
+        long &= ledger.expected_ms >= _MORE_WORK * median(ledger.expected_ms)
+        late = ttft >= max(quantile(ttft, _TOP_TENTH), 2 * median(ttft))
+        late &= ttft - median(ttft) >= min(_VISIBLY_LATE * median(total), policy.LONG_SILENCE_MS)
+        return np.asarray(
+            long | (late & (ledger.expected_ttft_ms >= _MOSTLY_ITS_PROMPT * known(ttft)))
+        )

@@ -1,8 +1,6 @@
-"""One model's requests as arrays. Unknown is NaN, and times are ms since the first request.
+"""What the records say, as arrays: each request's stages, its use of the cache, and its load.
 
-How much of each prompt was cached, and how much more should have been.
-
-What else each replica had to do, worked out from the records' own times.
+All are of one model. Unknown is NaN, and moments are milliseconds since the first request.
 """
 
 from collections.abc import Sequence
@@ -40,10 +38,30 @@ _BYTES_PER_TOKEN = 4
 _FEWEST_EVENTS = 4  # from which a stream shows its own rhythm
 _FASTEST_TOKEN_MS = 0.1
 _PILED_UP = 1.5  # events in a read
-_BUNCHED = 4
-_GAUGE_READINGS = 9
+_BUNCHED = 4  # events in a read
+_GAUGE_READINGS = 9  # that are averaged
 _CLEARLY_MORE = 3  # requests, for one reading to count by itself
 _COMPLETENESS_READINGS = 100
+
+
+MOST_PREFIXES = 100_000  # records whose fingerprints are worth reading
+_LOST = (
+    *("prefix_changed", "evicted", "expired"),
+    *("other_replica", "replica_restarted", "no_breakpoint"),
+)
+_FEWEST_HITS = 5
+_SAME_LENGTH = 1.25  # the largest ratio of two hits that end at one prefix
+_HOLDS_THE_PREFIX = 0.9  # of its length, since lengths in tokens may be estimates
+_USUALLY_CACHED = 0.75  # of a prompt, where no hit shows the real share
+_MOSTLY_UNKNOWN = 0.8  # of a column
+_UNEVEN = 1.25  # times the usual tokens in an event
+_GAUGE_ERROR = 0.1  # of the requests that it counts
+
+# Quantiles.
+_PLAIN_STREAMS = 0.3  # of tokens in an event: below the streams that hide some
+_LARGE_PROMPTS = 0.95
+_SHORTEST_PROMPTS = 0.02
+_SHORT_HITS, _LONG_HITS = 0.2, 0.7
 
 
 @dataclass(frozen=True)
@@ -113,7 +131,7 @@ class Features:
 
     def has(self, name: str) -> bool:
         """Whether a fair part of the requests have this field."""
-        return name in self.frame and self.frame[name].null_count() < 0.8 * self.count
+        return name in self.frame and self.frame[name].null_count() < _MOSTLY_UNKNOWN * self.count
 
     def groups(self, name: str) -> tuple[Rows, list[str | None]]:
         """A number for each request, and the value that each stands for. The last is None.
@@ -146,7 +164,7 @@ class Features:
     @cached_property
     def tokens_per_event(self) -> float:
         events = pl.when(pl.col("chunks") >= _FEWEST_EVENTS).then("chunks")
-        return max(1, quantile(self.number(pl.col("output_tokens") / events), 0.3, 1))
+        return max(1, quantile(self.number(pl.col("output_tokens") / events), _PLAIN_STREAMS, 1))
 
     @cached_property
     def unseen_tokens(self) -> Floats:
@@ -173,9 +191,9 @@ class Features:
     def _hides_output(self) -> Flags:
         """Much of its answer was made out of sight, so its first token divides nothing."""
         per_event = self.output / (self.output - self.unseen_tokens).clip(1)
-        uneven = (per_event > 1.25 * self.tokens_per_event) & (self.unseen_tokens > 2)
+        uneven = (per_event > _UNEVEN * self.tokens_per_event) & (self.unseen_tokens > 2)
         reasoned = np.minimum(self.ms("reasoning_tokens"), self.unseen_tokens)
-        return np.asarray(uneven | (reasoned > 0.2 * self.output))
+        return np.asarray(uneven | (reasoned > policy.MUCH_REASONING * self.output))
 
     @cached_property
     def gaps(self) -> Gaps:
@@ -211,15 +229,16 @@ class Features:
         usage = np.fmax(self.number("kv_usage_max"), self.number("kv_usage"))
         # It is also full when the prompt at the head of the queue doesn't fit in the rest.
         capacity = self.number(pl.col("replica_labels").str.extract(r'"kv_capacity": ?"(\d+)"'))
-        largest = quantile(self.input[self.ms("engine_waiting_max") > 0], 0.95)
-        return np.asarray(usage >= 1 - np.clip(known(largest / capacity), 1 - policy.FULL_KV, 0.5))
+        largest = quantile(self.input[self.ms("engine_waiting_max") > 0], _LARGE_PROMPTS)
+        needed = np.clip(known(largest / capacity), 1 - policy.FULL_KV, 1 / 2)
+        return np.asarray(usage >= 1 - needed)
 
     @cached_property
     def open(self) -> Coverage:
         return Coverage(self.replica, self.sent, self.ended)
 
     @cached_property
-    def _witnessed(self) -> tuple[Floats, Floats]:
+    def _counted_and_recorded(self) -> tuple[Floats, Floats]:
         """The requests that the engine counted as each one came, and those with a record here."""
         by_engine = self.number("engine_running") + self.ms("engine_waiting")
         scraped = self.sent - np.where(np.isnan(by_engine), 0, self.ms("signals_age_ms"))
@@ -229,7 +248,7 @@ class Features:
     @cached_property
     def unrecorded(self) -> Coverage:
         """The requests on each replica that have no record here, as its gauges tell."""
-        there, recorded = self._witnessed
+        there, recorded = self._counted_and_recorded
         level, until = np.zeros(self.count), self.ended.copy()
         by_time = np.argsort(self.sent, kind="stable")
         for rows in split_by(self.replica, by_time):
@@ -237,12 +256,12 @@ class Features:
             clear = each >= _CLEARLY_MORE + recorded[rows] / 2
             more = np.where(clear, each, moving_mean(each, _GAUGE_READINGS))
             # A gauge is a moment old, so it is often off by a request.
-            level[rows] = np.where(more >= 1 + 0.1 * recorded[rows], more, 0)
+            level[rows] = np.where(more >= 1 + _GAUGE_ERROR * recorded[rows], more, 0)
             until[rows[:-1]] = self.sent[rows[1:]]
         return Coverage(self.replica, self.sent, until, level)
 
     def unrecorded_share(self, among: Flags) -> float:
-        there, recorded = (each[among].sum() for each in self._witnessed)
+        there, recorded = (each[among].sum() for each in self._counted_and_recorded)
         return float((there - recorded) / max(there, among.sum(), 1))
 
     @cached_property
@@ -252,7 +271,7 @@ class Features:
         found = np.zeros(self.count, bool)
         for counts, tolerance in (
             (by_gateway, policy.MISSING_RECORDS),
-            (self._witnessed, 2 * policy.MISSING_RECORDS),
+            (self._counted_and_recorded, 2 * policy.MISSING_RECORDS),
         ):
             there, recorded = (moving_mean(each, _COMPLETENESS_READINGS) for each in counts)
             found |= there - recorded > tolerance * np.maximum(there, 0.5)
@@ -270,17 +289,10 @@ class Features:
         return np.where(self.flags(pl.col("operation") == "embeddings"), 0, output)
 
 
-MOST_PREFIXES = 100_000  # records whose fingerprints are worth reading
-_LOST = (
-    *("prefix_changed", "evicted", "expired"),
-    *("other_replica", "replica_restarted", "no_breakpoint"),
-)
-_FEWEST_HITS = 5
-_SAME_LENGTH = 1.25
-
-
 @dataclass(frozen=True)
 class CacheUse:
+    """How much of each prompt was cached, and how much more should have been."""
+
     cached: Floats
     presumed: Flags  # the engine gave no count
     guessed: Flags  # and there were no fingerprints to go by either
@@ -324,7 +336,7 @@ def _repeated_by_template_or_session(features: Features) -> Floats:
     """A template shares no more than its shortest prompt, and a turn repeats the one before."""
     template, size = pl.col("template"), pl.col("input_tokens")
     common = (template != "none") & (pl.len().over("template") >= 2 * _FEWEST_HITS)
-    head = pl.when(common).then(size.quantile(0.02).over("template"))
+    head = pl.when(common).then(size.quantile(_SHORTEST_PROMPTS).over("template"))
     before = pl.when(pl.col("session").is_not_null()).then(size.shift().over("session", "replica"))
     repeated = pl.max_horizontal(head, pl.when(before < size).then(before))
     missed = pl.col("miss_reason").is_in(_LOST).fill_null(False)
@@ -332,6 +344,7 @@ def _repeated_by_template_or_session(features: Features) -> Floats:
 
 
 def _lost(features: Features, cached: Floats) -> Floats:
+    """By the hits of the same template, or of the same app where no template is known."""
     size, have, reason = pl.col("size"), pl.col("have"), pl.col("miss_reason")
     table = features.frame.select("miss_reason", kind=pl.coalesce("template", "app")).with_columns(
         size=features.input, have=cached
@@ -341,27 +354,27 @@ def _lost(features: Features, cached: Floats) -> Floats:
         .group_by("kind")
         .agg(
             hits=pl.len(),
-            low=have.quantile(0.2),
-            high=have.quantile(0.7),
+            low=have.quantile(_SHORT_HITS),
+            high=have.quantile(_LONG_HITS),
             share=(have / size).median(),
         )
     )
     table = table.join(usual, "kind", "left", nulls_equal=True, maintain_order="left")
     low, cacheable = pl.col("low"), pl.col("hits") >= _FEWEST_HITS
     # New content is no loss, unless this template's hits all end at one fixed prefix.
-    fixed = cacheable & (pl.col("high") <= _SAME_LENGTH * low) & (size >= 0.9 * low)
+    fixed = cacheable & (pl.col("high") <= _SAME_LENGTH * low) & (size >= _HOLDS_THE_PREFIX * low)
     should = (
         pl.when(reason == "too_short")
         .then(0)
         .when(fixed)
         .then(low)
         .when(reason.is_in(_LOST))
-        .then(size * pl.col("share").fill_null(0.75))
+        .then(size * pl.col("share").fill_null(_USUALLY_CACHED))
         .when(cacheable & (reason.fill_null("") != "first_seen") & (pl.col("kind") != "none"))
         .then(pl.min_horizontal(low, size * pl.col("share")))
         .otherwise(0)
     )
-    lost = pl.when(have < 0.5 * should).then(should - have).otherwise(0).cast(pl.Float64)
+    lost = pl.when(have < should / 2).then(should - have).otherwise(0).cast(pl.Float64)
     return table.select(lost).to_series().to_numpy()
 
 
@@ -375,7 +388,10 @@ def _first_use(features: Features) -> Flags:
 
 
 class ConcurrentLoad:
-    """Given what a request's start and its prompt cost, which only a first fit can tell."""
+    """What else each replica had to do, worked out from the records' own times.
+
+    It needs the cost of a start and of each prompt, which only a first fit can tell.
+    """
 
     def __init__(self, features: Features, fixed_ms: float, prefill_ms: Floats) -> None:
         self._features = features

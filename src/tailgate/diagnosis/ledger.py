@@ -1,11 +1,13 @@
 """Each request's time, as its healthy part and what each cause claims of the rest.
 
-What a cause declares, and the requests that share one, for putting it into words.
+A `Cause` declares how it is weighed, placed and worded. It gets a `Case`, the requests that share
+it, and gives back a `Wording`.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property
 
 import numpy as np
 import polars as pl
@@ -15,6 +17,7 @@ from tailgate.diagnosis.baseline import Baseline
 from tailgate.diagnosis.features import Features
 from tailgate.diagnosis.results import Where
 from tailgate.diagnosis.statistics import (
+    Coverage,
     Flags,
     Floats,
     Rows,
@@ -28,6 +31,17 @@ from tailgate.text import counted, duration
 
 _OWN_STAGES = ("upload_ms", "gateway_ms", "connect_ms")  # that every request spends some time in
 _BROKEN = pl.col("outcome").is_in(("upstream_error", "truncated", "shutdown", "rejected"))
+
+
+CALLERS = ("app", "template", "user")
+TRAITS = ("structured_output", "has_tools", "images")
+_SLOTS_FLAGS = {
+    "llamacpp": "--parallel (and --ctx-size with it)",
+    "sglang": "--max-running-requests",
+}
+_USUAL_QUANTILE = 0.3  # of those stages
+_MOST_TTFT_ALLOWANCE = 1.5
+_FEWEST_TO_NAME_A_USER = 3  # requests
 
 
 class Stage(Enum):
@@ -45,7 +59,7 @@ class Ledger:
 
     def __init__(self, features: Features, baseline: Baseline) -> None:
         self.features, self.baseline = features, baseline
-        usual = {name: quantile(features.number(name), 0.3, 0) for name in _OWN_STAGES}
+        usual = {name: quantile(features.number(name), _USUAL_QUANTILE, 0) for name in _OWN_STAGES}
         above = {name: features.ms(name) - ms for name, ms in usual.items()}
         self.expected_ttft_ms: Floats = sum(usual.values()) + baseline.start_ms
         self.expected_ms: Floats = (self.expected_ttft_ms + baseline.decode_ms).clip(1e-3)
@@ -72,17 +86,29 @@ class Ledger:
         self.healthy_ms: Floats = features.total - claimable * scale
         self.claims: dict[str, Floats] = {}
         self.before_first_token: dict[str, Floats] = {}  # that part of the claims
-        self.struck: dict[str, Floats] = {}  # harm that is no time: a failure, say
+        self.penalties: dict[str, Floats] = {}  # harm that is not lost time, such as a failure
+        self.slowdowns = baseline.slowdowns  # less those that turn out to be stalls
         self.inferred: set[str] = set()  # named without the signal that would prove it
 
-    def unclaimed(self, stage: Stage) -> Floats:
-        if stage is Stage.DECODE:
-            return np.where(self.features.streamed, *self._unclaimed_in_replica)
-        return self._unclaimed[stage]
+    @cached_property
+    def offered_work(self) -> Coverage:
+        """The requests that would be open on each replica if none were slow.
 
-    @property
-    def _unclaimed_in_replica(self) -> tuple[Floats, Floats]:
-        return self._unclaimed[Stage.DECODE], self._unclaimed[Stage.START]
+        Unlike the real number, slowness doesn't raise it.
+        """
+        features = self.features
+        return Coverage(features.replica, features.began, features.began + self.expected_ms)
+
+    @cached_property
+    def offered_to_fleet(self) -> Coverage:
+        features = self.features
+        return Coverage(features.fleet, features.began, features.began + self.expected_ms)
+
+    def unclaimed(self, stage: Stage) -> Floats:
+        left = self._unclaimed
+        if stage is Stage.DECODE:
+            return np.where(self.features.streamed, left[Stage.DECODE], left[Stage.START])
+        return left[stage]
 
     def claim(self, stage: Stage, **wanted_ms: Floats) -> None:
         """Causes that want more than the stage has left share it pro rata."""
@@ -116,17 +142,20 @@ class Ledger:
         if source in self.claims:
             self._book(heir, self.claims.pop(source), self.before_first_token.pop(source))
 
-    def strike(self, cause: str, harm: Floats) -> None:
+    def penalize(self, cause: str, harm: Floats) -> None:
         if harm.any():
-            self.struck[cause] = np.maximum(self.struck.get(cause, 0), harm)
+            self.penalties[cause] = np.maximum(self.penalties.get(cause, 0), harm)
             self._book(cause, 0 * harm, 0 * harm, even_if_nothing=True)
 
-    def strike_first_tokens(self, cause: str, which: Flags) -> None:
-        """For a delay that is measured as such: it harms if it triples the first token's time."""
-        # It takes less where the answer is short, as the start is then most of the wait.
-        usual = np.clip(self.expected_ms / 2, self.expected_ttft_ms, 1.5 * self.expected_ttft_ms)
+    def penalize_late_starts(self, cause: str, which: Flags) -> None:
+        """A measured delay harms once it makes the first token 2.5 times as late.
+
+        Twice is enough where the answer is short, as the start is then most of the wait.
+        """
+        ttft = self.expected_ttft_ms
+        usual = np.clip(self.expected_ms / 2, ttft, _MOST_TTFT_ALLOWANCE * ttft)
         harm = self.before_first_token.get(cause, 0) / np.maximum(usual, 2 * policy.NOTICED_MS)
-        self.strike(cause, np.minimum(harm, policy.MOST_HARM) * which)
+        self.penalize(cause, np.minimum(harm, policy.MOST_HARM) * which)
 
     def claimed(self, *causes: str) -> Floats:
         claims = [self.claims[cause] for cause in causes if cause in self.claims]
@@ -139,24 +168,16 @@ class Ledger:
             self.before_first_token[cause] = np.maximum(0, before + early)
 
 
-CALLERS = ("app", "template", "user")
-TRAITS = ("structured_output", "has_tools", "images")
-_SLOTS_FLAGS = {
-    "llamacpp": "--parallel (and --ctx-size with it)",
-    "sglang": "--max-running-requests",
-}
+class Symptom(Enum):
+    """How users notice a cause, and so what its time is weighed against."""
 
-
-class Felt(Enum):
-    """What a cause's time is set against, besides the request's healthy total."""
-
-    IN_TOTAL = auto()  # nothing else
-    AS_A_WAIT = auto()  # what people put up with before a first token
-    AS_A_SILENCE = auto()  # a long silence, wherever it falls
+    TOTAL = auto()  # the request's healthy total
+    WAIT = auto()  # also what people put up with before a first token
+    SILENCE = auto()  # also a long silence, wherever it falls
 
 
 @dataclass(frozen=True)
-class Account:
+class Wording:
     summary: str
     evidence: list[str | None]  # sentences; None where the records don't show it
     fix: str
@@ -169,9 +190,9 @@ class Account:
 class Cause:
     name: str
     stage: str  # as in Finding
-    describe: Callable[["Case"], Account]
+    describe: Callable[["Case"], Wording]
     locate_by: tuple[str, ...] = ("replica",)
-    felt: Felt = Felt.AS_A_WAIT
+    symptom: Symptom = Symptom.WAIT
     everyday: bool = False  # a healthy engine has some of it, now and then
 
 
@@ -222,7 +243,7 @@ class Case:
 
     def callers_with(self, blame: Floats, share: float = policy.MOST_OF_IT) -> dict[str, str]:
         """The app, template and user that bear so much of the blame."""
-        keys = CALLERS if np.count_nonzero(blame) >= 3 else CALLERS[:-1]
+        keys = CALLERS if np.count_nonzero(blame) >= _FEWEST_TO_NAME_A_USER else CALLERS[:-1]
         found = {key: self.commonest(key, blame) for key in keys}
         return {
             k: name
@@ -237,7 +258,7 @@ class Case:
     def usual(self, values: str | Floats) -> float:
         return median(self._values(values)[self.unharmed])
 
-    def mostly(self, flags: np.typing.NDArray[np.bool_]) -> bool:
+    def mostly(self, flags: Flags) -> bool:
         return mostly(flags[self.rows])
 
     def a_median_of(self, ms: Floats) -> str:

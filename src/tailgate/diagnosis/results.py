@@ -1,7 +1,4 @@
-"""What a diagnosis says.
-
-A log that was imported without timestamps is dated from 1970-01-01, a second apart.
-"""
+"""What a diagnosis says."""
 
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
@@ -12,6 +9,11 @@ import polars as pl
 from tailgate.record import format_time
 
 Kind = Literal["workload", "system"]
+
+
+# A log that was imported without timestamps is dated from 1970-01-01, a second apart.
+FIRST_REAL = datetime(1971, 1, 1, tzinfo=UTC)
+HAS_REAL_TIME = pl.col("started_at") >= FIRST_REAL
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +108,9 @@ class Diagnosis:
     # where unknown), `lost_ms`, `harm` (0 unless harmed), `slow`, `above_line` (twice its expected
     # time) and `cause` (null unless slow).
     table: pl.DataFrame
+    # For each finding, the shown requests that it harmed: `record_id`, `model`, `started_at`,
+    # `total_ms`, and the `harm` and `lost_ms` that are this cause's.
+    victims: list[pl.DataFrame] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,8 +128,6 @@ class Explanation:
     table: pl.DataFrame  # as in Diagnosis
 
 
-FIRST_REAL = datetime(1971, 1, 1, tzinfo=UTC)
-HAS_REAL_TIME = pl.col("started_at") >= FIRST_REAL
 NO_TIMESTAMPS = BlindSpot(
     missing="timestamps",
     effect="The times are made up, so nothing is said of when requests came or what ran together.",

@@ -1,6 +1,7 @@
-"""Robust statistics on arrays with a value for each request, in which NaN is unknown.
+"""Robust statistics, and what overlaps what in time, on arrays with a value for each request.
 
-What overlaps what, in time and on which replica.
+NaN is unknown. Intervals come in groups, usually one for each replica, and only those of one group
+can overlap.
 """
 
 from typing import Any
@@ -13,17 +14,25 @@ Flags = NDArray[np.bool_]
 Rows = NDArray[np.intp]
 
 _ENOUGH_FOR_A_QUANTILE = 100_000
-_FAST_EDGE = 0.15
-_OUTLIER_ABOVE = 1.7
-_ON_THE_LINE = 0.2
-_FAR_MORE = 3
+_FAST_EDGE = 0.15  # the quantile at which a fit starts
+_OUTLIER_ABOVE = 1.7  # times the line
+_ON_THE_LINE = 0.2  # the largest relative error
+_FAR_MORE = 3  # times as many points
+_SHORT_QUANTILE = 0.05
+_SMALLEST_ERROR = 0.02  # keeps a point that lies on the line from getting an endless weight
 _TRIMMINGS = 2
 _REWEIGHTINGS = 10
 _COLLINEAR = 0.999
 _SIGMAS_FROM_P10_TO_P40 = 1.03
 
 
+Spans = tuple[Rows, Floats, Floats]  # the group, start and end of each interval
+
+_APART_MS = 2.0**36  # over two years; puts each group on its own stretch of one time axis
+
+
 def known(values: Floats, otherwise: Floats | float = 0.0) -> Floats:
+    """With `otherwise` in place of what is unknown."""
     return np.where(np.isnan(values), otherwise, values)
 
 
@@ -61,7 +70,7 @@ def moving_mean(values: Floats, window: int) -> Floats:
 
 
 def sample(rows: Rows, most: int) -> Rows:
-    """It keeps their order, and is the same each time."""
+    """A sample that keeps their order, and is the same each time."""
     if len(rows) <= most:
         return rows
     return rows[np.sort(np.random.default_rng(0).choice(len(rows), most, replace=False))]
@@ -111,7 +120,7 @@ def quantile_fit(
     columns: Floats, times: Floats, importance: Floats, most: Floats, share: float
 ) -> Floats:
     """By reweighted least squares. The times must be above 0."""
-    short = np.quantile(times, 0.05)  # a few times near 0 must not outweigh all the others
+    short = np.quantile(times, _SHORT_QUANTILE)  # a few times near 0 must not outweigh the rest
     weights = importance / np.maximum(times, short) ** 2
     for _ in range(_REWEIGHTINGS):
         coefficients = _non_negative_least_squares(columns, times, weights)
@@ -122,12 +131,15 @@ def quantile_fit(
         line = np.maximum(columns @ coefficients, short / 2)
         errors = (times - line) / line
         pull = np.where(errors > 0, share, 1 - share)
-        weights = importance * pull / np.maximum(np.abs(errors), 0.02) / line**2
+        weights = importance * pull / np.maximum(np.abs(errors), _SMALLEST_ERROR) / line**2
     return coefficients
 
 
 def _non_negative_least_squares(columns: Floats, times: Floats, weights: Floats) -> Floats:
-    """By the active set: drop what comes out negative, and take back what would then help."""
+    """Drops what comes out negative, and takes back what would then help.
+
+    SciPy has this too, but importing it would take longer than the rest of `explain`.
+    """
     weighted = columns * weights[:, None]
     gram, target = weighted.T @ columns, weighted.T @ times
     sizes = np.sqrt(np.diag(gram)).clip(1e-150)
@@ -147,11 +159,6 @@ def _non_negative_least_squares(columns: Floats, times: Floats, weights: Floats)
         else:
             break
     return np.asarray(solution.clip(0) / sizes)
-
-
-Spans = tuple[Rows, Floats, Floats]  # the group, start and end of each interval
-
-_APART_MS = 2.0**36  # over two years; puts each group on its own stretch of one time axis
 
 
 class Coverage:

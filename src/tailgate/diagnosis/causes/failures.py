@@ -1,14 +1,16 @@
-"""Attempts that failed, and requests that failed for good.
+"""Trouble outside the engine's work: failed calls, a lagging gateway, slow clients and buffers.
 
-Time lost in the gateway or towards the client: its own lag, slow readers and buffers.
+All of it is measured, so these causes claim first.
 """
+
+from __future__ import annotations
 
 import numpy as np
 import polars as pl
 
 from tailgate.diagnosis import policy
 from tailgate.diagnosis.features import FAILED_ON, FAILED_WITH, Features
-from tailgate.diagnosis.ledger import CALLERS, Account, Case, Cause, Ledger, Stage
+from tailgate.diagnosis.ledger import CALLERS, Case, Cause, Ledger, Stage, Wording
 from tailgate.diagnosis.statistics import Flags, known, median, mostly, moving_mean
 from tailgate.record import RATE_LIMITS, Reason, Retry, Source
 from tailgate.text import counted, duration
@@ -28,7 +30,11 @@ _OUR_LIMITS = [
 _HARMLESS = [reason for reason in Reason if reason.retry in (Retry.RESEND, Retry.SEARCH)]
 
 
-def claim(ledger: Ledger) -> None:
+_TURNS_TO_FIRST_TOKEN = 3  # of the event loop: to connect, to send, and to read
+_SPELL = 100  # requests in a row
+
+
+def claim_failures(ledger: Ledger) -> None:
     """A request that timed out is left to the stage that it was stuck in."""
     features, outcome = ledger.features, pl.col("outcome")
 
@@ -46,7 +52,7 @@ def claim(ledger: Ledger) -> None:
     ):
         failed, remaining = remaining & which, remaining & ~which
         ledger.claim_rest(cause, failed)
-        ledger.strike(cause, policy.FAILURE_HARM * failed)
+        ledger.penalize(cause, policy.FAILURE_HARM * failed)
 
     frozen = features.flags(FAILED_WITH.eq(Reason.REPLICA_FROZEN.value))
     ledger.claim_rest("stall", frozen, Stage.RETRY)
@@ -54,11 +60,46 @@ def claim(ledger: Ledger) -> None:
     ledger.claim_rest("retry", True, Stage.RETRY)
     # A failure that was made good at once costs no time, yet the next one may not be.
     again = features.flags(~FAILED_WITH.is_in([r.value for r in _HARMLESS])) & features.ok & ~frozen
-    ledger.strike("rate_limited", policy.FAILED_ATTEMPT_HARM * (again & limited))
-    ledger.strike("retry", policy.FAILED_ATTEMPT_HARM * (again & ~limited))
+    ledger.penalize("rate_limited", policy.FAILED_ATTEMPT_HARM * (again & limited))
+    ledger.penalize("retry", policy.FAILED_ATTEMPT_HARM * (again & ~limited))
     # A client's earlier try has a record of its own, which says what it met.
     by_client = 1.0 * (features.ms("client_retry") > 0)
-    ledger.strike("rate_limited" if mostly(limited[ledger.broken]) else "retry", by_client)
+    ledger.penalize("rate_limited" if mostly(limited[ledger.broken]) else "retry", by_client)
+
+
+def claim_measured(ledger: Ledger) -> None:
+    ledger.claim_rest("slow_client", True, Stage.UPLOAD, Stage.CLIENT)
+    ledger.claim_rest("gateway_overload", True, Stage.GATEWAY)
+
+
+def claim_lag(ledger: Ledger) -> None:
+    """A lag holds a stream up for no longer than it lasts, since the engine works on meanwhile."""
+    features = ledger.features
+    lag, starved = features.ms("loop_lag_ms"), _starved(features)
+    turns = np.where(features.piled_up | ~features.streamed, _TURNS_TO_FIRST_TOKEN, 1)
+    ledger.claim(Stage.START, gateway_overload=lag * turns)
+    ledger.claim(Stage.DECODE, gateway_overload=lag * features.streamed)
+    # If it always lags, the healthy line includes that. Its streams still come in lumps.
+    ledger.penalize(
+        "gateway_overload", 1.0 * (starved & (moving_mean(1.0 * starved, _SPELL) >= 1 / 2))
+    )
+
+
+def _starved(features: Features) -> Flags:
+    """Its reads were as far apart as the loop lagged."""
+    lag, reads = features.ms("loop_lag_ms"), known(features.number("reads"), 1)
+    lumps = features.piled_up | (reads == 1)
+    slow_turns = (2 * lag >= policy.NOTICED_MS) & (2 * lag * reads >= features.total)
+    return np.asarray(features.ok & lumps & slow_turns)
+
+
+def claim_buffering(ledger: Ledger) -> None:
+    """A first token that is late by as much as the others are early was only held back."""
+    features, baseline = ledger.features, ledger.baseline
+    held_back = features.bunched * (baseline.decode_ms - features.decode_ms)
+    first_read = baseline.step_ms * features.output / features.number("reads").clip(1)
+    ledger.claim(Stage.START, buffering=np.fmax(held_back, features.bunched * first_read))
+    ledger.penalize_late_starts("buffering", features.bunched)
 
 
 def _failures(case: Case) -> pl.DataFrame:
@@ -78,7 +119,7 @@ def _listed(failures: pl.DataFrame) -> str | None:
     return f"{counted(len(failures), 'request')} met a failure: {listed}." if listed else None
 
 
-def _of_upstream(case: Case, summary: str, fix: str) -> Account:
+def _of_upstream(case: Case, summary: str, fix: str) -> Wording:
     features, failures = case.features, _failures(case)
     lost = features.ms("retry_ms")[case.rows]
     failed = int(features.failed[case.rows].sum())
@@ -90,8 +131,8 @@ def _of_upstream(case: Case, summary: str, fix: str) -> Account:
         f"{by_clients:,} came as a client's own retry." if by_clients else None,
     ]
     if len(failures) or lost.any():
-        return Account(summary.format(case.replica or "the upstream"), evidence, fix)
-    return Account(
+        return Wording(summary.format(case.replica or "the upstream"), evidence, fix)
+    return Wording(
         f"clients{case.of_app} sent requests again",
         evidence,
         "No failure shows here, so the first tries timed out in the client or failed on the way. "
@@ -99,7 +140,7 @@ def _of_upstream(case: Case, summary: str, fix: str) -> Account:
     )
 
 
-def _retry(case: Case) -> Account:
+def _retry(case: Case) -> Wording:
     return _of_upstream(
         case,
         "calls to {} failed",
@@ -109,7 +150,7 @@ def _retry(case: Case) -> Account:
     )
 
 
-def _rate_limited(case: Case) -> Account:
+def _rate_limited(case: Case) -> Wording:
     return _of_upstream(
         case,
         "{} turned requests away as over its limit",
@@ -118,8 +159,8 @@ def _rate_limited(case: Case) -> Account:
     )
 
 
-def _replicas_down(case: Case) -> Account:
-    return Account(
+def _replicas_down(case: Case) -> Wording:
+    return Wording(
         "no replica was there to take requests",
         [f"{case.many} got a 503, as every replica was down, ejected or excluded."],
         "See /status and the report's fleet events for why each one was out. Give the engines a "
@@ -127,62 +168,25 @@ def _replicas_down(case: Case) -> Account:
     )
 
 
-def _gateway_failure(case: Case) -> Account:
+def _gateway_failure(case: Case) -> Wording:
     if case.mostly(case.features.flags(pl.col("outcome") == "shutdown")):
-        return Account(
+        return Wording(
             "tailgate cut requests off as it shut down",
             [_listed(_failures(case))],
             "Raise shutdown.drain above your longest answer, and the pod's "
             "terminationGracePeriodSeconds with it.",
         )
-    return Account(
+    return Wording(
         "tailgate itself failed requests",
         [_listed(_failures(case))],
         "Read the gateway's log at those times, which has the error. No replica is at fault.",
     )
 
 
-_TURNS_TO_FIRST_TOKEN = 3  # of the event loop: to connect, to send, and to read
-_SPELL = 100  # requests in a row
-
-
-def claim_measured(ledger: Ledger) -> None:
-    ledger.claim_rest("slow_client", True, Stage.UPLOAD, Stage.CLIENT)
-    ledger.claim_rest("gateway_overload", True, Stage.GATEWAY)
-
-
-def claim_lag(ledger: Ledger) -> None:
-    """A lag holds a stream up for no longer than it lasts, since the engine works on meanwhile."""
-    features = ledger.features
-    lag, starved = features.ms("loop_lag_ms"), _starved(features)
-    turns = np.where(features.piled_up | ~features.streamed, _TURNS_TO_FIRST_TOKEN, 1)
-    ledger.claim(Stage.START, gateway_overload=lag * turns)
-    ledger.claim(Stage.DECODE, gateway_overload=lag * features.streamed)
-    # If it always lags, the healthy line includes that. Its streams still come in lumps.
-    ledger.strike("gateway_overload", 1.0 * (starved & (moving_mean(1.0 * starved, _SPELL) >= 0.5)))
-
-
-def _starved(features: Features) -> Flags:
-    """Its reads were as far apart as the loop lagged."""
-    lag, reads = features.ms("loop_lag_ms"), known(features.number("reads"), 1)
-    lumps = features.piled_up | (reads == 1)
-    slow_turns = (2 * lag >= policy.NOTICED_MS) & (2 * lag * reads >= features.total)
-    return np.asarray(features.ok & lumps & slow_turns)
-
-
-def claim_buffering(ledger: Ledger) -> None:
-    """A first token that is late by as much as the others are early was only held back."""
-    features, baseline = ledger.features, ledger.baseline
-    held_back = features.bunched * (baseline.decode_ms - features.decode_ms)
-    first_read = baseline.step_ms * features.output / features.number("reads").clip(1)
-    ledger.claim(Stage.START, buffering=np.fmax(held_back, features.bunched * first_read))
-    ledger.strike_first_tokens("buffering", features.bunched)
-
-
-def _overload(case: Case) -> Account:
+def _overload(case: Case) -> Wording:
     refused = int(case.features.failed[case.rows].sum())
     piled_up = case.mostly(_starved(case.features))
-    return Account(
+    return Wording(
         "tailgate itself fell behind",
         [
             f"The tokens of {case.many} piled up while they waited to be read."
@@ -197,16 +201,16 @@ def _overload(case: Case) -> Account:
     )
 
 
-def _slow_client(case: Case) -> Account:
+def _slow_client(case: Case) -> Wording:
     upload, blocked = np.nan_to_num([case.median("upload_ms"), case.median("client_blocked_ms")])
     if upload > blocked:
-        return Account(
+        return Wording(
             f"clients{case.of_app} were slow to send their requests",
             [case.took(), case.compared("The upload took", "upload_ms")],
             "Check the network between those clients and the gateway, and send smaller bodies: "
             "scale images down, and keep only the last turns of a conversation.",
         )
-    return Account(
+    return Wording(
         f"clients{case.of_app} read the answer more slowly than it was written",
         [case.took(), case.compared("The client held the stream up for", "client_blocked_ms")],
         "Read the stream in a tight loop and do the work for each token elsewhere. Check for a "
@@ -214,10 +218,10 @@ def _slow_client(case: Case) -> Account:
     )
 
 
-def _buffering(case: Case) -> Account:
+def _buffering(case: Case) -> Wording:
     features = case.features
     per_read = case.median(features.output / known(features.number("reads"), 1).clip(1))
-    return Account(
+    return Wording(
         f"something between the engine and tailgate held tokens back{case.on_replica}",
         [
             f"{case.many} got {per_read:.0f} tokens in each read.",

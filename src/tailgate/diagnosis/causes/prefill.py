@@ -4,13 +4,17 @@ import numpy as np
 import polars as pl
 
 from tailgate.diagnosis import policy
-from tailgate.diagnosis.ledger import Account, Case, Cause, Felt, Ledger, Stage
+from tailgate.diagnosis.ledger import Case, Cause, Ledger, Stage, Symptom, Wording
 from tailgate.diagnosis.statistics import Coverage, Flags, Floats, median, mostly, ratio
 from tailgate.text import counted, describe_change, duration
 
 _FEWEST_WITNESSES = 3
-_FELT = 0.3  # of the prompts' time that requests met
-_FELT_EVERYWHERE = 0.7
+_REALLY_LOST = 0.3  # of the prompts' time that requests met
+_REALLY_LOST_EVERYWHERE = 0.7
+_SHIFTS = (-6, -3, 3, 6)  # in lengths of a request, to see what chance gives
+_BEYOND_CHANCE = 1.5
+_CULPRITS_SHARE = 0.85  # of the blame
+_CALLERS_SHARE = 0.6  # of the culprits' blame
 _FIXES = {
     "prefix_changed": "Keep the start of the prompt the same byte for byte: move the changing "
     "value (a time, an ID, the order of tools) to the end of the last message.",
@@ -42,7 +46,7 @@ def claim_prompts(ledger: Ledger) -> None:
     missed_ms = baseline.lost_prefill_ms + forgotten_ms
     # Routing gives some hits up to balance the load, which is no harm until the total shows it.
     by_routing = features.flags(pl.col("miss_reason") == "other_replica")
-    ledger.strike_first_tokens("cache_miss", ~by_routing)
+    ledger.penalize_late_starts("cache_miss", ~by_routing)
     if mostly(baseline.cache.presumed[missed_ms > 0]):
         ledger.inferred.add("cache_miss")
 
@@ -58,7 +62,9 @@ def claim_prompts(ledger: Ledger) -> None:
     # Where prompts are computed on other servers, they hold nobody up.
     late_ms = ledger.unclaimed(Stage.START)
     lost_ms = late_ms + ledger.unclaimed(Stage.DECODE) * features.streamed
-    met = {cause: ms for cause, ms in met.items() if _borne_out(np.add(*ms), lost_ms) >= _FELT}
+    met = {
+        cause: ms for cause, ms in met.items() if _borne_out(np.add(*ms), lost_ms) >= _REALLY_LOST
+    }
 
     # A request that waits far longer stands in a queue, and prompts only pass its time.
     # Without replicas' names, many of the prompts that it met were computed elsewhere.
@@ -105,12 +111,12 @@ def _ranks_step_together(ledger: Ledger, long_ms: Floats, none_near: Flags) -> b
     met = met_afar(0)
     if (met > policy.LONG_PROMPT_STEPS * baseline.step_ms).sum() < _FEWEST_WITNESSES:
         return False
-    shifted = (met_afar(lives * median(features.total)) for lives in (-6, -3, 3, 6))
+    shifted = (met_afar(lives * median(features.total)) for lives in _SHIFTS)
     by_chance = float(np.mean([_borne_out(each, lost_ms) for each in shifted]))
-    return _borne_out(met, lost_ms) >= max(_FELT_EVERYWHERE, 1.5 * by_chance)
+    return _borne_out(met, lost_ms) >= max(_REALLY_LOST_EVERYWHERE, _BEYOND_CHANCE * by_chance)
 
 
-def _cache_miss(case: Case) -> Account:
+def _cache_miss(case: Case) -> Wording:
     features, baseline = case.features, case.baseline
     lost_ms = baseline.lost_prefill_ms
     since, until = features.began[case.rows].min(), features.ended[case.rows].max()
@@ -128,7 +134,7 @@ def _cache_miss(case: Case) -> Account:
     where = case.callers_with(missed * tokens)
     of_template = f" of template {where['template']}" if "template" in where else ""
     behind = int((~missed[case.rows]).sum())
-    return Account(
+    return Wording(
         f"requests{of_template} missed the prompt cache",
         [
             f"{own.many} computed about {own.median(tokens):,.0f} tokens that are usually cached.",
@@ -145,7 +151,7 @@ def _cache_miss(case: Case) -> Account:
     )
 
 
-def _held_up(case: Case, summary: str, fix: str, everywhere: bool) -> Account:
+def _held_up(case: Case, summary: str, fix: str, everywhere: bool) -> Wording:
     features, load = case.features, case.baseline.load
     group = features.fleet if everywhere else features.replica
     hurt = features.chosen(case.rows) * case.lost_ms / features.total.clip(1)
@@ -153,8 +159,8 @@ def _held_up(case: Case, summary: str, fix: str, everywhere: bool) -> Account:
     blame = victims.during(group, load.prefill_end - load.prefill_ms, load.prefill_end)
     blame = (blame - hurt * load.prefill_ms).clip(0) * case.baseline.long_prompt
     order = np.argsort(-blame)
-    worst = order[: 1 + np.searchsorted(np.cumsum(blame[order]), 0.85 * blame.sum())]
-    where = case.callers_with(blame * features.chosen(worst), share=0.6)
+    worst = order[: 1 + np.searchsorted(np.cumsum(blame[order]), _CULPRITS_SHARE * blame.sum())]
+    where = case.callers_with(blame * features.chosen(worst), share=_CALLERS_SHARE)
     origin, share = case.commonest("replica", blame)
     source = f" from app {where['app']}" if "app" in where else ""
     theirs = features.flags(pl.col("app") == pl.lit(where.get("app")))
@@ -164,7 +170,7 @@ def _held_up(case: Case, summary: str, fix: str, everywhere: bool) -> Account:
         f"{duration(median(load.prefill_ms[worst]))} each"
         + (f", mostly on replica {origin}." if everywhere and share >= policy.MOST_OF_IT else ".")
     )
-    return Account(
+    return Wording(
         summary.format(source=source, place=case.on_replica),
         [case.took(), case.if_doubled("The longest gap between tokens was", "max_gap_ms")],
         fix,
@@ -174,7 +180,7 @@ def _held_up(case: Case, summary: str, fix: str, everywhere: bool) -> Account:
     )
 
 
-def _interference(case: Case) -> Account:
+def _interference(case: Case) -> Wording:
     return _held_up(
         case,
         "long prompts{source} held up the other requests{place}",
@@ -184,7 +190,7 @@ def _interference(case: Case) -> Account:
     )
 
 
-def _lockstep(case: Case) -> Account:
+def _lockstep(case: Case) -> Wording:
     return _held_up(
         case,
         "a long prompt{source} on one replica paused all the others, which step together",
@@ -196,7 +202,7 @@ def _lockstep(case: Case) -> Account:
 
 
 CAUSES = (
-    Cause("cache_miss", "prefill", _cache_miss, felt=Felt.IN_TOTAL),
-    Cause("prefill_interference", "decode", _interference, felt=Felt.IN_TOTAL, everyday=True),
-    Cause("lockstep", "decode", _lockstep, locate_by=(), felt=Felt.IN_TOTAL, everyday=True),
+    Cause("cache_miss", "prefill", _cache_miss, symptom=Symptom.TOTAL),
+    Cause("prefill_interference", "decode", _interference, symptom=Symptom.TOTAL, everyday=True),
+    Cause("lockstep", "decode", _lockstep, locate_by=(), symptom=Symptom.TOTAL, everyday=True),
 )

@@ -1,9 +1,8 @@
-"""Waits for a slot or for memory, and steps that a large batch made longer.
+"""Too much work: waits for a slot or for memory, and steps that a large batch made longer.
 
-All of that is claimed here as `load`. A busy period comes from more arrivals or from less service,
-so a fault that took service away gets its part. `limits` names the rest.
-
-The limit that a load ran into: memory, slots, one replica, the fleet or tailgate's queue.
+All of that is first claimed as `load`. A busy period comes from more arrivals or from less service,
+so a fault that took service away then gets its part. The rest is named by the limit that it ran
+into: memory, slots, one replica, the whole fleet, or tailgate's own queue.
 """
 
 import numpy as np
@@ -12,7 +11,7 @@ import polars as pl
 from tailgate.diagnosis import policy
 from tailgate.diagnosis.causes.slowness import UNPROVEN
 from tailgate.diagnosis.features import Features
-from tailgate.diagnosis.ledger import Account, Case, Cause, Felt, Ledger, Stage
+from tailgate.diagnosis.ledger import Case, Cause, Ledger, Stage, Symptom, Wording
 from tailgate.diagnosis.statistics import (
     Coverage,
     Flags,
@@ -43,6 +42,20 @@ _DEAD_FLAT = 0.04  # which proves one by itself
 _ON_TIME_AT_THE_CEILING = 0.35
 _SURGE_SIGMAS = 4  # each busy period is a chance to see one
 _PAUSE = 5  # times the longer spacings of arrivals
+
+
+_MODE_LIMIT = 4  # of routing.mode: latency
+_IDLE_GPU, _BUSY_GPU = 0.3, 0.8
+_EVICTIONS_NAME_IT = 0.1  # of the time that was lost waiting for memory
+_MORE_MEMORY = "raise --gpu-memory-utilization, use --kv-cache-dtype fp8, or add replicas"
+_AT_THE_CEILING = 0.97  # of its level
+_CLEARLY_ABOVE = 1.1
+_VISIBLY_MORE = 1.2  # times the other replicas' work
+_SLOTS_ERROR = 0.02  # of their number
+_FULL_WHILE_WAITING = 0.6  # of the readings
+_MAINLY_A_WAIT = 1 / 3  # of the time that a request lost to load
+_ALWAYS_HOLDS = 0.4  # of the memory, before the trouble began
+_LONGER_SPACINGS, _BUSIEST = 0.9, 0.99  # quantiles
 
 
 def claim_memory_waits(ledger: Ledger) -> None:
@@ -103,8 +116,12 @@ class Ceiling:
         self.spread = weighted_quantile(np.abs(during / max(self.level, 1e-9) - 1), waits, 2 / 3)
         met = level.at(features.replica[on_time], features.sent[on_time])
         # Those that found it as full had to wait too. In a mere delay, half of them don't.
-        roomier = not mostly(met >= 0.97 * self.level, _ON_TIME_AT_THE_CEILING)
-        roomier = roomier and len(met) >= policy.FEWEST_TO_FIT and 1.1 * met.mean() <= self.level
+        roomier = not mostly(met >= _AT_THE_CEILING * self.level, _ON_TIME_AT_THE_CEILING)
+        roomier = (
+            roomier
+            and len(met) >= policy.FEWEST_TO_FIT
+            and _CLEARLY_ABOVE * met.mean() <= self.level
+        )
         self.holds = self.spread <= (_FLAT if roomier else _DEAD_FLAT)
 
 
@@ -117,12 +134,6 @@ def _overtaken(features: Features) -> Flags:
     served, came = (Moments(replica, moments).between(*wait) for moments in (first, sent))
     overtaken[rows] = served - ahead > _OVERTAKEN * np.maximum(came, 1)
     return overtaken
-
-
-def offered_work(ledger: Ledger, group: Rows) -> Coverage:
-    """The requests that would be open if none were slow. Slowness itself doesn't raise it."""
-    began = ledger.features.began
-    return Coverage(group, began, began + ledger.expected_ms)
 
 
 class BusyPeriods:
@@ -157,11 +168,12 @@ class BusyPeriods:
     def surge(self) -> Floats:
         """For each period, the work that arrived, over that of calm times."""
         features, ledger = self._ledger.features, self._ledger
-        offered = offered_work(ledger, self._group)
+        is_fleet = self._group is features.fleet
+        offered = ledger.offered_to_fleet if is_fleet else ledger.offered_work
         then = offered.mean(self.group, *self.filling)
         calm = np.delete(np.arange(features.count), self.rows)
-        usual = offered_work(ledger, features.fleet).at(features.fleet[calm], features.began[calm])
-        groups = 1 if self._group is features.fleet else features.replicas
+        usual = ledger.offered_to_fleet.at(features.fleet[calm], features.began[calm])
+        groups = 1 if is_fleet else features.replicas
         usual_each = usual.mean() / groups if len(calm) >= policy.FEWEST_TO_FIT else 0.0
         return np.where(usual_each > 0, ratio(then, usual_each), 1)
 
@@ -177,7 +189,7 @@ def leave_surges_to_load(ledger: Ledger) -> None:
     spacing = np.diff(began)
     if len(spacing) < policy.FEWEST_TO_FIT:
         return
-    usual = length_ms / spacing[spacing <= _PAUSE * quantile(spacing, 0.9)].mean()
+    usual = length_ms / spacing[spacing <= _PAUSE * quantile(spacing, _LONGER_SPACINGS)].mean()
     # That counted this period's own arrivals too, so leave them out.
     usual *= (len(began) - came) / (len(began) - usual).clip(1)
     surged = (came >= policy.MORE_WORK * usual) & (
@@ -209,7 +221,8 @@ def _share_with_lost_service(
         lost[root] = periods.summed(ms) * _goes_with(ledger, effect, group, ms)
     served = periods.summed(ledger.expected_ms) + sum(lost.values())
     arrivals = np.maximum(0, 1 - 1 / periods.surge())
-    # A limit is reached now and then beside everyday losses, but hardly beside an engine's fault.
+    # A full replica meets everyday losses by chance, but seldom an engine's fault, so that
+    # gets more of the blame.
     lost = {root: ms * (_FAULT_WEIGHT if root in _OF_ENGINES else 1) for root, ms in lost.items()}
     blame = sum(lost.values()) + served * (arrivals + _THE_LIMITS_OWN_PART)
     shares = {root: which * periods.spread_over_requests(ms / blame) for root, ms in lost.items()}
@@ -217,7 +230,7 @@ def _share_with_lost_service(
 
 
 def _goes_with(ledger: Ledger, effect: str, group: Rows, lost_ms: Floats) -> float:
-    """From 0 to 1. Two faults that are both frequent overlap by chance, and are still two."""
+    """From 0 to 1: how much more often than by chance the effect comes with that loss."""
     features = ledger.features
     at_work = Coverage(group, features.began, features.ended, ratio(lost_ms, features.total))
     met = at_work.mean(group, features.began, features.began + median(ledger.expected_ms))
@@ -225,12 +238,6 @@ def _goes_with(ledger: Ledger, effect: str, group: Rows, lost_ms: Floats) -> flo
     calm = (load < _CONGESTED) & (lost_ms < _CONGESTED * ledger.expected_ms)
     by_chance = met[calm].mean() if calm.any() else 0
     return float(np.clip(1 - ratio(by_chance * load.sum(), (met * load).sum()), 0, 1) ** 2)
-
-
-_MODE_LIMIT = 4  # of routing.mode: latency
-_IDLE_GPU, _BUSY_GPU = 0.3, 0.8
-_EVICTIONS_NAME_IT = 0.1  # of the time that was lost waiting for memory
-_MORE_MEMORY = "raise --gpu-memory-utilization, use --kv-cache-dtype fp8, or add replicas"
 
 
 def name_limits(ledger: Ledger) -> None:
@@ -242,7 +249,10 @@ def name_limits(ledger: Ledger) -> None:
     gauge = features.ms("engine_waiting_max") > 0
     measured_ms = np.where(gauge, load_ms, here_ms + features.ms("queue_ms"))
     wait_ms = np.where(features.streamed, ledger.before_first_token["load"], measured_ms)
-    waited, waited_here = wait_ms >= load_ms / 3, (here_ms > 0) & (here_ms >= load_ms / 2)
+    waited, waited_here = (
+        wait_ms >= load_ms * _MAINLY_A_WAIT,
+        (here_ms > 0) & (here_ms >= load_ms / 2),
+    )
     no_slot, no_memory = _what_ran_out(ledger, wait_ms - here_ms, waited_here)
 
     remaining, periods = np.ones(features.count, bool), BusyPeriods(ledger, features.replica)
@@ -271,9 +281,9 @@ def _what_ran_out(ledger: Ledger, queue_ms: Floats, waited_here: Flags) -> tuple
     requests = waiters_of(ledger, queue_ms)
     slots, memory = (Ceiling(ledger, each, *requests) for each in (load.running, load.held_tokens))
     # Slots are a whole number that is never passed, so the count stays close under it.
-    steady = slots.spread * slots.level <= max(0.5, 0.02 * slots.level)
-    most = quantile(load.running.at(features.replica, load.first_token), 0.99)
-    no_slot = slots.holds and steady and most <= 1.1 * slots.level + 1
+    steady = slots.spread * slots.level <= max(1 / 2, _SLOTS_ERROR * slots.level)
+    most = quantile(load.running.at(features.replica, load.first_token), _BUSIEST)
+    no_slot = slots.holds and steady and most <= _CLEARLY_ABOVE * slots.level + 1
     no_slot = bool(no_slot or _slots_by_gauges(features))
     if features.has("kv_usage_max") or features.has("kv_usage"):
         return no_slot, features.short_of_memory
@@ -287,9 +297,8 @@ def _slots_by_gauges(features: Features) -> float | None:
     most = np.zeros(features.replicas + 1)
     np.maximum.at(most, features.replica, known(running))
     at_most = (running == most[features.replica])[waiting] & (running[waiting] > 0)
-    return (
-        median(running[waiting][at_most]) if waiting.sum() >= 3 and mostly(at_most, 0.6) else None
-    )
+    shown = waiting.sum() >= _FEWEST_WAITERS and mostly(at_most, _FULL_WHILE_WAITING)
+    return median(running[waiting][at_most]) if shown else None
 
 
 def _limit_is_the_engines(features: Features, waited: Flags) -> bool:
@@ -307,8 +316,8 @@ def _work_here_and_elsewhere(
 ) -> tuple[Floats, Floats]:
     """In requests at once: on this replica, and on each of the others."""
     features, fleet = ledger.features, np.zeros(len(replica), np.intp)
-    here = offered_work(ledger, features.replica).mean(replica, since, until)
-    everywhere = offered_work(ledger, features.fleet).mean(fleet, since, until)
+    here = ledger.offered_work.mean(replica, since, until)
+    everywhere = ledger.offered_to_fleet.mean(fleet, since, until)
     unrecorded = [
         features.unrecorded.mean(fleet + number, since, until)
         for number in range(features.replicas)
@@ -340,7 +349,7 @@ def _alone_in_trouble(ledger: Ledger, periods: BusyPeriods, load_ms: Floats) -> 
     return periods.members_of(alone)
 
 
-def _bypassed(case: Case) -> Account | None:
+def _bypassed(case: Case) -> Wording | None:
     """Routing steers round such a replica, so those that suffer may well be on the others."""
     features = case.features
     since, until = features.began[case.rows], features.ended[case.rows]
@@ -353,7 +362,7 @@ def _bypassed(case: Case) -> Account | None:
         1, policy.TIMES_THE_REST * np.sort(unrecorded)[:-1].max(initial=0)
     ):
         return None
-    return Account(
+    return Wording(
         f"replica {name} was overloaded by requests that have no record here",
         [f"Its engine counted about {most:.0f} more at once than these records.", *case.stages()],
         "Find who else calls that pod: another gateway, or a caller that bypasses tailgate. "
@@ -362,7 +371,7 @@ def _bypassed(case: Case) -> Account | None:
     )
 
 
-def _replica_overload(case: Case) -> Account:
+def _replica_overload(case: Case) -> Wording:
     if bypassed := _bypassed(case):
         return bypassed
     features, rows = case.features, case.rows
@@ -378,21 +387,21 @@ def _replica_overload(case: Case) -> Account:
         "Set routing.policy: prefix or least_load, and observe: false, so that requests avoid a "
         "busy replica. Check for clients that pin it with x-tailgate-replica or one session ID."
     )
-    if here < 1.2 * elsewhere:
+    if here < _VISIBLY_MORE * elsewhere:
         what = "made requests wait, though it had no more work than the others"
         fix = (
             f"It may have less room: compare its {case.slots_flag} and KV memory with the others'."
         )
-    return Account(
+    return Wording(
         f"{case.replica or 'one replica at a time'} {what}",
         [why, *case.stages()],
         fix,
     )
 
 
-def _fleet_overload(case: Case) -> Account:
+def _fleet_overload(case: Case) -> Wording:
     features = case.features
-    offered = offered_work(case.ledger, features.fleet).at(features.fleet, features.began)
+    offered = case.ledger.offered_to_fleet.at(features.fleet, features.began)
     surge = (case.median(offered) + 1) / (case.usual(offered) + 1)
     gpu = case.median("gpu_usage")
     fix = (f"The GPU was {gpu:.0%} busy. " if gpu >= _BUSY_GPU else "") + (
@@ -404,7 +413,7 @@ def _fleet_overload(case: Case) -> Account:
             f"The GPU was only {gpu:.0%} busy, so more GPUs won't help: raise {case.slots_flag}, "
             "and check the pod's CPU limit and its node."
         )
-    return Account(
+    return Wording(
         "the whole fleet had more work than it could keep up with"
         if features.replicas > 1
         else "more work arrived than could be served in time",
@@ -423,7 +432,7 @@ def _waited(case: Case) -> str:
     return f"{case.many} waited {case.a_median_of(case.lost_ms)}"
 
 
-def _gateway_queue(case: Case) -> Account:
+def _gateway_queue(case: Case) -> Wording:
     limit, mode = case.median("limit"), case.commonest("mode")[0]
     refused = int(case.features.failed[case.rows].sum())
     setting = mode and f"routing.mode was {mode}"
@@ -432,7 +441,7 @@ def _gateway_queue(case: Case) -> Account:
     raise_it = "Raise routing.max_concurrency"
     if mode in ("latency", "hybrid") and limit <= _MODE_LIMIT:
         raise_it = f"Set routing.mode: {'hybrid' if mode == 'latency' else 'throughput'}"
-    return Account(
+    return Wording(
         "requests waited in tailgate's own queue",
         [
             f"{_waited(case)} for a slot.",
@@ -445,11 +454,11 @@ def _gateway_queue(case: Case) -> Account:
     )
 
 
-def _slot_limit(case: Case) -> Account:
+def _slot_limit(case: Case) -> Wording:
     features, load = case.features, case.baseline.load
     running = load.running.mean(features.replica, features.began, load.admitted)
     slots = _slots_by_gauges(features) or case.median(running)
-    return Account(
+    return Wording(
         f"requests waited for a slot in the engine{case.on_replica}",
         [
             f"{_waited(case)} while {slots:.0f} others were running.",
@@ -463,8 +472,8 @@ def _slot_limit(case: Case) -> Account:
     )
 
 
-def _deferred(case: Case) -> Account:
-    return Account(
+def _deferred(case: Case) -> Wording:
+    return Wording(
         f"the engine had room, but put requests off{case.on_replica}",
         [
             f"{_waited(case)} to begin.",
@@ -486,7 +495,7 @@ def _holders(case: Case) -> tuple[dict[str, str], tuple[str, int] | None]:
     where, order = case.callers_with(held), np.argsort(-held)
     # One that holds half of it is named too, unless it always does.
     earlier = features.ended < features.began[rows].min()
-    always = case.callers_with(tokens * features.total * earlier, share=0.4)
+    always = case.callers_with(tokens * features.total * earlier, share=_ALWAYS_HOLDS)
     where |= {k: name for k, name in case.callers_with(held, 0.5).items() if always.get(k) != name}
     half = order[: 1 + np.searchsorted(np.cumsum(held[order]), held.sum() / 2)]
     blame = (
@@ -505,10 +514,10 @@ def _memory_evidence(case: Case) -> list[str | None]:
     ]
 
 
-def _kv_pressure(case: Case) -> Account:
+def _kv_pressure(case: Case) -> Wording:
     where, holders = _holders(case)
     of_app = f" of app {where['app']}" if "app" in where else ""
-    return Account(
+    return Wording(
         f"requests waited for KV memory{case.on_replica}",
         [f"{_waited(case)} to begin.", *_memory_evidence(case)],
         f"Shorten the largest requests{of_app} (keep the last turns only) or give them a pool of "
@@ -518,10 +527,10 @@ def _kv_pressure(case: Case) -> Account:
     )
 
 
-def _preemption(case: Case) -> Account:
+def _preemption(case: Case) -> Wording:
     running = case.usual("engine_running")
     cap = "" if np.isnan(running) else f" (about {max(1, round(running))} ran without trouble)"
-    return Account(
+    return Wording(
         f"the engine ran out of KV memory and paused running requests{case.on_replica}",
         [
             case.took(),
@@ -542,5 +551,5 @@ CAUSES = (
     Cause("slot_limit", "queue", _slot_limit),
     Cause("deferred", "queue", _deferred),
     Cause("kv_pressure", "queue", _kv_pressure),
-    Cause("preemption", "decode", _preemption, felt=Felt.AS_A_SILENCE),
+    Cause("preemption", "decode", _preemption, symptom=Symptom.SILENCE),
 )

@@ -7,7 +7,7 @@ import numpy as np
 from tailgate.diagnosis import policy
 from tailgate.diagnosis.baseline import Slowdown
 from tailgate.diagnosis.features import Features
-from tailgate.diagnosis.ledger import TRAITS, Account, Case, Cause, Felt, Ledger, Stage
+from tailgate.diagnosis.ledger import TRAITS, Case, Cause, Ledger, Stage, Symptom, Wording
 from tailgate.diagnosis.statistics import (
     Coverage,
     Flags,
@@ -32,10 +32,16 @@ _OPENING = 12  # requests for each replica, by which each has had one
 _MOSTLY_SLOW = 0.45  # of a cold replica's first requests
 _FEWEST_WARM = 5  # requests that show that it got over it
 _MEASURABLY = 1.05
+_MANY_UNRECORDED = 0.25  # of the slowed requests, that had neighbours with no record
+_NOT_ALONE = 1.5  # requests at once, itself included
+_VERY_FIRST = 3  # requests
+_AS_OLD = 0.8  # of the fleet's age
+_START_UP_S = 5  # by which replicas that were started together may differ
+_BUSY_TIMES, _FULLY_SLOWED = 0.85, 0.9  # quantiles
 
 
 def cause_of(features: Features, slowdown: Slowdown) -> str:
-    struck = slowdown.stretch(features.replica, features.sent, features.ended) > 1
+    struck = slowdown.struck(features)
     middle = (features.sent + features.ended) / 2
     if _had_more_work(features, struck & (middle > slowdown.since) & (middle < slowdown.until)):
         return "load"
@@ -43,7 +49,7 @@ def cause_of(features: Features, slowdown: Slowdown) -> str:
     unpaused_ms = features.decode_ms - features.gaps.summed(features.gaps.length)
     gap_ms = known(features.number("median_gap_ms"), unpaused_ms / (features.output - 1).clip(1))
     steps_longer = median(gap_ms[struck]) >= slowdown.factor**0.5 * median(gap_ms[~struck])
-    if mostly(features.incomplete[struck], 0.25) and not steps_longer:
+    if mostly(features.incomplete[struck], _MANY_UNRECORDED) and not steps_longer:
         return UNPROVEN
     if mostly(features.at_provider[struck]):
         return "provider_slow"
@@ -56,9 +62,9 @@ def cause_of(features: Features, slowdown: Slowdown) -> str:
 
 
 def _had_more_work(features: Features, struck: Flags) -> bool:
-    """Then the fit knows nothing of such a load, and can't tell it from a slowdown."""
+    """More than at other times. The fit has never seen such a load, and takes it for slowness."""
     lives = features.replica[struck], features.sent[struck], features.ended[struck]
-    if median(features.open.mean(*lives) + features.unrecorded.mean(*lives)) < 1.5:
+    if median(features.open.mean(*lives) + features.unrecorded.mean(*lives)) < _NOT_ALONE:
         return False  # they had the replica to themselves
     if features.unrecorded_share(struck) - features.unrecorded_share(~struck) >= _BYPASSING:
         return True
@@ -67,7 +73,7 @@ def _had_more_work(features: Features, struck: Flags) -> bool:
     for work in (np.ones(features.count), features.input):
         nearby = Coverage(features.replica, features.sent - reach, features.sent + reach, work)
         came = nearby.at(features.replica, middle) + median(work)
-        if median(came[struck]) > policy.SLOWDOWN * quantile(came[~struck], 0.85):
+        if median(came[struck]) > policy.SLOWDOWN * quantile(came[~struck], _BUSY_TIMES):
             return True
     return False
 
@@ -76,7 +82,7 @@ def claim_slowdowns(ledger: Ledger) -> None:
     features, baseline = ledger.features, ledger.baseline
     first = np.where(features.streamed, baseline.load.first_token, features.ended)
     start_ms = np.minimum(known(features.start_ms, np.inf), baseline.start_ms)
-    for slowdown in baseline.slowdowns:
+    for slowdown in ledger.slowdowns:
         cause = cause_of(features, slowdown)
         starting = slowdown.stretch(features.replica, features.sent, first)
         ledger.claim(Stage.START, **{cause: features.streamed * start_ms * (starting - 1)})
@@ -98,7 +104,9 @@ def claim_cold_starts(ledger: Ledger) -> None:
         # One that is still slow may be too young to tell, unless a rollout slowed the whole fleet.
         recovered = len(life) - length >= _FEWEST_WARM
         recovered |= young[life[-1]] and not ledger.claimed("fleet_slowdown")[life].any()
-        cold[life[:length]] = sums.max() >= 1 and (slow | unwarmed)[life[:3]].any() and recovered
+        cold[life[:length]] = (
+            sums.max() >= 1 and (slow | unwarmed)[life[:_VERY_FIRST]].any() and recovered
+        )
     if median(age) > policy.LOADS_MODEL_S and mostly(slow[young]):
         cold |= young
     for cause in _IN_ENGINE:
@@ -123,8 +131,8 @@ def _lives_of_newcomers(features: Features) -> Iterator[Rows]:
             if not len(life) or age[life[0]] > policy.LOADS_MODEL_S:
                 continue
             fleet_age = features.sent[life[0]] / 1000 - oldest_born
-            came_late = life[0] > opening and not age[life[0]] >= 0.8 * fleet_age
-            if number or came_late or age[life[0]] + 5 < 0.2 * fleet_age:
+            came_late = life[0] > opening and not age[life[0]] >= _AS_OLD * fleet_age
+            if number or came_late or age[life[0]] + _START_UP_S < (1 - _AS_OLD) * fleet_age:
                 yield life
 
 
@@ -132,12 +140,13 @@ def _slowness(case: Case) -> tuple[float, list[str | None]]:
     """How many times as long the work took, and the sentences that show it."""
     features, baseline = case.features, case.baseline
     decoding = features.replica, baseline.load.first_token, features.ended
-    stretches = [(each, each.stretch(*decoding)) for each in baseline.slowdowns]
+    stretches = [(each, each.stretch(*decoding)) for each in case.ledger.slowdowns]
     met = [(each, stretch) for each, stretch in stretches if (stretch[case.rows] > 1).any()]
     factors = np.prod([np.ones(features.count), *(stretch for _, stretch in met)], axis=0)
     # Many only straddled its edges, or queued behind it.
     factor = max(
-        float(np.quantile(factors[case.rows], 0.9)), min((s.factor for s, _ in met), default=1)
+        float(np.quantile(factors[case.rows], _FULLY_SLOWED)),
+        min((s.factor for s, _ in met), default=1),
     )
     token_ms = ratio(features.decode_ms, baseline.steps)
     token_ms[(token_ms == 0) | (features.chosen(case.rows) & (factors < factor**0.5))] = np.nan
@@ -156,7 +165,7 @@ def _slowness(case: Case) -> tuple[float, list[str | None]]:
     ]
 
 
-def _slow_replica(case: Case) -> Account:
+def _slow_replica(case: Case) -> Wording:
     factor, evidence = _slowness(case)
     labels = [f"{name}={value}" for name, value in (case.where.labels or {}).items()]
     target = case.where.replica or next(iter(labels), "NAME")
@@ -168,20 +177,20 @@ def _slow_replica(case: Case) -> Account:
     )
     shield = f"Take it out with routing.exclude: [{target}], or move the pod. "
     slow = f"took {times(factor)} as long for each token" if factor >= _MEASURABLY else "was slow"
-    return Account(
+    return Wording(
         f"{case.replica or 'a replica'} {slow}",
         evidence,
         shield * (case.features.replicas > 1) + suspects,
     )
 
 
-def _fleet_slowdown(case: Case) -> Account:
+def _fleet_slowdown(case: Case) -> Wording:
     factor, evidence = _slowness(case)
     slow = (
         f"took {times(factor)} as long for the same work" if factor >= _MEASURABLY else "were slow"
     )
     everyone = "all replicas" if case.features.has("replica") else "the servers"
-    return Account(
+    return Wording(
         f"{case.replica or everyone} {slow}",
         evidence,
         "Roll back the change that those labels mark, and compare the engine's version and flags."
@@ -191,8 +200,8 @@ def _fleet_slowdown(case: Case) -> Account:
     )
 
 
-def _provider_slow(case: Case) -> Account:
-    return Account(
+def _provider_slow(case: Case) -> Wording:
+    return Wording(
         "the provider was slow",
         [*case.stages(), case.compared("Our other calls to it numbered", "inflight", ".0f")],
         "Check the provider's status page, and send it the upstream_request_id of a slow request. "
@@ -200,10 +209,10 @@ def _provider_slow(case: Case) -> Account:
     )
 
 
-def _cold_start(case: Case) -> Account:
+def _cold_start(case: Case) -> Wording:
     age_s = case.median("replica_age_s")
     missed = np.mean(case.baseline.cache.lost[case.rows] > 0)
-    return Account(
+    return Wording(
         f"{case.replica or 'new replicas'} got traffic while still cold",
         [
             case.took(),
@@ -218,8 +227,8 @@ def _cold_start(case: Case) -> Account:
 
 
 CAUSES = (
-    Cause("slow_replica", "decode", _slow_replica, felt=Felt.IN_TOTAL),
-    Cause("fleet_slowdown", "decode", _fleet_slowdown, felt=Felt.IN_TOTAL),
+    Cause("slow_replica", "decode", _slow_replica, symptom=Symptom.TOTAL),
+    Cause("fleet_slowdown", "decode", _fleet_slowdown, symptom=Symptom.TOTAL),
     Cause("provider_slow", "queue", _provider_slow, locate_by=TRAITS),
     Cause("cold_start", "prefill", _cold_start),
 )

@@ -5,7 +5,7 @@ import polars as pl
 
 from tailgate.diagnosis import policy
 from tailgate.diagnosis.features import Features
-from tailgate.diagnosis.ledger import CALLERS, TRAITS, Account, Case, Cause, Felt, Ledger, Stage
+from tailgate.diagnosis.ledger import CALLERS, TRAITS, Case, Cause, Ledger, Stage, Symptom, Wording
 from tailgate.diagnosis.statistics import (
     Coverage,
     Flags,
@@ -32,6 +32,12 @@ _SHORTEST_STEPS = 2 * policy.LONG_GAP_STEPS  # less is within the error of the p
 _FULL_OF_PROMPTS = 0.25  # of a silence
 _A_CROWD = 8
 _FEWEST_EVICTIONS = 5  # to infer them without the engine's counter
+_GAP_MARGIN = 0.1  # at each end, where batch-mates' tokens still arrive
+_NOT_ALONE = 1.5  # requests at once, itself included
+_OFTEN_COUNTED = 0.3  # of the lone gaps, for which the engine counted an eviction
+_FULLER = 1.05  # times the usual KV use
+_NEARLY_ALWAYS = 0.8
+_LOOK_AROUND = 3  # times the length of a silence, or of a request
 
 
 def claim_silences(ledger: Ledger) -> None:
@@ -42,17 +48,16 @@ def claim_silences(ledger: Ledger) -> None:
     stepping = features.fleet if "lockstep" in ledger.claims else features.replica
     covered = load.prefills(load.prefill_ms, stepping).during(stepping[gaps.row], since, until)
     slowed = np.ones(len(since))
-    for slowdown in ledger.baseline.slowdowns:
+    for slowdown in ledger.slowdowns:
         slowed *= np.where(slowdown.stretch(replica, since, until) > 1, slowdown.factor, 1)
     covered = covered * slowed + features.ms("loop_lag_ms")[gaps.row]
     bare = covered < gaps.length / 2
     life = _signs_of_life(ledger)
-    margin = gaps.length / 10
+    margin = gaps.length * _GAP_MARGIN
     shared = timed & (life.between(replica, since + margin, until - margin) == 0)
     paused = Coverage(replica, since, until).mean(replica, since, until)
-    shared &= (
-        paused >= _decoding(features, ~np.isnan(features.ttft)).mean(replica, since, until) / 2
-    )
+    decoding = _decoding(features, ~np.isnan(features.ttft)).mean(replica, since, until)
+    shared &= paused >= decoding / 2
 
     evicted = _evicted(ledger, bare & ~shared)
     ledger.claim(Stage.DECODE, preemption=gaps.summed(gaps.length * (bare & evicted)))
@@ -76,7 +81,7 @@ def _hung(features: Features, life: Moments) -> Flags:
     nothing = (
         ~features.ok & np.isnan(features.ttft) & (features.engine_ms >= policy.SHORTEST_STALL_MS)
     )
-    together = Coverage(*lives, 1.0 * nothing).mean(*lives) > 1.5
+    together = Coverage(*lives, 1.0 * nothing).mean(*lives) > _NOT_ALONE
     silent = Coverage(*lives, 1.0 * (nothing & together & (life.between(*lives) <= 1)))
     return np.asarray(nothing & (silent.during(*lives) > 0))
 
@@ -100,13 +105,13 @@ def _evicted(ledger: Ledger, alone: Flags) -> Flags:
         # The counter is read once a second, so a short request can miss its own eviction.
         full = features.ms("kv_usage_max")[gaps.row] >= policy.FULL_KV
         return np.asarray(
-            (counted > 0) | (alone & (full | np.isnan(counted)) & mostly(counted[alone] > 0, 0.3))
+            (counted > 0)
+            | (alone & (full | np.isnan(counted)) & mostly(counted[alone] > 0, _OFTEN_COUNTED))
         )
     held = load.held_tokens.at(features.replica[gaps.row], known(gaps.start))
     usual = load.held_tokens.at(features.replica, (load.first_token + features.ended) / 2)
-    when_fullest = alone.sum() >= _FEWEST_EVICTIONS and mostly(
-        held[alone] > 1.05 * median(usual), 0.8
-    )
+    fuller = held[alone] > _FULLER * median(usual)
+    when_fullest = alone.sum() >= _FEWEST_EVICTIONS and mostly(fuller, _NEARLY_ALWAYS)
     if when_fullest:
         ledger.inferred.add("preemption")
     return alone & when_fullest
@@ -119,7 +124,9 @@ def claim_silent_waits(ledger: Ledger) -> None:
     before = ledger.unclaimed(Stage.START) - baseline.behind_ordinary_ms
     after = ledger.unclaimed(Stage.DECODE) * features.streamed - baseline.load_ms
     lost = np.maximum(0, before + after * ~watched)
-    fit_error = max(_BEYOND_THE_FIT, 3 * scatter(features.total / ledger.expected_ms))
+    fit_error = max(
+        _BEYOND_THE_FIT, policy.SCATTER_SIGMAS * scatter(features.total / ledger.expected_ms)
+    )
     least = np.maximum(policy.LONG_SILENCE_MS / 2, fit_error * ledger.expected_ms * ~watched)
     late = (lost >= least) & ~features.incomplete
     unseen_until = np.where(watched, _waited_until(features), features.ended)
@@ -130,7 +137,7 @@ def claim_silent_waits(ledger: Ledger) -> None:
     frozen_ms = Coverage(*silences, frozen_share).during(*unseen)
 
     # A slowdown costs a call in proportion to its length, and a stall costs all the same.
-    for slowdown in baseline.slowdowns:
+    for slowdown in ledger.slowdowns:
         slowed_ms = (unseen_until - features.sent) * (1 - 1 / slowdown.stretch(*unseen))
         struck = slowed_ms > 0
         by_stall, by_slowdown = (np.abs(lost - ms)[struck].sum() for ms in (frozen_ms, slowed_ms))
@@ -138,7 +145,7 @@ def claim_silent_waits(ledger: Ledger) -> None:
         window = slowdown.replicas, np.array([slowdown.since]), np.array([slowdown.until])
         silent = Coverage(*silences, np.sign(frozen_share)).mean(*window).mean()
         if not mostly(watched[struck]) and (fits_better or silent >= policy.MOST_OF_IT):
-            baseline.slowdowns = [other for other in baseline.slowdowns if other is not slowdown]
+            ledger.slowdowns = [other for other in ledger.slowdowns if other is not slowdown]
         else:
             frozen_ms[struck] = 0
     before_ms = np.minimum(frozen_ms, ledger.unclaimed(Stage.START))
@@ -155,8 +162,9 @@ def _frozen_share(features: Features, silences: Spans, unseen: Spans, lost: Floa
     streams = _decoding(features, features.ms("max_gap_ms") > 0)
     no_tokens = streams.mean(replica, since + 1, until - 1) == 0
 
-    # Amid other late requests a lull is a stall only if it caught many, and never amid all.
-    reach = 3 * np.maximum(until - since, median(features.total))
+    # Where others around it were late too, a lull is a stall only if it caught many requests.
+    # Where nearly all were, it is none.
+    reach = _LOOK_AROUND * np.maximum(until - since, median(features.total))
     earlier = _share_late(features, late, features.ended, (replica, since - reach, since + 1))
     later = _share_late(features, late, features.sent, (replica, until, until + 2 * reach))
     needed = np.where((earlier < 0.5) & ~(later >= 0.5), 2, _A_CROWD)
@@ -176,7 +184,7 @@ def _frozen_share(features: Features, silences: Spans, unseen: Spans, lost: Floa
 
 
 def _full_of_prompts(ledger: Ledger, silences: Spans) -> Flags:
-    """Far more prompt work than ever came then, and its cost is known only roughly."""
+    """Far more prompt work than usual came then. Its cost is rough, so it may fill the silence."""
     features, load = ledger.features, ledger.baseline.load
     computing = load.prefills(load.prefill_ms, features.replica)
     usual = median(computing.mean(features.replica, features.sent, features.ended))
@@ -226,7 +234,7 @@ def _signs_of_life(ledger: Ledger) -> Moments:
     )
 
 
-def _stall(case: Case) -> Account:
+def _stall(case: Case) -> Wording:
     features, gaps = case.features, case.features.gaps
     theirs = features.chosen(case.rows)[gaps.row] & (gaps.length >= case.lost_ms[gaps.row] / 4)
     since, length = known(gaps.start[theirs]), gaps.length[theirs]
@@ -234,7 +242,7 @@ def _stall(case: Case) -> Account:
     replicas = len(np.unique(features.replica[gaps.row[theirs]]))
     on = f" on {replicas} replicas" if replicas > 1 else ""
     preempted = features.number("replica_preemptions")[case.rows]
-    return Account(
+    return Wording(
         f"requests stood still{case.on_replica}",
         [
             case.took(),
@@ -251,4 +259,4 @@ def _stall(case: Case) -> Account:
     )
 
 
-CAUSES = (Cause("stall", "decode", _stall, ("replica", *CALLERS, *TRAITS), Felt.AS_A_SILENCE),)
+CAUSES = (Cause("stall", "decode", _stall, ("replica", *CALLERS, *TRAITS), Symptom.SILENCE),)

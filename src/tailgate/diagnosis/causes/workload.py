@@ -1,6 +1,7 @@
-"""Requests that are on the line for their tokens, and simply have many.
+"""What is left when no part of the fleet is at fault: the requests themselves.
 
-Time with no measured sign. Only the requests that lost it may tell where to look.
+Some are slow only because they have many tokens. Others lost time with no measured sign, and then
+only what they have in common may tell where to look.
 """
 
 import numpy as np
@@ -8,12 +9,17 @@ import polars as pl
 
 from tailgate.diagnosis import policy
 from tailgate.diagnosis.features import ENDS_IN_TOOL_CALL
-from tailgate.diagnosis.ledger import CALLERS, TRAITS, Account, Case, Cause, Ledger, Stage
+from tailgate.diagnosis.ledger import CALLERS, TRAITS, Case, Cause, Ledger, Stage, Wording
 from tailgate.diagnosis.statistics import Flags, Floats, known, median, mostly, quantile
 from tailgate.text import duration
 
 _THINKS = pl.col("thinking").is_not_null() & ~pl.col("thinking").is_in(("off", "none"))
 _CUT_OFF = pl.col("finish_reason").str.to_lowercase().str.contains("length|max_")
+_LITTLE_REASONING = 0.2  # a quantile
+_MOSTLY_REASONING = 0.6  # of the output tokens
+_SOME_CUT_OFF, _MANY_CUT_OFF = 0.1, 0.3
+_FEWEST_TURNS = 3
+_NEARLY_ALWAYS = 0.8
 
 
 def largest_part(ledger: Ledger) -> dict[str, Flags]:
@@ -25,9 +31,11 @@ def largest_part(ledger: Ledger) -> dict[str, Flags]:
         baseline.prefill_ms - median(baseline.prefill_ms),
     )
     reasoning = _reasoning_tokens(ledger)
-    thought = (reasoning - quantile(reasoning, 0.2)) * baseline.step_ms
+    thought = (reasoning - quantile(reasoning, _LITTLE_REASONING)) * baseline.step_ms
     reads = prompt > np.maximum(output, 0)
-    thinks = (reasoning > 0) & ((thought >= output / 2) | (reasoning >= 0.6 * features.output))
+    thinks = (reasoning > 0) & (
+        (thought >= output / 2) | (reasoning >= _MOSTLY_REASONING * features.output)
+    )
     return {"long_prompt": reads, "reasoning": thinks & ~reads, "long_output": ~thinks & ~reads}
 
 
@@ -39,7 +47,7 @@ def _reasoning_tokens(ledger: Ledger) -> Floats:
     waited = known(features.start_ms - baseline.prefill_ms) / step_ms
     is_tool_call = features.flags(ENDS_IN_TOOL_CALL)
     hidden = np.where(is_tool_call, 0, np.minimum(features.unseen_tokens, waited).clip(0))
-    timed = np.where(shown + hidden >= 0.2 * features.output, shown + hidden, 0)
+    timed = np.where(shown + hidden >= policy.MUCH_REASONING * features.output, shown + hidden, 0)
     thinks = features.flags(_THINKS)
     beyond = known(features.output - median(features.output[~thinks])).clip(0)
     unseen = np.where(thinks & (timed == 0), beyond, timed)
@@ -61,31 +69,35 @@ def _streaming(case: Case) -> str:
     )
 
 
-def _long_output(case: Case) -> Account:
+def _long_output(case: Case) -> Wording:
     features = case.features
     cut_off = features.flags(_CUT_OFF)
     cut = cut_off[case.rows].mean()
     enough = quantile(features.output[features.ok & ~cut_off], 0.99)
     cap = "" if np.isnan(enough) else f": {enough:,.0f} covers 99% of those that end by themselves"
-    return Account(
+    return Wording(
         f"the answers{case.of_app} are long",
         [
             f"{case.many} wrote {case.median(features.output):,.0f} tokens, against "
             f"{median(features.output):,.0f} for a median request.",
             _on_the_line(case),
-            f"{cut:.0%} ran into max_tokens." if cut >= 0.1 else None,
+            f"{cut:.0%} ran into max_tokens." if cut >= _SOME_CUT_OFF else None,
         ],
         f"Ask for shorter answers, and set a realistic max_tokens{cap}."
-        + (" Check those that run into it for loops or a missing stop." if cut >= 0.3 else "")
+        + (
+            " Check those that run into it for loops or a missing stop."
+            if cut >= _MANY_CUT_OFF
+            else ""
+        )
         + _streaming(case),
     )
 
 
-def _reasoning(case: Case) -> Account:
+def _reasoning(case: Case) -> Wording:
     features = case.features
     setting, share = case.commonest("thinking")
     about = "about " if np.isnan(case.median("reasoning_tokens")) else ""
-    return Account(
+    return Wording(
         f"the model thinks at length on requests{case.of_app}",
         [
             f"{case.many} spent {about}{case.median(_reasoning_tokens(case.ledger)):,.0f} of "
@@ -99,7 +111,7 @@ def _reasoning(case: Case) -> Account:
     )
 
 
-def _long_prompt(case: Case) -> Account:
+def _long_prompt(case: Case) -> Wording:
     features = case.features
     uncached = case.baseline.fresh
     turns = features.frame.select("session", "input_tokens").drop_nulls()
@@ -109,8 +121,8 @@ def _long_prompt(case: Case) -> Account:
         .select(pl.col("input_tokens").diff().over("session").drop_nulls())["input_tokens"]
         .to_numpy()
     )
-    grows = len(growth) >= 3 and mostly(growth > 0, 0.8)
-    return Account(
+    grows = len(growth) >= _FEWEST_TURNS and mostly(growth > 0, _NEARLY_ALWAYS)
+    return Wording(
         f"the prompts{case.of_app} are long",
         [
             f"{case.many} had {case.median(uncached):,.0f} prompt tokens to compute, against "
@@ -149,8 +161,8 @@ def claim_the_rest(ledger: Ledger) -> None:
     ledger.claim_rest("unexplained", True)
 
 
-def _structured_output(case: Case) -> Account:
-    return Account(
+def _structured_output(case: Case) -> Wording:
+    return Wording(
         f"requests{case.of_app} that ask for structured output started late",
         [case.took(), case.compared("The first token came after", case.features.ttft)],
         "The engine compiles a grammar for each schema that is new to it. Reuse a few fixed "
@@ -158,7 +170,7 @@ def _structured_output(case: Case) -> Account:
     )
 
 
-def _unexplained(case: Case) -> Account:
+def _unexplained(case: Case) -> Wording:
     features, trait = case.features, case.where.trait
     early_ms = case.ledger.before_first_token.get("unexplained", 0 * case.lost_ms)
     early = 2 * early_ms[case.rows].sum() > case.lost_ms[case.rows].sum()
@@ -186,7 +198,7 @@ def _unexplained(case: Case) -> Account:
             "metrics, or import vLLM's spans. Then look at the network and any sidecar."
         )
     lost = f"About {duration(case.median(case.lost_ms))} was lost {stage}."
-    return Account(
+    return Wording(
         f"requests{f' with {trait}' if trait else ''}{case.of_app}{case.on_replica} were slower "
         "than their tokens explain, and no measured sign says why",
         [*case.stages(), lost if case.mostly(features.streamed) else None],
