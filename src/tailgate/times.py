@@ -1,72 +1,57 @@
-"""The day in a time that someone typed.
+"""The one reader of times and zones, as people type them and as their files hold them.
 
-Times and zones as people type them.
-
-A general date parser guesses at what it can't tell, and a wrong guess here finds the wrong
-requests. So whatever has two readings is refused, with both named.
+dateutil does the reading, but it guesses where it can't tell, and a wrong guess finds the wrong
+requests. So it is asked once for each order of day and month, and a time with two readings is
+refused with both named.
 """
 
-import os
 import re
 from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
-from pathlib import Path
 from typing import NamedTuple
-from zoneinfo import ZoneInfo, available_timezones
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
-from tailgate.config import ConfigError
+import tzlocal
+from dateutil import parser, tz
+
 from tailgate.config.units import parse_duration
-from tailgate.spelling import DATE_ORDERS, UNIX_UNITS, midnight
+from tailgate.errors import ConfigError
 
-_WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
-_DAYS_AGO = {"today": 0, "yesterday": 1}
-_FILLER = re.compile(r"\b(at|on|of|around)\b|,")
-
-
-def parse_day(words: str, today: date) -> date:
-    """From lower-case words. Without a year, the latest such day.
-
-    Raises ValueError if they name no day, and ConfigError if they could name two.
-    """
-    words = _FILLER.sub(" ", words).strip()
-    if ":" in words:  # a clock time that went wrong
-        raise ValueError(words)
-    if words in _DAYS_AGO:
-        return today - timedelta(_DAYS_AGO[words])
-    for number, name in enumerate(_WEEKDAYS):
-        if words in (name, name[:3]):
-            return today - timedelta((today.weekday() - number) % 7)
-    readings = sorted({day for order in DATE_ORDERS if (day := _reading(words, order, today))})
-    if len(readings) > 1:
-        raise ConfigError(f"is ambiguous; write {' or '.join(map(str, readings))}")
-    if not readings:
-        raise ValueError(words)
-    return readings[0]
-
-
-def _reading(words: str, order: str, today: date) -> date | None:
-    if whole := _date(words, order):
-        return whole
-    recent = (_date(f"{words} {year}", order) for year in (today.year, today.year - 1))
-    return next((day for day in recent if day and day <= today), None)
-
-
-def _date(words: str, order: str) -> date | None:
-    seconds = midnight(words, order)
-    return None if seconds is None else datetime.fromtimestamp(seconds, UTC).date()
-
+DATE_ORDERS = ("dmy", "mdy", "ymd")
+UNIX_UNITS = {10: 1, 13: 10**3, 16: 10**6, 19: 10**9}  # per second, by the number of digits
 
 _LONGEST_TEXT = 100
 _YEARS = range(1900, 3000)
-_EPOCH_UNITS = UNIX_UNITS | {9: 1}
+_DAY = timedelta(days=1)
+_LONGEST_NIGHT = timedelta(hours=12)  # of a range whose end is on the next day
+_WEEKDAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
+# Letters that several zones share, such as BST, CST and IST, are left out.
+_ZONE_HOURS = {"PST": -8, "PDT": -7, "MST": -7, "MDT": -6, "EST": -5, "EDT": -4, "CET": 1}
+_ZONE_HOURS |= {"CEST": 2, "EET": 2, "EEST": 3, "SGT": 8, "HKT": 8, "JST": 9, "KST": 9}
+# A text is read with both as dateutil's default. It gave the fields on which the two agree.
+_FIRST_DEFAULT, _LAST_DEFAULT = datetime(2000, 1, 1), datetime(2004, 12, 31, 23, 59, 59)  # noqa: DTZ001
+
+_OFFSET = re.compile(r"(?:utc|gmt)?([+-])(\d\d?):?([0-5]\d)?")
+_ZONE_NAME = re.compile(r"\b[a-z]+/[a-z][\w/+-]*$")
+_NUMERIC_DATE = re.compile(r"(?<![\d./:+-])(\d\d?)[./-]\d\d?(?!\d)")
+# dateutil refuses nginx's colon after the year and Go's "+0100 UTC", and reads GMT+1 as GMT-1.
+_NOISE = re.compile(r"(?<=/\d{4}):|[_@]|(?:GMT|UTC)(?=[+-]\d)|(?<=[+-]\d{4}) [A-Z]+$")
+_DAY_WORD = re.compile(
+    r"\b(today|yesterday|(?:mon|tues?|wed(?:nes)?|thu(?:rs)?|fri|sat(?:ur)?|sun)(?:day)?)\b,?"
+)
+_FILLER = re.compile(r"\b(?:around|about|at|on)\b|~", re.I)
+_DOTTED_DAY = re.compile(r"(?<![\d.])(\d\d?)\.(\d\d?)\.(?!\d)")
+_SLIP = re.compile(r":\d(?!\d)|(?<![\d:])(?:1[3-9]|2\d) ?[ap]m")  # 10:4 or 13pm
 _UNIT_WORD = re.compile(r"(?<![a-z])(?=(.))(?:sec(?:ond)?|min(?:ute)?|h(?:ou)?r|day|week)s?\b")
 _AGO = re.compile(r"(?:(?:now ?)?- ?|last )?((?:[\d.]+ ?[a-z]+ ?)+?|[\d.]+)(?: ago)?")
-_OFFSET = re.compile(r"(?:utc|gmt)? ?([+-])(\d\d?):?([0-5]\d)?")
-_CLOCK = re.compile(
-    r"(?:(?<=\d)[t:_]|(?<![\w:.+/-]))(?P<hour>\d\d?)(?=:| ?[ap]\.?m)(?::(?P<minute>\d\d)"
-    r"(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?)?(?![\d:])(?: ?(?P<half>[ap])\.?m\b\.?)?"
-    r" ?(?P<zone>(?:utc|gmt)?[+-]\d\d?:?(?:\d\d)?|z\b|utc|gmt|[a-z]+/[\w/+-]+)?"
+_RANGE = re.compile(
+    r"(?:from |between )?(.+?)(?: (?:to|until|and|-) | ?(?:\N{EN DASH}|\.\.) ?"
+    r"|(?:(?<=:\d\d)|(?<=[ap]m))-(?=\d\d?(?::\d\d| ?[ap]m))(?!.* (?:to|until|and|-) ))(.+)",
+    re.I,
 )
+_CLOCK_ONLY = re.compile(r"\d\d?(?::[\d:.]+| ?[ap]m) ?(?:[ap]m|utc|gmt|[a-z]+/\S+)?", re.I)
+# In a whole timestamp, such an ending is a zone west of Greenwich and not the end of a range.
+_WESTERN_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d(?:t[\d:.]+| \d\d:\d\d:[\d.]+)-\d\d:[03]0", re.I)
 
 
 class Span(NamedTuple):
@@ -79,7 +64,10 @@ class Span(NamedTuple):
 def parse_zone(name: str | None) -> tzinfo:
     """The machine's zone if there is no name. Raises ConfigError."""
     if not (name and name.strip()):
-        return _machine_zone()
+        try:
+            return tzlocal.reload_localzone()
+        except ZoneInfoNotFoundError:  # TZ holds a rule, such as CET-1CEST, and not a name
+            return tz.tzlocal()
     key = "_".join(name.lower().split())
     if key in ("utc", "gmt", "z"):
         return UTC
@@ -95,31 +83,45 @@ def parse_zone(name: str | None) -> tzinfo:
 
 
 def zone_name(zone: tzinfo) -> str:
-    return getattr(zone, "key", None) or datetime.now(zone).tzname() or "UTC"
+    key: str = getattr(zone, "key", None) or ""
+    is_a_place = "/" in key and not key.startswith("Etc/")
+    return key if is_a_place else datetime.now(zone).tzname() or "UTC"
+
+
+def readings(text: str, default: datetime) -> dict[str, datetime]:
+    """What a date and time means in each order of day, month and year that fits it.
+
+    `default` gives what the text leaves out. A reading is naive unless the text has a zone.
+    """
+    text = _NOISE.sub(" ", text.upper()).replace("A.M.", "AM").replace("P.M.", "PM")
+    numeric = _NUMERIC_DATE.search(text)
+    found = {}
+    for order in DATE_ORDERS:
+        leads = order[0] if numeric else None
+        with suppress(ValueError, ArithmeticError):
+            moment = parser.parse(
+                text, default=default, dayfirst=leads == "d", yearfirst=leads == "y", tzinfos=_ahead
+            )
+            # dateutil falls back to another order without saying so.
+            first = {"d": moment.day, "m": moment.month, "y": moment.year % 100}[order[0]]
+            if not numeric or first == int(numeric[1]):
+                moment.utcoffset()  # raises ValueError beyond 24 hours
+                found[order] = moment
+    return found
+
+
+def _ahead(letters: str | None, seconds: int | None) -> int | None:
+    """A zone's seconds ahead of UTC. By itself, dateutil drops letters that it doesn't know."""
+    if seconds is not None or letters is None:
+        return seconds
+    if letters not in _ZONE_HOURS:
+        raise ValueError(letters)
+    return _ZONE_HOURS[letters] * 3600
 
 
 def parse_moment(text: str, zone: tzinfo, now: datetime) -> datetime:
     """A time, or a duration before `now`. Raises ConfigError."""
     return parse_span(text, zone, now).start
-
-
-def parse_span(text: str, zone: tzinfo, now: datetime) -> Span:
-    """In UTC. Without a day, the latest such time. Raises ConfigError."""
-    words = " ".join(text.split())
-    try:
-        if len(words) > _LONGEST_TEXT:
-            raise ValueError(words)
-        instant = _instant(words, now.astimezone(UTC))
-        span = Span(instant, instant) if instant else _on_the_calendar(words.lower(), zone, now)
-        if span.start.year not in _YEARS:
-            raise ValueError(words)
-    except ConfigError as error:
-        raise ConfigError(f"{words!r}: {error}") from None
-    except (ValueError, OverflowError):
-        raise ConfigError(
-            f"{words[:60]!r} is no time; write 10:40, yesterday 10:40, 2026-03-01T10:40 or 2h"
-        ) from None
-    return span
 
 
 def parse_period(
@@ -142,26 +144,72 @@ def parse_period(
     return start, end
 
 
-def _machine_zone() -> tzinfo:
-    setting = os.environ.get("TZ", "/etc/localtime").removeprefix(":")
-    name = str(Path(setting).resolve()) if setting.startswith("/") else setting
-    with suppress(KeyError, ValueError, OSError):
-        key = name.rpartition("zoneinfo/")[2]
-        return UTC if key in ("", "UTC", "Etc/UTC") else ZoneInfo(key)
-    from dateutil.tz import tzlocal  # a copied zone file, or a rule such as CET-1CEST
+def is_range(text: str) -> bool:
+    return _ends_of(text) is not None
 
-    return tzlocal()
+
+def parse_search(text: str, zone: tzinfo, now: datetime) -> Span:
+    """A time to look around, or a range such as `10:40-10:45`. Raises ConfigError."""
+    if re.fullmatch(r"\d{1,7}", number := text.strip()):  # more likely an ID than seconds
+        raise ConfigError(f"{number!r} is only a number; write 10:40, or {number}s ago")
+    if (ends := _ends_of(text)) is None:
+        return parse_span(text, zone, now)
+    first, last = ends
+    if named := re.search(rf" (?:utc|gmt|{_ZONE_NAME.pattern})$", last.lower()):
+        zone = parse_zone(named[0])
+    starts = [first]
+    if re.search(r"\d ?pm", last, re.I) and re.search(r"(?<![\d:])(\d|1[01])(:\d\d)+$", first):
+        starts.insert(0, f"{first}pm")  # "9:40-9:45pm" begins in the evening, "11:50-1pm" doesn't
+    for spelling in starts:
+        start, end = parse_moment(spelling, zone, now), parse_moment(last, zone, now)
+        if _CLOCK_ONLY.fullmatch(last):  # then it is on the day of the start, or in its night
+            end = parse_moment(f"{start.astimezone(zone).date()} {last}", zone, now)
+            end += _DAY * (end < start and end + _DAY - start <= _LONGEST_NIGHT)
+        if start < end:
+            return Span(start, end)
+    raise ConfigError(f"{text!r} ends before it begins; for a zone, write UTC-5 or -0500")
+
+
+def _ends_of(text: str) -> tuple[str, str] | None:
+    words = " ".join(_FILLER.sub(" ", text).split())
+    if len(words) > _LONGEST_TEXT or _WESTERN_TIMESTAMP.fullmatch(words):
+        return None
+    found = _RANGE.fullmatch(words)
+    return (found[1], found[2]) if found else None
+
+
+def parse_span(text: str, zone: tzinfo, now: datetime) -> Span:
+    """In UTC. Without a day, the latest such time. Raises ConfigError."""
+    typed = " ".join(text.split())
+    words = " ".join(_FILLER.sub(" ", typed).split())
+    try:
+        if len(words) > _LONGEST_TEXT:
+            raise ValueError(words)
+        if is_range(words):
+            raise ConfigError("is a range; write one time, and a zone as UTC-5 or -0500")
+        instant = _instant(words, now.astimezone(UTC))
+        span = Span(instant, instant) if instant else _on_the_calendar(words.lower(), zone, now)
+        if span.start.year not in _YEARS:
+            raise ValueError(words)
+    except ConfigError as error:
+        raise ConfigError(f"{typed!r}: {error}") from None
+    except (ValueError, OverflowError):
+        raise ConfigError(
+            f"{typed[:60]!r} is no time; write 10:40, yesterday 10:40, 2026-03-01T10:40 or 2h"
+        ) from None
+    return span
 
 
 def _instant(words: str, now: datetime) -> datetime | None:
+    """`now`, a Unix time, or a duration ago."""
     if words.lower() == "now":
         return now
     if re.fullmatch(r"\d\d?\.\d\d", words):
         raise ConfigError(f"is ambiguous; write {words.replace('.', ':')}, or {words}s for ago")
     if re.fullmatch(r"[\d.]+ ?M( ago)?", words):
         raise ConfigError("could be minutes or months; write 6m or 180d")
-    if (number := re.fullmatch(r"@?((\d{8,})(?:\.\d+)?)", words)) is not None:
-        per_second = _EPOCH_UNITS.get(len(number[2]))
+    if number := re.fullmatch(r"@?((\d{8,})(?:\.\d+)?)", words):
+        per_second = (UNIX_UNITS | {9: 1}).get(len(number[2]))
         return datetime.fromtimestamp(float(number[1]) / per_second, UTC) if per_second else None
     if ago := _AGO.fullmatch(_UNIT_WORD.sub(r"\1", words.lower())):
         with suppress(ValueError):
@@ -171,43 +219,68 @@ def _instant(words: str, now: datetime) -> datetime | None:
 
 
 def _on_the_calendar(words: str, zone: tzinfo, now: datetime) -> Span:
-    if re.match(r"\d{8}t\d{4}", words):
-        words = datetime.fromisoformat(words.upper()).isoformat().lower()
-    clock = _CLOCK.search(words)
-    if clock is None:
-        day = parse_day(words, now.astimezone(zone).date())
-        midnights = (datetime.combine(day + timedelta(days), time(), zone) for days in (0, 1))
-        return Span(*(midnight.astimezone(UTC) for midnight in midnights))
-    zone = parse_zone(clock["zone"]) if clock["zone"] else zone
-    today, (of_day, length) = now.astimezone(zone).date(), _time_of_day(clock)
-    if rest := f"{words[: clock.start()]} {words[clock.end() :]}".strip():
-        day = parse_day(rest, today)
+    if _SLIP.search(words):
+        raise ValueError(words)
+    if named := _ZONE_NAME.search(words):
+        zone, words = parse_zone(named[0]), words[: named.start()]
+    day_word = _DAY_WORD.search(words)
+    words = _DOTTED_DAY.sub(r"\1/\2", _DAY_WORD.sub(" ", words)).strip()
+    first, last = readings(words, _FIRST_DEFAULT), readings(words, _LAST_DEFAULT)
+    pairs = [(first[order], last[order]) for order in first if order in last]
+    if day_word and not words:
+        pairs = [(_FIRST_DEFAULT, _LAST_DEFAULT)]
+    if not pairs:
+        raise ValueError(words)
+
+    early, late = pairs[0]
+    zone = early.tzinfo or zone
+    today, has_clock = now.astimezone(zone).date(), early.hour == late.hour
+    if (early.date(), late.date()) != (_FIRST_DEFAULT.date(), _LAST_DEFAULT.date()):
+        day = _only_date(pairs, today)
+    elif day_word:
+        day = _named_day(day_word[1], today)
+    elif has_clock:
+        day = today - _DAY * (datetime.combine(today, early.time(), zone) > now.astimezone(UTC))
     else:
-        day = today - timedelta(days=datetime.combine(today, of_day, zone) > now.astimezone(UTC))
-    start = _only_reading(day, of_day, zone)
-    return Span(start, start + length)
+        raise ValueError(words)
+
+    if not has_clock:
+        return Span(*(datetime.combine(d, time(), zone).astimezone(UTC) for d in (day, day + _DAY)))
+    start = _only_moment(day, early.time(), zone)
+    vague_s = 60 * (late.minute - early.minute) + late.second - early.second + 1
+    return Span(
+        start, start + timedelta(seconds=0 if re.search(r":\d\d[.,]\d", words) else vague_s)
+    )
 
 
-def _time_of_day(clock: re.Match[str]) -> tuple[time, timedelta]:
-    hour = int(clock["hour"])
-    if clock["half"]:
-        if not 1 <= hour <= 12:
-            raise ValueError(hour)
-        hour = hour % 12 + (12 if clock["half"] == "p" else 0)
-    microseconds = int((clock["fraction"] or "").ljust(6, "0")[:6])
-    of_day = time(hour, int(clock["minute"] or 0), int(clock["second"] or 0), microseconds)
-    seconds = 0 if clock["fraction"] else 1 if clock["second"] else 60 if clock["minute"] else 3600
-    return of_day, timedelta(seconds=seconds)
+def _only_date(pairs: list[tuple[datetime, datetime]], today: date) -> date:
+    """Without a year, the latest such day."""
+    days = set()
+    for early, late in pairs:
+        if (early.month, early.day) == (late.month, late.day):
+            is_past = (early.month, early.day) <= (today.month, today.day)
+            year = early.year if early.year == late.year else today.year - (not is_past)
+            days.add(date(year, early.month, early.day))
+    if len(days) > 1:
+        raise ConfigError(f"is ambiguous; write {' or '.join(map(str, sorted(days)))}")
+    (day,) = days  # raises ValueError if the day or the month is missing
+    return day
 
 
-def _only_reading(day: date, of_day: time, zone: tzinfo) -> datetime:
+def _named_day(word: str, today: date) -> date:
+    if word in ("today", "yesterday"):
+        return today - _DAY * (word == "yesterday")
+    return today - _DAY * ((today.weekday() - _WEEKDAYS.index(word[:3])) % len(_WEEKDAYS))
+
+
+def _only_moment(day: date, of_day: time, zone: tzinfo) -> datetime:
     first = datetime.combine(day, of_day, zone)
     second = first.replace(fold=1)
     exists = first.astimezone(UTC).astimezone(zone).time() == of_day
     if exists and first.utcoffset() == second.utcoffset():
         return first.astimezone(UTC)
-    readings = dict.fromkeys(each.isoformat(timespec="seconds") for each in (first, second))
+    both = dict.fromkeys(each.isoformat(timespec="seconds") for each in (first, second))
     raise ConfigError(
         f"is ambiguous, as daylight saving {'repeats' if exists else 'skips'} that hour in "
-        f"{zone_name(zone)}; write {' or '.join(readings)}"
+        f"{zone_name(zone)}; write {' or '.join(both)}"
     )

@@ -42,8 +42,7 @@ from tailgate.cli.flags import (
 )
 from tailgate.config import Address, ConfigError, Settings, load_secrets
 from tailgate.config.units import parse_address, parse_duration
-from tailgate.importing.log import read_log
-from tailgate.importing.readers import Hints
+from tailgate.importing.importer import Hints, read_log
 from tailgate.report.compare import COMPARED_COLUMNS
 from tailgate.store.query import Selection
 from tailgate.text import counted, plain

@@ -14,6 +14,7 @@ The requests that were open around a time. Those that were harmed most come firs
 """
 
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta, tzinfo
@@ -29,7 +30,6 @@ from tailgate.diagnosis.results import FIRST_REAL, HAS_REAL_TIME, is_made_up
 from tailgate.diagnosis.tail import NEEDED_COLUMNS, attribute
 from tailgate.frame import OK, SCHEMA, to_frame
 from tailgate.record import FleetEvent, Record, format_time
-from tailgate.spelling import is_fingerprint
 from tailgate.store.query import Selection
 from tailgate.store.records import RecordStore
 from tailgate.text import counted, duration
@@ -381,7 +381,7 @@ def _as_stored(
         try:
             spellings[-1].update(fingerprint(name) if name else ())
         except ConfigError as error:
-            no_key = no_key if is_fingerprint(name) else error
+            no_key = no_key if re.fullmatch(r"[0-9a-f]{24}", name or "") else error
     return [replace(selection, user=u, session=s) for u, s in product(*spellings)], no_key
 
 

@@ -8,7 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tailgate.config import ConfigError
-from tailgate.times import parse_moment, parse_period, parse_span, parse_zone, zone_name
+from tailgate.times import (
+    parse_moment,
+    parse_period,
+    parse_search,
+    parse_span,
+    parse_zone,
+    zone_name,
+)
 
 PARIS = ZoneInfo("Europe/Paris")
 NOW = datetime(2026, 12, 25, 11, tzinfo=UTC)  # a Friday, and noon in Paris
@@ -17,6 +24,7 @@ SPELLINGS = {
     "2026-12-25T09:40": [
         *("10:40", " 10:40\u00a0AM ", "10:40am", "10:40 a.m.", "today at 10:40", "friday 10:40"),
         *("9:40 UTC", "09:40Z", "11:40+02:00", "4:40 america/new_york", "04:40 -0500"),
+        *("1:40 PST", "around 10:40", "2026-12-25T04:40-05:00", "2026-12-25 04:40:00-05:00"),
         *("2026-12-25T10:40", "2026-12-25 10:40:00", "2026-12-25T09:40:00.000Z", "20261225T1040"),
         *("25 Dec 2026 10:40", "December 25th, 2026 at 10:40", "25 dec 10:40", "25.12.2026 10:40"),
         *("12/25/2026 10:40 AM", "Fri Dec 25 09:40:00 UTC 2026", "25/Dec/2026:10:40:00 +0100"),
@@ -55,9 +63,11 @@ def test_a_span_is_as_long_as_its_spelling_is_vague(text, seconds):
         ("2026-10-25 02:30", r"repeats that hour in Europe/Paris; write .*\+02:00 or .*\+01:00"),
         ("2026-03-29 02:30", "ambiguous, as daylight saving skips"),
         ("10.40", "ambiguous; write 10:40"),
+        ("10:40-10:45", "is a range"),
+        *((text, "is no time") for text in ("t1", "may", "2026-12", "a-1", "r300", "utc", "5th")),
         ("6M", "minutes or months"),
         ("10:40 Mars/Olympus", "no time zone"),
-        *((text, "is no time") for text in ("", "soon", "25:00", "13pm", "30 Feb", "10:40 PST")),
+        *((text, "is no time") for text in ("", "soon", "25:00", "13pm", "30 Feb", "10:40 BST")),
         *((text, "is no time") for text in ("0001-01-01", "9999-12-31", "1h" * 999, "10:4")),
     ],
 )
@@ -66,10 +76,44 @@ def test_what_cannot_be_told_is_named(text, message):
         parse_moment(text, PARIS, NOW)
 
 
+@pytest.mark.parametrize(
+    ("text", "start", "minutes"),
+    [
+        *(
+            (text, "25T09:40", 5)
+            for text in ("10:40-10:45", "10:40 \N{EN DASH} 10:45", "80m to 75m")
+        ),
+        *((text, "25T09:40", 5) for text in ("between 10:40 and 10:45", "9:40-9:45 UTC")),
+        ("2026-12-25T10:40-10:45", "25T09:40", 5),
+        ("2026-12-25T04:40-05:00 to 2026-12-25T04:45-05:00", "25T09:40", 5),
+        ("yesterday 10:40-10:45", "24T09:40", 5),
+        ("9:40-9:45pm", "24T20:40", 5),
+        ("11:55-12:10", "25T10:55", 15),
+        ("23:50-00:10", "24T22:50", 20),
+        ("from 11:00 to now", "25T10:00", 60),
+        ("around 21:50", "24T20:50", 1),
+    ],
+)
+def test_a_search_takes_a_range(text, start, minutes):
+    begins = datetime.fromisoformat(f"2026-12-{start}Z")
+    assert parse_search(text, PARIS, NOW) == (begins, begins + timedelta(minutes=minutes))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("485", "only a number"), ("10:40-05:00", "ends before it begins")]
+)
+def test_a_search_guesses_at_nothing(text, message):
+    with pytest.raises(ConfigError, match=message):
+        parse_search(text, PARIS, NOW)
+
+
 @given(st.lists(st.sampled_from([*"0129:/.-+ tTzh²", "2026", "dec", "pm", "ago", "utc", "30"])))
 def test_any_text_is_a_time_or_a_plain_error(pieces):
     with suppress(ConfigError):
         assert parse_moment("".join(pieces), PARIS, NOW).utcoffset() == timedelta()
+    with suppress(ConfigError):
+        start, end = parse_search("".join(pieces), PARIS, NOW)
+        assert start <= end
 
 
 @given(st.integers(0, 4 * 10**15), st.sampled_from(["UTC", "Asia/Kolkata", "America/St_Johns"]))
