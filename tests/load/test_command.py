@@ -13,7 +13,7 @@ from tests.support.events import DONE, chat_stream, chunk, token, usage
 from tests.support.process import COMMAND
 from tests.support.tls import Authority
 from tests.support.upstream import SSE, healthy, replies
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, free_port
 
 TWO = "--requests 2 --interval 10ms --json"
 
@@ -105,8 +105,30 @@ async def test_an_unreachable_target(load):
     assert ran.code == 2 and "cannot be reached: the connection was refused" in ran.err
 
 
+@pytest.fixture
+def never_connects(monkeypatch):
+    async def hang(_):
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr("tailgate.net.plain_client.PlainTransport._connect", hang)
+    monkeypatch.setattr("tailgate.load.target.CONNECT_TIMEOUT_S", 0.05)
+    monkeypatch.setattr("tailgate.load.target._LOOKUP_TIMEOUT_S", 0.05)
+
+
+async def test_the_trial_does_not_wait_until_the_timeout_to_connect(load, engine, never_connects):
+    ran = await load("cold", engine)
+    assert ran.code == 2 and "the connection was refused or timed out" in ran.err
+
+
+async def test_a_target_that_hangs_up_and_a_proxy_that_is_down(load, scripted):
+    upstream = await scripted(lambda call: call.raw(b""))
+    assert "hung up without an HTTP answer" in (await load("cold", upstream)).err
+    proxied = await load("cold", upstream, f"--proxy http://127.0.0.1:{free_port()}")
+    assert "the proxy failed" in proxied.err
+
+
 async def test_a_target_that_hangs_is_named_while_the_run_waits(load, scripted, monkeypatch):
-    monkeypatch.setattr("tailgate.cli.load._SLOW_TRIAL_S", 0.1)
+    monkeypatch.setattr("tailgate.runtime.load._SLOW_TRIAL_S", 0.1)
     ran = await load("cold", await scripted(lambda call: call.hang()), "--timeout 500ms")
     assert "The trial request has had no answer for 0.1 s" in ran.err
     assert ran.code == 2 and "no answer within the --timeout of 0.5 s" in ran.err
@@ -213,7 +235,7 @@ async def test_a_stream_that_ends_with_its_connection_and_its_time_per_token(loa
             usage(output=7),
         ]:
             await call.raw(event)
-            await asyncio.sleep(0.03)
+            await call.pause(0.03)
 
     found = (await load("cold", await scripted(old_style), TWO)).json
     for record in found["records"]:

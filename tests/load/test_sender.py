@@ -6,13 +6,13 @@ import socket
 import time
 
 import pytest
-from aiohttp import web
 
 from tailgate.load import sender
 from tailgate.load.results import Result
 from tailgate.load.sender import Limits, LoadRun
-from tailgate.load.target import LoadError
+from tailgate.load.target import LoadError, Target
 from tailgate.load.workloads import Arrival
+from tests.support.upstream import SSE
 
 USAGE = {
     "prompt_tokens": 90,
@@ -30,50 +30,45 @@ EVENTS = {
 WHOLE = "role token finish usage done"
 
 
-class Target:
+class Scripted:
     """Answers each request by the script in its body."""
 
     def __init__(self):
-        self.requests = []
         self.release = asyncio.Event()
 
-    async def answer(self, request):
-        self.requests.append(request)
-        steps = (await request.text()).split()
+    async def answer(self, call):
+        steps = call.body.decode().split()
         if steps[0].isdigit():
             if "later" in steps:
                 await self.release.wait()
-            return web.Response(status=int(steps[0]), text="{}", headers={"location": "/again"})
-        response = web.StreamResponse(headers={"x-tailgate-replica": "r1", "x-request-id": "id1"})
-        response.content_type = "text/event-stream"
-        await response.prepare(request)
+            return await call.reply({}, int(steps[0]), [("location", "/again")])
+        await call.start(headers=[*SSE, ("x-tailgate-replica", "r1"), ("x-request-id", "id1")])
         for step in steps:
             if step == "wait":
                 await self.release.wait()
             elif step == "pause":
-                await asyncio.sleep(0.03)
+                await call.pause(0.03)
+            elif step == "hang":
+                return await call.hang()
             elif step == "cut":
-                request.transport.close()
+                return None
             else:
                 data = "[DONE]" if step == "done" else json.dumps(EVENTS[step])
-                await response.write(f"data: {data}\n\n".encode())
-        return response
+                await call.send(f"data: {data}\n\n".encode())
+        return await call.end()
 
 
 @pytest.fixture
-async def target():
-    target = Target()
-    runner = web.ServerRunner(web.Server(target.answer, handler_cancellation=True))
-    await runner.setup()
-    await web.TCPSite(runner, "127.0.0.1", 0).start()
-    target.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
-    yield target
-    await runner.cleanup()
+async def target(harness):
+    script = Scripted()
+    upstream = await harness.upstream(script.answer)
+    upstream.release = script.release
+    return upstream
 
 
 def load_run(url, api_key=None, on_result=None, **limits):
     limits = Limits(**{"requests": 1000, "duration_s": 60, "request_timeout_s": 30, **limits})
-    return LoadRun(url, run="run-1", limits=limits, api_key=api_key, on_result=on_result)
+    return LoadRun(Target(url=url, key=api_key), run="run-1", limits=limits, on_result=on_result)
 
 
 def arrivals(*scripts, gap_s=0):
@@ -103,7 +98,7 @@ async def test_a_whole_stream(target):
         "authorization": "Bearer key",
         "content-type": "application/json",
     }
-    assert {name: target.requests[0].headers[name] for name in sent} == sent
+    assert {name: target.calls[0].headers[name] for name in sent} == sent
 
 
 async def test_the_first_token_is_not_the_role_chunk_but_may_be_reasoning(target):
@@ -130,7 +125,7 @@ async def test_the_first_token_is_not_the_role_chunk_but_may_be_reasoning(target
 async def test_how_a_request_can_end(target, script, error):
     (result,) = await load_run(target.url).send(arrivals(script))
     assert result.error == error
-    assert len(target.requests) == 1
+    assert len(target.calls) == 1
 
 
 async def test_a_request_that_takes_too_long(target):
@@ -141,7 +136,7 @@ async def test_a_request_that_takes_too_long(target):
 
 async def test_no_arrival_waits_for_an_answer_or_a_connection(target):
     sending = asyncio.create_task(load_run(target.url).send(arrivals(*[f"wait {WHOLE}"] * 150)))
-    await until(lambda: len(target.requests) == 150)
+    await until(lambda: len(target.calls) == 150)
     target.release.set()
     assert [(r.index, r.error) for r in await sending] == [(i, None) for i in range(150)]
 
@@ -191,10 +186,10 @@ async def test_arrivals_above_the_in_flight_limit_are_dropped_visibly(target):
 
 
 async def test_running_out_of_files_is_not_blamed_on_the_target(target, monkeypatch):
-    async def no_files(*_):
+    async def no_files(*_, **__):
         raise OSError(errno.EMFILE, "Too many open files")
 
-    monkeypatch.setattr(asyncio.get_running_loop(), "sock_connect", no_files)
+    monkeypatch.setattr(asyncio.get_running_loop(), "create_connection", no_files)
     (result,) = await load_run(target.url).send(arrivals(WHOLE))
     assert result.error == "not_sent"
 
@@ -211,7 +206,7 @@ async def test_endless_arrivals_are_bounded_by_count_and_by_time(target):
 
 async def test_a_cancelled_run_keeps_its_results_and_hangs_up(target):
     run = load_run(target.url)
-    plan = [*arrivals(WHOLE, "token wait"), Arrival(50, b"never")]
+    plan = [*arrivals(WHOLE, "token hang"), Arrival(50, b"never")]
     sending = asyncio.create_task(run.send(plan))
     await until(lambda: len(run.results) == 2 and not run.results[0].error)
     await until(lambda: run.results[1].ttft_ms)
@@ -220,7 +215,7 @@ async def test_a_cancelled_run_keeps_its_results_and_hangs_up(target):
         await sending
     assert [result.error for result in run.results] == [None, "cancelled"]
     assert run.results[1].total_ms >= run.results[1].ttft_ms
-    await until(lambda: all(request.transport is None for request in target.requests))
+    await until(lambda: not target.open)
 
 
 async def test_a_refused_key_stops_the_run_and_is_not_repeated(target):
@@ -246,6 +241,23 @@ async def test_an_unreachable_target_stops_the_run():
     assert [result.error for result in run.results] == ["connect"]
 
 
+async def test_a_connection_that_is_never_made_stops_the_run(target, monkeypatch):
+    async def hang(*_, **__):
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(asyncio.get_running_loop(), "create_connection", hang)
+    monkeypatch.setattr(sender, "CONNECT_TIMEOUT_S", 0.05)
+    with pytest.raises(LoadError, match="cannot be reached"):
+        await load_run(target.url).send(arrivals(WHOLE))
+
+
+async def test_a_closed_loop_stops_at_a_refusal_too(target):
+    run = load_run(target.url)
+    with pytest.raises(LoadError, match="answered 401"):
+        await run.send_in_turn(arrivals(*["401"] * 50), concurrency=4)
+    assert len(run.results) == 4
+
+
 @pytest.mark.parametrize(
     ("given", "path"),
     [
@@ -257,7 +269,7 @@ async def test_an_unreachable_target_stops_the_run():
 )
 async def test_url_spellings(target, given, path):
     await load_run(target.url + given).send(arrivals(WHOLE))
-    assert target.requests[0].path_qs == path
+    assert target.calls[0].target == path
 
 
 @pytest.mark.parametrize(

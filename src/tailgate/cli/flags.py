@@ -1,16 +1,7 @@
-"""Flags that several commands share.
+"""The flags that several commands share.
 
-A bad value is reported with the flag that gave it.
-
-Flags that several commands take, declared once as the fields of a dataclass.
-
-The flags that choose records.
-
-Users and sessions as the gateway stores them.
-
-The flags that name a store, and the commands that are suggested on it.
-
-Files that a command writes its results to.
+A group of flags is declared once, as the fields of a dataclass, and `with_flag_groups` hands it to
+a command whole. A bad value is reported with the flag that gave it.
 """
 
 import functools
@@ -39,6 +30,9 @@ if TYPE_CHECKING:
     from tailgate.store.records import RecordStore
 
 
+INTERRUPTED = 130  # the exit code after Ctrl-C
+_OWNER_ONLY = 0o600
+
 Upstreams = Annotated[
     list[str] | None,
     typer.Option(
@@ -59,20 +53,19 @@ ManyRecords = Annotated[
         help="A SQLite file or a PostgreSQL URL. Repeat to read several. [default: tailgate.db]",
     ),
 ]
-
-
-def only_store(records: list[str] | None) -> str | None:
-    if records and len(records) > 1:
-        raise ConfigError("--records: this command writes to one store, so give it once")
-    return records[0] if records else None
-
-
-@contextmanager
-def reading_flag(flag: str) -> Iterator[None]:
-    try:
-        yield
-    except (ConfigError, ValueError) as error:
-        raise ConfigError(f"{flag}: {error}") from None
+Since = Annotated[
+    str | None, typer.Option(metavar="TIME", help="From then: 2h (ago), 10:40, 2026-03-01T10:40.")
+]
+Until = Annotated[str | None, typer.Option(metavar="TIME", help="Up to then.")]
+Zone = Annotated[
+    str | None,
+    typer.Option("--tz", metavar="ZONE", help="Of times given and shown. [default: the machine's]"),
+]
+Model = Annotated[str | None, typer.Option(metavar="NAME", help="Only this model.")]
+App = Annotated[str | None, typer.Option(metavar="NAME", help="Only this app.")]
+Template = Annotated[str | None, typer.Option(metavar="NAME", help="Only this template.")]
+Replica = Annotated[str | None, typer.Option(metavar="NAME", help="Only this replica.")]
+Run = Annotated[str | None, typer.Option(metavar="NAME", help="Only this run.")]
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -100,23 +93,18 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     return wrapped
 
 
-Since = Annotated[
-    str | None, typer.Option(metavar="TIME", help="From then: 2h (ago), 10:40, 2026-03-01T10:40.")
-]
-Until = Annotated[str | None, typer.Option(metavar="TIME", help="Up to then.")]
-Zone = Annotated[
-    str | None,
-    typer.Option("--tz", metavar="ZONE", help="Of times given and shown. [default: the machine's]"),
-]
-Model = Annotated[str | None, typer.Option(metavar="NAME", help="Only this model.")]
-App = Annotated[str | None, typer.Option(metavar="NAME", help="Only this app.")]
-Template = Annotated[str | None, typer.Option(metavar="NAME", help="Only this template.")]
-Replica = Annotated[str | None, typer.Option(metavar="NAME", help="Only this replica.")]
-Run = Annotated[str | None, typer.Option(metavar="NAME", help="Only this run.")]
+@contextmanager
+def reading_flag(flag: str) -> Iterator[None]:
+    try:
+        yield
+    except (ConfigError, ValueError) as error:
+        raise ConfigError(f"{flag}: {error}") from None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Filters:
+    """The flags that choose records."""
+
     since: Since = None
     until: Until = None
     tz: Zone = None
@@ -149,8 +137,49 @@ def zone_of(tz: str | None) -> tzinfo:
         return parse_zone(tz)
 
 
+@dataclass(frozen=True)
+class StoreFlags:
+    """The flags that name the stores to read."""
+
+    records: ManyRecords = None
+    config: Config = None
+
+    @cached_property
+    def each(self) -> list[Settings]:
+        """The settings, once with each store."""
+        given: Sequence[str | None] = self.records or [None]
+        return [load_settings(Sources(self.config, records=url), need_pools=False) for url in given]
+
+    @property
+    def settings(self) -> Settings:
+        return self.each[0]
+
+    @cached_property
+    def store(self) -> "RecordStore":
+        from tailgate.store.records import RecordStore  # it loads Polars
+
+        return RecordStore(*(settings.records.url for settings in self.each))
+
+    @property
+    def files(self) -> list[Path | None]:
+        """The files that no output may overwrite."""
+        paths = [store_path(s.records.url) for s in self.each if not is_postgres(s.records.url)]
+        endings = ("", "-wal", "-shm", ".key")
+        return [self.config, *(Path(f"{path}{ending}") for path in paths for ending in endings)]
+
+    def explain_command(self, record_id: str, tz: str | None) -> str:
+        records = self.records and self.store.names  # a URL may hold a password
+        return command_line("explain", record_id, records=records, config=self.config, tz=tz)
+
+
+def only_store(records: list[str] | None) -> str | None:
+    if records and len(records) > 1:
+        raise ConfigError("--records: this command writes to one store, so give it once")
+    return records[0] if records else None
+
+
 def fingerprints_of(stores: Iterable[Settings], name: str) -> Iterator[str | None]:
-    """With each store's key that is here. Then raises ConfigError if one isn't."""
+    """A user's or session's name as each store has it. A missing key raises ConfigError last."""
     missing = None
     for settings in stores:
         try:
@@ -164,7 +193,7 @@ def fingerprints_of(stores: Iterable[Settings], name: str) -> Iterator[str | Non
 def fingerprinter(
     settings: Settings, key_beside: Callable[[Path], bytes] = fingerprint_key_beside
 ) -> Callable[[str], str | None]:
-    """By default a key that is missing is made, as the gateway would."""
+    """Turns a name into its fingerprint. By default a missing key is made, as the gateway would."""
     only_the_key = Settings(fingerprint_key_env=settings.fingerprint_key_env)
     key = load_secrets(only_the_key, os.environ).fingerprint_key
     names = Pseudonyms(key or key_beside(local_store(settings.records)))
@@ -186,41 +215,8 @@ def _existing_key_beside(store: Path) -> bytes:
     return key
 
 
-@dataclass(frozen=True)
-class StoreFlags:
-    records: ManyRecords = None
-    config: Config = None
-
-    @cached_property
-    def each(self) -> list[Settings]:
-        """The settings, once with each store."""
-        given: Sequence[str | None] = self.records or [None]
-        return [load_settings(Sources(self.config, records=url), need_pools=False) for url in given]
-
-    @property
-    def settings(self) -> Settings:
-        return self.each[0]
-
-    @cached_property
-    def store(self) -> "RecordStore":
-        from tailgate.store.records import RecordStore
-
-        return RecordStore(*(settings.records.url for settings in self.each))
-
-    @property
-    def files(self) -> list[Path | None]:
-        """Those that no output may overwrite."""
-        paths = [store_path(s.records.url) for s in self.each if not is_postgres(s.records.url)]
-        endings = ("", "-wal", "-shm", ".key")
-        return [self.config, *(Path(f"{path}{ending}") for path in paths for ending in endings)]
-
-    def explain_command(self, record_id: str, tz: str | None) -> str:
-        records = self.records and self.store.names  # a URL may hold a password
-        return command_line("explain", record_id, records=records, config=self.config, tz=tz)
-
-
 def command_line(command: str, *arguments: str, **flags: object) -> str:
-    """One to suggest, ready to paste. A flag that is None is left out, and a list repeats one."""
+    """A command that is ready to paste. A flag that is None is left out, and a list repeats it."""
     given = []
     for name, value in flags.items():
         for one in value if isinstance(value, list) else [value]:
@@ -231,7 +227,7 @@ def command_line(command: str, *arguments: str, **flags: object) -> str:
 
 
 def check_outputs(outputs: Mapping[str, Path | None], inputs: Iterable[Path | None]) -> None:
-    """Before the work, so that it isn't lost, and a slip of the hand overwrites no input."""
+    """Called before the work, so that no work is lost and no input is overwritten by mistake."""
     taken = {os.path.realpath(path) for path in inputs if path}
     for flag, path in outputs.items():
         if path is None:
@@ -250,8 +246,8 @@ def check_outputs(outputs: Mapping[str, Path | None], inputs: Iterable[Path | No
 def write_output(path: Path, text: str, private: bool = False) -> None:
     try:
         with path.open("w", encoding="utf-8") as file:
-            if private and path.is_file():  # one that was there has kept its mode
-                path.chmod(0o600)
+            if private and path.is_file():  # a file that existed has kept its mode
+                path.chmod(_OWNER_ONLY)
             file.write(text)
     except OSError as error:
         raise ConfigError(f"{path}: cannot be written: {error.strerror}") from None

@@ -1,8 +1,13 @@
-"""The `tailgate` command."""
+"""The `tailgate` command.
+
+A command's module is imported only when that command is asked for. So `--help` is quick, and
+`serve` loads no analysis library.
+"""
 
 import os
 import pkgutil
 import sys
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Annotated, Any
 
@@ -13,54 +18,59 @@ from tailgate import __version__
 from tailgate.config import ConfigError
 from tailgate.errors import StoreError
 
-# A command's module is imported when it is asked for, so that `serve` loads no analysis library.
+# Each command's function in this package, and its line in `tailgate --help`.
 _COMMANDS = {
-    "serve": "serving:serve",
-    "check": "serving:check",
-    "demo": "serving:demo",
-    "find": "analysis:find",
-    "explain": "analysis:explain",
-    "report": "analysis:report",
-    "ui": "analysis:ui",
-    "compare": "analysis:compare",
-    "export": "analysis:export",
-    "warm": "serving:warm",
-    "simulate": "serving:simulate",
-    "import": "importing:import_records",
-    "load": "load:load",
+    "serve": ("serving:serve", "Run the gateway."),
+    "check": ("serving:check", "Check the settings and the replicas."),
+    "demo": ("serving:demo", "Hide a fault in a simulated fleet, and diagnose it."),
+    "find": ("analysis:find", "List the requests that were open around a time."),
+    "explain": ("analysis:explain", "Show where one request's time went, and why."),
+    "report": ("analysis:report", "Say why a period's slow requests were slow."),
+    "ui": ("analysis:ui", "Serve the report in a browser, with filters and search."),
+    "compare": ("analysis:compare", "Say whether B is slower than A, beyond chance."),
+    "export": ("analysis:export", "Write records to a Parquet, CSV or JSON Lines file."),
+    "import": ("importing:import_records", "Add a log, an export or spans to the records."),
+    "warm": ("serving:warm", "Put prompts into every replica's cache, and verify the hit."),
+    "load": ("load:load", "Run a load test, with or without the gateway."),
+    "simulate": ("serving:simulate", "Run simulated vLLM replicas, or a provider."),
 }
 _HEAVY = ("report", "ui", "export", "import", "compare")
 _NICENESS = 10
+_OWNER_ALONE = 0o077  # the umask, for every file and folder that a command or a library creates
 
 
-def give_way(command: str | None) -> None:
-    """Before any thread starts, as on Linux each has its own priority. It can't be undone."""
-    if command in _HEAVY:
-        with suppress(OSError):  # a sandbox may forbid it
-            os.nice(max(0, _NICENESS - os.nice(0)))
+class _LazyCommands(Mapping[str, Any]):
+    def __iter__(self) -> Iterator[str]:
+        return iter(_COMMANDS)
+
+    def __len__(self) -> int:
+        return len(_COMMANDS)
+
+    def __getitem__(self, name: str) -> Any:
+        command = pkgutil.resolve_name(f"tailgate.cli.{_COMMANDS[name][0]}")
+        holder = typer.Typer(rich_markup_mode=None)
+        if isinstance(command, typer.Typer):
+            holder.add_typer(command, name=name)
+        else:
+            holder.command(name)(command)
+        return typer.main.get_group(holder).commands[name]
 
 
-_OWNER_ALONE = 0o077  # for every file and folder that a command or a library of its creates
+class _Group(TyperGroup):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.commands: Any = _LazyCommands()
 
-
-class _Commands(TyperGroup):
     def list_commands(self, ctx: Any) -> list[str]:
         return list(_COMMANDS)
 
-    def get_command(self, ctx: Any, cmd_name: str) -> Any:
-        if cmd_name not in _COMMANDS:
-            return None
-        command = pkgutil.resolve_name(f"tailgate.cli.{_COMMANDS[cmd_name]}")
-        holder = typer.Typer(rich_markup_mode=None)
-        if isinstance(command, typer.Typer):
-            holder.add_typer(command, name=cmd_name)
-        else:
-            holder.command(cmd_name)(command)
-        return typer.main.get_group(holder).commands[cmd_name]
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
 
 
 app = typer.Typer(
-    cls=_Commands,
+    cls=_Group,
     help="A drop-in gateway for LLM serving that tells you why a request was slow.",
     no_args_is_help=True,
     add_completion=False,
@@ -83,6 +93,16 @@ def _options(
     ] = False,
 ) -> None:
     pass
+
+
+def give_way(command: str | None) -> None:
+    """Lowers a heavy command's priority, so that it doesn't slow a gateway on the same machine.
+
+    This must come before any thread starts, because on Linux each thread has its own priority.
+    """
+    if command in _HEAVY:
+        with suppress(OSError):  # a sandbox may forbid it
+            os.nice(max(0, _NICENESS - os.nice(0)))
 
 
 def main() -> None:

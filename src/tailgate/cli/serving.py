@@ -1,16 +1,10 @@
-"""The flags of `serve` and `check`.
+"""The flags of the commands that run or call servers: serve, check, warm, demo and simulate.
 
-`tailgate serve`.
-
-`tailgate check`.
-
-`tailgate warm`.
-
-`tailgate demo`.
-
-`tailgate simulate`: simulated vLLM replicas, or a provider, on loopback.
+Each imports what it runs when it runs, so that the gateway's process holds neither the simulator
+nor the demo's analysis libraries, and the simulator's holds no gateway.
 """
 
+import asyncio
 import sys
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -18,18 +12,30 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from tailgate.cli import flags as options
-from tailgate.cli.flags import reading_flag, with_flag_groups
+from tailgate.cli.flags import (
+    INTERRUPTED,
+    Config,
+    Records,
+    Upstreams,
+    only_store,
+    reading_flag,
+    with_flag_groups,
+)
 from tailgate.config import ConfigError, Sources
 from tailgate.config.units import parse_duration
 from tailgate.demo.scenarios import CAUSES
 from tailgate.store.location import is_postgres, store_path
 
+_SHORTEST_DEMO_S, _LONGEST_DEMO_S = 5, 600
+_LONGEST_QUOTE = 60  # characters of a bad value
+_PORTS = 65536
+_VLLM_EXTRAS = ("per_request_metrics", "prompt_tokens_details", "request_id_headers")
+
 
 @dataclass(frozen=True)
 class GatewayFlags:
-    upstream: options.Upstreams = None
-    config: options.Config = None
+    upstream: Upstreams = None
+    config: Config = None
     listen: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="For clients. [default: 127.0.0.1:8080]")
     ] = None
@@ -39,7 +45,7 @@ class GatewayFlags:
             metavar="HOST:PORT", help="For metrics and records. [default: 127.0.0.1:9464]"
         ),
     ] = None
-    records: options.Records = None
+    records: Records = None
     access_log: Annotated[
         bool | None,
         typer.Option(
@@ -49,7 +55,7 @@ class GatewayFlags:
 
     @property
     def sources(self) -> Sources:
-        upstreams, records = tuple(self.upstream or ()), options.only_store(self.records)
+        upstreams, records = tuple(self.upstream or ()), only_store(self.records)
         return Sources(
             self.config, upstreams, self.listen, self.admin_listen, records, self.access_log
         )
@@ -69,8 +75,6 @@ def check(flags: GatewayFlags) -> None:
 
     Also names the engine flags that would add measurements, and every outbound destination.
     """
-    import asyncio
-
     from tailgate.runtime.check import report
 
     if not asyncio.run(report(flags.sources)):
@@ -86,8 +90,8 @@ def warm(
     admin_url: Annotated[
         str | None, typer.Option(metavar="URL", help="Its admin port. [default: port 9464 there]")
     ] = None,
-    upstream: options.Upstreams = None,
-    config: options.Config = None,
+    upstream: Upstreams = None,
+    config: Config = None,
     pool: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="Only this pool. A provider's is warmed only if named."),
@@ -109,8 +113,6 @@ def warm(
     Goes through a running gateway, or with --upstream or --config straight to the replicas.
     Exits 1 if a replica did not warm.
     """
-    import asyncio
-
     from tailgate.runtime.warm import Plan, run_plan
 
     plan = Plan(
@@ -127,9 +129,6 @@ def warm(
     )
     if not asyncio.run(run_plan(plan)):
         raise typer.Exit(1)
-
-
-_SHORTEST_S, _LONGEST_S = 5, 600
 
 
 def demo(
@@ -149,11 +148,13 @@ def demo(
     """Hide a fault in a simulated fleet, and diagnose it."""
     cause = fault.strip().lower().replace("-", "_")
     if cause not in CAUSES:
-        raise ConfigError(f"--fault: {fault[:60]!r} is none of {', '.join(CAUSES)}")
+        raise ConfigError(f"--fault: {fault[:_LONGEST_QUOTE]!r} is none of {', '.join(CAUSES)}")
     with reading_flag("--duration"):
         seconds = parse_duration(duration)
-    if not _SHORTEST_S <= seconds <= _LONGEST_S:
-        raise ConfigError(f"--duration: must be from {_SHORTEST_S}s to {_LONGEST_S // 60}m")
+    if not _SHORTEST_DEMO_S <= seconds <= _LONGEST_DEMO_S:
+        raise ConfigError(
+            f"--duration: must be from {_SHORTEST_DEMO_S}s to {_LONGEST_DEMO_S // 60}m"
+        )
     if is_postgres(records):
         raise ConfigError("--records: the demo keeps a store of its own; name a new file")
     try:
@@ -162,13 +163,10 @@ def demo(
         run_demo(cause, seconds, seed, store_path(records), html.expanduser(), as_json)
     except KeyboardInterrupt:
         print("\ntailgate: the demo was stopped", file=sys.stderr)
-        raise typer.Exit(130) from None
+        raise typer.Exit(INTERRUPTED) from None
 
 
-_VLLM_EXTRAS = ("per_request_metrics", "prompt_tokens_details", "request_id_headers")
-
-
-def _knob(panel: str, default: str, text: str) -> Any:
+def _setting(panel: str, default: str, text: str) -> Any:
     """An engine setting. It is None unless given, so that it can override --flat and --stock."""
     return typer.Option(help=text, show_default=default, rich_help_panel=panel)
 
@@ -201,83 +199,87 @@ def simulate(
         ),
     ] = False,
     ttft_ms: Annotated[
-        float | None, _knob("Speed", "20", "First token of a tiny prompt when idle.")
+        float | None, _setting("Speed", "20", "First token of a tiny prompt when idle.")
     ] = None,
     tpot_ms: Annotated[
-        float | None, _knob("Speed", "10", "A step that decodes one short sequence.")
+        float | None, _setting("Speed", "10", "A step that decodes one short sequence.")
     ] = None,
     batch_ms: Annotated[
-        float | None, _knob("Speed", "0.1", "Added to a step by each further sequence.")
+        float | None, _setting("Speed", "0.1", "Added to a step by each further sequence.")
     ] = None,
     context_ms: Annotated[
-        float | None, _knob("Speed", "0.04", "Added per 1,000 tokens of context in the batch.")
+        float | None, _setting("Speed", "0.04", "Added per 1,000 tokens of context in the batch.")
     ] = None,
     prefill_ms: Annotated[
-        float | None, _knob("Speed", "40", "Added per 1,000 prompt tokens computed.")
+        float | None, _setting("Speed", "40", "Added per 1,000 prompt tokens computed.")
     ] = None,
     attention_ms: Annotated[
-        float | None, _knob("Speed", "0.6", "Added for those, per 1,000 tokens before them.")
+        float | None, _setting("Speed", "0.6", "Added for those, per 1,000 tokens before them.")
     ] = None,
     jitter: Annotated[
-        float | None, _knob("Speed", "0", "Sigma of a log-normal factor on each step.")
+        float | None, _setting("Speed", "0", "Sigma of a log-normal factor on each step.")
     ] = None,
     slots: Annotated[
-        int | None, _knob("Capacity", "256", "Requests that a rank runs at once.")
+        int | None, _setting("Capacity", "256", "Requests that a rank runs at once.")
     ] = None,
     chunk_tokens: Annotated[
-        int | None, _knob("Capacity", "8192", "Tokens that a rank computes in one step.")
+        int | None, _setting("Capacity", "8192", "Tokens that a rank computes in one step.")
     ] = None,
-    kv_tokens: Annotated[int | None, _knob("Capacity", "400000", "A rank's KV cache.")] = None,
-    block_size: Annotated[int | None, _knob("Capacity", "16", "Tokens in a KV block.")] = None,
+    kv_tokens: Annotated[int | None, _setting("Capacity", "400000", "A rank's KV cache.")] = None,
+    block_size: Annotated[int | None, _setting("Capacity", "16", "Tokens in a KV block.")] = None,
     max_model_len: Annotated[
-        int | None, _knob("Capacity", "131072", "Most tokens of prompt plus answer.")
+        int | None, _setting("Capacity", "131072", "Most tokens of prompt plus answer.")
     ] = None,
     max_queued: Annotated[
-        int | None, _knob("Capacity", "no limit", "Open requests above which it answers 503.")
+        int | None, _setting("Capacity", "no limit", "Open requests above which it answers 503.")
     ] = None,
     prefix_caching: Annotated[
-        bool | None, _knob("Capacity", "on", "Reuse the blocks of equal prefixes.")
+        bool | None, _setting("Capacity", "on", "Reuse the blocks of equal prefixes.")
     ] = None,
     cache_ttl_s: Annotated[
-        float | None, _knob("Capacity", "no limit", "Seconds that an unused block stays cached.")
+        float | None, _setting("Capacity", "no limit", "Seconds that an unused block stays cached.")
     ] = None,
     ranks: Annotated[
-        int | None, _knob("Capacity", "1", "Data-parallel ranks behind each port.")
+        int | None, _setting("Capacity", "1", "Data-parallel ranks behind each port.")
     ] = None,
     lockstep: Annotated[
-        bool | None, _knob("Capacity", "on", "Ranks wait for each other at every step.")
+        bool | None, _setting("Capacity", "on", "Ranks wait for each other at every step.")
     ] = None,
-    answer_tokens: Annotated[int | None, _knob("Answers", "200", "Median answer length.")] = None,
+    answer_tokens: Annotated[
+        int | None, _setting("Answers", "200", "Median answer length.")
+    ] = None,
     reasoning_tokens: Annotated[
-        int | None, _knob("Answers", "400", "Median reasoning length at medium effort.")
+        int | None, _setting("Answers", "400", "Median reasoning length at medium effort.")
     ] = None,
     length_spread: Annotated[
-        float | None, _knob("Answers", "0.8", "Log-normal sigma of both lengths.")
+        float | None, _setting("Answers", "0.8", "Log-normal sigma of both lengths.")
     ] = None,
     thinking: Annotated[
-        bool | None, _knob("Answers", "off", "Reason when the request doesn't say.")
+        bool | None, _setting("Answers", "off", "Reason when the request doesn't say.")
     ] = None,
     per_request_metrics: Annotated[
-        bool | None, _knob("Answers", "on", "Report queue and prefill time beside usage.")
+        bool | None, _setting("Answers", "on", "Report queue and prefill time beside usage.")
     ] = None,
     prompt_tokens_details: Annotated[
-        bool | None, _knob("Answers", "on", "Report cached tokens in usage.")
+        bool | None, _setting("Answers", "on", "Report cached tokens in usage.")
     ] = None,
     request_id_headers: Annotated[
-        bool | None, _knob("Answers", "on", "Answer with an x-request-id header.")
+        bool | None, _setting("Answers", "on", "Answer with an x-request-id header.")
     ] = None,
     min_cache_tokens: Annotated[
-        int | None, _knob("With --provider", "1024", "A shorter prefix is never cached.")
+        int | None, _setting("With --provider", "1024", "A shorter prefix is never cached.")
     ] = None,
     long_cache_ttl_s: Annotated[
-        float | None, _knob("With --provider", "3600", "Seconds for a breakpoint with ttl 1h.")
+        float | None, _setting("With --provider", "3600", "Seconds for a breakpoint with ttl 1h.")
     ] = None,
     spill_rpm: Annotated[
         float | None,
-        _knob("With --provider", "no limit", "Calls a minute that one machine takes of a prefix."),
+        _setting(
+            "With --provider", "no limit", "Calls a minute that one machine takes of a prefix."
+        ),
     ] = None,
     machines: Annotated[
-        int | None, _knob("With --provider", "16", "Most machines that a prefix spills over.")
+        int | None, _setting("With --provider", "16", "Most machines that a prefix spills over.")
     ] = None,
 ) -> None:
     """Run simulated vLLM replicas, or a provider, on loopback until interrupted."""
@@ -286,8 +288,8 @@ def simulate(
 
     if replicas < 1:
         _refuse(f"--replicas must be 1 or more, not {replicas}")
-    if not 0 <= port <= 65536 - replicas:
-        _refuse(f"--port must be from 0 to {65536 - replicas}, not {port}")
+    if not 0 <= port <= _PORTS - replicas:
+        _refuse(f"--port must be from 0 to {_PORTS - replicas}, not {port}")
     faults = []
     for text in fault or ():
         try:

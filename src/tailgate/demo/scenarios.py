@@ -1,29 +1,24 @@
-"""The demo's requests: three everyday apps, and bursts from others.
+"""How each cause is staged, so that about one request in ten is slow.
 
-The demo's requests as they are sent.
-
-How each cause is staged, so that about one request in ten is slow.
-
-Only the fleet, the settings and the traffic change. The diagnosis sees nothing but the records.
+The traffic is three everyday apps, and bursts from others. A scenario changes only the fleet, the
+settings and the traffic. It is plain data, and the same for the same seed.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from random import Random
 from typing import Any
 
-import msgspec
-
-from tailgate.load.traces import TraceRequest
-from tailgate.load.workloads import Arrival, synthesize_prompt
-
-RATE = 20  # everyday requests a second
-APPS = {"support": 1200, "search": 800, "drafts": 500}  # tokens of each one's system prompt
+_RATE = 20  # everyday requests a second
+_APPS = {"support": 1200, "search": 800, "drafts": 500}  # tokens of each one's system prompt
 _USERS = ("alice", "bob", "carol", "dave", "erin", "frank", "grace", "heidi")
+_QUICK_PREFILL = {"prefill_ms": 3, "attention_ms": 0, "context_ms": 0.005}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ask:
+class Call:
+    """One request of the demo."""
+
     at_s: float
     app: str
     user: str = "scheduler"
@@ -34,74 +29,33 @@ class Ask:
     stamped: bool = False  # the system prompt begins with the time, which voids its cache
 
 
-def everyday(seconds: float, random: Random) -> list[Ask]:
-    asks, at_s = [], 0.0
-    while (at_s := at_s + random.expovariate(RATE)) < seconds:
-        asks.append(one_at(at_s, random))
-    return asks
+def _everyday(seconds: float, random: Random) -> list[Call]:
+    calls, at_s = [], 0.0
+    while (at_s := at_s + random.expovariate(_RATE)) < seconds:
+        calls.append(_one_at(at_s, random))
+    return calls
 
 
-def one_at(at_s: float, random: Random) -> Ask:
-    app = random.choice(list(APPS))
-    return Ask(
+def _one_at(at_s: float, random: Random) -> Call:
+    app = random.choice(list(_APPS))
+    return Call(
         at_s=at_s,
         app=app,
         user=random.choice(_USERS),
-        system_tokens=APPS[app],
+        system_tokens=_APPS[app],
         prompt_tokens=round(120 * random.lognormvariate(0, 0.5)),
         output_tokens=round(60 * random.lognormvariate(0, 0.35)),
     )
 
 
-def moments(seconds: float, every_s: float) -> list[float]:
-    """About `every_s` apart, at least one, and clear of both ends of the run."""
-    count = max(1, round(seconds / every_s))
-    return [(number + 0.5) * seconds / count for number in range(count)]
-
-
-def bursts(like: Ask, size: int, times: list[float]) -> list[Ask]:
+def _bursts(like: Call, size: int, times: list[float]) -> list[Call]:
     return [replace(like, at_s=at_s) for at_s in times for _ in range(size)]
 
 
-def rushes(size: int, lasting_s: float, times: list[float], random: Random) -> list[Ask]:
+def _rushes(size: int, lasting_s: float, times: list[float], random: Random) -> list[Call]:
     """More of the everyday requests."""
     starts = (at_s + random.uniform(0, lasting_s) for at_s in times for _ in range(size))
-    return [one_at(at_s, random) for at_s in starts]
-
-
-MODEL = "sim"
-
-
-def arrivals(asks: Iterable[Ask], salt: str) -> Iterator[Arrival]:
-    for index, ask in enumerate(sorted(asks, key=lambda ask: ask.at_s)):
-        headers = {"x-request-id": f"{salt}-{index + 1:04}", "x-tailgate-user": ask.user}
-        headers |= {"x-tailgate-app": ask.app, "x-tailgate-template": ask.app}
-        headers["x-tailgate-source"] = "gateway"  # they stand for users, not for a load test
-        yield Arrival(ask.at_s, _body(ask, _filler(ask.prompt_tokens, salt, index)), headers)
-
-
-def _body(ask: Ask, prompt: str) -> bytes:
-    messages = [{"role": "user", "content": prompt}]
-    if ask.system_tokens:
-        stamp = f"The time is {ask.at_s}. " if ask.stamped else ""
-        messages.insert(
-            0, {"role": "system", "content": stamp + _filler(ask.system_tokens, ask.app)}
-        )
-    body: dict[str, Any] = {"model": MODEL, "messages": messages, "stream": True}
-    body["stream_options"] = {"include_usage": True}
-    # With the simulator's own answers shorter than any asked for, min_tokens sets the length.
-    body |= {"min_tokens": ask.output_tokens + ask.reasoning_tokens, "max_tokens": 2048}
-    body["chat_template_kwargs"] = {"enable_thinking": bool(ask.reasoning_tokens)}
-    if ask.reasoning_tokens:
-        body["thinking_token_budget"] = ask.reasoning_tokens
-    return msgspec.json.encode(body)
-
-
-def _filler(tokens: int, salt: str, index: int = 0) -> str:
-    return synthesize_prompt(TraceRequest(0, tokens, 1), salt=salt, index=index)
-
-
-_QUICK_PREFILL = {"prefill_ms": 3, "attention_ms": 0, "context_ms": 0.005}
+    return [_one_at(at_s, random) for at_s in starts]
 
 
 @dataclass(kw_only=True)
@@ -110,7 +64,7 @@ class Scenario:
 
     seconds: float
     random: Random
-    asks: list[Ask]
+    calls: list[Call]
     story: str = "There was no fault"
     replicas: int = 4
     victim: int | None = None  # the replica that a right diagnosis names
@@ -118,7 +72,7 @@ class Scenario:
     pool: dict[str, Any] = field(default_factory=dict)  # the gateway's settings
     routing: dict[str, Any] = field(default_factory=lambda: {"policy": "least_load"})
     faults: list[str] = field(default_factory=list)  # on the victim, else on every replica
-    bypassing: list[Ask] = field(default_factory=list)  # sent straight to the victim
+    bypassing: list[Call] = field(default_factory=list)  # sent straight to the victim
     lost_share: float = 0  # of the requests, which a hop before each replica loses
     restart_at_s: float | None = None  # of the victim, whose faults count from then
     gateway_pauses: list[tuple[float, float]] = field(default_factory=list)  # when, how long
@@ -128,10 +82,12 @@ class Scenario:
         return replica_name(self.victim)
 
     def every(self, seconds: float) -> list[float]:
-        return moments(self.seconds, seconds)
+        """Moments about so far apart. There is at least one, and none at either end of the run."""
+        count = max(1, round(self.seconds / seconds))
+        return [(number + 0.5) * self.seconds / count for number in range(count)]
 
-    def change_share(self, share: float, change: Callable[[Ask], Ask]) -> None:
-        self.asks = [change(ask) if self.random.random() < share else ask for ask in self.asks]
+    def change_share(self, share: float, change: Callable[[Call], Call]) -> None:
+        self.calls = [change(call) if self.random.random() < share else call for call in self.calls]
 
 
 def replica_name(index: int) -> str:
@@ -140,7 +96,7 @@ def replica_name(index: int) -> str:
 
 def scenario_for(cause: str, seconds: float, seed: int) -> Scenario:
     random = Random(seed)
-    scenario = Scenario(seconds=seconds, random=random, asks=everyday(seconds, random))
+    scenario = Scenario(seconds=seconds, random=random, calls=_everyday(seconds, random))
     CAUSES[cause](scenario)
     return scenario
 
@@ -159,8 +115,8 @@ def _stall(s: Scenario) -> None:
 def _cache_miss(s: Scenario) -> None:
     s.story = "App policy sometimes began its long system prompt with the time, voiding the cache"
     s.replicas, s.engine = 8, {"chunk_tokens": 256}
-    s.change_share(0.4, lambda ask: replace(ask, app="policy", system_tokens=10_000))
-    s.change_share(0.22, lambda ask: replace(ask, stamped=ask.app == "policy"))
+    s.change_share(0.4, lambda call: replace(call, app="policy", system_tokens=10_000))
+    s.change_share(0.22, lambda call: replace(call, stamped=call.app == "policy"))
 
 
 def _cold_start(s: Scenario) -> None:
@@ -174,51 +130,51 @@ def _cold_start(s: Scenario) -> None:
 def _kv_pressure(s: Scenario) -> None:
     s.story = "App archive sent batches of long documents that filled KV memory"
     s.engine, s.routing = _QUICK_PREFILL | {"kv_tokens": 64_000}, {"policy": "round_robin"}
-    document = Ask(at_s=0, app="archive", prompt_tokens=11_800, output_tokens=170)
-    s.asks += bursts(document, 6 * s.replicas, s.every(20))
+    document = Call(at_s=0, app="archive", prompt_tokens=11_800, output_tokens=170)
+    s.calls += _bursts(document, 6 * s.replicas, s.every(20))
 
 
 def _preemption(s: Scenario) -> None:
     s.story = "App archive's answers outgrew KV memory, so running requests were preempted"
     s.engine, s.routing = _QUICK_PREFILL | {"kv_tokens": 7000}, {"policy": "round_robin"}
-    s.asks = [replace(ask, system_tokens=0) for ask in s.asks]
-    summary = Ask(at_s=0, app="archive", prompt_tokens=300, output_tokens=240)
-    s.asks += bursts(summary, 16 * s.replicas, s.every(40))
+    s.calls = [replace(call, system_tokens=0) for call in s.calls]
+    summary = Call(at_s=0, app="archive", prompt_tokens=300, output_tokens=240)
+    s.calls += _bursts(summary, 16 * s.replicas, s.every(40))
 
 
 def _prefill_interference(s: Scenario) -> None:
     s.story = "App archive sent 24,000-token prompts, whose prefill held up the streams beside them"
-    s.asks += bursts(Ask(at_s=0, app="archive", prompt_tokens=24_000), 1, s.every(2))
+    s.calls += _bursts(Call(at_s=0, app="archive", prompt_tokens=24_000), 1, s.every(2))
 
 
 def _lockstep(s: Scenario) -> None:
     s.story = "Four ranks stepped together, so a long prompt on one held up all of them"
     s.replicas, s.engine = 1, {"ranks": 4, "prefill_ms": 10, "attention_ms": 3}
-    s.asks += bursts(Ask(at_s=0, app="archive", prompt_tokens=22_000), 1, s.every(12))
+    s.calls += _bursts(Call(at_s=0, app="archive", prompt_tokens=22_000), 1, s.every(12))
 
 
 def _replica_overload(s: Scenario) -> None:
     s.story = f"A batch job called {s.choose_victim()} directly, bypassing the gateway"
     s.engine, s.routing = {"slots": 12}, {"policy": "round_robin"}
-    s.bypassing = bursts(Ask(at_s=0, app="job", output_tokens=110), 24, s.every(8))
+    s.bypassing = _bursts(Call(at_s=0, app="job", output_tokens=110), 24, s.every(8))
 
 
 def _fleet_overload(s: Scenario) -> None:
     s.story = "A peak of traffic slowed every replica down"
     s.engine = {"tpot_ms": 9, "batch_ms": 0.9}
-    s.asks += rushes(max(80, round(2.5 * s.seconds)), 1, s.every(s.seconds), s.random)
+    s.calls += _rushes(max(80, round(2.5 * s.seconds)), 1, s.every(s.seconds), s.random)
 
 
 def _slot_limit(s: Scenario) -> None:
     s.story = "The engines ran at most 8 requests each, so bursts queued with memory to spare"
     s.engine = {"slots": 8}
-    s.asks += rushes(60, 0.3, s.every(20), s.random)
+    s.calls += _rushes(60, 0.3, s.every(20), s.random)
 
 
 def _gateway_queue(s: Scenario) -> None:
     s.story = "In latency mode, bursts waited in the gateway while the engines had room"
     s.replicas, s.routing = 8, s.routing | {"mode": "latency"}
-    s.asks += rushes(60, 0.3, s.every(20), s.random)
+    s.calls += _rushes(60, 0.3, s.every(20), s.random)
 
 
 def _gateway_overload(s: Scenario) -> None:

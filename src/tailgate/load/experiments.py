@@ -1,25 +1,14 @@
-"""What every load test is made of.
+"""The four load tests: `cold`, `ttl`, `replay` and `sweep`.
 
-Each prefix once, made unique and spaced out: the uncached floor.
-
-How long an idle prefix stays cached.
-
-A hit renews the TTL, so every probe has a prefix of its own, and they all wait side by side.
-
-Open-loop traffic shaped like production.
-
-Throughput against P99 as the load grows, and the knee.
-
-An experiment against a target, from the trial request to the document of results.
+An experiment plans all of its requests first, so that a run can state its volume before it starts.
+Then it sends them, and draws its own findings from the results.
 """
 
 import asyncio
 import math
-import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from itertools import count, pairwise, takewhile
 from random import Random
 from statistics import fmean, median
@@ -32,29 +21,42 @@ from tailgate.load.results import (
     FEWEST_FOR_P99,
     Hits,
     Result,
-    caveats,
     latencies,
     percentile,
-    record_of,
     span_s,
-    summarise,
     tell_hits,
     throughput,
 )
-from tailgate.load.sender import Limits, LoadRun
-from tailgate.load.target import (
-    COUNTED_AS_REAL,
-    LoadError,
-    Target,
-    Trial,
-    route_url,
-    try_target,
-    with_admin_token,
-    without_query,
-)
+from tailgate.load.sender import LoadRun
+from tailgate.load.target import Target
 from tailgate.load.workloads import Arrival, Lengths, Planned, Shape, Workload, random_times
-from tailgate.record import format_time
 from tailgate.wire.json_values import Json
+
+_USUAL_HIT_RATE = 0.9
+_HEADROOM = 1.5  # a request is expected to end within so many times what the last one took
+
+# cold
+_SHORTEST_INTERVAL_S = 0.05
+_TOLERATED_OVERLAP = 0.1  # the share of requests that may leave while the one before is open
+
+# ttl
+_SETUP_S = 600.0  # for the first requests, which go one after another
+_CLEARLY_FASTER = 0.75  # a warm first token against a cold one, if timing is to tell them apart
+_FAST_COLD_PERCENT = 10  # a warm first token must also beat this percentile of the cold ones
+
+# replay
+_SLACK_S = 10.0  # a sender that is this late still sends the last requests, and says so
+_REPLAY_TRIAL = Lengths(prefix=0, question=16, output=16)
+
+# sweep
+_FEWEST_REQUESTS = 10
+_REQUESTS_PER_LEVEL = {"doubling": 8, "concurrency": 8, "rates": 10}
+_WELL_PAST_THE_KNEE = 0.7  # of the best step's power
+_TOLERATED_FAILURES = 0.01
+_FAILURE_EXPONENT = 4
+
+# What a step's level is. "doubling": the requests that would be open if the target never slowed.
+Mode = Literal["doubling", "rates", "concurrency"]
 
 
 @dataclass
@@ -85,7 +87,7 @@ class Experiment(ABC):
     requests: Sequence[Planned]  # the most that it may send
     trial: Planned  # goes first, and is not measured
     duration_s: float  # nothing is sent after this
-    usual_hit_rate: float | None = 0.9  # for the blend; None where the run's own is telling
+    usual_hit_rate: float | None = _USUAL_HIT_RATE  # for the blend; None takes the run's own
 
     @abstractmethod
     async def run(self, bench: Bench) -> None:
@@ -108,12 +110,9 @@ class Experiment(ABC):
         }
 
 
-_HEADROOM = 1.5  # of the trial request's time
-_SHORTEST_INTERVAL_S = 0.05
-_TOLERATED_OVERLAP = 0.1
-
-
 class Cold(Experiment):
+    """The uncached floor: each prefix once, made unique and spaced out."""
+
     name = "cold"
 
     def __init__(
@@ -155,10 +154,6 @@ class Cold(Experiment):
         return {"interval_s": self._interval_s}, warnings
 
 
-_SETUP_S = 600.0  # for the first requests, which go one after another
-_CLEARLY_FASTER = 0.75  # a warm first token against a cold one, if timing is to tell them apart
-
-
 @dataclass
 class _Probe:
     idle_s: float
@@ -168,6 +163,11 @@ class _Probe:
 
 
 class Ttl(Experiment):
+    """How long an idle prefix stays cached.
+
+    A hit renews the TTL, so every probe has a prefix of its own, and they all wait side by side.
+    """
+
     name = "ttl"
 
     def __init__(self, *, intervals_s: Sequence[float], repeats: int, lengths: Lengths) -> None:
@@ -220,7 +220,9 @@ class Ttl(Experiment):
         threshold_ms = -math.inf
         if cold and warm:
             usual_ms = median(cold)
-            if median(warm) < min(_CLEARLY_FASTER * usual_ms, percentile(cold, 10) or 0):
+            if median(warm) < min(
+                _CLEARLY_FASTER * usual_ms, percentile(cold, _FAST_COLD_PERCENT) or 0
+            ):
                 threshold_ms = (median(warm) + usual_ms) / 2
         fast = (r for r in results if r.repeats and not r.error and _wait_ms(r) < threshold_ms)
         return Hits("timing", frozenset(result.index for result in fast))
@@ -266,16 +268,15 @@ def _wait_ms(result: Result) -> float:
     return result.ttft_ms or result.total_ms or 0
 
 
-_SLACK_S = 10.0  # a sender that is late still sends the last requests, and owns up
-
-
 class Replay(Experiment):
+    """Open-loop traffic shaped like production."""
+
     name = "replay"
     usual_hit_rate = None
 
     def __init__(self, workload: Workload) -> None:
         self.requests = workload.requests
-        self.trial = Lengths(prefix=0, question=16, output=16).request()
+        self.trial = _REPLAY_TRIAL.request()
         self.duration_s = workload.requests[-1].at_s + _SLACK_S
         self.description = workload.source
         self._workload = workload
@@ -299,15 +300,6 @@ class Replay(Experiment):
         return findings, warnings
 
 
-# What a step's level is. "doubling": the requests that would be open if the target never slowed.
-Mode = Literal["doubling", "rates", "concurrency"]
-
-_FEWEST_REQUESTS = 10
-_REQUESTS_PER_LEVEL = {"doubling": 8, "concurrency": 8, "rates": 10}
-_WELL_PAST_THE_KNEE = 0.7  # of the best step's power
-_TOLERATED_FAILURES = 0.01
-
-
 @dataclass
 class _Step:
     level: float
@@ -321,6 +313,8 @@ def requests_at(mode: Mode, level: float) -> int:
 
 
 class Sweep(Experiment):
+    """Throughput against P99 as the load grows, and the knee."""
+
     name = "sweep"
 
     def __init__(
@@ -407,6 +401,7 @@ class Sweep(Experiment):
         return step.level / median(alone or [trial_s])  # Little's law
 
     def _taken(self, results: Sequence[Result]) -> list[tuple[_Step, Sequence[Result]]]:
+        """The steps that have begun, each with its own results."""
         starts = [
             (step, step.first_result) for step in self._steps if step.first_result is not None
         ]
@@ -415,13 +410,13 @@ class Sweep(Experiment):
 
 
 def _power(results: Sequence[Result]) -> float:
-    """Kleinrock's: throughput over mean time. Past its peak, load adds more waiting than work."""
+    """Kleinrock's power: throughput over mean time. The knee is where it peaks."""
     times = [result.total_ms or 0 for result in results if not result.error]
     if not times:
         return 0.0
     served = len(times) / len(results)
     # A target that sheds load stays fast, so failures must cost more than their share.
-    penalty = 1 if served >= 1 - _TOLERATED_FAILURES else served**4
+    penalty = 1 if served >= 1 - _TOLERATED_FAILURES else served**_FAILURE_EXPONENT
     return penalty * len(times) / span_s(results) / fmean(times)
 
 
@@ -434,137 +429,3 @@ def _row(step: _Step, results: Sequence[Result]) -> Json:
         **throughput(results),
         **latencies(results),
     }
-
-
-_SHORT_ANSWERS = 0.8  # of the tokens asked for
-
-
-@dataclass(frozen=True, kw_only=True)
-class Choices:
-    label: str | None
-    api_is_a_guess: bool
-    ignore_eos: bool | None
-    timeout_s: float
-    in_flight: int
-    hit_rate: float | None
-    chain_steps: int
-    settings_token: str | None = field(default=None, repr=False)  # sent only to a gateway
-
-
-class LoadTest:
-    """Raises LoadError. `document` holds whatever was measured, also after a cancel."""
-
-    def __init__(self, experiment: Experiment, target: Target, choices: Choices) -> None:
-        self._experiment = experiment
-        self._choices = choices
-        self._trial = Trial(target)
-        self._salt = secrets.token_hex(5)
-        self._label = f"{experiment.name}-{self._salt}" if choices.label is None else choices.label
-        self._started_at = datetime.now(UTC)
-        self._run = self._new_run(target)  # refuses a bad URL, key or label
-        self._finished = False
-        self.target_answered = False
-
-    @property
-    def results(self) -> list[Result]:
-        return self._run.results
-
-    def plan(self) -> Json:
-        target = self._trial.target
-        return {
-            "test": self._experiment.name,
-            "description": self._experiment.description,
-            "run": self._label,
-            "url": without_query(route_url(target.url, target.api)),
-            "model": target.model,
-            "api": target.api,
-            "planned": self._experiment.volume(),
-        }
-
-    async def run(self, on_result: Callable[[Result], None], warn: Callable[[str], None]) -> None:
-        experiment, choices = self._experiment, self._choices
-        target, counts_as_real = await with_admin_token(self._trial.target, choices.settings_token)
-        if counts_as_real:
-            warn(COUNTED_AS_REAL)  # now, while the user can still stop
-        self._trial = trial = await try_target(
-            target,
-            lambda target: msgspec.json.encode(experiment.trial.body(target, self._salt)),
-            run=f"{self._label}-trial",
-            timeout_s=choices.timeout_s,
-            api_is_a_guess=choices.api_is_a_guess,
-            ignore_eos=choices.ignore_eos,
-        )
-        self.target_answered = True
-        self._run = self._new_run(trial.target, on_result)
-        try:
-            await experiment.run(Bench(self._run, trial.target, self._salt, trial.took_s))
-        except* LoadError as group:
-            raise group.exceptions[0] from None
-        self._finished = True
-
-    def document(self) -> Json:
-        experiment, choices, results = self._experiment, self._choices, self.results
-        hits = experiment.hits(results)
-        hit_rate = experiment.usual_hit_rate if choices.hit_rate is None else choices.hit_rate
-        summary = summarise(results, hits, hit_rate, choices.chain_steps)
-        findings, own_warnings = experiment.findings(results, hits)
-        warnings = [
-            self._cut_short(),
-            self._run.fell_behind(),
-            *self._trial.warnings,
-            *own_warnings,
-            self._short_answers(),
-            *caveats(summary),
-        ]
-        labels = {"run": self._label, "salt": self._salt, "model": self._trial.target.model}
-        return {
-            **self.plan(),
-            "started_at": format_time(self._started_at),
-            "interrupted": not self._finished,
-            **findings,
-            **summary,
-            "warnings": list(filter(None, warnings)),
-            "records": [record_of(result, hits, **labels) for result in results],
-        }
-
-    def _new_run(
-        self, target: Target, on_result: Callable[[Result], None] | None = None
-    ) -> LoadRun:
-        limits = Limits(
-            requests=len(self._experiment.requests),
-            duration_s=self._experiment.duration_s,
-            request_timeout_s=self._choices.timeout_s,
-            in_flight=self._choices.in_flight,
-        )
-        return LoadRun(
-            target.url,
-            run=self._label,
-            limits=limits,
-            api_key=target.key,
-            on_result=on_result,
-            api=target.api,
-            bearer=target.bearer,
-            proxy=target.proxy,
-            admin_token=target.admin_token,
-        )
-
-    def _cut_short(self) -> str | None:
-        sent = f"after {len(self.results):,} of {len(self._experiment.requests):,} requests"
-        if not self._finished:
-            return f"Interrupted {sent}. Those still open count as unfinished, not as failed."
-        return f"The run reached its time limit {sent}." if self._run.stopped_by else None
-
-    def _short_answers(self) -> str | None:
-        made_up = [r for r in self._experiment.requests if isinstance(r, Shape)]
-        pairs = [
-            (result.output_tokens, request.output_tokens)
-            for result, request in zip(self.results, made_up, strict=False)
-            if result.output_tokens is not None and not result.error
-        ]
-        written, asked = sum(pair[0] for pair in pairs), sum(pair[1] for pair in pairs)
-        if written >= _SHORT_ANSWERS * asked:
-            return None
-        return (
-            f"Answers had only {written / asked:.0%} of the tokens asked for, so total times are "
-            "too low. An engine writes them all with --ignore-eos."
-        )

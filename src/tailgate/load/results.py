@@ -1,22 +1,34 @@
-"""What the client saw of one request.
+"""What the client saw of each request, and what a run's results add up to.
 
-Percentiles that failed and unfinished requests cannot flatter.
-
-Telling hits from misses.
-
-What every run reports, from its results.
-
-Results under the Record's field names, so that `tailgate compare` reads them like records.
+Failed and unfinished requests can't flatter a percentile: a failure counts as slower than all
+others, and a request that was cut off as lasting at least as long as it did.
 """
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from tailgate.record import Outcome, cache_result, format_time
 from tailgate.wire.json_values import Json, identifier
+
+FEWEST_FOR_P99 = 100  # below this, it is just the slowest request
+_PERCENTS = (50, 95, 99)
+_ROUNDING = 1e-9
+_SHORTEST_SPAN_S = 1e-6
+_TIMEOUT_FACTOR = 2  # a suggested timeout is so many times the misses' P99
+_TIMES = ("ttft_ms", "total_ms")
+_COUNTS = (
+    *("status", "finish_reason", "input_tokens", "cached_tokens", "cache_write_tokens"),
+    *("output_tokens", "reasoning_tokens"),
+)
+_OUTCOMES: dict[str | None, Outcome] = {
+    None: "ok",
+    "not_sent": "rejected",
+    "truncated": "truncated",
+    "cancelled": "cancelled",
+}
 
 ErrorKind = Literal[
     "not_sent",  # too many requests were open already
@@ -28,6 +40,9 @@ ErrorKind = Literal[
     "timeout",
     "cancelled",  # the run ended first
 ]
+# The share of requests that took no longer than each time, in order. It ends below 1 if the slowest
+# are unfinished.
+Curve = list[tuple[float, float]]
 
 
 @dataclass(slots=True)
@@ -58,62 +73,10 @@ class Result:
     gateway_gap_ms: float | None = None  # time to the first byte that a gateway didn't see
 
 
-PERCENTS = (50, 95, 99)
-FEWEST_FOR_P99 = 100  # below this, it is just the slowest request
-_ROUNDING = 1e-9
-
-
-class Timing(NamedTuple):
-    ms: float
-    unfinished: bool = False  # it would have taken longer than this
-
-
-# The share of requests that took no longer than each time, in order. It ends below 1 if the slowest
-# are unfinished.
-Curve = list[tuple[float, float]]
-
-
-def curve_of(timings: Iterable[Timing]) -> Curve:
-    """Kaplan and Meier's estimate, which is the nearest rank when every request finished."""
-    ordered = sorted(timings)
-    curve, slower = [], 1.0
-    for position, (ms, unfinished) in enumerate(ordered):
-        if not unfinished:
-            slower *= 1 - 1 / (len(ordered) - position)
-        curve.append((ms, 1 - slower))
-    return curve
-
-
-def mixed(first: Curve, second: Curve, share_of_first: float) -> Curve:
-    steps = []
-    for curve, weight in ((first, share_of_first), (second, 1 - share_of_first)):
-        before = 0.0
-        for ms, share in curve if weight else ():
-            steps.append((ms, (share - before) * weight))
-            before = share
-    total = 0.0
-    return [(ms, total := total + step) for ms, step in sorted(steps)]
-
-
-def percentiles_of(curve: Curve) -> dict[str, Any] | None:
-    """`at_least` names those that fall among the failed, and so are only lower bounds."""
-    if not curve:
-        return None
-    found = {f"p{percent}": _time_at(curve, percent) for percent in PERCENTS}
-    values = {name: round(curve[-1][0] if ms is None else ms, 3) for name, ms in found.items()}
-    return {**values, "at_least": [name for name, ms in found.items() if ms is None]}
-
-
-def percentile(values: Sequence[float], percent: float) -> float | None:
-    return _time_at(curve_of(map(Timing, values)), percent)
-
-
-def _time_at(curve: Curve, percent: float) -> float | None:
-    return next((ms for ms, share in curve if share >= percent / 100 - _ROUNDING), None)
-
-
 @dataclass(frozen=True)
 class Hits:
+    """The results that count as cache hits, and how that was told."""
+
     told_by: Literal["cached_tokens", "design", "timing"]
     indexes: frozenset[int]
 
@@ -122,18 +85,13 @@ class Hits:
 
 
 def tell_hits(results: Sequence[Result]) -> Hits:
-    """By cached tokens if any answer had them; an absent count is then 0, as in older vLLM."""
+    """By cached tokens if any answer had them. Some vLLM releases leave out a count of 0."""
     if all(result.cached_tokens is None for result in results):
         return Hits("design", frozenset(result.index for result in results if result.repeats))
     hits = {r.index for r in results if cache_result(r.input_tokens, r.cached_tokens) == "hit"}
     if hits:  # a request that failed before its usage counts where it was meant to
         hits |= {r.index for r in results if r.repeats and r.error and r.cached_tokens is None}
     return Hits("cached_tokens", frozenset(hits))
-
-
-_TIMES = ("ttft_ms", "total_ms")
-_TIMEOUT_FACTOR = 2
-_FEWEST_FOR_A_P99 = 100
 
 
 def summarise(
@@ -169,12 +127,12 @@ def summarise(
         },
         "suggested_timeout": {
             name: misses[name] and round(_TIMEOUT_FACTOR * misses[name]["p99"], 3)
-            if len(cold) >= _FEWEST_FOR_A_P99
+            if len(cold) >= FEWEST_FOR_P99
             else None
             for name in _TIMES
         },
-        "send_error_ms": _spread(result.late_ms for result in results),
-        "gateway_gap_ms": _spread(result.gateway_gap_ms for result in results),
+        "send_error_ms": percentiles(result.late_ms for result in results),
+        "gateway_gap_ms": percentiles(result.gateway_gap_ms for result in results),
     }
 
 
@@ -212,13 +170,13 @@ def latencies(results: Sequence[Result]) -> Json:
     return {
         "requests": len(results),
         "failed": sum(map(_failed, results)),
-        **{name: percentiles_of(_curve(results, name)) for name in _TIMES},
-        "tpot_ms": _spread(result.tpot_ms for result in results if not result.error),
+        **{name: _percentiles_of(_curve(results, name)) for name in _TIMES},
+        "tpot_ms": percentiles(result.tpot_ms for result in results if not result.error),
     }
 
 
 def throughput(results: Sequence[Result]) -> Json:
-    """Of whole answers, from when the first request was due until the last one ended."""
+    """Only whole answers count."""
     ok, seconds = [result for result in results if not result.error], span_s(results)
     outputs = [result.output_tokens for result in ok if result.output_tokens is not None]
     return {
@@ -228,9 +186,37 @@ def throughput(results: Sequence[Result]) -> Json:
 
 
 def span_s(results: Sequence[Result]) -> float:
-    """Above zero."""
+    """From when the first request was due until the last one ended. It is never zero."""
     ends = ((result.due_at or 0) + (result.total_ms or 0) / 1000 for result in results)
-    return max(1e-6, max(ends, default=0) - min((r.due_at or 0 for r in results), default=0))
+    return max(
+        _SHORTEST_SPAN_S, max(ends, default=0) - min((r.due_at or 0 for r in results), default=0)
+    )
+
+
+def _failed(result: Result) -> bool:
+    return result.error not in (None, "cancelled")
+
+
+def _error_name(result: Result) -> str:
+    return f"status_{result.status}" if result.error == "status" else str(result.error)
+
+
+def _ratio(part: int, whole: int) -> float | None:
+    return round(part / whole, 4) if whole else None
+
+
+class Timing(NamedTuple):
+    ms: float
+    unfinished: bool = False  # it would have taken longer than this
+
+
+def percentile(values: Sequence[float], percent: float) -> float | None:
+    return _time_at(_kaplan_meier(map(Timing, values)), percent)
+
+
+def percentiles(values: Iterable[float | None]) -> Json | None:
+    """P50, P95 and P99 of the values that are known."""
+    return _percentiles_of(_kaplan_meier(Timing(value) for value in values if value is not None))
 
 
 def _curve(results: Sequence[Result], name: str) -> Curve:
@@ -248,7 +234,18 @@ def _curve(results: Sequence[Result], name: str) -> Curve:
     if all(timing.unfinished for timing in timings) and not failures:
         return []
     slowest_ms = max([*failures, *(timing.ms for timing in timings)])
-    return curve_of(timings + [Timing(slowest_ms, unfinished=True)] * len(failures))
+    return _kaplan_meier(timings + [Timing(slowest_ms, unfinished=True)] * len(failures))
+
+
+def _kaplan_meier(timings: Iterable[Timing]) -> Curve:
+    """It is the nearest rank when every request finished."""
+    ordered = sorted(timings)
+    curve, slower = [], 1.0
+    for position, (ms, unfinished) in enumerate(ordered):
+        if not unfinished:
+            slower *= 1 - 1 / (len(ordered) - position)
+        curve.append((ms, 1 - slower))
+    return curve
 
 
 def _blend(warm: Sequence[Result], cold: Sequence[Result], hit_rate: float | None) -> Json | None:
@@ -259,39 +256,36 @@ def _blend(warm: Sequence[Result], cold: Sequence[Result], hit_rate: float | Non
     for name in _TIMES:
         of_hits, of_misses = _curve(warm, name), _curve(cold, name)
         known = (of_hits or hit_rate == 0) and (of_misses or hit_rate == 1)
-        blend[name] = percentiles_of(mixed(of_hits, of_misses, hit_rate)) if known else None
+        blend[name] = _percentiles_of(_mixed(of_hits, of_misses, hit_rate)) if known else None
     return {"hit_rate": hit_rate, **blend} if any(blend.values()) else None
 
 
-def _spread(values: Iterable[float | None]) -> Json | None:
-    return percentiles_of(curve_of(Timing(value) for value in values if value is not None))
+def _mixed(first: Curve, second: Curve, share_of_first: float) -> Curve:
+    steps = []
+    for curve, weight in ((first, share_of_first), (second, 1 - share_of_first)):
+        before = 0.0
+        for ms, share in curve if weight else ():
+            steps.append((ms, (share - before) * weight))
+            before = share
+    total = 0.0
+    return [(ms, total := total + step) for ms, step in sorted(steps)]
 
 
-def _failed(result: Result) -> bool:
-    return result.error not in (None, "cancelled")
+def _percentiles_of(curve: Curve) -> Json | None:
+    """`at_least` names those that fall among the failed, and so are only lower bounds."""
+    if not curve:
+        return None
+    found = {f"p{percent}": _time_at(curve, percent) for percent in _PERCENTS}
+    values = {name: round(curve[-1][0] if ms is None else ms, 3) for name, ms in found.items()}
+    return {**values, "at_least": [name for name, ms in found.items() if ms is None]}
 
 
-def _error_name(result: Result) -> str:
-    return f"status_{result.status}" if result.error == "status" else str(result.error)
-
-
-def _ratio(part: int, whole: int) -> float | None:
-    return round(part / whole, 4) if whole else None
-
-
-_OUTCOMES: dict[str | None, Outcome] = {
-    None: "ok",
-    "not_sent": "rejected",
-    "truncated": "truncated",
-    "cancelled": "cancelled",
-}
-_COUNTS = (
-    *("status", "finish_reason", "input_tokens", "cached_tokens", "cache_write_tokens"),
-    *("output_tokens", "reasoning_tokens"),
-)
+def _time_at(curve: Curve, percent: float) -> float | None:
+    return next((ms for ms, share in curve if share >= percent / 100 - _ROUNDING), None)
 
 
 def record_of(result: Result, hits: Hits, *, run: str, salt: str, model: str) -> Json:
+    """The result under the Record's field names, so that `tailgate compare` can read it."""
     times = {name: getattr(result, name) for name in ("ttft_ms", "tpot_ms", "total_ms")}
     times |= {"send_error_ms": result.late_ms, "gateway_gap_ms": result.gateway_gap_ms}
     return {

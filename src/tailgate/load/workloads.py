@@ -1,20 +1,8 @@
-"""Makes up prompts with the lengths and shared prefixes that a trace records.
+"""What to send and when: Zipf traffic, the user's own prompts, recorded traffic or a trace.
 
-What to send and when.
-
-A request that is planned. Its body is only written when it is nearly due.
-
-A made-up prompt: the start of an earlier one, then words of its own.
-
-Random arrivals over some prefixes, of which a few are popular.
-
-How much a run may send, and how much of recorded traffic it takes.
-
-The user's own requests, sent as they are but for the model, streaming and a salt.
-
-Recorded traffic again, from its lengths, times and fingerprints.
-
-A public trace's lengths, times and shared blocks.
+A workload plans only each request's time, its lengths and the start that it shares with an earlier
+one. The text is made up when the request is nearly due, since an hour of long prompts would take
+hundreds of megabytes. Each run salts the text, so that it can't hit an earlier run's cache.
 """
 
 import hashlib
@@ -34,7 +22,7 @@ import msgspec
 
 from tailgate.config import ConfigError
 from tailgate.config.files import FiledRequest, read_filed_requests
-from tailgate.load.results import Timing, curve_of, percentiles_of
+from tailgate.load.results import percentiles
 from tailgate.load.target import Api, Target
 from tailgate.load.traces import (
     BLOCK_TOKENS,
@@ -47,7 +35,14 @@ from tailgate.load.traces import (
 from tailgate.record import Record
 from tailgate.wire.json_values import Json, count, mappings
 
+MOST_REQUESTS = 1_000_000
+LONGEST_RUN_S = 86_400.0
 BYTES_PER_TOKEN = 4
+NEEDED_COLUMNS = (
+    *("record_id", "started_at", "source", "model", "operation", "outcome", "session"),
+    *("request_class", "prompt_bytes", "prefix", "chunks", "ttft_ms", "total_ms"),
+    *("input_tokens", "cached_tokens", "output_tokens"),
+)
 
 # Words so common that, with a space before it, each is one token in the usual vocabularies.
 _WORDS = (
@@ -60,42 +55,19 @@ _WORDS = (
 )
 # For each of a word's three letters, a table from a random byte to that letter.
 _LETTERS = [(_WORDS[letter::BYTES_PER_TOKEN] * 3)[:256] for letter in range(3)]
+# A target that doesn't take `ignore_eos` is asked for a long answer in words.
+_KEEP_WRITING = "\nTell a very long story with some of those words."
+_MOST_BREAKPOINTS = 4  # Anthropic's limit
+_LIMIT_FIELDS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 
+_UNKNOWN_OUTPUT_TOKENS = 200
+_BLOCK_ROUNDING = 0.9  # a cached count this close below the shared length is still a full hit
+# Within a part of a prompt, fingerprints are 32 bytes apart at first, and then four to a doubling.
+_FINGERPRINT_BYTES = 32
+_STEPS_PER_DOUBLING = 4
+_SORT_EVERY = 4096  # requests
 
-def synthesize_prompt(request: TraceRequest, *, salt: str, index: int, scale: float = 1.0) -> str:
-    """A prompt of `input_tokens * scale` words, the same for the same arguments.
-
-    Requests with equal leading block ids get equal leading text. Text that has no block id is
-    unique to `index`, the request's place in the run. A new `salt` shares nothing with the last
-    run. `scale` shrinks the blocks too, so the shared fraction of each prompt stays as it was.
-    """
-    if not 0 < scale < math.inf:
-        raise ValueError(f"scale must be above 0, not {scale}")
-    tokens = max(1, round(request.input_tokens * scale))
-    picks = bytearray()
-    for position, block_id in enumerate(request.block_ids, 1):
-        end = min(tokens, round(position * BLOCK_TOKENS * scale))
-        picks += _random_bytes(f"{salt}/block/{block_id}", end - len(picks))
-    picks += _random_bytes(f"{salt}/request/{index}", tokens - len(picks))
-    return _spelled(picks)[1:]
-
-
-def made_up_text(passages: Iterable[tuple[str, int]]) -> str:
-    """So many words from each seed, each word after a space. Fewer words begin like more."""
-    return _spelled(b"".join(_random_bytes(seed, words) for seed, words in passages))
-
-
-def _spelled(picks: bytes | bytearray) -> str:
-    # Filled a letter at a time, because joining 100,000 words would delay the next arrival.
-    text = bytearray(b" ") * (len(picks) * BYTES_PER_TOKEN)
-    for letter, table in enumerate(_LETTERS, 1):
-        text[letter::BYTES_PER_TOKEN] = picks.translate(table)
-    return text.decode()
-
-
-def _random_bytes(seed: str, count: int) -> bytes:
-    # A shorter digest is a prefix of a longer one, so a partial block begins like the full one.
-    return hashlib.shake_128(seed.encode()).digest(count)
+_passage_numbers = itertools.count()
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,42 +78,10 @@ class Arrival:
     repeats: bool = False  # at least half of the prompt was sent before, so it should hit
 
 
-def chat_body(model: str, prompt: str, max_tokens: int, *, ignore_eos: bool = True) -> bytes:
-    """`ignore_eos` makes an engine write all `max_tokens`. Providers reject the field."""
-    body: dict[str, Any] = {
-        "model": model,
-        "messages": [{"role": "user", "content": prompt}],
-        "max_tokens": max_tokens,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
-    if ignore_eos:
-        body["ignore_eos"] = True
-    return msgspec.json.encode(body)
-
-
-def replay(
-    trace: Iterable[TraceRequest],
-    *,
-    model: str,
-    salt: str,
-    speed: float = 1.0,
-    input_scale: float = 1.0,
-    output_scale: float = 1.0,
-    ignore_eos: bool = True,
-) -> Iterator[Arrival]:
-    """Builds each body only when asked: an hour of long prompts takes hundreds of megabytes."""
-    if not min(speed, input_scale, output_scale) > 0:
-        raise ValueError("speed, input_scale and output_scale must be above 0")
-    for index, request in enumerate(trace):
-        prompt = synthesize_prompt(request, salt=salt, index=index, scale=input_scale)
-        max_tokens = max(1, round(request.output_tokens * output_scale))
-        body = chat_body(model, prompt, max_tokens, ignore_eos=ignore_eos)
-        yield Arrival(request.at_s / speed, body)
-
-
 @dataclass(slots=True, kw_only=True, repr=False)
 class Planned(ABC):
+    """A request whose body is not yet written."""
+
     at_s: float = 0.0
     input_tokens: int
     output_tokens: int
@@ -170,16 +110,43 @@ class Scale:
     output: float = 1.0
 
 
+@dataclass(frozen=True)
+class Bounds:
+    """How much of recorded traffic a run takes."""
+
+    requests: int = MOST_REQUESTS
+    duration_s: float = 300.0
+    tokens: float = 10e6
+
+    @classmethod
+    def of(cls, requests: int | None, duration_s: float | None) -> Self:
+        """The defaults hold only for a user who set no bound."""
+        if requests is None and duration_s is None:
+            return cls()
+        return cls(requests or MOST_REQUESTS, duration_s or LONGEST_RUN_S, math.inf)
+
+    def cut(self, workload: Workload, available: int) -> Workload:
+        kept, tokens = 0, 0
+        for request in workload.requests[: self.requests]:
+            tokens += request.input_tokens + request.output_tokens
+            if kept and (tokens > self.tokens or request.at_s > self.duration_s):
+                break
+            kept += 1
+        source = workload.source
+        if kept < available:
+            source += f", the first {kept:,} of {available:,} (--requests or --duration sets that)"
+        return replace(workload, source=source, requests=workload.requests[:kept])
+
+
 def random_times(count: int, per_s: float, random: Random) -> Iterator[float]:
-    """Poisson arrivals from 0 s, but for their mean rate, which is exact."""
+    """Poisson arrivals, except that the first is at 0 s and the mean rate is exact."""
     yield 0.0
     yield from sorted(random.uniform(0, count / per_s) for _ in range(count - 1))
 
 
-# For a target that doesn't take ignore_eos.
-_KEEP_WRITING = "\nTell a very long story with some of those words."
-_MOST_BREAKPOINTS = 4
-_passage_numbers = itertools.count()
+def made_up_text(passages: Iterable[tuple[str, int]]) -> str:
+    """So many words from each seed, each word after a space. Fewer words begin like more."""
+    return _spelled(b"".join(_random_bytes(seed, words) for seed, words in passages))
 
 
 @dataclass(slots=True)
@@ -192,6 +159,8 @@ class _Passage:
 
 @dataclass(slots=True, kw_only=True, repr=False)
 class Shape(Planned):
+    """A made-up prompt: the start of an earlier one, then words of its own."""
+
     system_tokens: int = 0  # so many of the first are the system prompt
     # Each with the position in the prompt at which it ends.
     _passages: list[tuple[_Passage, int]] = field(init=False)
@@ -274,6 +243,7 @@ class Lengths:
 def zipf_workload(
     *, requests: int, per_s: float, prefixes: int, exponent: float, lengths: Lengths, seed: int
 ) -> Workload:
+    """Random arrivals over some prefixes, of which a few are popular."""
     random = Random(seed)
     weights = list(accumulate(rank**-exponent for rank in range(1, prefixes + 1)))
     ranks = random.choices(range(prefixes), cum_weights=weights, k=requests)
@@ -287,41 +257,10 @@ def zipf_workload(
     return Workload(f"Zipf {exponent:g} over {prefixes:,} prefixes, {per_s:g} a second", shapes)
 
 
-MOST_REQUESTS = 1_000_000
-LONGEST_RUN_S = 86_400.0
-
-
-@dataclass(frozen=True)
-class Bounds:
-    requests: int = MOST_REQUESTS
-    duration_s: float = 300.0
-    tokens: float = 10e6
-
-    @classmethod
-    def of(cls, requests: int | None, duration_s: float | None) -> Self:
-        """The defaults hold only for a user who set no bound."""
-        if requests is None and duration_s is None:
-            return cls()
-        return cls(requests or MOST_REQUESTS, duration_s or LONGEST_RUN_S, math.inf)
-
-    def cut(self, workload: "Workload", available: int) -> "Workload":
-        kept, tokens = 0, 0
-        for request in workload.requests[: self.requests]:
-            tokens += request.input_tokens + request.output_tokens
-            if kept and (tokens > self.tokens or request.at_s > self.duration_s):
-                break
-            kept += 1
-        source = workload.source
-        if kept < available:
-            source += f", the first {kept:,} of {available:,} (--requests or --duration sets that)"
-        return replace(workload, source=source, requests=workload.requests[:kept])
-
-
-_LIMIT_FIELDS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
-
-
 @dataclass(slots=True, kw_only=True, repr=False)
 class OwnPrompt(Planned):
+    """A user's request, sent as it is but for the model, streaming and a salt."""
+
     fields: Json
 
     def body(self, target: Target, salt: str) -> Json:
@@ -331,7 +270,7 @@ class OwnPrompt(Planned):
 
 
 class PromptFile:
-    """Raises ConfigError, with the number of a line that can't be sent."""
+    """A file of the user's own requests. A line that can't be sent raises ConfigError."""
 
     def __init__(self, path: Path, api: Api | None, output_tokens: int) -> None:
         self._path = path
@@ -421,15 +360,6 @@ def _described(tool: Json, salt: str) -> Json:
     return {**tool, "description": f"{salt}{tool.get('description') or ''}"}
 
 
-NEEDED_COLUMNS = (
-    *("record_id", "started_at", "source", "model", "operation", "outcome", "session"),
-    *("request_class", "prompt_bytes", "prefix", "chunks", "ttft_ms", "total_ms"),
-    *("input_tokens", "cached_tokens", "output_tokens"),
-)
-_UNKNOWN_OUTPUT_TOKENS = 200
-_BLOCK_ROUNDING = 0.9  # a cached count this close below the shared length is still a full hit
-
-
 class _Place(NamedTuple):
     shape: Shape
     tokens: int
@@ -443,7 +373,10 @@ def can_be_replayed(record: Record) -> bool:
 
 
 def workload_from_records(records: Sequence[Record], scale: Scale, source: str) -> Workload:
-    """There must be some, oldest first, and all must be fit to be replayed."""
+    """Recorded traffic again, from its lengths, times and fingerprints.
+
+    There must be some records, oldest first, and `can_be_replayed` must hold for each.
+    """
     outputs = [r.output_tokens for r in records if r.output_tokens is not None]
     usual_output = median_low(outputs or [_UNKNOWN_OUTPUT_TOKENS])
     latest_with: dict[str, _Place] = {}
@@ -480,6 +413,7 @@ def _input_tokens(record: Record) -> float:
 def _restore_sharing(
     shape: Shape, prefix: list[tuple[int, str]], cached: float | None, latest: dict[str, _Place]
 ) -> None:
+    """Makes the shape begin like the latest request that had its deepest known fingerprint."""
     tokens_per_byte = shape.input_tokens / prefix[-1][0]
     positions = [round(offset * tokens_per_byte) for offset, _ in prefix]
     head_bytes = _head_bytes(prefix)
@@ -511,24 +445,23 @@ def _head_bytes(prefix: list[tuple[int, str]]) -> int:
 
 
 def _is_round(offset: int) -> bool:
-    """Within a part, fingerprints are at every 32 bytes and then at four steps to a doubling."""
-    return offset > 0 and offset % 32 == 0 and offset // (offset & -offset) < 8
+    """Whether a part that begins at 0 has a fingerprint here, wherever it ends."""
+    if offset <= 0 or offset % _FINGERPRINT_BYTES:
+        return False
+    odd_factor = offset // (offset & -offset)
+    return odd_factor < 2 * _STEPS_PER_DOUBLING
 
 
 def figures_of(records: Sequence[Record]) -> Json:
-    """What a replay is to be held against."""
+    """The recorded figures that a replay is compared with."""
     ok = [record for record in records if record.outcome == "ok"]
     told = [r for r in ok if r.cached_tokens is not None and r.input_tokens]
     cached, total = sum(r.cached_tokens or 0 for r in told), sum(r.input_tokens or 0 for r in told)
     figures: Json = {"requests": len(records), "ok": len(ok)}
     figures["hit_rate"] = round(cached / total, 4) if total else None
     for name in ("ttft_ms", "total_ms"):
-        times = [Timing(ms) for record in ok if (ms := getattr(record, name)) is not None]
-        figures[name] = percentiles_of(curve_of(times))
+        figures[name] = percentiles(getattr(record, name) for record in ok)
     return figures
-
-
-_SORT_EVERY = 4096  # requests
 
 
 def trace_workload(path: Path, scale: Scale, bounds: Bounds) -> Workload:
@@ -555,7 +488,7 @@ def trace_workload(path: Path, scale: Scale, bounds: Bounds) -> Workload:
 
 
 def _within(requests: list[TraceRequest], scale: Scale, bounds: Bounds) -> list[TraceRequest]:
-    """In order of arrival, with the first that is out of bounds, which no later one may pass."""
+    """The earliest requests. The first that is out of bounds is kept too, to mark the end."""
     requests.sort(key=attrgetter("at_s"))
     tokens = 0
     for taken, request in enumerate(requests, 1):
@@ -585,3 +518,68 @@ def shapes_from_trace(trace: Iterable[TraceRequest], scale: Scale) -> list[Shape
             shape.begin_like(earlier, round(blocks * BLOCK_TOKENS * scale.input))
         shapes.append(shape)
     return shapes
+
+
+def synthesize_prompt(request: TraceRequest, *, salt: str, index: int, scale: float = 1.0) -> str:
+    """A prompt of `input_tokens * scale` words, the same for the same arguments.
+
+    Requests with equal leading block ids get equal leading text. Text that has no block id is
+    unique to `index`, the request's place in the run. A new `salt` shares nothing with the last
+    run. `scale` shrinks the blocks too, so the shared fraction of each prompt stays as it was.
+    """
+    if not 0 < scale < math.inf:
+        raise ValueError(f"scale must be above 0, not {scale}")
+    tokens = max(1, round(request.input_tokens * scale))
+    picks = bytearray()
+    for position, block_id in enumerate(request.block_ids, 1):
+        end = min(tokens, round(position * BLOCK_TOKENS * scale))
+        picks += _random_bytes(f"{salt}/block/{block_id}", end - len(picks))
+    picks += _random_bytes(f"{salt}/request/{index}", tokens - len(picks))
+    return _spelled(picks)[1:]
+
+
+def _spelled(picks: bytes | bytearray) -> str:
+    # Filled a letter at a time, because joining 100,000 words would delay the next arrival.
+    text = bytearray(b" ") * (len(picks) * BYTES_PER_TOKEN)
+    for letter, table in enumerate(_LETTERS, 1):
+        text[letter::BYTES_PER_TOKEN] = picks.translate(table)
+    return text.decode()
+
+
+def _random_bytes(seed: str, count: int) -> bytes:
+    # A shorter digest is a prefix of a longer one, so a partial block begins like the full one.
+    return hashlib.shake_128(seed.encode()).digest(count)
+
+
+def chat_body(model: str, prompt: str, max_tokens: int, *, ignore_eos: bool = True) -> bytes:
+    """`ignore_eos` makes an engine write all `max_tokens`. Providers reject the field."""
+    body: dict[str, Any] = {
+        "model": model,
+        "messages": [{"role": "user", "content": prompt}],
+        "max_tokens": max_tokens,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    if ignore_eos:
+        body["ignore_eos"] = True
+    return msgspec.json.encode(body)
+
+
+def replay(
+    trace: Iterable[TraceRequest],
+    *,
+    model: str,
+    salt: str,
+    speed: float = 1.0,
+    input_scale: float = 1.0,
+    output_scale: float = 1.0,
+    ignore_eos: bool = True,
+) -> Iterator[Arrival]:
+    """Builds each body only when asked: an hour of long prompts takes hundreds of megabytes."""
+    if not min(speed, input_scale, output_scale) > 0:
+        raise ValueError("speed, input_scale and output_scale must be above 0")
+    for index, request in enumerate(trace):
+        prompt = synthesize_prompt(request, salt=salt, index=index, scale=input_scale)
+        max_tokens = max(1, round(request.output_tokens * output_scale))
+        body = chat_body(model, prompt, max_tokens, ignore_eos=ignore_eos)
+        yield Arrival(request.at_s / speed, body)

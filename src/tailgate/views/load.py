@@ -1,10 +1,6 @@
-"""The results in words, the same in a terminal and on a page.
+"""A load test's results in words and tables, and in the terminal.
 
-The results as tables of text.
-
-A progress bar on standard error, if that is a terminal.
-
-The results in a terminal.
+The headline, the facts and the tables are plain text, so the terminal and the page say the same.
 """
 
 import sys
@@ -20,7 +16,10 @@ from tailgate.text import counted, duration, number, percent, plain
 from tailgate.views.terminal import plain_console
 
 Json = dict[str, Any]
-UNKNOWN = "-"
+
+_UNKNOWN = "-"
+_PERCENTILES = ("p50", "p95", "p99")
+_MINUTES_FROM_S = 120
 
 
 def plan_in_words(plan: Json) -> str:
@@ -34,14 +33,59 @@ def plan_in_words(plan: Json) -> str:
     )
 
 
-def span(seconds: float) -> str:
-    return f"{number(seconds / 60)} min" if seconds >= 120 else f"{number(seconds)} s"
+class ProgressBar:
+    """It is drawn on standard error, if that is a terminal."""
+
+    def __init__(self, total: int) -> None:
+        self._ended = self._failed = 0
+        self._progress = Progress(
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TextColumn("{task.description}"),
+            console=Console(stderr=True),
+            auto_refresh=False,  # its thread would hold up the sender
+            redirect_stdout=False,
+            transient=True,
+            disable=not sys.stderr.isatty(),
+        )
+        self._task = self._progress.add_task("", total=total)
+
+    def __enter__(self) -> Self:
+        self._progress.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._progress.stop()
+
+    def count(self, failed: bool) -> None:
+        self._ended += 1
+        self._failed += failed
+
+    def draw(self, sent: int) -> None:
+        state = f"{sent - self._ended:,} open, {self._failed:,} failed" if sent else "trial request"
+        self._progress.update(self._task, completed=self._ended, description=state, refresh=True)
 
 
-def time_at(percentiles: Json | None, name: str) -> str:
-    if percentiles is None:
-        return UNKNOWN
-    return (">" if name in percentiles["at_least"] else "") + duration(percentiles[name])
+def print_results(document: Json) -> None:
+    console = plain_console()
+    console.print(f"\n{headline(document)}\n", style="bold")
+    for table in tables(document):
+        drawn = Table(box=None, pad_edge=False, collapse_padding=True, header_style="dim")
+        for position, column in enumerate(table.columns):
+            heading = "\n".join(column.rsplit(" ", 1))
+            drawn.add_column(heading, justify="right" if position else "left", overflow="fold")
+        for row in table.rows:
+            drawn.add_row(*row)
+        console.print(drawn, "")
+    listing = Table.grid(padding=(0, 2))
+    listing.add_column(style="dim", no_wrap=True)
+    listing.add_column(overflow="fold")
+    for name, words in facts(document):
+        listing.add_row(name, words)
+    for warning in document["warnings"]:
+        listing.add_row("Note", plain(warning), style="yellow")
+    console.print(listing)
 
 
 def headline(document: Json) -> str:
@@ -61,13 +105,13 @@ def _result(document: Json) -> str:
     cold, warm = document["misses"]["ttft_ms"], document["hits"]["ttft_ms"]
     if cold and warm:
         return (
-            f"The median first token takes {time_at(cold, 'p50')} on a miss and "
-            f"{time_at(warm, 'p50')} on a hit."
+            f"The median first token takes {_time_at(cold, 'p50')} on a miss and "
+            f"{_time_at(warm, 'p50')} on a hit."
         )
     if either := cold or warm:
         return (
             f"{'Uncached' if cold else 'Cached'}, the median first token takes "
-            f"{time_at(either, 'p50')} and P99 {time_at(either, 'p99')}."
+            f"{_time_at(either, 'p50')} and P99 {_time_at(either, 'p99')}."
         )
     return "No answer showed a token. If the model reasons out of sight, raise --output-tokens."
 
@@ -86,7 +130,7 @@ def _sweep_headline(document: Json) -> str:
     step = document["knee"] or max(document["steps"], key=lambda step: step["requests_per_s"])
     figures = (
         f"{number(step['requests_per_s'])} requests a second with {number(step['concurrency'])} "
-        f"at once, and a P99 of {time_at(step['total_ms'], 'p99')}."
+        f"at once, and a P99 of {_time_at(step['total_ms'], 'p99')}."
     )
     return f"The knee is at {figures}" if document["knee"] else f"No knee was found up to {figures}"
 
@@ -139,8 +183,8 @@ def _original(original: Json | None) -> str | None:
     rate = "unknown" if original["hit_rate"] is None else percent(original["hit_rate"])
     return (
         f"hit rate {rate}; P99 of its {original['ok']:,} ok requests "
-        f"{time_at(original['ttft_ms'], 'p99')} to the first token, "
-        f"{time_at(original['total_ms'], 'p99')} in all"
+        f"{_time_at(original['ttft_ms'], 'p99')} to the first token, "
+        f"{_time_at(original['total_ms'], 'p99')} in all"
     )
 
 
@@ -172,10 +216,7 @@ def _timeouts(document: Json) -> str | None:
 def _spread(percentiles: Json | None, meaning: str) -> str | None:
     if percentiles is None:
         return None
-    return f"P50 {time_at(percentiles, 'p50')}, P99 {time_at(percentiles, 'p99')} {meaning}"
-
-
-_PERCENTILES = ("p50", "p95", "p99")
+    return f"P50 {_time_at(percentiles, 'p50')}, P99 {_time_at(percentiles, 'p99')} {meaning}"
 
 
 @dataclass(frozen=True)
@@ -202,8 +243,8 @@ def _hits_and_misses(document: Json) -> TextTable:
         [
             name,
             f"{group['requests']:,}" if "requests" in group else "blend",
-            *(time_at(group[time], at) for time in ("ttft_ms", "total_ms") for at in _PERCENTILES),
-            time_at(group.get("tpot_ms"), "p50"),
+            *(_time_at(group[time], at) for time in ("ttft_ms", "total_ms") for at in _PERCENTILES),
+            _time_at(group.get("tpot_ms"), "p50"),
         ]
         for name, group in groups.items()
     ]
@@ -216,7 +257,7 @@ def _intervals(document: Json) -> TextTable:
         [
             span(row["idle_s"]),
             f"{row['hits']} of {row['probes']}",
-            duration(median(row["ttft_ms"])) if row["ttft_ms"] else UNKNOWN,
+            duration(median(row["ttft_ms"])) if row["ttft_ms"] else _UNKNOWN,
         ]
         for row in document["intervals"]
     ]
@@ -230,11 +271,11 @@ def _steps(document: Json) -> TextTable:
             f"{step['requests']:,}",
             f"{step['failed']:,}",
             *(
-                UNKNOWN if step[name] is None else number(step[name])
+                _UNKNOWN if step[name] is None else number(step[name])
                 for name in ("offered_per_s", "requests_per_s", "output_tokens_per_s")
             ),
-            time_at(step["ttft_ms"], "p99"),
-            *(time_at(step["total_ms"], at) for at in ("p50", "p99")),
+            _time_at(step["ttft_ms"], "p99"),
+            *(_time_at(step["total_ms"], at) for at in ("p50", "p99")),
         ]
         for step in document["steps"]
     ]
@@ -243,54 +284,11 @@ def _steps(document: Json) -> TextTable:
     return TextTable("By step", ["at once", "count", "failed", *rates, *times], rows)
 
 
-class ProgressBar:
-    def __init__(self, total: int) -> None:
-        self._ended = self._failed = 0
-        self._progress = Progress(
-            BarColumn(),
-            MofNCompleteColumn(),
-            TimeElapsedColumn(),
-            TextColumn("{task.description}"),
-            console=Console(stderr=True),
-            auto_refresh=False,  # its thread would hold up the sender
-            redirect_stdout=False,
-            transient=True,
-            disable=not sys.stderr.isatty(),
-        )
-        self._task = self._progress.add_task("", total=total)
-
-    def __enter__(self) -> Self:
-        self._progress.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._progress.stop()
-
-    def count(self, failed: bool) -> None:
-        self._ended += 1
-        self._failed += failed
-
-    def draw(self, sent: int) -> None:
-        state = f"{sent - self._ended:,} open, {self._failed:,} failed" if sent else "trial request"
-        self._progress.update(self._task, completed=self._ended, description=state, refresh=True)
+def span(seconds: float) -> str:
+    return f"{number(seconds / 60)} min" if seconds >= _MINUTES_FROM_S else f"{number(seconds)} s"
 
 
-def print_results(document: Json) -> None:
-    console = plain_console()
-    console.print(f"\n{headline(document)}\n", style="bold")
-    for table in tables(document):
-        drawn = Table(box=None, pad_edge=False, collapse_padding=True, header_style="dim")
-        for position, column in enumerate(table.columns):
-            heading = "\n".join(column.rsplit(" ", 1))
-            drawn.add_column(heading, justify="right" if position else "left", overflow="fold")
-        for row in table.rows:
-            drawn.add_row(*row)
-        console.print(drawn, "")
-    listing = Table.grid(padding=(0, 2))
-    listing.add_column(style="dim", no_wrap=True)
-    listing.add_column(overflow="fold")
-    for name, words in facts(document):
-        listing.add_row(name, words)
-    for warning in document["warnings"]:
-        listing.add_row("Note", plain(warning), style="yellow")
-    console.print(listing)
+def _time_at(percentiles: Json | None, name: str) -> str:
+    if percentiles is None:
+        return _UNKNOWN
+    return (">" if name in percentiles["at_least"] else "") + duration(percentiles[name])

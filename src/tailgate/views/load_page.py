@@ -1,7 +1,4 @@
-"""The page's charts.
-
-The results as one file of HTML.
-"""
+"""A load test's results as one file of HTML, with plots that work offline."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,6 +23,7 @@ from tailgate.views.html import render
 from tailgate.views.load import Json, facts, headline, span, tables
 
 _MOST_POINTS = 1000  # of a series
+_MOST_TICKS = 9
 _LEAST_MS = 0.01  # for a log axis
 _COLOURS = {"hit": GOOD, "miss": WARN, "failed": BAD}
 _KEYS = {"hit": ("good", "hits"), "miss": ("warn", "misses"), "failed": ("bad", "failed")}
@@ -39,11 +37,22 @@ class Plot:
     legend: list[tuple[str, str]]
 
 
-def plots(document: Json) -> Iterator[Plot]:
+def load_page(document: Json) -> str:
+    return render(
+        "load.html",
+        document=document,
+        headline=headline(document),
+        facts=facts(document),
+        tables=tables(document),
+        plots=list(_plots(document)),
+    )
+
+
+def _plots(document: Json) -> Iterator[Plot]:
     if not document["ok"]:
         return
     if document["test"] == "ttl":
-        yield _cliff(document)
+        yield _idle_times(document)
     if document["test"] == "sweep":
         yield _knee(document, "total_ms", "total time")
         yield _knee(document, "ttft_ms", "first token")
@@ -60,7 +69,7 @@ def plots(document: Json) -> Iterator[Plot]:
         yield _timeline(groups, "total_ms", "Total time", document["started_at"])
 
 
-def _cliff(document: Json) -> Plot:
+def _idle_times(document: Json) -> Plot:
     figure, axes = new_chart("idle time", "first token")
     rows = document["intervals"]
     for position, row in enumerate(rows):
@@ -74,7 +83,7 @@ def _cliff(document: Json) -> Plot:
     if cold := document["misses"]["ttft_ms"]:
         axes.axhline(cold["p50"], color=MUTED, linestyle="--", linewidth=1)
         legend.append(("muted line", "median miss"))
-    shown = list(positions.items())[:: 1 + len(rows) // 9]
+    shown = list(positions.items())[:: 1 + len(rows) // _MOST_TICKS]
     axes.set_xticks([position for _, position in shown], [span(idle_s) for idle_s, _ in shown])
     axes.set_ylim(bottom=0)
     duration_axis(axes.yaxis)
@@ -137,14 +146,3 @@ def _scatter(axes: Axes, records: list[Json], field: str, start: datetime, colou
     shown = sorted(timed, reverse=True)[:: 1 + len(timed) // _MOST_POINTS]
     seconds = [(datetime.fromisoformat(at) - start).total_seconds() for _, at in shown]
     axes.plot(seconds, [ms for ms, _ in shown], "o", color=colour, markersize=3, alpha=0.7)
-
-
-def load_page(document: Json) -> str:
-    return render(
-        "load.html",
-        document=document,
-        headline=headline(document),
-        facts=facts(document),
-        tables=tables(document),
-        plots=list(plots(document)),
-    )

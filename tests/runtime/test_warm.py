@@ -1,7 +1,7 @@
 import pytest
 
 from tailgate.config import ConfigError
-from tailgate.load.warm import Answered, Counters, judge
+from tailgate.runtime.warm import Answered, Counters, judge
 from tests.prefix.support import prose
 from tests.support.commands import tailgate_in_thread
 from tests.support.events import CHAT
@@ -129,7 +129,7 @@ async def test_no_gateway_is_said_with_the_way_round_it(tmp_path):
         (40, None, ("warm", "timing")),
         (90, None, ("unverified", None)),
         (90, Counters(hits=5000, queries=9000), ("unverified", None)),  # other clients' misses
-        (90, Counters(hits=62, queries=62), ("unverified", None)),  # an engine that counts blocks
+        (90, Counters(hits=62, queries=62), ("unverified", None)),  # counters that missed ours
         (40, Counters(hits=100, queries=9000), ("cold", "engine_counters")),
     ],
 )

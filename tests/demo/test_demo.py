@@ -52,7 +52,7 @@ def test_the_demo_replaces_its_last_run_reports_truly_and_suggests_commands_that
     assert demo.returncode == 0, err
     report = tailgate_json("report", "--records", "tailgate-demo.db")
     scenario = scenario_for("slow_replica", 8, 0)
-    assert report["requests"] == len(scenario.asks)
+    assert report["requests"] == len(scenario.calls)
     first = [(f["cause"], f["where"].get("replica")) for f in report["findings"][:1]]
     assert ("\nFound: " in out) == (first == [("slow_replica", f"vllm-{scenario.victim}")])
     assert "Hidden fault: slow_replica" in out
@@ -120,7 +120,7 @@ def test_it_claims_only_what_the_diagnosis_found(cause, verdict, named, judgemen
 @pytest.mark.parametrize("cause", CAUSES)
 def test_every_scenario_has_valid_settings_and_repeats_for_a_seed(cause):
     scenario = scenario_for(cause, 5, seed=1)
-    assert scenario.asks == scenario_for(cause, 5, seed=1).asks != scenario_for(cause, 5, 2).asks
+    assert scenario.calls == scenario_for(cause, 5, seed=1).calls != scenario_for(cause, 5, 2).calls
     EngineConfig(**scenario.engine)
     PoolSettings(replicas=["http://127.0.0.1:1"], routing=scenario.routing, **scenario.pool)
     assert all(map(Fault.parse, scenario.faults))
