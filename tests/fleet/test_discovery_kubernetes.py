@@ -309,10 +309,19 @@ async def test_a_listener_that_raises_does_not_end_discovery(kube):
         await task
 
 
-def test_pauses_double_up_to_a_limit_and_start_over(monkeypatch):
-    monkeypatch.setattr(discovery, "FIRST_PAUSE_S", 1)
-    pauses = discovery.Backoff(longest_s=4)
-    for most in (1, 2, 4, 4, 4):
-        assert most / 2 <= pauses.next_pause() <= most
-    pauses.reset()
-    assert pauses.next_pause() <= 1
+async def test_pauses_double_up_to_a_limit_start_over_and_log_nothing(monkeypatch, caplog):
+    pauses = []
+
+    async def sleep(seconds):
+        pauses.append(seconds)
+
+    async def succeeds_after_five_pauses():
+        return len(pauses) == 5
+
+    monkeypatch.setattr(asyncio, "sleep", sleep)
+    for _ in range(2):
+        pauses.clear()
+        await discovery.retry_until_true(succeeds_after_five_pauses, 6, first_pause_s=1)
+        for pause, least in zip(pauses, (1, 2, 4, 6, 6), strict=True):
+            assert least <= pause <= min(least + 1, 6)
+    assert not caplog.records

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailgate.fleet.kubernetes import Slice, merge_slices
+from tailgate.fleet.discovery import Slice, merge_slices
 from tests.fleet.fake_kube import endpoint_slice, pod
 
 THREE_PORTS = [

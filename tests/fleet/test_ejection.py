@@ -2,8 +2,9 @@
 
 import pytest
 
-from tailgate.fleet.monitor import Probe, conclude, readmit_if_recovered, suspicion
+from tailgate.fleet.monitor import Probe
 from tailgate.fleet.signals import Signals, parse_signals
+from tailgate.fleet.supervisor import conclude, readmit_if_recovered, suspicion
 from tailgate.sim import Engine, EngineConfig, Fault, Prompt, Request, VirtualClock
 from tailgate.sim.engine import render_metrics
 from tests.fleet.pools import Bench

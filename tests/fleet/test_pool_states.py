@@ -8,9 +8,10 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from tailgate.config import Routing
 from tailgate.fleet.discovery import Endpoint
-from tailgate.fleet.monitor import Probe, conclude
+from tailgate.fleet.monitor import Probe
 from tailgate.fleet.pool import NoReplica, QueueFull
 from tailgate.fleet.replica import Result, RoutingRequest
+from tailgate.fleet.supervisor import conclude
 from tests.fleet.pools import Bench
 
 ROUTINGS = st.builds(

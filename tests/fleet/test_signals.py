@@ -62,30 +62,22 @@ def test_llamacpp(name, signals):
     assert parse_signals(text) == Scrape("llamacpp", {"0": signals}, None)
 
 
-OLDER_VLLM = [
-    'vllm:gpu_cache_usage_perc{model_name="m"} 0.5',
-    'vllm:gpu_prefix_cache_hits_total{model_name="m"} 3.0',
-    'vllm:gpu_prefix_cache_queries_total{model_name="m"} 9.0',
-    'vllm:cache_config_info{block_size="16",mamba_block_size="7",num_gpu_blocks="100"} 1.0',
-]
+BLOCKS = 'vllm:cache_config_info{block_size="16",mamba_block_size="7",num_gpu_blocks="100"} 1.0'
 
 
-def test_older_vllm_names():
-    expected = Signals(kv_usage=0.5, prefix_hits=3, prefix_queries=9, kv_capacity_tokens=1600)
-    assert only_rank(*OLDER_VLLM) == expected
-
-
-def test_a_new_name_replaces_the_old_one_and_is_not_added_to_it():
+def test_vllm_0_10_also_exports_deprecated_names_which_are_not_added():
     signals = only_rank(
-        *OLDER_VLLM,
+        'vllm:gpu_cache_usage_perc{model_name="m"} 0.5',
+        'vllm:gpu_prefix_cache_hits_total{model_name="m"} 3.0',
         'vllm:kv_cache_usage_perc{model_name="m"} 0.25',
         'vllm:prefix_cache_hits_total{model_name="m"} 48.0',
+        BLOCKS,
     )
-    assert (signals.kv_usage, signals.prefix_hits) == (0.25, 48)
+    assert signals == Signals(kv_usage=0.25, prefix_hits=48, kv_capacity_tokens=1600)
 
 
 def test_a_series_without_a_rank_does_not_invent_one():
-    text = b'vllm:num_requests_running{engine="2"} 1\n' + OLDER_VLLM[-1].encode()
+    text = b'vllm:num_requests_running{engine="2"} 1\n' + BLOCKS.encode()
     assert parse_signals(text).ranks == {"2": Signals(running=1)}
 
 

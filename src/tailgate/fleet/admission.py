@@ -1,13 +1,6 @@
-"""How many requests a replica may have at once.
+"""The rules of admission: how many requests a replica takes, who goes next, and where one may go.
 
-The admission queue: first come first served, interactive ahead of batch, nobody starved.
-
-Keeping retries from multiplying the load on a pool that is already failing.
-
-Which replicas may have what a request names: its model, or something stored.
-
-What this process remembers only saves time. A replica that lacks the thing says so without doing
-any work, and the request goes on to the next. So all gateways find it, also after a restart.
+Each rule is a small class with no I/O and no clock. `Pool` applies them together.
 """
 
 from collections import deque
@@ -15,23 +8,35 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
+from cachetools import LRUCache
+
 from tailgate.config import Routing
 from tailgate.fleet.replica import Lease, Replica, RoutingRequest, Server
-from tailgate.prefix import Lru
 
-LOW_LIMIT = 4
-_HYBRID_PATIENCE_S = 1.0
+_LOW_LIMIT = 4  # requests per replica in latency mode, and where hybrid mode starts
+_HYBRID_MAX_WAIT_S = 1.0
 _HYBRID_EASE_EVERY_S = 1.0
 
+_INTERACTIVE_PER_BATCH = 4
 
-class Mode:
+_BUDGET_WINDOW_S = 10
+_RETRIES_PER_REQUEST = 0.2
+_MIN_RETRIES_PER_S = 3
+
+_ASK_AGAIN_AFTER_S = 60.0
+_REMEMBERED_MODELS = 1000
+
+
+class ConcurrencyLimit:
+    """How many requests a replica may have at once, in the pool's routing mode."""
+
     def __init__(self, routing: Routing) -> None:
         self.routing = routing
-        self._hybrid_limit = LOW_LIMIT
+        self._hybrid_limit = _LOW_LIMIT
         self._changed_at = float("-inf")
 
-    def limit(self, slots: int | None) -> int | None:
-        of_mode = {"latency": LOW_LIMIT, "hybrid": self._hybrid_limit}.get(self.routing.mode)
+    def given(self, slots: int | None) -> int | None:
+        of_mode = {"latency": _LOW_LIMIT, "hybrid": self._hybrid_limit}.get(self.routing.mode)
         return min(filter(None, (of_mode, self.routing.max_concurrency, slots)), default=None)
 
     def holds_back(self, limit: int | None) -> bool:
@@ -41,7 +46,7 @@ class Mode:
     def wants_raising(self, queued: int, replicas: int, longest_wait_s: float) -> bool:
         """The low limit serves while each replica has at most one request briefly waiting."""
         crowded = queued > min(replicas, self.routing.queue_size)
-        return crowded or longest_wait_s > _HYBRID_PATIENCE_S
+        return crowded or longest_wait_s > _HYBRID_MAX_WAIT_S
 
     def raise_limit(self, now: float) -> None:
         self._hybrid_limit += 1
@@ -51,11 +56,8 @@ class Mode:
         """With nobody waiting, the limit sinks back: halfway to the load, and at least by one."""
         if now - self._changed_at >= _HYBRID_EASE_EVERY_S:
             halfway = (self._hybrid_limit + busiest) // 2
-            self._hybrid_limit = max(LOW_LIMIT, min(self._hybrid_limit - 1, halfway))
+            self._hybrid_limit = max(_LOW_LIMIT, min(self._hybrid_limit - 1, halfway))
             self._changed_at = now
-
-
-_INTERACTIVE_PER_BATCH = 4
 
 
 @dataclass(eq=False, slots=True)
@@ -66,12 +68,14 @@ class Waiter:
 
 
 class Queue:
+    """First come, first served. Interactive requests go ahead of batch ones, but starve none."""
+
     def __init__(self) -> None:
         # Dicts keep order and let a client that leaves be removed at once.
         self._retries: dict[Waiter, None] = {}
         self._interactive: dict[Waiter, None] = {}
         self._batch: dict[Waiter, None] = {}
-        self.pinned: dict[Waiter, None] = {}  # also in one of those
+        self.pinned: dict[Waiter, None] = {}  # these are in one of the lines above as well
         self._overtakes = 0
 
     def __len__(self) -> int:
@@ -107,41 +111,50 @@ class Queue:
         return max((now - next(iter(line)).since for line in lines if line), default=0.0)
 
 
-WINDOW_S = 10
-SHARE_OF_REQUESTS = 0.2
-FLOOR_PER_SECOND = 3
+@dataclass(slots=True)
+class _Second:
+    at: int
+    requests: int = 0
+    retries: int = 0
 
 
 class RetryBudget:
+    """Keeps retries from multiplying the load on a pool that is already failing."""
+
     def __init__(self) -> None:
-        self._seconds: deque[list[int]] = deque(maxlen=WINDOW_S)  # [second, requests, retries]
+        self._seconds: deque[_Second] = deque(maxlen=_BUDGET_WINDOW_S)
 
     def count_request(self, now: float) -> None:
-        self._current(now)[1] += 1
+        self._current(now).requests += 1
 
     def spend(self, now: float) -> bool:
         current = self._current(now)
-        recent = [second for second in self._seconds if current[0] - second[0] < WINDOW_S]
-        allowed = SHARE_OF_REQUESTS * sum(second[1] for second in recent)
-        if sum(second[2] for second in recent) >= max(allowed, FLOOR_PER_SECOND * WINDOW_S):
+        recent = [second for second in self._seconds if current.at - second.at < _BUDGET_WINDOW_S]
+        earned = _RETRIES_PER_REQUEST * sum(second.requests for second in recent)
+        allowed = max(earned, _MIN_RETRIES_PER_S * _BUDGET_WINDOW_S)
+        if sum(second.retries for second in recent) >= allowed:
             return False
-        current[2] += 1
+        current.retries += 1
         return True
 
-    def _current(self, now: float) -> list[int]:
-        if not self._seconds or self._seconds[-1][0] != int(now):
-            self._seconds.append([int(now), 0, 0])
+    def _current(self, now: float) -> _Second:
+        if not self._seconds or self._seconds[-1].at != int(now):
+            self._seconds.append(_Second(int(now)))
         return self._seconds[-1]
 
 
-_ASK_AGAIN_AFTER_S = 60.0
-_REMEMBERED_MODELS = 1000
-
-
 class Placement:
+    """Which replicas may have what a request names: its model, or something stored.
+
+    What this process remembers only saves time. A replica that lacks the thing says so without
+    doing any work, and the request goes on to the next. So every gateway finds it, also after a
+    restart.
+    """
+
     def __init__(self) -> None:
         self.models_differ = False
-        self._missed_at: Lru[dict[str, float]] = Lru(_REMEMBERED_MODELS)  # by model and server
+        # When each server last said that it lacks a model, by the model's hash.
+        self._missed_at: LRUCache[int, dict[str, float]] = LRUCache(_REMEMBERED_MODELS)
 
     def set_members(self, replicas: Sequence[Replica]) -> None:
         self.models_differ = len({frozenset(r.server.models) for r in replicas}) > 1
@@ -153,9 +166,39 @@ class Placement:
         demand.was_not_found = True
         if not demand.stored:
             missed = self._recent_misses(demand, now) | {server.name: now}
-            self._missed_at.put(hash(demand.model), missed)
+            self._missed_at[hash(demand.model)] = missed
 
-    def may_serve(
+    def candidates(
+        self,
+        demand: RoutingRequest,
+        serving: Sequence[Replica],
+        everyone: Sequence[Replica],
+        now: float,
+        observing: bool,
+    ) -> Sequence[Replica]:
+        """The replicas that the request may go to, with or without room.
+
+        A preference that no replica meets is dropped.
+        """
+        if demand.only is not None:
+            return () if demand.only.is_leaving or demand.tried else (demand.only,)
+        if demand.stored:
+            return _replicas_to_search(demand, serving, everyone)
+        found = self._may_have_model(demand, serving, now)
+        if demand.rank is not None:
+            found = [r for r in found if r.rank in (demand.rank, None)] or found
+        if demand.tried:
+            found = [r for r in found if r not in demand.tried]
+            # The ranks of one server tend to fail together.
+            tried = {replica.server for replica in demand.tried}
+            found = [r for r in found if r.server not in tried and not r.health.verdict] or found
+            found = [r for r in found if r.health.stalled_since is None] or found
+        if observing:
+            return found
+        willing = [r for r in found if r.is_willing(now)]
+        return willing or [r for r in found if r.retry_after <= now] or found
+
+    def _may_have_model(
         self, demand: RoutingRequest, replicas: Sequence[Replica], now: float
     ) -> Sequence[Replica]:
         if not self.matters_to(demand):
@@ -188,7 +231,7 @@ class Placement:
 
 
 def may_say_not_here(lease: Lease, status: int) -> bool:
-    """By an answer's status alone."""
+    """Whether an answer with this status could mean that the replica lacks what was named."""
     demand = lease.demand
     if demand.stored:
         return status in (400, 404)
@@ -204,10 +247,10 @@ def says_not_here(lease: Lease, status: int, body: bytes) -> bool:
     return lease.demand.stored or b"model" in body.lower()  # A missing route is a 404 too.
 
 
-def replicas_to_search(
+def _replicas_to_search(
     demand: RoutingRequest, serving: Sequence[Replica], everyone: Sequence[Replica]
 ) -> list[Replica]:
-    """For something stored. Its server is asked even if it takes no other requests."""
+    """Where to look for something stored. Its server is asked even if it takes no other work."""
     present = _untried(demand, [r for r in everyone if not (r.superseded or r.server.departed)])
     if demand.likely in present:
         return [demand.likely]
@@ -220,3 +263,14 @@ def _untried(demand: RoutingRequest, replicas: Sequence[Replica]) -> list[Replic
     """A server's ranks share its adapters and its store, so one of them speaks for all."""
     asked = {replica.server for replica in demand.tried}
     return [replica for replica in replicas if replica.server not in asked]
+
+
+def warm_enough(well: list[Replica]) -> list[Replica]:
+    """The warm ones, and those that are warming if their model would otherwise go unserved."""
+    warm = [r for r in well if not r.is_warming]
+    if not warm:
+        return well
+    if len(warm) == len(well) or not all(r.server.models for r in warm):
+        return warm
+    served = {model for r in warm for model in r.server.models}
+    return [r for r in well if not r.is_warming or not served.issuperset(r.server.models)]

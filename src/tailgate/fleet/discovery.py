@@ -1,25 +1,46 @@
-"""What every discovery source yields, and the interface that they share.
+"""Finding replicas: the addresses of a DNS name, or the pods in a Service's EndpointSlices.
 
-Growing pauses between attempts, jittered so that gateway pods don't retry in step.
-
-Tells a source's listener about changes only.
-
-Discovery by polling a name that has one address per replica, such as a headless Service.
+Every source publishes the whole set whenever it changes, and keeps the last one while it fails.
+The EndpointSlices come from `kubernetes`, which talks to the API server.
 """
 
 import asyncio
+import ipaddress
 import logging
-import random
+import re
 import socket
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+import msgspec
+import stamina
+
 from tailgate.config import host_port
+
+log = logging.getLogger(__name__)
+
+
+Trouble = Callable[[str | None], None]
+
+FIRST_PAUSE_S = 0.25
+_RETRY_NAME = "tailgate.discovery"
+
+
+LOOKUP_TIMEOUT_S = 15.0
+LONGEST_PAUSE_S = 15.0
+
+# "No such name" is how a headless Service says that it has no ready pod, and pod addresses get
+# reused, so it must empty the set. But one stray answer must not take a whole pool down.
+ABSENCES_TO_BELIEVE = 3
+
+_ABSENT = {socket.EAI_NONAME, getattr(socket, "EAI_NODATA", socket.EAI_NONAME)}
 
 
 @dataclass(frozen=True, slots=True)
 class Endpoint:
+    """One server, as a source found it."""
+
     name: str  # unique within one published set
     url: str
     labels: dict[str, str] = field(default_factory=dict, hash=False)
@@ -28,7 +49,6 @@ class Endpoint:
 
 
 Publish = Callable[[list[Endpoint]], None]
-Trouble = Callable[[str | None], None]
 
 
 class DiscoveryError(Exception):
@@ -50,28 +70,36 @@ class Discovery(Protocol):
         """
 
 
-FIRST_PAUSE_S = 0.25
+# A source reports its trouble once, in words. stamina would add a warning for every retry.
+logging.getLogger("stamina").addFilter(
+    lambda record: getattr(record, "stamina.callable", None) != _RETRY_NAME
+)
 
 
-class Backoff:
-    def __init__(self, longest_s: float) -> None:
-        self._longest_s = longest_s
-        self.reset()
-
-    def reset(self) -> None:
-        self._pause_s = FIRST_PAUSE_S
-
-    def next_pause(self) -> float:
-        pause_s = min(self._pause_s, self._longest_s)
-        self._pause_s = pause_s * 2
-        return pause_s * random.uniform(0.5, 1.0)
-
-
-log = logging.getLogger(__name__)
+async def retry_until_true(
+    attempt: Callable[[], Awaitable[bool]], longest_pause_s: float, first_pause_s: float = 0.0
+) -> None:
+    """The pauses grow, and are jittered so that gateway pods don't retry in step."""
+    first_pause_s = max(first_pause_s, FIRST_PAUSE_S)
+    async for retry in stamina.retry_context(
+        on=DiscoveryError,
+        attempts=None,
+        timeout=None,
+        wait_initial=first_pause_s,
+        wait_jitter=first_pause_s,
+        wait_max=max(first_pause_s, longest_pause_s),
+        name=_RETRY_NAME,
+    ):
+        with retry:
+            if not await attempt():
+                raise DiscoveryError
 
 
 class Reporter:
-    """A listener that raises is logged, and told again next time, so that discovery goes on."""
+    """Tells a source's listener about changes only.
+
+    A listener that raises is logged and told again next time, so that discovery goes on.
+    """
 
     def __init__(self, publish: Publish, trouble: Trouble) -> None:
         self._publish = publish
@@ -99,21 +127,13 @@ class Reporter:
             log.exception("Reporting the state of discovery failed")
 
 
-LOOKUP_TIMEOUT_S = 15.0
-LONGEST_PAUSE_S = 15.0
-
-# "No such name" is how a headless Service says that it has no ready pod, and pod addresses get
-# reused, so it must empty the set. But one stray answer must not take a whole pool down.
-ABSENCES_TO_BELIEVE = 3
-
-_ABSENT = {socket.EAI_NONAME, getattr(socket, "EAI_NODATA", socket.EAI_NONAME)}
-
-
 class _NameAbsentError(DiscoveryError):
     """The server answered, and the answer is that there is no address."""
 
 
 class DnsDiscovery:
+    """Polls a name that has one address for each replica, such as a headless Service's."""
+
     def __init__(self, *, name: str, port: int, scheme: str = "http", interval: float = 5.0):
         self._name = name
         self._port = port
@@ -130,27 +150,26 @@ class DnsDiscovery:
 
     async def run(self, publish: Publish, trouble: Trouble) -> None:
         reporter = Reporter(publish, trouble)
-        backoff = Backoff(LONGEST_PAUSE_S)
         absences = 0
-        while True:
-            pause_s = self._interval
+
+        async def poll() -> bool:
+            nonlocal absences
             try:
                 endpoints = await self.list_once()
-            except _NameAbsentError as error:
-                absences += 1
+            except DiscoveryError as error:
+                absences = absences + 1 if isinstance(error, _NameAbsentError) else 0
                 if absences >= ABSENCES_TO_BELIEVE:
                     reporter.endpoints([])
                 reporter.problem(str(error))
-            except DiscoveryError as error:
-                absences = 0
-                reporter.problem(str(error))
-                pause_s = max(pause_s, backoff.next_pause())
-            else:
-                absences = 0
-                backoff.reset()
-                reporter.endpoints(endpoints)
-                reporter.problem(None)
-            await asyncio.sleep(pause_s)
+                return absences > 0  # The resolver works, so there is no need to back off.
+            absences = 0
+            reporter.endpoints(endpoints)
+            reporter.problem(None)
+            return True
+
+        while True:
+            await retry_until_true(poll, LONGEST_PAUSE_S, self._interval)
+            await asyncio.sleep(self._interval)
 
     async def _resolve(self) -> set[str]:
         loop = asyncio.get_running_loop()
@@ -176,3 +195,140 @@ class DnsDiscovery:
             f"DNS has no address for {self._name}. Check discovery.dns.name, "
             "and that a replica behind it is ready."
         )
+
+
+class Metadata(msgspec.Struct, rename="camel"):
+    name: str = ""
+    resource_version: str = ""
+
+
+class Conditions(msgspec.Struct):
+    ready: bool | None = None
+    serving: bool | None = None
+    terminating: bool | None = None
+
+
+class TargetRef(msgspec.Struct):
+    kind: str = ""
+    name: str = ""
+    uid: str = ""
+
+
+class SliceEndpoint(msgspec.Struct, rename="camel"):
+    addresses: list[str] | None = None
+    conditions: Conditions | None = None
+    target_ref: TargetRef | None = None
+    node_name: str | None = None
+    zone: str | None = None
+
+
+class Port(msgspec.Struct):
+    name: str | None = None
+    port: int | None = None
+    protocol: str | None = None
+
+
+class Slice(msgspec.Struct, rename="camel"):
+    """An EndpointSlice, as far as we read it."""
+
+    metadata: Metadata
+    address_type: str = "IPv4"
+    endpoints: list[SliceEndpoint] | None = None
+    ports: list[Port] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """A pod behind the Service, or a bare address in a slice that someone wrote by hand."""
+
+    name: str
+    uid: str
+    address: str  # host:port
+    is_pod: bool
+    terminating: bool
+    node: str | None
+    zone: str | None
+
+
+def merge_slices(
+    slices: Iterable[Slice], port: str | int | None
+) -> tuple[list[Member], str | None]:
+    """A Service's pods, sorted by name, and the reason if a slice had to be left out."""
+    by_uid: dict[str, Member] = {}
+    problem = None
+    # The first sighting of a pod gives its address. vLLM listens on IPv4 unless told otherwise.
+    for one in sorted(slices, key=lambda s: (s.address_type != "IPv4", s.metadata.name)):
+        if not one.endpoints:
+            continue
+        try:
+            number = _choose_port(one.ports or [], port)
+        except DiscoveryError as error:
+            problem = str(error)
+            continue
+        for member in _members(one, number):
+            first = by_uid.setdefault(member.uid, member)
+            if member.terminating:  # A pod can't stop terminating, so the other slice is stale.
+                by_uid[member.uid] = replace(first, terminating=True)
+
+    # A StatefulSet's new pod can be listed beside the old one whose name it took.
+    by_name: dict[str, Member] = {}
+    for member in sorted(by_uid.values(), key=lambda m: (m.name, m.terminating)):
+        by_name.setdefault(member.name, member)
+    return list(by_name.values()), problem
+
+
+def _choose_port(ports: list[Port], wanted: str | int | None) -> int:
+    offered = {p.name or "": p.port for p in ports if p.port and p.protocol in (None, "TCP")}
+    numbers = set(offered.values())
+    if wanted is None and len(numbers) == 1:
+        return numbers.pop()
+    if isinstance(wanted, str) and wanted in offered:
+        return offered[wanted]
+    # A headless Service need not declare any port.
+    if isinstance(wanted, int) and (wanted in numbers or not numbers):
+        return wanted
+
+    if not offered:
+        raise DiscoveryError(
+            "The Service names no TCP port that its pods have. "
+            "Set discovery.kubernetes.port to the number that they listen on."
+        )
+    cause = "several ports" if wanted is None else f"no port {wanted}"
+    choices = ", ".join(f"{n} ({name})" if name else str(n) for name, n in sorted(offered.items()))
+    raise DiscoveryError(
+        f"The Service's pods have {cause}. Set discovery.kubernetes.port to the name or number "
+        f"of the one that serves the model: {choices}."
+    )
+
+
+def _members(one: Slice, port: int) -> Iterator[Member]:
+    for endpoint in one.endpoints or ():
+        state = endpoint.conditions or Conditions()
+        # `ready` comes second because publishNotReadyAddresses makes it true for every pod.
+        serving = state.ready is not False if state.serving is None else state.serving
+        if not (serving or state.terminating):
+            continue
+        if not endpoint.addresses or not _is_host(endpoint.addresses[0], one.address_type):
+            continue
+        address = host_port(endpoint.addresses[0], port)
+        target = endpoint.target_ref
+        pod = target if target and target.kind == "Pod" and target.name else None
+        yield Member(
+            name=pod.name if pod else address,
+            uid=(pod.uid or pod.name) if pod else address,
+            address=address,
+            is_pod=pod is not None,
+            terminating=bool(state.terminating),
+            node=endpoint.node_name,
+            zone=endpoint.zone,
+        )
+
+
+def _is_host(address: str, address_type: str) -> bool:
+    if address_type == "FQDN":
+        return re.fullmatch(r"[A-Za-z0-9.-]+", address) is not None
+    try:
+        ipaddress.ip_address(address)
+    except ValueError:
+        return False
+    return True

@@ -1,18 +1,10 @@
-"""Authenticated reads from a Kubernetes API server, with failures put in plain words.
+"""Following the pods behind a Kubernetes Service, through the API server.
 
-Merges a Service's EndpointSlices into one set of pods. No I/O.
-
-Keeps a copy of one Service's EndpointSlices current, by listing and then watching.
-
-The labels that EndpointSlices don't carry, read once from each pod and node.
-
-Both reads are optional: without the permission, a replica just has fewer labels.
-
-Discovery of the pods behind a Kubernetes Service.
+We list the Service's EndpointSlices and then watch them. Labels that slices lack are read once from
+each pod and node, where that is permitted. Every failure becomes a sentence that names its fix.
 """
 
 import asyncio
-import ipaddress
 import logging
 import os
 import re
@@ -22,27 +14,55 @@ from collections.abc import (
     AsyncIterator,
     Awaitable,
     Callable,
-    Iterable,
-    Iterator,
     Mapping,
     Sequence,
 )
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
+from urllib.parse import quote, urlencode
 
-import httpx2
 import msgspec
 
 from tailgate.config import host_port
-from tailgate.fleet.discovery import Backoff, DiscoveryError, Endpoint, Publish, Reporter, Trouble
+from tailgate.config.units import check_url
+from tailgate.fleet.discovery import (
+    DiscoveryError,
+    Endpoint,
+    Member,
+    Metadata,
+    Publish,
+    Reporter,
+    Slice,
+    Trouble,
+    merge_slices,
+    retry_until_true,
+)
+from tailgate.net.client import Client, HttpError, Stream
+from tailgate.record import Reason
+
+log = logging.getLogger(__name__)
+
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 REQUEST_TIMEOUT_S = 10.0
+LARGEST_ANSWER = 64 << 20  # bytes
 LONGEST_EVENT = 8 << 20  # bytes; etcd stores no object near this size
 
 T = TypeVar("T")
+
+
+WATCH_S = 60  # short, because a connection that died silently is noticed only after this long
+RELIST_S = 600.0  # a restored etcd can leave a watch waiting for a version that never comes
+STEADY_S = 5.0  # after a watch that lasted this long, the next one needs no pause
+LONGEST_PAUSE_S = 10.0
+
+_GPU_KEYS = ("cloud.google.com/gke-accelerator", "nvidia.com/gpu.product")
+_REVISION_KEYS = ("pod-template-hash", "controller-revision-hash")
+
+LONGEST_LABEL_PAUSE_S = 300.0  # a permission may be withheld for good, and each try is audited
 
 
 class UnreachableError(DiscoveryError):
@@ -72,7 +92,7 @@ class Call:
     @property
     def path(self) -> str:
         scope = ("namespaces", self.namespace) if self.namespace else ()
-        return "/".join(part for part in (self.api, *scope, self.resource, self.name) if part)
+        return quote("/".join(filter(None, (self.api, *scope, self.resource, self.name))))
 
     def __str__(self) -> str:
         where = f" in namespace {self.namespace}" if self.namespace else ""
@@ -107,25 +127,22 @@ class KubeApi:
                 "tailgate is not running in a Kubernetes pod. Outside a cluster, set api_url, "
                 "token_file, ca_file and namespace under discovery.kubernetes."
             )
-        tls = await asyncio.to_thread(self._tls_context, self._url)
         try:
-            # trust_env=False: an egress proxy meant for providers must not see this traffic.
-            async with httpx2.AsyncClient(
-                base_url=self._url, verify=tls, trust_env=False, timeout=REQUEST_TIMEOUT_S
-            ) as client:
-                yield Connection(self, client)
-        except (httpx2.InvalidURL, httpx2.UnsupportedProtocol):
+            url = check_url(self._url)
+        except ValueError:
             raise DiscoveryError(
                 "discovery.kubernetes.api_url must look like https://HOST:PORT."
             ) from None
-        except (httpx2.HTTPError, OSError) as error:
+        try:
+            async with Client(url, tls=await asyncio.to_thread(self._tls_context, url)) as client:
+                yield Connection(self, client, url)
+        except (HttpError, TimeoutError) as error:
             raise self._unreachable(error) from None
 
     def authorization(self) -> dict[str, str]:
         if self._token_file is None:
             return {}
         token = _read_text(self._token_file, "the service account's token", "token_file")
-        # Checked here because the HTTP client would quote a bad header value in its error.
         if not re.fullmatch(r"[!-~]+", token):
             raise DiscoveryError(
                 f"{self._token_file} does not hold a token. Set discovery.kubernetes.token_file "
@@ -155,16 +172,15 @@ class KubeApi:
             "and any proxy in front of the server."
         )
 
-    def _unreachable(self, error: Exception) -> UnreachableError:
-        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+    def _unreachable(self, error: HttpError | TimeoutError) -> UnreachableError:
+        if isinstance(error, TimeoutError):
+            cause = "it did not answer in time"
+        elif error.reason is Reason.TLS_FAILED:
             return UnreachableError(
                 f"Cannot verify the certificate of {self}. Set discovery.kubernetes.ca_file to "
                 "the cluster's CA, and use an address that the certificate names."
             )
-        # The error's own text is left out: it can quote what was sent or received.
-        if isinstance(error, httpx2.TimeoutException | TimeoutError):
-            cause = "it did not answer in time"
-        elif isinstance(error, httpx2.ConnectError):
+        elif error.reason is Reason.CONNECT_FAILED:
             cause = "no connection could be made"
         else:
             cause = "the connection broke"
@@ -190,32 +206,33 @@ class KubeApi:
 
 
 class Connection:
-    def __init__(self, api: KubeApi, client: httpx2.AsyncClient) -> None:
+    def __init__(self, api: KubeApi, client: Client, url: str) -> None:
         self._api = api
         self._client = client
+        self._url = url
 
     async def get(self, call: Call, kind: type[T], query: Mapping[str, str] | None = None) -> T:
+        url, headers = self._url_of(call, query or {}), self._api.authorization()
         async with asyncio.timeout(REQUEST_TIMEOUT_S):
-            response = await self._client.get(
-                call.path, params=query, headers=self._api.authorization()
-            )
-        self._check(call, response)
-        return self.decode(response.content, kind)
+            response = await self._client.fetch("GET", url, b"", headers, LARGEST_ANSWER)
+        if response.status != 200:
+            raise self._api.refusal(call, response.status)
+        return self.decode(response.body, kind)
 
     @asynccontextmanager
     async def watch(
         self, call: Call, query: Mapping[str, str], silence_s: float
     ) -> AsyncIterator[AsyncIterator[bytes]]:
         """Entered once the server has accepted the watch. Gives its events, one line each."""
-        async with self._client.stream(
-            "GET",
-            call.path,
-            params=query,
-            headers=self._api.authorization(),
-            timeout=httpx2.Timeout(REQUEST_TIMEOUT_S, read=silence_s),
-        ) as response:
-            self._check(call, response)
-            yield self._lines(response)
+        url, headers = self._url_of(call, query), self._api.authorization()
+        async with (
+            asyncio.timeout(REQUEST_TIMEOUT_S) as accepted,
+            self._client.stream("GET", url, headers=headers) as stream,
+        ):
+            accepted.reschedule(None)
+            if stream.status != 200:
+                raise self._api.refusal(call, stream.status)
+            yield self._lines(stream, silence_s)
 
     def decode(self, text: bytes | msgspec.Raw, kind: type[T]) -> T:
         try:
@@ -223,25 +240,19 @@ class Connection:
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             raise self._api.unreadable() from None
 
-    def _check(self, call: Call, response: httpx2.Response) -> None:
-        if response.status_code != 200:
-            raise self._api.refusal(call, response.status_code)
+    def _url_of(self, call: Call, query: Mapping[str, str]) -> str:
+        return f"{self._url}/{call.path}?{urlencode(query)}"
 
-    async def _lines(self, response: httpx2.Response) -> AsyncIterator[bytes]:
-        # Not aiter_lines, which also breaks at Unicode separators inside an annotation.
+    async def _lines(self, stream: Stream, silence_s: float) -> AsyncIterator[bytes]:
         unfinished = b""
-        async for chunk in response.aiter_bytes():
-            *lines, unfinished = (unfinished + chunk).split(b"\n")
+        while (data := await asyncio.wait_for(anext(stream, None), silence_s)) is not None:
+            *lines, unfinished = (unfinished + data).split(b"\n")
             for line in filter(bytes.strip, lines):
                 yield line
             if len(unfinished) > LONGEST_EVENT:
                 raise self._api.unreadable()
         if unfinished.strip():
             yield unfinished
-
-
-def own_namespace() -> str:
-    return _read_text(SERVICE_ACCOUNT / "namespace", "this pod's namespace", "namespace")
 
 
 def _read_text(path: str | Path, what: str, setting: str) -> str:
@@ -254,153 +265,10 @@ def _read_text(path: str | Path, what: str, setting: str) -> str:
         ) from None
 
 
-class Metadata(msgspec.Struct, rename="camel"):
-    name: str = ""
-    resource_version: str = ""
-
-
-class Conditions(msgspec.Struct):
-    ready: bool | None = None
-    serving: bool | None = None
-    terminating: bool | None = None
-
-
-class TargetRef(msgspec.Struct):
-    kind: str = ""
-    name: str = ""
-    uid: str = ""
-
-
-class SliceEndpoint(msgspec.Struct, rename="camel"):
-    addresses: list[str] | None = None
-    conditions: Conditions | None = None
-    target_ref: TargetRef | None = None
-    node_name: str | None = None
-    zone: str | None = None
-
-
-class Port(msgspec.Struct):
-    name: str | None = None
-    port: int | None = None
-    protocol: str | None = None
-
-
-class Slice(msgspec.Struct, rename="camel"):
-    metadata: Metadata
-    address_type: str = "IPv4"
-    endpoints: list[SliceEndpoint] | None = None
-    ports: list[Port] | None = None
-
-
 class SliceList(msgspec.Struct):
     # No defaults: some other server's JSON must not pass for a Service without pods.
     metadata: Metadata
     items: list[Slice] | None
-
-
-@dataclass(frozen=True, slots=True)
-class Member:
-    """A pod behind the Service, or a bare address in a slice that someone wrote by hand."""
-
-    name: str
-    uid: str
-    address: str  # host:port
-    is_pod: bool
-    terminating: bool
-    node: str | None
-    zone: str | None
-
-
-def merge_slices(
-    slices: Iterable[Slice], port: str | int | None
-) -> tuple[list[Member], str | None]:
-    """The members, sorted by name, and the reason if a slice had to be left out."""
-    by_uid: dict[str, Member] = {}
-    problem = None
-    # The first sighting of a pod gives its address. vLLM listens on IPv4 unless told otherwise.
-    for one in sorted(slices, key=lambda s: (s.address_type != "IPv4", s.metadata.name)):
-        if not one.endpoints:
-            continue
-        try:
-            number = _choose_port(one.ports or [], port)
-        except DiscoveryError as error:
-            problem = str(error)
-            continue
-        for member in _members(one, number):
-            first = by_uid.setdefault(member.uid, member)
-            if member.terminating:  # there is no way back, so the other slice is the stale one
-                by_uid[member.uid] = replace(first, terminating=True)
-
-    # A StatefulSet's new pod can be listed beside the old one whose name it took.
-    by_name: dict[str, Member] = {}
-    for member in sorted(by_uid.values(), key=lambda m: (m.name, m.terminating)):
-        by_name.setdefault(member.name, member)
-    return list(by_name.values()), problem
-
-
-def _choose_port(ports: list[Port], wanted: str | int | None) -> int:
-    offered = {p.name or "": p.port for p in ports if p.port and p.protocol in (None, "TCP")}
-    numbers = set(offered.values())
-    if wanted is None and len(numbers) == 1:
-        return numbers.pop()
-    if isinstance(wanted, str) and wanted in offered:
-        return offered[wanted]
-    # A headless Service need not declare any port.
-    if isinstance(wanted, int) and (wanted in numbers or not numbers):
-        return wanted
-
-    if not offered:
-        raise DiscoveryError(
-            "The Service names no TCP port that its pods have. "
-            "Set discovery.kubernetes.port to the number that they listen on."
-        )
-    cause = "several ports" if wanted is None else f"no port {wanted}"
-    choices = ", ".join(f"{n} ({name})" if name else str(n) for name, n in sorted(offered.items()))
-    raise DiscoveryError(
-        f"The Service's pods have {cause}. Set discovery.kubernetes.port to the name or number "
-        f"of the one that serves the model: {choices}."
-    )
-
-
-def _members(one: Slice, port: int) -> Iterator[Member]:
-    for endpoint in one.endpoints or ():
-        state = endpoint.conditions or Conditions()
-        # `ready` comes second because publishNotReadyAddresses makes it true for every pod.
-        serving = state.ready is not False if state.serving is None else state.serving
-        if not (serving or state.terminating):
-            continue
-        if not endpoint.addresses or not _is_host(endpoint.addresses[0], one.address_type):
-            continue
-        address = host_port(endpoint.addresses[0], port)
-        target = endpoint.target_ref
-        pod = target if target and target.kind == "Pod" and target.name else None
-        yield Member(
-            name=pod.name if pod else address,
-            uid=(pod.uid or pod.name) if pod else address,
-            address=address,
-            is_pod=pod is not None,
-            terminating=bool(state.terminating),
-            node=endpoint.node_name,
-            zone=endpoint.zone,
-        )
-
-
-def _is_host(address: str, address_type: str) -> bool:
-    if address_type == "FQDN":
-        return re.fullmatch(r"[A-Za-z0-9.-]+", address) is not None
-    try:
-        ipaddress.ip_address(address)
-    except ValueError:
-        return False
-    return True
-
-
-log = logging.getLogger(__name__)
-
-WATCH_S = 60  # short, because a connection that died silently is noticed only after this long
-RELIST_S = 600.0  # a restored etcd can leave a watch waiting for a version that never comes
-STEADY_S = 5.0  # an attempt that lasted this long is no part of a tight loop
-LONGEST_PAUSE_S = 10.0
 
 
 class _Event(msgspec.Struct):
@@ -413,6 +281,8 @@ class _Status(msgspec.Struct):
 
 
 class SliceWatch:
+    """Keeps a copy of one Service's EndpointSlices current."""
+
     def __init__(self, api: KubeApi, service: str, namespace: str | None) -> None:
         self._api = api
         self._selector = {"labelSelector": f"kubernetes.io/service-name={service}"}
@@ -428,17 +298,18 @@ class SliceWatch:
 
     async def run(self, changed: Callable[[], None]) -> None:
         """Until cancelled, calls `changed` whenever `slices` or `failure` may have changed."""
-        backoff = Backoff(LONGEST_PAUSE_S)
-        while True:
+
+        async def follow_steadily() -> bool:
             started = time.monotonic()
             try:
                 await self._follow(changed)
             except Exception as error:
                 self._note_failure(error)
                 changed()
-            if time.monotonic() - started >= STEADY_S:
-                backoff.reset()
-            await asyncio.sleep(backoff.next_pause())
+            return time.monotonic() - started >= STEADY_S
+
+        while True:
+            await retry_until_true(follow_steadily, LONGEST_PAUSE_S)
 
     def _note_failure(self, error: Exception) -> None:
         expired = bool(self._version) and isinstance(error, RefusedError) and error.status == 410
@@ -467,14 +338,16 @@ class SliceWatch:
             }
             silence_s = WATCH_S + REQUEST_TIMEOUT_S
             async with connection.watch(self._call("watch"), query, silence_s) as lines:
-                self.failure = None  # only now, or a Role without `watch` would flap
+                self.failure = None  # Any sooner, and a Role without `watch` would flap.
                 changed()
                 async for line in lines:
                     self._apply(connection, connection.decode(line, _Event))
                     changed()
 
     async def _list(self, connection: Connection) -> None:
-        self.namespace = self.namespace or own_namespace()
+        if not self.namespace:
+            own = SERVICE_ACCOUNT / "namespace"
+            self.namespace = _read_text(own, "this pod's namespace", "namespace")
         listing = await connection.get(self._call("list"), SliceList, self._selector)
         self.slices = {one.metadata.name: one for one in listing.items or ()}
         self._version = listing.metadata.resource_version
@@ -498,11 +371,7 @@ class SliceWatch:
         return Call(verb, "endpointslices", self.namespace, api="apis/discovery.k8s.io/v1")
 
 
-_GPU_KEYS = ("cloud.google.com/gke-accelerator", "nvidia.com/gpu.product")
-_REVISION_KEYS = ("pod-template-hash", "controller-revision-hash")
-
-
-class _Metadata(msgspec.Struct):
+class _Labelled(msgspec.Struct):
     labels: dict[str, str] | None = None
 
 
@@ -511,13 +380,16 @@ class _Spec(msgspec.Struct, rename="camel"):
 
 
 class _PodOrNode(msgspec.Struct):
-    metadata: _Metadata = msgspec.field(default_factory=_Metadata)
+    metadata: _Labelled = msgspec.field(default_factory=_Labelled)
     spec: _Spec = msgspec.field(default_factory=_Spec)
 
 
 class PodLabels:
+    """The labels that EndpointSlices don't carry. Without permission, a pod just has fewer."""
+
     def __init__(self, api: KubeApi) -> None:
         self._api = api
+        self._fetching = asyncio.Lock()
         self._by_pod_uid: dict[str, dict[str, str]] = {}
         self._by_node: dict[str | None, dict[str, str]] = {}
 
@@ -531,16 +403,20 @@ class PodLabels:
         }
 
     async def fetch_missing(self, namespace: str, members: Sequence[Member]) -> bool:
-        """Reads what isn't cached and forgets who has left. False: worth another try later."""
-        self._forget_all_but(members)
-        complete = True
-        for fetch in (self._fetch_pods, self._fetch_nodes):
-            try:
-                await fetch(namespace, members)
-            except DiscoveryError as error:  # the rest of this kind would fail the same way
-                log.debug("Some replica labels are missing: %s", error)
-                complete = False
-        return complete
+        """Read what isn't known yet, and forget who has left. False: try again later."""
+        async with self._fetching:
+            self._forget_all_but(members)
+            complete = True
+            for fetch in (self._fetch_pods, self._fetch_nodes):
+                try:
+                    await fetch(namespace, members)
+                except DiscoveryError as error:  # The rest of this kind would fail the same way.
+                    log.debug("Some replica labels are missing: %s", error)
+                    complete = False
+                except Exception as error:  # Labels must never end discovery.
+                    log.warning("Reading replica labels failed with %s", type(error).__name__)
+                    complete = False
+            return complete
 
     def _forget_all_but(self, members: Sequence[Member]) -> None:
         uids = {member.uid for member in members}
@@ -587,10 +463,9 @@ def _first_of(label: str, keys: Sequence[str], values: Mapping[str, str] | None)
     return next(({label: values[key]} for key in keys if values and values.get(key)), {})
 
 
-LONGEST_LABEL_PAUSE_S = 300.0  # a permission may be withheld for good, and each try is audited
-
-
 class KubernetesDiscovery:
+    """The source: a Service's pods, with their labels."""
+
     def __init__(
         self,
         *,
@@ -630,7 +505,7 @@ class KubernetesDiscovery:
         watch = SliceWatch(self._api, self._service, self._namespace)
         labels = PodLabels(self._api)
         members: list[Member] | None = None
-        members_changed = asyncio.Event()
+        members_changed, labels_missing = asyncio.Event(), asyncio.Event()
 
         def report() -> None:
             nonlocal members
@@ -643,14 +518,17 @@ class KubernetesDiscovery:
             reporter.problem(watch.failure or problem)
 
         async def fetch_labels() -> bool:
-            complete = await labels.fetch_missing(watch.namespace, members or [])
+            if not (complete := await labels.fetch_missing(watch.namespace, members or [])):
+                labels_missing.set()
             report()
             return complete
 
-        # Labels have a task of their own, so that a slow read never holds back a pod's departure.
+        # Labels have tasks of their own, so that a slow read never holds back a pod's departure.
+        retry_labels = partial(retry_until_true, fetch_labels, LONGEST_LABEL_PAUSE_S)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(watch.run(report))
-            tasks.create_task(_repeat_on(members_changed, fetch_labels))
+            tasks.create_task(_whenever(members_changed, fetch_labels))
+            tasks.create_task(_whenever(labels_missing, retry_labels))
 
     def _read(self, watch: SliceWatch) -> tuple[list[Member] | None, str | None]:
         """The members, or None if they can't be told, and what is wrong, if anything."""
@@ -672,19 +550,7 @@ class KubernetesDiscovery:
         ]
 
 
-async def _repeat_on(trigger: asyncio.Event, attempt: Callable[[], Awaitable[bool]]) -> None:
-    """Runs `attempt` each time `trigger` is set, and again after a pause until it succeeds."""
-    backoff = Backoff(LONGEST_LABEL_PAUSE_S)
-    pause_s: float | None = None
-    while True:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(pause_s):
-                await trigger.wait()
-                backoff.reset()
+async def _whenever(trigger: asyncio.Event, work: Callable[[], Awaitable[object]]) -> None:
+    while await trigger.wait():
         trigger.clear()
-        try:
-            succeeded = await attempt()
-        except Exception as error:
-            log.warning("Reading replica labels failed with %s", type(error).__name__)
-            succeeded = False
-        pause_s = None if succeeded else backoff.next_pause()
+        await work()

@@ -1,12 +1,8 @@
-"""Background work that outlives its own mistakes.
+"""Watching one server by asking it small questions: is it up, what is it, and how busy?
 
-What follows from a one-token probe of a suspected replica.
-
-The gateway's own small questions to a server.
-
-Whether a data-parallel vLLM server is one replica, or one for each of its ranks.
-
-Watching one server: its /health, what it is, and its signals.
+The questions go through a `Fetch`, so this module opens no connection itself. `Monitor` asks them
+on a schedule. `RankWatch` finds out whether a data-parallel server is one replica or several, and
+`GpuWatch` adds what DCGM exporters say.
 """
 
 import asyncio
@@ -23,16 +19,51 @@ from typing import Any, Protocol
 
 import msgspec
 
+from tailgate.config import Dcgm, PoolSettings
+from tailgate.fleet.discovery import Endpoint
 from tailgate.fleet.pool import Membership, Pool
-from tailgate.fleet.replica import ENGINES, Lease, Replica, Server, counters_reset
-from tailgate.fleet.signals import Scrape, parse_signals
+from tailgate.fleet.replica import ENGINES, Replica, Server
+from tailgate.fleet.signals import GpuUsage, Scrape, counters_reset, parse_gpu_usage, parse_signals
 
 log = logging.getLogger(__name__)
-_AGAIN_AFTER_S = 5.0
+
+
+_RESTART_AFTER_S = 5.0
+_CANCEL_AGAIN_AFTER_S = 0.1  # a library may swallow one cancellation
+_JITTER = 0.1
+
+RANK_HEADER = b"x-data-parallel-rank"
+_NO_SUCH_RANK = "65535"
+_MOST_MODELS = 10_000
+_MOST_SLOTS = 2**31 - 1
+_LONGEST_VERSION = 64
+_CANNOT_PROBE = (400, 401, 403, 404, 405, 422, 501)  # these say nothing of an engine's health
+
+_LOOK_EVERY_S = 1.0
+_RANK_ANSWER_WITHIN_S = 30.0
+_ASK_AGAIN_AFTER_S = 30.0
+_PINS_RESPONSES_FROM_VERSION = (0, 33)
+_VERSION = re.compile(r"(\d+)\.(\d+)")
+# A stray call to /v1/responses changes nothing. It takes this many, and this share of all calls.
+_MANY_RESPONSES, _MANY_RESPONSES_SHARE = 10, 0.1
+
+HEALTH_EVERY_S = 1.0
+SCRAPE_EVERY_S = 1.0
+_LLAMACPP_SCRAPE_EVERY_S = 2.5  # any faster and it stops noticing clients that have left
+_IDENTIFY_EVERY_S = 30.0
+_IDENTIFY_OPAQUE_EVERY_S = 300.0
+_ENGINES_WITH_ADAPTERS = ("vllm", "sglang")  # which come and go, so their lists are read each time
+_ANSWER_WITHIN_S = 3.0
+_SCRAPE_WITHIN_S = 10.0  # llama.cpp answers only between batches
+_MISSES_TO_GO_DOWN = 2
+_SAME_START_WITHIN_S = 0.001
+_SGLANG_HEALTH_WITHIN_S = 25.0  # it waits up to 20 s for a token
+
+_EXPORTER_ANSWER_WITHIN_S = 5.0
 
 
 class Tasks:
-    """Tasks grouped by what they work for."""
+    """Background tasks, grouped by what they work for. One that raises starts again."""
 
     def __init__(self) -> None:
         self._owners: dict[asyncio.Task[None], Hashable] = {}
@@ -51,12 +82,12 @@ class Tasks:
         while tasks := list(self._owners):
             for task in tasks:
                 task.cancel()
-            await asyncio.wait(tasks, timeout=0.1)  # a library may swallow one cancellation
+            await asyncio.wait(tasks, timeout=_CANCEL_AGAIN_AFTER_S)
 
 
 async def pause(seconds: float) -> None:
-    """A little longer at random, so that a large fleet's probes don't come in step."""
-    await asyncio.sleep(seconds * random.uniform(1, 1.1))
+    """Sleep a little longer at random, so that a large fleet's probes don't come in step."""
+    await asyncio.sleep(seconds * random.uniform(1, 1 + _JITTER))
 
 
 async def _until_done(work: Callable[[], Awaitable[None]]) -> None:
@@ -65,127 +96,7 @@ async def _until_done(work: Callable[[], Awaitable[None]]) -> None:
             return await work()
         except Exception:
             log.exception("background work failed, and starts again")
-            await asyncio.sleep(_AGAIN_AFTER_S)
-
-
-_TRIAL_AFTER_S = 10.0
-_RECENT_S = 3.0  # longer than the time between scrapes
-_DOUBT_FOR_S = 5.0
-_SLOWEST_PREFILL_TOKENS_PER_S = 200
-
-
-class Probe(Enum):
-    TOKEN = "token"
-    FAILED = "failed"
-    SILENT = "silent"
-    REFUSED = "refused"  # as by a pod that is finishing its requests; a dead one resets them
-    IMPOSSIBLE = "impossible"  # it wants a key that only clients have, or generates no text
-
-
-def frozen_after_s(pool: Pool) -> float:
-    return min(pool.timeouts.frozen, pool.timeouts.first_token)
-
-
-def suspicion(pool: Pool, replica: Replica, now: float) -> str | None:
-    if pool.settings.observe or replica.server.is_opaque:
-        return None
-    if (replica.server.down or replica.is_leaving) and not replica.leases:
-        return None
-    silence_s = max(frozen_after_s(pool), _unseen_prefill_s(replica, now))
-    return replica.health.suspicion(now, _is_busy(replica), silence_s)
-
-
-def readmit_if_recovered(pool: Pool, replica: Replica, now: float) -> None:
-    health = replica.health
-    if health.last_token_at > health.ejected_at and (health.ejected or health.verdict):
-        was, health.ejected, health.verdict, health.on_trial = health.ejected, None, None, False
-        if was:
-            pool.notify("readmitted", replica.name)
-            pool.refresh(now)
-
-
-def conclude(
-    pool: Pool, replica: Replica, reason: str, probe: Probe, began_at: float, now: float
-) -> None:
-    health = replica.health
-    if probe is Probe.TOKEN:
-        health.last_token_at = now
-        health.request_started(began_at)
-        readmit_if_recovered(pool, replica, now)
-    if reason == "stalled":  # It may only be full, which is no reason to eject it.
-        health.stall_checked(now, takes_probes=probe is not Probe.IMPOSSIBLE)
-        return
-    if not _is_confirmed(pool, replica, reason, probe, began_at):
-        if reason == "errors" and probe is Probe.IMPOSSIBLE:
-            replica.avoid_until = max(replica.avoid_until, now + _DOUBT_FOR_S)
-        health.checked(now, health.ejected, _is_busy(replica))
-        return
-    is_news = health.verdict is None
-    health.checked(now, reason, _is_busy(replica))
-    if health.ejected is None or health.on_trial:
-        health.ejected_at, health.on_trial = now, False
-    elif probe is Probe.IMPOSSIBLE and now - health.ejected_at > _TRIAL_AFTER_S:
-        health.on_trial = True
-    others_well = any(other.state == "healthy" for other in pool.replicas)
-    if health.ejected is None and others_well and _may_eject(pool, replica):
-        health.ejected = reason
-        pool.notify("ejected", replica.name, reason)
-    elif is_news:
-        pool.notify("failing", replica.name, reason)
-    pool.refresh(now)
-    if reason == "frozen" and (others_well or pool.settings.fallback):
-        for lease in list(replica.leases):
-            if lease.cut is not None and _is_lost(lease, probe, now):
-                lease.cut()
-
-
-def _is_confirmed(pool: Pool, replica: Replica, reason: str, probe: Probe, began_at: float) -> bool:
-    health = replica.health
-    if probe is Probe.TOKEN or probe is Probe.REFUSED:
-        return False
-    if health.ejected:
-        return health.last_token_at <= began_at
-    # One that works for others is only busy or full, whatever became of the probe.
-    if health.last_progress_at > began_at - (_RECENT_S if reason == "errors" else 0):
-        return False
-    if probe is Probe.IMPOSSIBLE:  # then nothing tells its faults from a caller's, but a long wait
-        long_ago = began_at - frozen_after_s(pool) / 2
-        return reason == "frozen" and any(lease.granted_at < long_ago for lease in replica.leases)
-    return True
-
-
-def _unseen_prefill_s(replica: Replica, now: float) -> float:
-    """How long a healthy engine may be silent over its longest prompt, if no metric shows that."""
-    signals = replica.fresh_signals(now)
-    if signals and (signals.kv_usage is not None or signals.steps is not None):
-        return 0.0
-    longest = max((lease.prompt_tokens for lease in replica.leases), default=0.0)
-    return longest / _SLOWEST_PREFILL_TOKENS_PER_S
-
-
-def _is_busy(replica: Replica) -> bool:
-    return bool(replica.leases) and any(lease.demand.generates for lease in replica.leases)
-
-
-def _may_eject(pool: Pool, replica: Replica) -> bool:
-    members = [other for other in pool.replicas if not other.is_leaving]
-    ejected = sum(other.health.ejected is not None for other in members)
-    return replica.is_leaving or 2 * (ejected + 1) <= len(members)
-
-
-def _is_lost(lease: Lease, probe: Probe, now: float) -> bool:
-    """Without a counter, an engine whose slots all write unstreamed answers looks frozen too."""
-    signals = lease.replica.fresh_signals(now)
-    if signals and signals.generated_tokens is not None:
-        return True
-    if probe is Probe.SILENT and (lease.replica.server.down or lease.demand.stream):
-        return True
-    return lease.demand.stream and not lease.has_token
-
-
-RANK_HEADER = b"x-data-parallel-rank"
-_NO_SUCH_RANK = "65535"
-_MOST_MODELS = 10_000
+            await asyncio.sleep(_RESTART_AFTER_S)
 
 
 class Unreachable(Exception):
@@ -224,6 +135,16 @@ class Fetch(Protocol):
         """GET, or POST of a JSON body, with the pool's key."""
 
 
+class Probe(Enum):
+    """What became of a request for one token."""
+
+    TOKEN = "token"
+    FAILED = "failed"
+    SILENT = "silent"
+    REFUSED = "refused"  # as by a pod that is finishing its requests; a dead one resets them
+    IMPOSSIBLE = "impossible"  # it wants a key that only clients have, or generates no text
+
+
 async def read_models(server: Server, fetch: Fetch, timeout_s: float) -> Reply:
     served, server.unlisted_model = server.unlisted_model, None
     reply = await fetch(server, "/v1/models", timeout_s)
@@ -253,12 +174,12 @@ async def read_details(server: Server, fetch: Fetch, timeout_s: float) -> None:
     if server.engine == "llamacpp":
         props = (await fetch(server, "/props", timeout_s)).json()
         version, slots = props.get("build_info"), props.get("total_slots")
-        server.stated_slots = slots if type(slots) is int and 0 < slots < 2**31 else None
+        server.stated_slots = slots if type(slots) is int and 0 < slots <= _MOST_SLOTS else None
     elif server.engine == "vllm":
         version = (await fetch(server, "/version", timeout_s)).json().get("version")
     else:
         return
-    server.version = version[:64] if isinstance(version, str) else None
+    server.version = version[:_LONGEST_VERSION] if isinstance(version, str) else None
 
 
 async def one_token(server: Server, rank: str | None, fetch: Fetch, timeout_s: float) -> Probe:
@@ -276,7 +197,7 @@ async def one_token(server: Server, rank: str | None, fetch: Fetch, timeout_s: f
             return Probe.SILENT if error.timed_out else Probe.FAILED
         if reply.status == 200 and b'"choices"' in reply.body:
             return Probe.TOKEN
-        if reply.status not in (400, 401, 403, 404, 405, 422, 501):
+        if reply.status not in _CANNOT_PROBE:
             return Probe.FAILED
     return Probe.IMPOSSIBLE
 
@@ -284,8 +205,12 @@ async def one_token(server: Server, rank: str | None, fetch: Fetch, timeout_s: f
 async def pinning_works(
     server: Server, ranks: Sequence[str], fetch: Fetch, timeout_s: float
 ) -> bool | None:
-    """A server that honours the header refuses a rank it lacks. None: ask again later."""
-    # On a later node of several, the header counts from 0 and the metrics don't. Then this fails.
+    """Whether the server honours the rank header, or None if it can't be told yet.
+
+    One that does serves a rank that it has, and refuses one that it lacks.
+    """
+    # On a server's second node, the header counts ranks from 0 but the metrics don't, so we
+    # try the highest.
     highest = max(ranks, key=lambda rank: (len(rank), rank))
     real = await one_token(server, highest, fetch, timeout_s)
     if real is not Probe.TOKEN:
@@ -297,15 +222,9 @@ async def pinning_works(
     return reply.status == 400 and b"rank" in reply.body
 
 
-_LOOK_EVERY_S = 1.0
-_RANK_ANSWER_WITHIN_S = 30.0
-_ASK_AGAIN_AFTER_S = 30.0
-_PINS_RESPONSES_FROM = (0, 33)
-_VERSION = re.compile(r"(\d+)\.(\d+)")
-_MANY_RESPONSES = 10  # and a tenth of all answers, so that a stray call changes nothing
-
-
 class RankWatch:
+    """Splits a data-parallel vLLM into one replica for each rank, if requests can be pinned."""
+
     def __init__(self, server: Server, members: Membership, fetch: Fetch) -> None:
         self._server = server
         self._members = members
@@ -315,7 +234,7 @@ class RankWatch:
         self._unpinned_version: str | None = None
 
     def see(self, ranks: Iterable[str]) -> None:
-        """The ranks that a scrape names."""
+        """Note the ranks that a scrape names."""
         version = self._server.version
         if self._serves_unpinned_calls():
             self._unpinned_version = version
@@ -331,12 +250,12 @@ class RankWatch:
                     await self._test(ranks)
 
     def _serves_unpinned_calls(self) -> bool:
-        """Older vLLM ignores the header on /v1/responses, and records would name the wrong rank."""
+        """vLLM before 0.33 ignores the header on /v1/responses, so a record's rank would lie."""
         answers = self._server.answers
-        if answers["responses"] < max(_MANY_RESPONSES, answers.total() / 10):
+        if answers["responses"] < max(_MANY_RESPONSES, answers.total() * _MANY_RESPONSES_SHARE):
             return False
         version = _VERSION.match(self._server.version or "")
-        return bool(version and (int(version[1]), int(version[2])) < _PINS_RESPONSES_FROM)
+        return bool(version and (int(version[1]), int(version[2])) < _PINS_RESPONSES_FROM_VERSION)
 
     async def _test(self, ranks: tuple[str, ...]) -> None:
         works: bool | None = False
@@ -349,19 +268,9 @@ class RankWatch:
             self._members.set_ranks(self._server, ranks if works else (None,), monotonic())
 
 
-HEALTH_EVERY_S = 1.0
-SCRAPE_EVERY_S = 1.0
-_LLAMACPP_SCRAPE_EVERY_S = 2.5  # any faster and it stops noticing clients that have left
-_IDENTIFY_EVERY_S = 30.0
-_IDENTIFY_OPAQUE_EVERY_S = 300.0
-_ENGINES_WITH_ADAPTERS = ("vllm", "sglang")  # which come and go, so their lists are read each time
-_ANSWER_WITHIN_S = 3.0
-_SCRAPE_WITHIN_S = 10.0  # llama.cpp answers only between batches
-_MISSES_TO_GO_DOWN = 2
-_SGLANG_HEALTH_WITHIN_S = 25.0  # it waits up to 20 s for a token
-
-
 class Monitor:
+    """Polls one server's health and signals, and notices when it restarts."""
+
     def __init__(
         self,
         server: Server,
@@ -420,6 +329,7 @@ class Monitor:
             self._pool.set_down(server, down, monotonic())
 
     async def _health(self, timeout_s: float) -> str | None:
+        """Why the server is down, or None."""
         server = self._server
         if server.is_opaque or (monotonic() < self._health_at and not server.down):
             return None
@@ -428,7 +338,7 @@ class Monitor:
         else:
             status = (await self._fetch(server, "/health", timeout_s)).status
         self._has_had_health |= status != 404
-        if not self._has_had_health:  # no use filling its log with 404s
+        if not self._has_had_health:  # Asking every second would fill its log with 404s.
             self._health_at = monotonic() + _IDENTIFY_EVERY_S
         return f"status_{status}" if status >= 500 and status != 501 else None
 
@@ -438,7 +348,7 @@ class Monitor:
         if self._has_ready_route:
             status = (await self._fetch(server, "/ready", timeout_s)).status
             self._has_ready_route = status in (200, 503)
-            # Only a /health that passes takes back the 503 that one that failed has left there.
+            # After a failed /health, /ready says 503 until another /health has passed.
             if status == 200 or (status == 503 and not server.down):
                 return status
         return (await self._fetch(server, "/health", _SGLANG_HEALTH_WITHIN_S)).status
@@ -474,7 +384,7 @@ class Monitor:
             self._identify_at = monotonic() + every_s
 
     async def _look_for_restart(self) -> None:
-        """Before it is let back in, or traffic would reach it ahead of its warm-up."""
+        """Look before a server is let back in, or traffic would reach it ahead of its warm-up."""
         server = self._server
         if server.down and server.pool.warmup and server.engine in ENGINES:
             with contextlib.suppress(Unreachable):
@@ -497,7 +407,7 @@ class Monitor:
         ]
         started, started_before = scrape.process_start_time, self._start_time
         self._start_time = started
-        is_new = started and started_before and abs(started - started_before) > 0.001
+        is_new = started and started_before and abs(started - started_before) > _SAME_START_WITHIN_S
         if is_new or any(s and counters_reset(replica.signals, s) for replica, s in readings):
             self._restarted()
         for replica, signals in readings:
@@ -514,3 +424,55 @@ class Monitor:
             self._pool.tracker.restarted(replica.name)
             self._pool.notify("restarted", replica.name)
         self._pool.refresh(monotonic())
+
+
+class GpuWatch:
+    """Reads GPU use from DCGM exporters, and matches it to a pool's replicas."""
+
+    def __init__(self, pool: Pool, settings: Dcgm, fetch: Fetch) -> None:
+        self._pool = pool
+        self._settings = settings
+        self._fetch = fetch
+        # Exporters are no part of the pool, and must not be sent its key.
+        self._outside = PoolSettings.model_construct(name="")
+        self._listed = [
+            Server(self._outside, Endpoint(url, url.removesuffix("/metrics")))
+            for url in settings.urls
+        ]
+        self._discovered: list[Server] = []
+
+    def set_discovered(self, endpoints: Sequence[Endpoint]) -> None:
+        self._discovered = [Server(self._outside, e, discovered=True) for e in endpoints]
+
+    async def run(self) -> None:
+        while True:
+            nodes = {replica.labels.get("node") for replica in self._pool.replicas}
+            nearby = (
+                s for s in self._discovered if s.endpoint.labels.get("node") in {*nodes, None}
+            )
+            pages = await asyncio.gather(*map(self._read, (*self._listed, *nearby)))
+            for replica in self._pool.replicas:
+                found = (self._usage_of(replica, *page) for page in pages if page)
+                replica.gpu_usage = next((usage for usage in found if usage is not None), None)
+            await asyncio.sleep(self._settings.interval)
+
+    async def _read(self, exporter: Server) -> tuple[Server, GpuUsage] | None:
+        with contextlib.suppress(Unreachable):
+            reply = await self._fetch(exporter, "/metrics", _EXPORTER_ANSWER_WITHIN_S)
+            return exporter, parse_gpu_usage(reply.body)
+        return None
+
+    def _usage_of(self, replica: Replica, exporter: Server, usage: GpuUsage) -> float | None:
+        server, discovery = replica.server, self._pool.settings.discovery
+        namespace = discovery.kubernetes.namespace if discovery and discovery.kubernetes else None
+        for (its_namespace, pod), share in usage.pods.items():
+            if pod == server.name and namespace in (None, its_namespace):
+                return share
+        if usage.pods and server.discovered:  # the node's mean would be that of other pods' GPUs
+            return None
+        for host in (replica.labels.get("node"), server.origin.host):
+            if host in usage.hosts:
+                return usage.hosts[host]
+        if exporter.origin.host == server.origin.host and len(usage.hosts) == 1 and not usage.pods:
+            return next(iter(usage.hosts.values()))
+        return None

@@ -1,22 +1,28 @@
 """The replicas that serve the same models: who gets a slot, where, and who waits.
 
-No I/O and no clock, so it runs in a simulation as it does in the gateway.
-
-Keeping a pool's servers and replicas in step with its settings and with discovery.
+`Pool` grants and takes back leases, by the rules in `admission` and the choice of `routing`.
+`Membership` keeps its replicas in step with the settings and with discovery. Neither does I/O or
+reads a clock.
 """
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
 
 from tailgate.config import PoolSettings, Timeouts
-from tailgate.fleet.admission import Mode, Placement, Queue, RetryBudget, Waiter, replicas_to_search
+from tailgate.fleet.admission import (
+    ConcurrencyLimit,
+    Placement,
+    Queue,
+    RetryBudget,
+    Waiter,
+    warm_enough,
+)
 from tailgate.fleet.discovery import Endpoint
 from tailgate.fleet.replica import Lease, Replica, Result, RoutingRequest, Server
 from tailgate.fleet.routing import WEIGH_ALL_UP_TO, Router
 from tailgate.fleet.signals import Signals
 from tailgate.prefix import PrefixTracker
 
-_BUSY_FOR_S = 1.0
 _NEVER_S = 1e9
 _UNSEEN_PREFILL_S = 2.0  # how long a call that isn't streamed is taken to be in prefill
 
@@ -27,11 +33,11 @@ class Notify(Protocol):
 
 
 class NoReplica(Exception):
-    pass
+    """No replica could take the request, however long it waited."""
 
 
 class QueueFull(Exception):
-    pass
+    """The request would have to wait, and `routing.queue_size` others already do."""
 
 
 class Pool:
@@ -46,7 +52,7 @@ class Pool:
         self.replicas: list[Replica] = []
         self.serving: Sequence[Replica] = ()  # the healthy, warm ones; failing that, the next best
         self._router = Router(self.tracker)
-        self._mode = Mode(settings.routing)
+        self._limit = ConcurrencyLimit(settings.routing)
         self._placement = Placement()
         self._dispatches = 0
         self.configure(settings, timeouts)
@@ -65,12 +71,12 @@ class Pool:
 
     @property
     def effective_limit(self) -> int | None:
-        """Per replica: the highest, where they differ."""
+        """The highest of the serving replicas' concurrency limits."""
         return max((replica.limit for replica in self.serving if replica.limit), default=None)
 
     def configure(self, settings: PoolSettings, timeouts: Timeouts) -> None:
         self.settings, self.timeouts = settings, timeouts
-        self._mode.routing = settings.routing
+        self._limit.routing = settings.routing
         uncut = dict.fromkeys(("first_token", "idle", "response"), _NEVER_S)
         self.deadlines = timeouts.model_copy(update=uncut) if settings.observe else timeouts
 
@@ -78,7 +84,7 @@ class Pool:
         return [r for r in self.replicas if r.server is server and not r.superseded]
 
     def refresh(self, now: float) -> None:
-        """After any change to the replicas, their health or the settings."""
+        """Work out who serves, after any change to the replicas, their health or the settings."""
         excluded = set(self.settings.routing.exclude)
         for replica in self.replicas:
             labels = (f"{name}={value}" for name, value in replica.labels.items())
@@ -87,7 +93,7 @@ class Pool:
         well = [
             r for r in allowed if not r.server.down and (not r.health.ejected or r.health.on_trial)
         ]
-        self.serving = allowed if self.settings.observe else _ready(well) or allowed
+        self.serving = allowed if self.settings.observe else warm_enough(well) or allowed
         self._placement.set_members(self.replicas)
         self._router.set_members(self.serving)
         self._set_limits(now)
@@ -128,7 +134,7 @@ class Pool:
         return any(r.health.stalled_since is None for r in self._eligible(demand, now))
 
     def release(self, lease: Lease, result: Result, now: float) -> None:
-        """A second release does nothing."""
+        """Free a slot, and learn from how its attempt ended. A second release does nothing."""
         replica = lease.replica
         if lease not in replica.leases:
             return
@@ -149,7 +155,9 @@ class Pool:
         lease.cut = lease.visit = None
         if result.kind == "not_here":
             self._placement.note_not_found(lease.demand, replica.server, now)
-        self._note_health(lease, result, now)
+        replica.note_result(lease, result, now)
+        if result.kind == "unreachable" and not replica.server.is_opaque:
+            self.set_down(replica.server, replica.server.why_unreachable, now)
         self._serve_queue(now)
 
     def take_signals(self, replica: Replica, signals: Signals, now: float) -> None:
@@ -163,38 +171,38 @@ class Pool:
         if advice := replica.deferrals.observe(signals, now):
             self.notify("requests_deferred", replica.name, advice)
 
+    def set_down(self, server: Server, reason: str | None, now: float) -> None:
+        """Say why a server is down, or with None that it is up."""
+        was, server.down = server.down, reason
+        if was == "starting":
+            kind = "failing" if reason else None
+        elif bool(was) != bool(reason):
+            kind = ("failing" if self.settings.observe else "ejected") if reason else "readmitted"
+        else:
+            return
+        for replica in self.replicas_of(server):
+            if kind and not replica.is_leaving:
+                self.notify(kind, replica.name, reason)
+        self.refresh(now)
+
     def tick(self, now: float) -> None:
-        """A few times a second."""
+        """Let time pass. It is called a few times a second."""
         for replica in self.replicas:
             for lease in replica.leases if replica.prefill_tokens else ():
                 if not lease.demand.stream and now - lease.granted_at > _UNSEEN_PREFILL_S:
                     lease.leave_prefill()
         if not self.queue:
-            self._mode.ease(now, max((replica.inflight for replica in self.replicas), default=0))
+            self._limit.ease(now, max((replica.inflight for replica in self.replicas), default=0))
         self._set_limits(now)
         self._serve_queue(now)
         self._raise_hybrid_limit(now)
 
     def _eligible(self, demand: RoutingRequest, now: float) -> Sequence[Replica]:
-        if demand.only is not None:
-            return () if demand.only.is_leaving or demand.tried else (demand.only,)
-        if demand.stored:
-            return replicas_to_search(demand, self.serving, self.replicas)
-        found = self._placement.may_serve(demand, self.serving, now)
-        if demand.rank is not None:
-            found = [r for r in found if r.rank in (demand.rank, None)] or found
-        if demand.tried:
-            found = [r for r in found if r not in demand.tried]
-            # The ranks of one server tend to fail together.
-            tried = {replica.server for replica in demand.tried}
-            found = [r for r in found if r.server not in tried and not r.health.verdict] or found
-            found = [r for r in found if r.health.stalled_since is None] or found
-        if self.settings.observe:
-            return found
-        willing = [r for r in found if r.is_willing(now)]
-        return willing or [r for r in found if r.retry_after <= now] or found
+        observing = self.settings.observe
+        return self._placement.candidates(demand, self.serving, self.replicas, now, observing)
 
     def _try_shortlist(self, demand: RoutingRequest, now: float) -> Lease | None:
+        """In a large pool, most requests are placed by weighing only a few replicas."""
         policy = self.settings.routing.policy
         particular = (
             demand.is_particular or demand.rank is not None or self._placement.matters_to(demand)
@@ -236,7 +244,7 @@ class Pool:
             waiter.wake(lease)
 
     def _serve_one(self, now: float) -> tuple[Waiter, Lease] | None:
-        """The first that can be: one that needs a particular replica holds nobody up."""
+        """Serve the first waiter that has room. One that needs a full replica holds nobody up."""
         any_room = any(r.limit is None or len(r.leases) < r.limit for r in self.serving)
         blocked = set()
         for waiter in self.queue if any_room else self.queue.pinned:
@@ -255,66 +263,25 @@ class Pool:
                 replica.limit = None
             else:
                 on_trial = replica.health.on_trial and len(self.serving) > 1
-                replica.limit = 1 if on_trial else self._mode.limit(replica.slots(now))
+                replica.limit = 1 if on_trial else self._limit.given(replica.slots(now))
 
     def _raise_hybrid_limit(self, now: float) -> None:
-        queue, mode = self.queue, self._mode
+        queue, limit = self.queue, self._limit
         while (
             queue
-            and mode.wants_raising(len(queue), len(self.serving), queue.longest_wait_s(now))
-            and any(mode.holds_back(r.limit) and r.inflight >= (r.limit or 0) for r in self.serving)
+            and limit.wants_raising(len(queue), len(self.serving), queue.longest_wait_s(now))
+            and any(
+                limit.holds_back(r.limit) and r.inflight >= (r.limit or 0) for r in self.serving
+            )
         ):
-            mode.raise_limit(now)
+            limit.raise_limit(now)
             self._set_limits(now)
             self._serve_queue(now)
 
-    def _note_health(self, lease: Lease, result: Result, now: float) -> None:
-        replica, server = lease.replica, lease.replica.server
-        if result.retry_after_s:
-            replica.retry_after = now + result.retry_after_s
-        if result.busy:  # or it would look idle, and draw every request
-            replica.avoid_until = max(now + _BUSY_FOR_S, replica.retry_after)
-        if result.kind == "served":
-            replica.health.errors = 0
-            replica.health.request_started(lease.granted_at)
-            server.last_model = lease.demand.model or server.last_model
-            server.unlisted_model = lease.unlisted_model or server.unlisted_model
-        elif result.kind == "error":
-            replica.health.errors += 1
-        elif result.kind == "timed_out":
-            replica.health.request_timed_out(now)
-        if result.kind in ("declined", "not_here", "unreachable", "error"):
-            replica.health.work_answered(now_idle=not replica.leases)
-        if result.kind == "unreachable" and not server.is_opaque:
-            self.set_down(server, server.why_unreachable, now)
-
-    def set_down(self, server: Server, reason: str | None, now: float) -> None:
-        """None: it is up."""
-        was, server.down = server.down, reason
-        if was == "starting":
-            kind = "failing" if reason else None
-        elif bool(was) != bool(reason):
-            kind = ("failing" if self.settings.observe else "ejected") if reason else "readmitted"
-        else:
-            return
-        for replica in self.replicas_of(server):
-            if kind and not replica.is_leaving:
-                self.notify(kind, replica.name, reason)
-        self.refresh(now)
-
-
-def _ready(well: list[Replica]) -> list[Replica]:
-    """The warm ones, and those that are warming if their model would otherwise go unserved."""
-    warm = [r for r in well if not r.is_warming]
-    if not warm:
-        return well
-    if len(warm) == len(well) or not all(r.server.models for r in warm):
-        return warm
-    served = {model for r in warm for model in r.server.models}
-    return [r for r in well if not r.is_warming or not served.issuperset(r.server.models)]
-
 
 class Membership:
+    """Adds and removes a pool's servers, and the replicas in them."""
+
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self.servers: dict[str, Server] = {}
@@ -348,7 +315,7 @@ class Membership:
         self._pool.refresh(now)
 
     def set_ranks(self, server: Server, ranks: Collection[str | None], now: float) -> None:
-        """One replica for each, or for `None` alone one for the whole server."""
+        """Keep one replica for each rank. The lone rank `None` stands for the whole server."""
         current = self._pool.replicas_of(server)
         for replica in current:
             replica.superseded = replica.rank not in ranks

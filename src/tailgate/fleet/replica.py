@@ -1,14 +1,7 @@
-"""Where a replica listens.
+"""A server, the replicas in it, and a request's slot on one of them. No I/O and no clock.
 
-One address that serves models: a pod or a provider. It holds one replica, or one per rank.
-
-When a replica is suspected of being broken. A probe then decides.
-
-What a request needs from a pool, and its slot on a replica.
-
-One copy of a model.
-
-Rules for pools that depend on knowing a provider's URL when one sees it.
+A `Server` is one address. It holds one `Replica`, or one for each data-parallel rank. A request
+describes its needs as a `RoutingRequest`, holds a `Lease` while it runs, and ends with a `Result`.
 """
 
 from __future__ import annotations
@@ -20,11 +13,18 @@ from typing import Any, Literal
 
 from tailgate.config import ConfigError, PoolSettings, Settings
 from tailgate.fleet.discovery import Endpoint
-from tailgate.fleet.signals import DeferralWatch, Signals, SlotDetector, hit_rate
+from tailgate.fleet.signals import DeferralWatch, Signals, SlotDetector, hit_rate, made_progress
 from tailgate.net.transport import Origin
 from tailgate.prefix import Prompt, Verdict, Visit
 
 ENGINES = ("vllm", "llamacpp", "sglang")
+
+_ERRORS_TO_SUSPECT = 5
+_RECHECK_S = 1.0
+
+FRESH_S = 10.0  # older signals are recorded with their age, but decide nothing
+_AVOID_BUSY_FOR_S = 1.0
+_TOKENS_IN_SERVICE = 10_000  # more than probes and warm-ups make an engine write
 
 
 def is_provider(pool: PoolSettings, origin: Origin) -> bool:
@@ -38,12 +38,35 @@ def is_external_pool(pool: PoolSettings) -> bool:
 
 
 def _is_external(pool: PoolSettings, origin: Origin) -> bool:
-    """By the settings alone: a provider may well run vLLM, and say so."""
+    """Only the settings decide this, because a provider may run vLLM and say so."""
     public = origin.scheme == "https" and not (pool.tls and pool.tls.ca)
     return is_provider(pool, origin) or (pool.engine == "auto" and public)
 
 
+def check_pools(settings: Settings) -> None:
+    """Refuse settings that would send prompts outside unasked, or leave a provider unreachable."""
+    external = {pool.name for pool in settings.pools if is_external_pool(pool)}
+    fallbacks = {pool.fallback.pool for pool in settings.pools if pool.fallback}
+    for index, pool in enumerate(settings.pools):
+        if pool.fallback and pool.fallback.pool in external and not pool.fallback.allow_external:
+            raise ConfigError(
+                f"pools[{index}].fallback.allow_external: {pool.fallback.pool} counts as a "
+                "provider; set this to true if prompts may leave your network, or set that "
+                "pool's `engine` if it is your own"
+            )
+        unreachable = len(settings.pools) > 1 and pool.models is None and pool.name not in fallbacks
+        never_asked = pool.engine == "provider" or any(
+            is_provider(pool, Origin.parse(replica.url)) for replica in pool.replicas
+        )
+        if unreachable and never_asked:
+            raise ConfigError(
+                f"pools[{index}].models: a provider is never asked for its models; list them"
+            )
+
+
 class Server:
+    """One address that serves models: a pod or a provider."""
+
     def __init__(self, pool: PoolSettings, endpoint: Endpoint, discovered: bool = False) -> None:
         self.pool = pool
         self.endpoint = endpoint
@@ -76,7 +99,7 @@ class Server:
 
     @property
     def is_ours(self) -> bool:
-        """An engine, by the settings' word or its own, that the settings don't place outside.
+        """Whether it is a known engine that the settings don't place outside.
 
         Whatever must stay inside goes only to such a server. One of unknown kind is not ours.
         """
@@ -88,7 +111,7 @@ class Server:
 
     @property
     def is_opaque(self) -> bool:
-        """Outside, and no engine that we know: its health is not ours to judge."""
+        """Whether it is outside and no known engine, so that we can't judge its health."""
         return self.is_external and self.engine not in ENGINES
 
     @property
@@ -108,7 +131,10 @@ class Server:
         return self.is_opaque or (self.engine is None and dialect == "anthropic")
 
     def cached_count(self, dialect: str, input_tokens: int | None, given: int | None) -> int | None:
-        """Of each whole answer. Older vLLM omits a zero: after one count, an absent one is 0."""
+        """Note a whole answer, and return its cached tokens.
+
+        Some vLLM releases omit a zero. So once a server has given a count, an absent one is 0.
+        """
         self.answers[dialect] += 1
         if given is not None:
             self._reports_cached.add(dialect)
@@ -116,18 +142,16 @@ class Server:
         return 0 if input_tokens is not None and dialect in self._reports_cached else None
 
     def forget_habits(self) -> None:
-        """After a restart, which may have changed its flags."""
+        """Forget what was learnt about its flags, since a restart may have changed them."""
         self.takes_usage_option = None
         self.ignores_model_names = False
         self.answers.clear()
         self._reports_cached.clear()
 
 
-ERRORS_IN_A_ROW = 5
-RECHECK_S = 1.0
-
-
 class Health:
+    """The signs that a replica may be broken. They only raise a suspicion: a probe decides."""
+
     def __init__(self) -> None:
         self.last_token_at = float("-inf")  # for any client; set on every token, so kept plain
         self.last_counter_move_at = float("-inf")
@@ -164,11 +188,12 @@ class Health:
             self.stalled_since = None
 
     def suspicion(self, now: float, busy: bool, frozen_s: float) -> str | None:
-        if now - self._checked_at < RECHECK_S:
+        """The reason to probe the replica now, if there is one."""
+        if now - self._checked_at < _RECHECK_S:
             return None
         if self.ejected and not self.on_trial:
             return self.ejected
-        if self.errors >= ERRORS_IN_A_ROW:
+        if self.errors >= _ERRORS_TO_SUSPECT:
             return "errors"
         since, progress = self._busy_since, self.last_progress_at
         if (
@@ -192,6 +217,8 @@ class Health:
 
 @dataclass(slots=True)
 class RoutingRequest:
+    """What a request needs from a pool."""
+
     model: str | None = None
     prompt: Prompt | None = None
     session: str | None = None  # a hex fingerprint
@@ -200,10 +227,10 @@ class RoutingRequest:
     generates: bool = True  # other calls are neither limited nor queued
     only: Replica | None = None  # pinned
     stored: bool = False  # it names something that one server keeps, such as a Response
-    likely: Replica | None = None  # where this process saw that made
+    likely: Replica | None = None  # where this process saw that thing made
     rank: str | None = None  # asked for by the client itself
     tried: set[Replica] = field(default_factory=set)
-    was_not_found: bool = False  # by one of those
+    was_not_found: bool = False  # one of those lacked the model or the stored thing
 
     @property
     def is_particular(self) -> bool:
@@ -229,7 +256,10 @@ class Result:
 
 
 class Lease:
-    """Also the replica's state when it was granted, and the worst seen until it ended."""
+    """A request's slot on a replica.
+
+    For the record, it keeps the replica's state when it was granted, and the worst seen since.
+    """
 
     def __init__(
         self,
@@ -250,7 +280,7 @@ class Lease:
         self.has_token = False
         self.unlisted_model = None if demand.model in replica.server.models else demand.model
 
-        self.inflight = replica.inflight  # the others
+        self.inflight = replica.inflight  # not counting this request
         self.limit = replica.limit
         self.signals = signals = replica.signals
         self.signals_age_s = now - replica.signals_at if signals else None
@@ -273,11 +303,12 @@ class Lease:
         self.leave_prefill()
 
     def leave_prefill(self) -> None:
-        """Its prompt no longer stands in other requests' way."""
+        """Stop counting its prompt as work that other requests must wait for."""
         self.replica.prefill_tokens = max(0.0, self.replica.prefill_tokens - self.prefill_tokens)
         self.prefill_tokens, self.has_token = 0.0, True
 
     def see(self, signals: Signals) -> None:
+        """Take in a scrape that falls within the request."""
         if signals.kv_usage is not None:
             self.kv_usage_max = max(self.kv_usage_max or 0.0, signals.kv_usage)
         if signals.waiting is not None:
@@ -294,11 +325,9 @@ class Lease:
             self.preemptions = signals.preemptions - self._preemptions_before
 
 
-FRESH_S = 10.0  # older signals are recorded with their age, but decide nothing
-_TOKENS_IN_SERVICE = 10_000  # more than probes and warm-ups make an engine write
-
-
 class Replica:
+    """One copy of a model, with its own scheduler and cache."""
+
     def __init__(self, server: Server, now: float, rank: str | None = None) -> None:
         self.server = server
         self.rank = rank
@@ -310,8 +339,8 @@ class Replica:
         self.warmup: Literal["due", "running", "done", "failed"] | None = None
         self._expect_warmup()
         self.health = Health()
-        self.avoid_until = float("-inf")  # others are preferred
-        self.retry_after = float("-inf")  # and no retry goes to it
+        self.avoid_until = float("-inf")  # until then, other replicas are preferred
+        self.retry_after = float("-inf")  # until then, no retry goes to it
 
         self.leases: set[Lease] = set()
         self.limit: int | None = None
@@ -335,7 +364,7 @@ class Replica:
 
     @property
     def is_warming(self) -> bool:
-        """Kept from traffic meanwhile, unless it is in service and only this gateway is new."""
+        """Whether a warm-up keeps it from traffic. One that already serves others is exempt."""
         generated = self.signals.generated_tokens if self.signals else None
         return self.warmup in ("due", "running") and (generated or 0) < _TOKENS_IN_SERVICE
 
@@ -354,7 +383,7 @@ class Replica:
         return "failing" if self.health.verdict else "healthy"
 
     def is_willing(self, now: float) -> bool:
-        """If not, it gets requests only while no other replica is willing either."""
+        """An unwilling replica gets requests only while no other one is willing."""
         if self.avoid_until > now:
             return False
         since = self.health.stalled_since
@@ -372,7 +401,7 @@ class Replica:
         return self.signals if now - self.signals_at < FRESH_S else None
 
     def relabel(self) -> None:
-        """A new dict each time: records that are waiting to be written share the old one."""
+        """Make a new dict, because records that wait to be written share the old one."""
         capacity = self.signals.kv_capacity_tokens if self.signals else None
         found = {"rank": self.rank, "engine_version": self.server.version, "kv_capacity": capacity}
         known = {name: str(value) for name, value in found.items() if value is not None}
@@ -381,13 +410,32 @@ class Replica:
     def take_signals(self, signals: Signals, now: float) -> None:
         before, elapsed_s = self.signals, now - self.signals_at
         self.signals, self.signals_at = signals, now
-        if before is not None and _moved(before, signals):
+        if before is not None and made_progress(before, signals):
             self.health.last_counter_move_at = now
         if before is None or before.kv_capacity_tokens != signals.kv_capacity_tokens:
             self.relabel()
         self.slot_detector.observe(before, signals, elapsed_s, now)
         for lease in self.leases:
             lease.see(signals)
+
+    def note_result(self, lease: Lease, result: Result, now: float) -> None:
+        """Learn from how an attempt ended."""
+        server, health = self.server, self.health
+        if result.retry_after_s:
+            self.retry_after = now + result.retry_after_s
+        if result.busy:  # It would otherwise look idle, and draw every request.
+            self.avoid_until = max(now + _AVOID_BUSY_FOR_S, self.retry_after)
+        if result.kind == "served":
+            health.errors = 0
+            health.request_started(lease.granted_at)
+            server.last_model = lease.demand.model or server.last_model
+            server.unlisted_model = lease.unlisted_model or server.unlisted_model
+        elif result.kind == "error":
+            health.errors += 1
+        elif result.kind == "timed_out":
+            health.request_timed_out(now)
+        if result.kind in ("declined", "not_here", "unreachable", "error"):
+            health.work_answered(now_idle=not self.leases)
 
     def restart(self, now: float) -> None:
         self.born_at = now
@@ -397,42 +445,3 @@ class Replica:
 
     def _expect_warmup(self) -> None:
         self.warmup = "due" if self.server.pool.warmup else None
-
-
-def counters_reset(before: Signals | None, after: Signals) -> bool:
-    return before is not None and any(new < old for old, new in _counters(before, after))
-
-
-def _moved(before: Signals, after: Signals) -> bool:
-    # A long prompt fills KV memory for a while before it gives a token.
-    filling = (after.kv_usage or 0) > (before.kv_usage or 0)
-    return filling or any(new > old for old, new in _counters(before, after))
-
-
-def _counters(before: Signals, after: Signals) -> list[tuple[int, int]]:
-    pairs = (
-        (before.generated_tokens, after.generated_tokens),
-        (before.prompt_tokens, after.prompt_tokens),
-        (before.steps, after.steps),
-    )
-    return [(old, new) for old, new in pairs if old is not None and new is not None]
-
-
-def check_pools(settings: Settings) -> None:
-    external = {pool.name for pool in settings.pools if is_external_pool(pool)}
-    fallbacks = {pool.fallback.pool for pool in settings.pools if pool.fallback}
-    for index, pool in enumerate(settings.pools):
-        if pool.fallback and pool.fallback.pool in external and not pool.fallback.allow_external:
-            raise ConfigError(
-                f"pools[{index}].fallback.allow_external: {pool.fallback.pool} counts as a "
-                "provider; set this to true if prompts may leave your network, or set that "
-                "pool's `engine` if it is your own"
-            )
-        unreachable = len(settings.pools) > 1 and pool.models is None and pool.name not in fallbacks
-        never_asked = pool.engine == "provider" or any(
-            is_provider(pool, Origin.parse(replica.url)) for replica in pool.replicas
-        )
-        if unreachable and never_asked:
-            raise ConfigError(
-                f"pools[{index}].models: a provider is never asked for its models; list them"
-            )

@@ -1,14 +1,7 @@
-"""Rendezvous hashing: every gateway gives a key the same home, and few move when replicas do.
+"""Choosing among the replicas that have room: the least load, less what a cache hit saves.
 
-What a cached prefix is worth to a request, in the same tokens as a replica's load.
-
-What a replica's load would cost one more request, in prompt tokens to compute.
-
-The few replicas of a large pool that are worth weighing for one request.
-
-Weighing a hundred would double a request's cost, and the best of a dozen is nearly as good.
-
-Choosing among the replicas that have room: the least load, less what a cache hit saves.
+Load and savings are both counted in prompt tokens to compute, so one subtraction weighs them.
+Gateways share no state. Where one can't know what another did, they meet by rendezvous hashing.
 """
 
 import hashlib
@@ -19,12 +12,39 @@ from itertools import islice, repeat
 from operator import attrgetter
 from random import Random
 
+from cachetools import LRUCache
+
 from tailgate.fleet.replica import FRESH_S, Replica, RoutingRequest
 from tailgate.fleet.signals import Signals
-from tailgate.prefix import Lru, PrefixTracker, Prompt
+from tailgate.prefix import PrefixTracker, Prompt
 
 _MASK = 2**64 - 1
-_REMEMBERED = 4096
+_REMEMBERED_HOMES = 4096
+
+# A token computed again delays its own request, holds up those behind it, and evicts another.
+_HIT_WEIGHT = 4.0
+
+_MAX_COMPARED = 32  # requests in flight
+_CROWD_EXPONENT = -1.5
+_DECAY = 0.998  # of a fading sum, at each request or scrape
+_PROMPTS_IN_MEAN = 64
+_TIE_TOKENS = 1  # costs this close count as equal, since sums of floats are inexact
+_REUSE_WORTH_KEEPING = 0.02  # of bytes
+
+# A request that is only writing its answer delays nobody's first token by much. This is enough
+# to even out the batches, and too little to outweigh a long prompt that is waiting.
+_REQUEST_TOKENS = 300.0
+# A system prompt is stored once, but each request reads all of it for every token it writes.
+_READ_SHARE = 0.25
+
+# Weighing a hundred replicas would double a request's cost. The best of a dozen is nearly as good.
+WEIGH_ALL_UP_TO = 16
+_SHORTLIST_WARM, _SHORTLIST_OTHERS = 4, 6
+
+# What staying put is worth to a conversation, however short: its last answer is cached there too.
+_STAY_REQUESTS = 8
+_MAX_CONVERSATIONS = 20_000
+_name, _last_dispatch = attrgetter("name"), attrgetter("dispatches")
 
 
 def stable_hash(text: str) -> int:
@@ -32,20 +52,23 @@ def stable_hash(text: str) -> int:
 
 
 class RendezvousHash:
+    """Every gateway gives a key the same home, and few keys move when the replicas change."""
+
     def __init__(self, members: Sequence[Replica]) -> None:
         self._members = members
         self._multipliers = {replica: stable_hash(replica.name) | 1 for replica in members}
-        self._known: Lru[Replica] = Lru(_REMEMBERED)
+        self._known: LRUCache[int, Replica] = LRUCache(_REMEMBERED_HOMES)
 
     def home(self, key: int) -> Replica:
-        """Among all members."""
+        """The key's home among all members."""
         if (replica := self._known.get(key)) is None:
             scores = [multiplier * key & _MASK for multiplier in self._multipliers.values()]
             replica = self._members[scores.index(max(scores))]
-            self._known.put(key, replica)
+            self._known[key] = replica
         return replica
 
     def position(self, key: int, among: Sequence[Replica]) -> int:
+        """The index of the key's home among some of the members."""
         if len(among) == 1:
             return 0
         if self._members and (home := self.home(key)) in among:
@@ -55,17 +78,9 @@ class RendezvousHash:
         return scores.index(max(scores))
 
 
-# A token computed again delays its own request, holds up those behind it, and evicts another.
-HIT_WEIGHT = 4.0
-
-_MAX_COMPARED = 32  # requests in flight
-_KEPT_PER_REQUEST = 0.998
-_REUSE_WORTH_KEEPING = 0.02  # of bytes
-
-
 def crowd_discount(sharers: int) -> float:
     """A second copy of a prefix in demand is paid for once, and relieves all who share it."""
-    return math.pow(1 + sharers, -1.5)
+    return math.pow(1 + sharers, _CROWD_EXPONENT)
 
 
 def shared_in_flight(prompt: Prompt, replica: Replica) -> list[int]:
@@ -84,7 +99,7 @@ def discounted_bytes(warm: int, shared: list[int]) -> float:
     return total
 
 
-class Reuse:
+class ReuseRate:
     """How much of recent prompts came back, besides system prompts and what is warm everywhere."""
 
     def __init__(self) -> None:
@@ -97,26 +112,20 @@ class Reuse:
 
     def observe(self, prompt: Prompt, most_warm: int, least_warm: int) -> None:
         common = max(prompt.prints.head_size, least_warm)
-        self._bytes = self._bytes * _KEPT_PER_REQUEST + max(0, prompt.size - common)
-        self._reused = self._reused * _KEPT_PER_REQUEST + max(0, most_warm - common)
-
-
-# A request that is only writing its answer delays nobody's first token by much. This is enough
-# to even out the batches, and too little to outweigh a long prompt that is waiting.
-_REQUEST_TOKENS = 300.0
-# A system prompt is stored once, but each request reads all of it for every token it writes.
-_READ_SHARE = 0.25
-
-_KEPT_PER_SAMPLE = 0.998
+        self._bytes = self._bytes * _DECAY + max(0, prompt.size - common)
+        self._reused = self._reused * _DECAY + max(0, most_warm - common)
 
 
 def request_cost(system_tokens: float) -> float:
-    """Of each request in flight, to one whose system prompt and tools are that long."""
+    """What each request in flight costs a new one with so long a system prompt and tools."""
     return _REQUEST_TOKENS + _READ_SHARE * system_tokens
 
 
 class LoadCost:
-    """Our own requests are known exactly. Other gateways' show only in the engines' signals."""
+    """What a replica's load would cost one more request.
+
+    Our own requests are known exactly. Other gateways' show only in the engines' signals.
+    """
 
     def __init__(self) -> None:
         # By replica, at its last scrape: others' requests, their prefill, and free KV tokens.
@@ -126,7 +135,7 @@ class LoadCost:
         self._own_requests = self._own_prefill_tokens = self._other_requests = 0.0
 
     @property
-    def company(self) -> float:
+    def sharing(self) -> float:
         """From 0 to 1: how sure it is that other gateways use these replicas. 1 without signals."""
         if not self._scraped:
             return 1.0
@@ -141,13 +150,12 @@ class LoadCost:
         waiting = (signals.waiting or 0) + (signals.deferred or 0)
         at_engine = signals.running + waiting
         others = max(0, at_engine - replica.inflight)
-        kept = _KEPT_PER_SAMPLE
-        self._own_requests = self._own_requests * kept + replica.inflight
-        self._own_prefill_tokens = self._own_prefill_tokens * kept + replica.prefill_tokens
-        self._other_requests = self._other_requests * kept + others
+        self._own_requests = self._own_requests * _DECAY + replica.inflight
+        self._own_prefill_tokens = self._own_prefill_tokens * _DECAY + replica.prefill_tokens
+        self._other_requests = self._other_requests * _DECAY + others
 
         prefill = 0.0
-        if others:  # taken to be like ours: as often in prefill, and as long
+        if others:  # We assume that they are as long as ours, and as often in prefill.
             prefill_each = self._own_prefill_tokens / max(1.0, self._own_requests)
             queued_each = self._mean_prompt_tokens * waiting / at_engine
             prefill = others * (prefill_each + queued_each)
@@ -160,7 +168,7 @@ class LoadCost:
         self, replicas: Sequence[Replica], tokens: float, per_request: float, now: float
     ) -> list[float]:
         """Each replica's cost for a prompt of that many tokens, which also joins the mean."""
-        self._mean_prompt_tokens += (tokens - self._mean_prompt_tokens) / 64
+        self._mean_prompt_tokens += (tokens - self._mean_prompt_tokens) / _PROMPTS_IN_MEAN
         costs = []
         stale_at, scraped = now - FRESH_S, self._scraped
         for replica in replicas:
@@ -174,11 +182,9 @@ class LoadCost:
         return costs
 
 
-WEIGH_ALL_UP_TO = 16
-_WARM, _OTHERS = 4, 6
-
-
 class Shortlist:
+    """The few replicas of a large pool that are worth weighing for one request."""
+
     def __init__(self, members: Sequence[Replica]) -> None:
         self._by_name = {replica.name: replica for replica in members}
         self._random = Random(len(members))
@@ -190,7 +196,7 @@ class Shortlist:
     ) -> list[Replica]:
         """`warm` has groups of names, the warmest first."""
         names = [*favourites]
-        room = _WARM
+        room = _SHORTLIST_WARM
         for group in map(list, warm):
             if len(group) > room:
                 start = self._random.randrange(len(group))
@@ -202,26 +208,23 @@ class Shortlist:
         return list(dict.fromkeys((*known, *self._deal())))
 
     def _deal(self) -> list[Replica]:
-        """Each replica has its turn, in company that changes."""
+        """The next few of a shuffled deck, so that every replica gets its turn."""
         if self._dealt >= len(self._deck):
             self._dealt = 0
             self._random.shuffle(self._deck)
-        self._dealt += _OTHERS
-        return self._deck[min(self._dealt, len(self._deck)) - _OTHERS : self._dealt]
-
-
-# What staying put is worth to a conversation, however short: its last answer is cached there too.
-_STAY_REQUESTS = 8
-_MAX_CONVERSATIONS = 20_000
-_name, _last_dispatch = attrgetter("name"), attrgetter("dispatches")
+        self._dealt += _SHORTLIST_OTHERS
+        return self._deck[min(self._dealt, len(self._deck)) - _SHORTLIST_OTHERS : self._dealt]
 
 
 class Router:
+    """Picks a replica by one of the routing policies."""
+
     def __init__(self, tracker: PrefixTracker) -> None:
         self._tracker = tracker
         self._load = LoadCost()
-        self._reuse = Reuse()
-        self._last_replica: Lru[str] = Lru(_MAX_CONVERSATIONS)  # by routing key or session
+        self._reuse = ReuseRate()
+        # Where each conversation last went, by its routing key or its session's hash.
+        self._last_replica: LRUCache[int, str] = LRUCache(_MAX_CONVERSATIONS)
         self.set_members(())
 
     def set_members(self, replicas: Sequence[Replica]) -> None:
@@ -267,19 +270,19 @@ class Router:
     def _by_prefix(
         self, prompt: Prompt, free: Sequence[Replica], loads: list[float], slack: float, now: float
     ) -> Replica:
-        key, per_byte = prompt.routing_key, HIT_WEIGHT / self._tracker.bytes_per_token
+        key, per_byte = prompt.routing_key, _HIT_WEIGHT / self._tracker.bytes_per_token
         names, last = [*map(_name, free)], self._last_replica.get(key)
         by_name = self._tracker.warm(prompt, now, [*names, last] if last else names)
         warm = [*map(by_name.get, names, repeat(0))]
         most, least = max(warm), min(warm)
         self._reuse.observe(prompt, most, least)
 
-        # What we haven't seen, another gateway may have, or will: the hash is where we all meet.
-        company, head = self._load.company, prompt.prints.head_size
-        if least < (presumed := int(head * company)):
+        # Another gateway may have sent this prefix already. If so, it went to the prefix's home.
+        sharing, head = self._load.sharing, prompt.prints.head_size
+        if least < (presumed := int(head * sharing)):
             home = self._homes.position(prompt.head_key, free)
             warm[home] = max(warm[home], presumed)
-        if trust := company * self._reuse.confidence:
+        if trust := sharing * self._reuse.confidence:
             unseen = prompt.size - max(most, head)
             home = self._homes.position(key, free)
             loads[home] -= trust * (slack / 2 + unseen * per_byte)
@@ -306,37 +309,39 @@ class Router:
         history: float,
     ) -> Replica:
         key = stable_hash(session)
-        worth = HIT_WEIGHT * history
+        worth = _HIT_WEIGHT * history
         stay = _position(self._last_replica.get(key), free)
         if stay is None:
             stay = self._homes.position(key, free)
-            worth *= self._load.company
+            worth *= self._load.sharing
         sharers = sum(lease.demand.session == session for lease in free[stay].leases)
         loads[stay] -= (slack + worth) * crowd_discount(sharers)
         return self._settle(key, free, loads)
 
     def _settle(self, key: int, free: Sequence[Replica], costs: list[float]) -> Replica:
+        """Take the cheapest, break a tie by the hash, and remember the choice."""
         cheapest = _cheapest(free, costs)
         chosen = cheapest[self._homes.position(key, cheapest)]
-        self._last_replica.put(key, chosen.name)
+        self._last_replica[key] = chosen.name
         return chosen
 
 
 def _less_hits(
     prompt: Prompt, free: Sequence[Replica], loads: list[float], warm: list[int], per_byte: float
 ) -> list[float]:
+    """Each replica's load, less what its cached prefix saves."""
     costs = [load - size * per_byte for load, size in zip(loads, warm, strict=True)]
     best = costs.index(min(costs))
     if loads[best] == min(loads):
         return costs
-    # It wins by its cache, which counts for less in a crowd.
+    # The best one wins by its cache, which is worth less when many requests share the prefix.
     shared = shared_in_flight(prompt, free[best])
     worth = {size: discounted_bytes(size, shared) * per_byte for size in set(warm)}
     return [load - worth[size] for load, size in zip(loads, warm, strict=True)]
 
 
 def _cheapest(replicas: Sequence[Replica], costs: list[float]) -> list[Replica]:
-    limit = min(costs) + 1  # sums of floats leave crumbs
+    limit = min(costs) + _TIE_TOKENS
     return [replica for replica, cost in zip(replicas, costs, strict=True) if cost < limit]
 
 

@@ -1,13 +1,8 @@
-"""Picks a few named series out of a Prometheus text page.
+"""What a /metrics page says about the load of vLLM, llama.cpp, SGLang or a GPU. No I/O.
 
 A full parser spends milliseconds on an engine's histograms, and this runs on the relay's event
-loop. So one regular expression skips every line that nobody asked for.
-
-Reads load and cache signals from the /metrics page of vLLM, llama.cpp or SGLang. No I/O.
-
-Why an engine holds requests back: for slots that it doesn't state, or for something else.
-
-Reads GPU use from the /metrics page of NVIDIA's DCGM exporter. No I/O.
+loop. So one regular expression picks the few series that we need. Two detectors then read a run
+of scrapes, to tell why an engine holds requests back.
 """
 
 import contextlib
@@ -23,6 +18,64 @@ from typing import Literal, NamedTuple
 _QUOTED = r'[^"\\\n]*+(?:\\.[^"\\\n]*+)*+'
 _LABEL = re.compile(rf'(?<!\w)(\w++)\s*=\s*"({_QUOTED})"')
 _LABELS_AND_VALUE = rf'(?:[ \t]*\{{((?:[^"}}\n]++|"{_QUOTED}")*+)\}}[ \t]*|[ \t]+)(\S+)'
+
+Engine = Literal["vllm", "llamacpp", "sglang"]
+
+ONLY_RANK = "0"  # the key in `Scrape.ranks` for a server that names no ranks
+
+# The metrics that can supply each signal. The first one that is present counts.
+_SOURCES: dict[Engine, dict[str, tuple[str, ...]]] = {
+    "vllm": {
+        "running": ("num_requests_running",),
+        "waiting": ("num_requests_waiting",),
+        "deferred": ("num_requests_waiting_by_reason",),
+        "kv_usage": ("kv_cache_usage_perc",),
+        "preemptions": ("num_preemptions_total",),
+        "generated_tokens": ("generation_tokens_total",),
+        "prompt_tokens": ("prompt_tokens_total",),
+        "queue_time_sum": ("request_queue_time_seconds_sum",),
+        "queue_time_count": ("request_queue_time_seconds_count",),
+        "prefix_hits": ("prefix_cache_hits_total",),
+        "prefix_queries": ("prefix_cache_queries_total",),
+        "kv_capacity_tokens": ("cache_config_info",),
+    },
+    "llamacpp": {
+        "running": ("requests_processing",),
+        "waiting": ("requests_deferred",),
+        "generated_tokens": ("tokens_predicted_total",),
+        "steps": ("n_decode_total",),
+        "prompt_tokens": ("prompt_tokens_total",),
+    },
+    "sglang": {
+        "running": ("num_running_reqs",),
+        "waiting": ("num_queue_reqs",),
+        "kv_usage": ("token_usage",),
+        "preemptions": ("num_retracted_requests_total",),
+        # The first of these moves during a request, the second only when one ends.
+        "generated_tokens": ("realtime_tokens_total", "generation_tokens_total"),
+        "prompt_tokens": ("prompt_tokens_total",),
+        "queue_time_sum": ("queue_time_seconds_sum",),
+        "queue_time_count": ("queue_time_seconds_count",),
+        "prefix_hits": ("cached_tokens_total",),
+        "prefix_queries": ("prompt_tokens_total",),
+        "kv_capacity_tokens": ("max_total_num_tokens",),
+    },
+}
+_START_TIME = "process_start_time_seconds"
+
+_RANK = re.compile(r"[0-9]{1,5}")  # it is sent in a header, and is part of a replica's name
+_LARGEST = 2.0**63  # keeps sums finite and lets any value be stored as an integer
+
+_SCRAPES_IN_A_ROW = 3
+_KV_HAS_ROOM_BELOW = 0.7
+_DECODE_STEPS_PER_S = 4  # slower steps mean long prompts, and then requests wait for those instead
+_TRUST_S = 30.0  # a detected cap holds this long, and is then one higher for `_RETEST_S`
+_RETEST_S = 4.0
+_REPORT_AGAIN_AFTER_S = 300.0
+
+# Each metric's value for a fully busy GPU, best first: only the first exists for MIG instances,
+# only the second on cards without profiling counters.
+_FULL_SCALE = {"DCGM_FI_PROF_GR_ENGINE_ACTIVE": 1.0, "DCGM_FI_DEV_GPU_UTIL": 100.0}
 
 
 class Sample(NamedTuple):
@@ -58,11 +111,6 @@ def _parse_labels(text: bytes) -> Mapping[str, str]:
     return dict(_LABEL.findall(text.decode(errors="replace")))
 
 
-Engine = Literal["vllm", "llamacpp", "sglang"]
-
-ONLY_RANK = "0"  # the key in `Scrape.ranks` for a server that names no ranks
-
-
 @dataclass(frozen=True, slots=True)
 class Signals:
     """One scheduler's state. None means that the engine doesn't offer the value."""
@@ -75,7 +123,7 @@ class Signals:
     prompt_tokens: int | None = None  # llama.cpp leaves out cached ones
     queue_time_sum: float | None = None  # seconds
     queue_time_count: int | None = None
-    prefix_hits: int | None = None  # tokens, or blocks in early vLLM: use the ratio
+    prefix_hits: int | None = None  # in tokens
     prefix_queries: int | None = None
     kv_capacity_tokens: int | None = None
     steps: int | None = None  # llama.cpp's only counter that moves during a request
@@ -85,12 +133,14 @@ class Signals:
 
 @dataclass(frozen=True, slots=True)
 class Scrape:
+    """One /metrics page of a server."""
+
     engine: Engine | None
     ranks: dict[str, Signals]  # by vLLM's `engine` label
     process_start_time: float | None  # Unix seconds
 
     def total(self) -> Signals:
-        """For a server whose ranks can't be told apart by the caller."""
+        """The signals of all ranks together, for a server that we treat as one replica."""
         first, *others = ranks = list(self.ranks.values())
         if not others:
             return first
@@ -101,46 +151,6 @@ class Scrape:
         return Signals(**totals)
 
 
-# The metrics that can supply each signal, best first. Some releases export an old and a new name
-# for one value, so only the first one present counts.
-_SOURCES: dict[Engine, dict[str, tuple[str, ...]]] = {
-    "vllm": {
-        "running": ("num_requests_running",),
-        "waiting": ("num_requests_waiting",),
-        "deferred": ("num_requests_waiting_by_reason",),
-        "kv_usage": ("kv_cache_usage_perc", "gpu_cache_usage_perc"),
-        "preemptions": ("num_preemptions_total",),
-        "generated_tokens": ("generation_tokens_total",),
-        "prompt_tokens": ("prompt_tokens_total",),
-        "queue_time_sum": ("request_queue_time_seconds_sum",),
-        "queue_time_count": ("request_queue_time_seconds_count",),
-        "prefix_hits": ("prefix_cache_hits_total", "gpu_prefix_cache_hits_total"),
-        "prefix_queries": ("prefix_cache_queries_total", "gpu_prefix_cache_queries_total"),
-        "kv_capacity_tokens": ("cache_config_info",),
-    },
-    "llamacpp": {
-        "running": ("requests_processing",),
-        "waiting": ("requests_deferred",),
-        "generated_tokens": ("tokens_predicted_total",),
-        "steps": ("n_decode_total",),
-        "prompt_tokens": ("prompt_tokens_total",),
-    },
-    "sglang": {
-        "running": ("num_running_reqs",),
-        "waiting": ("num_queue_reqs",),
-        "kv_usage": ("token_usage",),
-        "preemptions": ("num_retracted_requests_total",),
-        # The first of these moves during a request, the second only when one ends.
-        "generated_tokens": ("realtime_tokens_total", "generation_tokens_total"),
-        "prompt_tokens": ("prompt_tokens_total",),
-        "queue_time_sum": ("queue_time_seconds_sum",),
-        "queue_time_count": ("queue_time_seconds_count",),
-        "prefix_hits": ("cached_tokens_total",),
-        "prefix_queries": ("prompt_tokens_total",),
-        "kv_capacity_tokens": ("max_total_num_tokens",),
-    },
-}
-_START_TIME = "process_start_time_seconds"
 _PICKER = SeriesPicker(
     {
         f"{engine}:": [name for names in sources.values() for name in names]
@@ -150,8 +160,6 @@ _PICKER = SeriesPicker(
 )
 # It keeps a series for every mix of adapters that it has seen, so it is read only when needed.
 _LORA_PICKER = SeriesPicker({"vllm:": ["lora_requests_info"]})
-_RANK = re.compile(r"[0-9]{1,5}")  # it is sent in a header, and is part of a replica's name
-_LARGEST = 2.0**63  # keeps sums finite and lets any value be stored as an integer
 
 
 def parse_signals(text: bytes) -> Scrape:
@@ -179,10 +187,30 @@ def hit_rate(before: Signals, after: Signals) -> float | None:
     return round(hits / queries, 4) if queries > 0 and 0 <= hits <= queries else None
 
 
+def counters_reset(before: Signals | None, after: Signals) -> bool:
+    """Whether a counter has gone down, which means that the engine has restarted."""
+    return before is not None and any(new < old for old, new in _counters(before, after))
+
+
+def made_progress(before: Signals, after: Signals) -> bool:
+    # A long prompt fills KV memory for a while before it gives a token.
+    filling = (after.kv_usage or 0) > (before.kv_usage or 0)
+    return filling or any(new > old for old, new in _counters(before, after))
+
+
+def _counters(before: Signals, after: Signals) -> list[tuple[int, int]]:
+    pairs = (
+        (before.generated_tokens, after.generated_tokens),
+        (before.prompt_tokens, after.prompt_tokens),
+        (before.steps, after.steps),
+    )
+    return [(old, new) for old, new in pairs if old is not None and new is not None]
+
+
 def _split_waiting(signals: Signals, max_loras: int | None) -> Signals:
     """vLLM counts deferred requests among those that wait, though no slot would help them."""
     waiting, deferred = signals.waiting or 0, signals.deferred
-    if deferred is None and max_loras:  # An older vLLM gives no reasons.
+    if deferred is None and max_loras:  # Some releases don't say why requests wait.
         deferred = waiting
     if not deferred:
         return signals
@@ -241,14 +269,9 @@ def _total_by_rank(name: str, samples: list[Sample]) -> dict[str, float]:
 def _vllm_capacity(config: Mapping[str, str]) -> int | None:
     # Blocks times block size overstates it when layers are split into groups, so it comes second.
     for factors in (("kv_cache_size_tokens",), ("num_gpu_blocks", "block_size")):
-        try:
-            tokens = 1
-            for factor in factors:
-                tokens *= int(config[factor])
-        except (KeyError, ValueError):
-            continue
-        if tokens > 0:
-            return tokens
+        with contextlib.suppress(KeyError, ValueError):
+            if (tokens := math.prod(int(config[factor]) for factor in factors)) > 0:
+                return tokens
     return None
 
 
@@ -280,18 +303,12 @@ def _to_signals(values: dict[str, float]) -> Signals:
     )
 
 
-_SCRAPES_IN_A_ROW = 3
-_KV_HAS_ROOM_BELOW = 0.7
-_BRISK_STEPS_PER_S = 4  # slower steps mean long prompts, and then requests wait for those instead
-_TRUST_S = 30.0
-_RETEST_S = 4.0
-_REPORT_AGAIN_AFTER_S = 300.0
-
-
 class SlotDetector:
-    """Requests wait while memory is free and the same number run, and never have more run.
+    """Finds the --max-num-seqs of an engine that doesn't state it.
 
-    A cap at that number would hide the proof that it is wrong, so now and then it is one higher.
+    The sign is that requests wait while memory is free, and that the number running is the highest
+    ever seen. A cap at that number would hide any proof that it is wrong, so now and then the cap
+    is one higher.
     """
 
     def __init__(self) -> None:
@@ -306,7 +323,7 @@ class SlotDetector:
             self._most_running, self._streak, self.slots = running, 0, None
         held_back = running == self._most_running > 0 and bool(after.waiting)
         roomy = after.kv_usage is None or after.kv_usage < _KV_HAS_ROOM_BELOW
-        steady = held_back and roomy and _steps_briskly(before, after, elapsed_s)
+        steady = held_back and roomy and _is_decoding(before, after, elapsed_s)
         self._streak = self._streak + 1 if steady else 0
         if self._streak >= _SCRAPES_IN_A_ROW and self.slots is None:
             self.slots, self._found_at = running, now
@@ -318,7 +335,7 @@ class SlotDetector:
 
 
 class DeferralWatch:
-    """Requests that vLLM keeps passing over, which neither a cap nor more slots would help."""
+    """Notices requests that vLLM keeps passing over, which neither a cap nor more slots helps."""
 
     def __init__(self) -> None:
         self.advice: str | None = None  # while it lasts
@@ -345,16 +362,14 @@ def _advice(signals: Signals) -> str:
     )
 
 
-def _steps_briskly(before: Signals | None, after: Signals, elapsed_s: float) -> bool:
+def _is_decoding(before: Signals | None, after: Signals, elapsed_s: float) -> bool:
+    """Whether the engine writes tokens at a decoding pace, and preempts nothing."""
     if before is None or before.generated_tokens is None or after.generated_tokens is None:
         return False
     steps = (after.generated_tokens - before.generated_tokens) / (after.running or 1)
-    return steps >= _BRISK_STEPS_PER_S * elapsed_s and after.preemptions == before.preemptions
+    return steps >= _DECODE_STEPS_PER_S * elapsed_s and after.preemptions == before.preemptions
 
 
-# Each metric's value for a fully busy GPU, best first: only the first exists for MIG instances,
-# only the second on cards without profiling counters.
-_FULL_SCALE = {"DCGM_FI_PROF_GR_ENGINE_ACTIVE": 1.0, "DCGM_FI_DEV_GPU_UTIL": 100.0}
 _GPU_PICKER = SeriesPicker({"": _FULL_SCALE})
 
 

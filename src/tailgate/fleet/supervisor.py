@@ -1,158 +1,51 @@
-"""The source that a pool's settings name.
+"""The background work of one pool, and what it does about a replica that is new or suspect.
 
-GPU use from DCGM exporters, matched to a pool's replicas.
-
-Giving each new or restarted replica its pool's warm-up, within a deadline.
-
-The background work of one pool: discovery, monitors, probes of suspects, and the clock.
+`PoolSupervisor` follows discovery, gives each server a monitor, and keeps the pool's clock. On
+each tick it starts the warm-ups that are due and probes the suspected replicas for one token.
+`conclude` decides from such a probe whether to eject a replica.
 """
 
 import asyncio
-import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from time import monotonic
 from typing import Any
 
 from tailgate import config
-from tailgate.config import Dcgm, PoolSettings
 from tailgate.config.files import FiledRequest
-from tailgate.fleet import monitor as ejection
 from tailgate.fleet.discovery import Discovery, DnsDiscovery, Endpoint
 from tailgate.fleet.kubernetes import KubernetesDiscovery
-from tailgate.fleet.monitor import Fetch, Monitor, RankWatch, Tasks, Unreachable, one_token
+from tailgate.fleet.monitor import (
+    Fetch,
+    GpuWatch,
+    Monitor,
+    Probe,
+    RankWatch,
+    Tasks,
+    one_token,
+)
 from tailgate.fleet.pool import Membership, Pool
-from tailgate.fleet.replica import Replica, Server
-from tailgate.fleet.signals import GpuUsage, parse_gpu_usage
+from tailgate.fleet.replica import Lease, Replica, Server
+
+# Sends one warm-up request. It gives None, or why the request failed.
+Send = Callable[[Pool, Replica, FiledRequest], Awaitable[str | None]]
+
+_TICK_S = 0.25
+_WARMUP_POLL_S = 0.025
+_PROBE_WITHIN_S = (2.0, 10.0)  # `timeouts.frozen`, kept between these
+
+_TRIAL_AFTER_S = 10.0
+_RECENT_S = 3.0  # longer than the time between scrapes
+_AVOID_UNPROBED_FOR_S = 5.0
+_SLOWEST_PREFILL_TOKENS_PER_S = 200
 
 
 def discovery_source(settings: config.Discovery) -> Discovery:
+    """The source that the settings name."""
     if settings.kubernetes is not None:
         return KubernetesDiscovery(**settings.kubernetes.model_dump())
     assert settings.dns is not None
     return DnsDiscovery(**settings.dns.model_dump())
-
-
-_ANSWER_WITHIN_S = 5.0
-
-
-class GpuWatch:
-    def __init__(self, pool: Pool, settings: Dcgm, fetch: Fetch) -> None:
-        self._pool = pool
-        self._settings = settings
-        self._fetch = fetch
-        # Exporters are no part of the pool, and must not be sent its key.
-        self._outside = PoolSettings.model_construct(name="")
-        self._listed = [
-            Server(self._outside, Endpoint(url, url.removesuffix("/metrics")))
-            for url in settings.urls
-        ]
-        self._discovered: list[Server] = []
-
-    def set_discovered(self, endpoints: Sequence[Endpoint]) -> None:
-        self._discovered = [Server(self._outside, e, discovered=True) for e in endpoints]
-
-    async def run(self) -> None:
-        while True:
-            nodes = {replica.labels.get("node") for replica in self._pool.replicas}
-            nearby = (
-                s for s in self._discovered if s.endpoint.labels.get("node") in {*nodes, None}
-            )
-            pages = await asyncio.gather(*map(self._read, (*self._listed, *nearby)))
-            for replica in self._pool.replicas:
-                found = (self._usage_of(replica, *page) for page in pages if page)
-                replica.gpu_usage = next((usage for usage in found if usage is not None), None)
-            await asyncio.sleep(self._settings.interval)
-
-    async def _read(self, exporter: Server) -> tuple[Server, GpuUsage] | None:
-        with contextlib.suppress(Unreachable):
-            reply = await self._fetch(exporter, "/metrics", _ANSWER_WITHIN_S)
-            return exporter, parse_gpu_usage(reply.body)
-        return None
-
-    def _usage_of(self, replica: Replica, exporter: Server, usage: GpuUsage) -> float | None:
-        server, discovery = replica.server, self._pool.settings.discovery
-        namespace = discovery.kubernetes.namespace if discovery and discovery.kubernetes else None
-        for (its_namespace, pod), share in usage.pods.items():
-            if pod == server.name and namespace in (None, its_namespace):
-                return share
-        if usage.pods and server.discovered:  # the node's mean would be that of other pods' GPUs
-            return None
-        for host in (replica.labels.get("node"), server.origin.host):
-            if host in usage.hosts:
-                return usage.hosts[host]
-        if exporter.origin.host == server.origin.host and len(usage.hosts) == 1 and not usage.pods:
-            return next(iter(usage.hosts.values()))
-        return None
-
-
-# Gives None, or why the request failed.
-Send = Callable[[Pool, Replica, FiledRequest], Awaitable[str | None]]
-
-
-class Warmups:
-    def __init__(self, pool: Pool, send: Send, tasks: Tasks) -> None:
-        self._pool = pool
-        self._send = send
-        self._tasks = tasks
-
-    @property
-    def under_way(self) -> bool:
-        return any(replica.warmup == "running" for replica in self._pool.replicas)
-
-    def start_due(self) -> None:
-        pool = self._pool
-        for replica in pool.replicas:
-            if replica.warmup == "running" and replica.is_leaving:
-                self._tasks.cancel(replica)
-                replica.warmup = None
-            elif replica.warmup != "due":
-                continue
-            elif pool.settings.warmup is None:
-                replica.warmup = None
-                pool.refresh(monotonic())
-            elif not (replica.server.down or replica.is_leaving or replica.excluded):
-                self._tasks.cancel(replica)  # the one from before a restart
-                replica.warmup = "running"
-                pool.notify("warming", replica.name)
-                self._tasks.start(
-                    replica, partial(self._run, replica, pool.settings.warmup.requests)
-                )
-
-    async def _run(self, replica: Replica, requests: tuple[FiledRequest, ...]) -> None:
-        pool, began = self._pool, monotonic()
-        wanted = [request for request in requests if self._is_for(replica, request)]
-        problem, served = None, 0
-        try:
-            async with asyncio.timeout(pool.timeouts.warmup):
-                for request in wanted:
-                    if why := await self._send(pool, replica, request):
-                        problem = problem or f"line {request.line}: {why}"
-                    else:
-                        served += 1
-        except TimeoutError:
-            problem = "not done within timeouts.warmup"
-        except Exception as error:  # or it would start again, and keep the replica out for good
-            problem = f"internal error ({type(error).__name__})"
-        if replica.warmup != "running":
-            return
-        replica.warmup = "failed" if problem else "done"
-        summary = f"{served} of {len(wanted)} requests in {monotonic() - began:.1f} s"
-        if problem:
-            pool.notify("warmup_failed", replica.name, f"{problem}; {summary}")
-        else:
-            pool.notify("warmed", replica.name, summary)
-        pool.refresh(monotonic())
-
-    def _is_for(self, replica: Replica, request: FiledRequest) -> bool:
-        """Not if only other replicas list its model."""
-        model = request.body.get("model")
-        listing = [other for other in self._pool.replicas if model in other.server.models]
-        return not listing or not replica.server.models or replica in listing
-
-
-_TICK_S = 0.25
-_PROBE_WITHIN_S = (2.0, 10.0)  # `timeouts.frozen`, kept between these
 
 
 class PoolSupervisor:
@@ -179,7 +72,7 @@ class PoolSupervisor:
         self._dcgm: config.Dcgm | None = None
         self._discovered: Sequence[Endpoint] = ()
         self._has_published = False
-        self._has_discovered = asyncio.Event()  # or failed to
+        self._has_discovered = asyncio.Event()  # a failure sets it too
         self._key_source = pool.settings.key_source
         self._is_retired = self._clock_runs = False
 
@@ -188,7 +81,7 @@ class PoolSupervisor:
         return self._discovery is None or self._has_published
 
     async def first_look(self) -> None:
-        """Until it is known which replicas there are, and what they are."""
+        """Wait until it is known which replicas there are, and what they are."""
         if self._discovery is not None:
             await self._has_discovered.wait()
         for monitor in list(self._monitors.values()):
@@ -198,7 +91,7 @@ class PoolSupervisor:
         if self._warmups is not None:
             self._warmups.start_due()
             while self._warmups.under_way:
-                await asyncio.sleep(_TICK_S / 10)
+                await asyncio.sleep(_WARMUP_POLL_S)
 
     def apply_settings(self) -> None:
         settings, self._is_retired = self.pool.settings, False
@@ -213,7 +106,9 @@ class PoolSupervisor:
                 self._discovered = ()
             if settings.discovery is not None:
                 source = discovery_source(settings.discovery)
-                self._tasks.start("discovery", partial(source.run, self._publish, self._complain))
+                self._tasks.start(
+                    "discovery", partial(source.run, self._publish, self._report_trouble)
+                )
         self._key_source = settings.key_source
         if settings.dcgm != self._dcgm:
             self._dcgm = settings.dcgm
@@ -237,7 +132,7 @@ class PoolSupervisor:
         self._update_members()
         self._has_discovered.set()
 
-    def _complain(self, trouble: str | None) -> None:
+    def _report_trouble(self, trouble: str | None) -> None:
         self.trouble = trouble
         self.pool.notify("discovery_failed" if trouble else "discovery_recovered", None, trouble)
         self._has_discovered.set()
@@ -286,18 +181,188 @@ class PoolSupervisor:
                     self._tasks.cancel(replica.server)
                 self._on_gone(replica)
             for replica in pool.replicas:
-                ejection.readmit_if_recovered(pool, replica, now)
-                if replica not in self._probing and (why := ejection.suspicion(pool, replica, now)):
+                readmit_if_recovered(pool, replica, now)
+                if replica not in self._probing and (why := suspicion(pool, replica, now)):
                     self._probing.add(replica)
                     self._tasks.start(replica.server, partial(self._probe, replica, why))
         self._clock_runs = False
 
     async def _probe(self, replica: Replica, reason: str) -> None:
         shortest, longest = _PROBE_WITHIN_S
-        timeout_s = min(max(ejection.frozen_after_s(self.pool), shortest), longest)
+        timeout_s = min(max(frozen_after_s(self.pool), shortest), longest)
         began_at = monotonic()
         try:
             probe = await one_token(replica.server, replica.rank, self._fetch, timeout_s)
-            ejection.conclude(self.pool, replica, reason, probe, began_at, monotonic())
+            conclude(self.pool, replica, reason, probe, began_at, monotonic())
         finally:
             self._probing.discard(replica)
+
+
+class Warmups:
+    """Gives each new or restarted replica its pool's warm-up, within a deadline."""
+
+    def __init__(self, pool: Pool, send: Send, tasks: Tasks) -> None:
+        self._pool = pool
+        self._send = send
+        self._tasks = tasks
+
+    @property
+    def under_way(self) -> bool:
+        return any(replica.warmup == "running" for replica in self._pool.replicas)
+
+    def start_due(self) -> None:
+        pool = self._pool
+        for replica in pool.replicas:
+            if replica.warmup == "running" and replica.is_leaving:
+                self._tasks.cancel(replica)
+                replica.warmup = None
+            elif replica.warmup != "due":
+                continue
+            elif pool.settings.warmup is None:
+                replica.warmup = None
+                pool.refresh(monotonic())
+            elif not (replica.server.down or replica.is_leaving or replica.excluded):
+                self._tasks.cancel(replica)  # the one from before a restart
+                replica.warmup = "running"
+                pool.notify("warming", replica.name)
+                self._tasks.start(
+                    replica, partial(self._run, replica, pool.settings.warmup.requests)
+                )
+
+    async def _run(self, replica: Replica, requests: tuple[FiledRequest, ...]) -> None:
+        pool, began = self._pool, monotonic()
+        wanted = [request for request in requests if self._is_for(replica, request)]
+        problem, served = None, 0
+        try:
+            async with asyncio.timeout(pool.timeouts.warmup):
+                for request in wanted:
+                    if why := await self._send(pool, replica, request):
+                        problem = problem or f"line {request.line}: {why}"
+                    else:
+                        served += 1
+        except TimeoutError:
+            problem = "not done within timeouts.warmup"
+        except Exception as error:  # If it escaped, the warm-up would start again for ever.
+            problem = f"internal error ({type(error).__name__})"
+        if replica.warmup != "running":
+            return
+        replica.warmup = "failed" if problem else "done"
+        summary = f"{served} of {len(wanted)} requests in {monotonic() - began:.1f} s"
+        if problem:
+            pool.notify("warmup_failed", replica.name, f"{problem}; {summary}")
+        else:
+            pool.notify("warmed", replica.name, summary)
+        pool.refresh(monotonic())
+
+    def _is_for(self, replica: Replica, request: FiledRequest) -> bool:
+        """A request is left out if only other replicas list its model."""
+        model = request.body.get("model")
+        listing = [other for other in self._pool.replicas if model in other.server.models]
+        return not listing or not replica.server.models or replica in listing
+
+
+def frozen_after_s(pool: Pool) -> float:
+    return min(pool.timeouts.frozen, pool.timeouts.first_token)
+
+
+def suspicion(pool: Pool, replica: Replica, now: float) -> str | None:
+    """The reason to probe a replica now, if there is one."""
+    if pool.settings.observe or replica.server.is_opaque:
+        return None
+    if (replica.server.down or replica.is_leaving) and not replica.leases:
+        return None
+    silence_s = max(frozen_after_s(pool), _unseen_prefill_s(replica, now))
+    return replica.health.suspicion(now, _is_busy(replica), silence_s)
+
+
+def readmit_if_recovered(pool: Pool, replica: Replica, now: float) -> None:
+    health = replica.health
+    if health.last_token_at > health.ejected_at and (health.ejected or health.verdict):
+        was, health.ejected, health.verdict, health.on_trial = health.ejected, None, None, False
+        if was:
+            pool.notify("readmitted", replica.name)
+            pool.refresh(now)
+
+
+def conclude(
+    pool: Pool, replica: Replica, reason: str, probe: Probe, began_at: float, now: float
+) -> None:
+    """Act on the probe of a suspected replica: readmit it, eject it, or report it as failing."""
+    health = replica.health
+    if probe is Probe.TOKEN:
+        health.last_token_at = now
+        health.request_started(began_at)
+        readmit_if_recovered(pool, replica, now)
+    if reason == "stalled":  # It may only be full, which is no reason to eject it.
+        health.stall_checked(now, takes_probes=probe is not Probe.IMPOSSIBLE)
+        return
+    if not _is_confirmed(pool, replica, reason, probe, began_at):
+        if reason == "errors" and probe is Probe.IMPOSSIBLE:
+            replica.avoid_until = max(replica.avoid_until, now + _AVOID_UNPROBED_FOR_S)
+        health.checked(now, health.ejected, _is_busy(replica))
+        return
+    is_news = health.verdict is None
+    health.checked(now, reason, _is_busy(replica))
+    if health.ejected is None or health.on_trial:
+        health.ejected_at, health.on_trial = now, False
+    elif probe is Probe.IMPOSSIBLE and now - health.ejected_at > _TRIAL_AFTER_S:
+        health.on_trial = True
+    others_well = any(other.state == "healthy" for other in pool.replicas)
+    if health.ejected is None and others_well and _may_eject(pool, replica):
+        health.ejected = reason
+        pool.notify("ejected", replica.name, reason)
+    elif is_news:
+        pool.notify("failing", replica.name, reason)
+    pool.refresh(now)
+    if reason == "frozen" and (others_well or pool.settings.fallback):
+        for lease in list(replica.leases):
+            if lease.cut is not None and _is_lost(lease, probe, now):
+                lease.cut()
+
+
+def _is_confirmed(pool: Pool, replica: Replica, reason: str, probe: Probe, began_at: float) -> bool:
+    health = replica.health
+    if probe is Probe.TOKEN or probe is Probe.REFUSED:
+        return False
+    if health.ejected:
+        return health.last_token_at <= began_at
+    # One that works for others is only busy or full, whatever became of the probe.
+    if health.last_progress_at > began_at - (_RECENT_S if reason == "errors" else 0):
+        return False
+    if probe is Probe.IMPOSSIBLE:  # Only a long wait then shows that the fault is its own.
+        long_ago = began_at - frozen_after_s(pool) / 2
+        return reason == "frozen" and any(lease.granted_at < long_ago for lease in replica.leases)
+    return True
+
+
+def _unseen_prefill_s(replica: Replica, now: float) -> float:
+    """How long a healthy engine may be silent over its longest prompt, if no metric shows that."""
+    signals = replica.fresh_signals(now)
+    if signals and (signals.kv_usage is not None or signals.steps is not None):
+        return 0.0
+    longest = max((lease.prompt_tokens for lease in replica.leases), default=0.0)
+    return longest / _SLOWEST_PREFILL_TOKENS_PER_S
+
+
+def _is_busy(replica: Replica) -> bool:
+    return bool(replica.leases) and any(lease.demand.generates for lease in replica.leases)
+
+
+def _may_eject(pool: Pool, replica: Replica) -> bool:
+    """At most half of a pool is ejected, since a fault of so many is unlikely to be theirs."""
+    members = [other for other in pool.replicas if not other.is_leaving]
+    ejected = sum(other.health.ejected is not None for other in members)
+    return replica.is_leaving or 2 * (ejected + 1) <= len(members)
+
+
+def _is_lost(lease: Lease, probe: Probe, now: float) -> bool:
+    """Whether to cut a request on a frozen replica.
+
+    Without a token counter, an engine that only writes unstreamed answers looks frozen too.
+    """
+    signals = lease.replica.fresh_signals(now)
+    if signals and signals.generated_tokens is not None:
+        return True
+    if probe is Probe.SILENT and (lease.replica.server.down or lease.demand.stream):
+        return True
+    return lease.demand.stream and not lease.has_token
