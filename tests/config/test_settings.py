@@ -45,6 +45,7 @@ def test_a_file_is_read_with_its_units_and_a_pool_overrides_single_timeouts(load
     [
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        CLEAN.encode("utf-16-le"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", " \t\n\n"),
         CLEAN.replace(" ", "\xa0"),
@@ -84,6 +85,9 @@ def test_flags_override_variables_which_override_the_file(load):
         ("records: {retention: 6M}", "records.retention: '6M' could be minutes or months"),
         ("access_log: !!bool maybe", "access_log: Input should be a valid boolean"),
         ("timeouts: 5", "timeouts: must be a section"),
+        ("limits: {body: '1,5GB'}", "limits.body: '1,5GB' is not a size"),
+        ("limits: {body: 64 MiB each}", "limits.body: '64 MiB each' is not a size"),
+        ("limits: {body: 64 apples}", "limits.body: '64 apples' is not a size"),
         ("limits: {body: -1}", "limits.body: '-1' is not a size"),
         ("listen: nowhere", "listen: 'nowhere' is not HOST:PORT"),
         ("listen: 1\nListen: 2", "line 2: not valid YAML: Listen is set twice"),
@@ -151,3 +155,23 @@ def test_values_stay_as_they_were_written(load):
     settings = load(f"{pools}\ntimeouts: {{idle: 010}}")
     assert (settings.pools[0].name, settings.timeouts.idle) == ("007", 10)
     assert " ".join(settings.pools[0].replicas[0].labels.values()) == "1.10 0123 true 2026-01-02"
+
+
+@pytest.mark.parametrize(
+    ("written", "size"),
+    [
+        *[("512KiB", 512 << 10), ("64MiB", 64 << 20), ("1GB", 10**9), ("4096", 4096), (4096, 4096)],
+        *[("64Mi", 64 << 20), ("2 gi", 2 << 30), ("64M", 64 * 10**6), ("1.5kB", 1500), ("9b", 9)],
+    ],
+)
+def test_a_size_has_its_usual_meaning(written, size):
+    sources = Sources(values={"limits": {"body": written}}, environ={})
+    assert load_settings(sources, need_pools=False).limits.body == size
+
+
+def test_a_mapping_takes_the_place_of_the_file_and_is_left_unchanged():
+    values = {"timeouts": {"stall": "1s"}}
+    environ = {"TAILGATE_CONFIG": "absent.yaml", "TAILGATE_TIMEOUTS_IDLE": "3s"}
+    timeouts = load_settings(Sources(values=values, environ=environ), need_pools=False).timeouts
+    assert (timeouts.stall, timeouts.idle) == (1, 3)
+    assert values == {"timeouts": {"stall": "1s"}}

@@ -1,4 +1,9 @@
-"""Validated settings, from flags, `TAILGATE_*` variables and a YAML file."""
+"""Validated settings, from flags, `TAILGATE_*` variables and a YAML file.
+
+`schema` declares every setting, `units` reads the values that people type, `loading` merges the
+sources, and `files` reads what is on disk. Every mistake becomes one `ConfigError` that names its
+source, its key and the fix. The package may use only `record` and `errors`.
+"""
 
 from tailgate.config.files import Watched
 from tailgate.config.loading import Secrets, Sources, load_secrets, load_settings

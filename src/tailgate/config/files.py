@@ -1,11 +1,8 @@
-"""Reading the settings file as editors really save it.
+"""The files that a user gives: settings in YAML, requests in JSON, and keys that rotate.
 
-Files of request bodies: JSON Lines, or a JSON object or array. No message quotes a prompt.
-
-Keys and certificates, which are replaced on disk while the gateway runs.
+An error names the file and the line, and never quotes it: a line may hold a prompt or a key.
 """
 
-import codecs
 import json
 import logging
 import re
@@ -18,9 +15,41 @@ import yaml
 
 from tailgate.errors import ConfigError
 
-MAX_FILE_BYTES = 1024 * 1024
-_MOST_VALUES = 100_000
+log = logging.getLogger(__name__)
+
+
+MAX_FILE_BYTES = 1024 * 1024  # of the settings file
+_MOST_VALUES = 100_000  # in it, once its YAML aliases are expanded
 _FREE_FORM = ("labels", "prices", "templates")  # their keys are the user's own words
+
+MAX_MIB = 64  # of a file of requests
+_MAX_WARMUP_MIB = 8  # a gateway holds it, and reads it again at each reload
+
+_NEXT_VALUE = re.compile(r"[^\s,\ufeff]")  # Files that were joined have a BOM in the middle.
+_SPREAD_OVER_LINES = re.compile(r"\{[ \t]*\n")
+_PROMPT_KEYS = ("messages", "prompt", "input")
+_CHAT_ROUTE, _ANTHROPIC_ROUTE = "/v1/chat/completions", "/v1/messages"
+_ROUTES = (_CHAT_ROUTE, "/v1/completions", "/v1/responses", "/v1/embeddings")
+_ANTHROPIC_KEYS = ("system", "cache_control", "input_schema", "tool_use_id")
+
+
+T = TypeVar("T")
+
+
+def _read_text(path: Path, max_mib: int, if_larger: str) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read((max_mib << 20) + 1)
+    except OSError as error:
+        raise ConfigError(f"{path}: cannot be read: {error.strerror}") from None
+    if len(content) > max_mib << 20:
+        raise ConfigError(f"{path}: is larger than {max_mib} MiB; {if_larger}")
+    try:
+        # JSON and YAML both allow only the UTF encodings, and tell them apart in the same way.
+        return content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}, line {line}: is not UTF-8; save the file as UTF-8") from None
 
 
 class _Loader(yaml.SafeLoader):
@@ -49,12 +78,12 @@ for _kind in ("bool", "int", "float", "timestamp"):
 
 
 def read_settings_file(path: Path) -> dict[str, Any]:
-    return parse_settings(path, read_text(path, MAX_FILE_BYTES >> 20, "is it the settings file?"))
+    return parse_settings(path, _read_text(path, MAX_FILE_BYTES >> 20, "is it the settings file?"))
 
 
 def parse_settings(path: Path | str, source: str) -> dict[str, Any]:
-    """`path` names the source in errors."""
-    document = _parse(path, source)
+    """The settings in a YAML text, with plain keys. `path` names the source in errors."""
+    document = _parse_yaml(path, source)
     if document is None:
         return {}
     if not isinstance(document, dict):
@@ -66,26 +95,10 @@ def parse_settings(path: Path | str, source: str) -> dict[str, Any]:
     return settings
 
 
-def read_text(path: Path, max_mib: int, if_larger: str) -> str:
-    try:
-        with path.open("rb") as file:
-            content = file.read((max_mib << 20) + 1)
-    except OSError as error:
-        raise ConfigError(f"{path}: cannot be read: {error.strerror}") from None
-    if len(content) > max_mib << 20:
-        raise ConfigError(f"{path}: is larger than {max_mib} MiB; {if_larger}")
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{path}, line {line}: is not UTF-8; save the file as UTF-8") from None
-
-
-def _parse(path: Path | str, source: str) -> Any:
+def _parse_yaml(path: Path | str, source: str) -> Any:
     source = source.replace("\xa0", " ")  # as pasted from a web page
     # YAML takes a tab for indentation even at the end of a line.
-    source = "\n".join(line.rstrip(" \t\r\x1a") for line in source.split("\n"))
+    source = "\n".join(line.rstrip(" \t\r") for line in source.split("\n"))
     try:
         return yaml.load(source, _Loader)
     except yaml.MarkedYAMLError as error:
@@ -104,6 +117,7 @@ def _plain_key(key: Any) -> str:
 
 
 def _with_plain_keys(value: Any, budget: list[int], free_form: bool = False) -> Any:
+    """`budget` counts down the values, since a few aliases can expand to millions."""
     budget[0] -= 1
     if budget[0] < 0:
         raise RecursionError
@@ -119,19 +133,10 @@ def _with_plain_keys(value: Any, budget: list[int], free_form: bool = False) -> 
     }
 
 
-MAX_MIB = 64
-_MAX_WARMUP_MIB = 8  # a gateway holds it, and reads it again at each reload
-
-_BETWEEN = re.compile(r"[\s,\ufeff\x1a]*")  # a BOM too, where files were joined
-_SPREAD_OVER_LINES = re.compile(r"\{[ \t]*\n")
-_PROMPT_KEYS = ("messages", "prompt", "input")
-_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings")
-_ANTHROPIC_ROUTE = "/v1/messages"
-_ANTHROPIC_KEYS = ("system", "cache_control", "input_schema", "tool_use_id")
-
-
 @dataclass(frozen=True, repr=False)
 class FiledRequest:
+    """A request from a file. It has no repr, so that no log can show its prompt."""
+
     line: int
     route: str
     body: dict[str, Any]
@@ -148,21 +153,22 @@ class WarmupFile:
 
 
 def read_filed_requests(path: Path | str, max_mib: int = MAX_MIB) -> list[FiledRequest]:
-    """In order. There is at least one."""
+    """The requests in JSON Lines, or in a JSON object or array. There is at least one."""
     path = Path(path)
-    text = re.sub(r"\r\n?", "\n", read_text(path, max_mib, "split it, or keep a sample"))
-    requests = [_request(path, line, value) for line, value in _values(path, text)]
+    text = re.sub(r"\r\n?", "\n", _read_text(path, max_mib, "split it, or keep a sample"))
+    requests = [_request(path, line, value) for line, value in _json_values(path, text)]
     if not requests:
         raise ConfigError(f"{path}: holds no request; write one JSON request body on each line")
     return requests
 
 
-def _values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
+def _json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
     """Each value at the top or in an array there, with the line on which it starts."""
     decoder = json.JSONDecoder(parse_constant=_not_a_number)
     line, start, end = 1, 0, 0
     array_line = None
-    while (at := _after_gap(text, end)) < len(text):
+    while found := _NEXT_VALUE.search(text, end):
+        at = found.start()
         line += text.count("\n", start, at)
         start = at
         if text[at] == ("]" if array_line else "["):
@@ -179,11 +185,6 @@ def _values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
         yield line, value
     if array_line:
         _refuse(path, array_line, "opens an array that is never closed; is the file complete?")
-
-
-def _after_gap(text: str, at: int) -> int:
-    gap = _BETWEEN.match(text, at)
-    return gap.end() if gap else at
 
 
 def _not_a_number(name: str) -> NoReturn:
@@ -217,33 +218,33 @@ def _is_message(value: Any) -> bool:
 
 
 def _route_of(key: str, body: dict[str, Any]) -> str:
+    """A body that names no route goes to the API whose keys it uses."""
     if key != "messages":
         return "/v1/completions" if key == "prompt" else "/v1/responses"
     tools = body.get("tools")
     blocks = [*tools] if isinstance(tools, list) else []
     for message in body["messages"]:
         if message["role"] in ("system", "developer", "tool"):
-            return "/v1/chat/completions"
+            return _CHAT_ROUTE
         if isinstance(content := message.get("content"), list):
             blocks += content
     anthropic = any(
         isinstance(part, dict) and not part.keys().isdisjoint(_ANTHROPIC_KEYS)
         for part in (body, *blocks)
     )
-    return _ANTHROPIC_ROUTE if anthropic else "/v1/chat/completions"
+    return _ANTHROPIC_ROUTE if anthropic else _CHAT_ROUTE
 
 
 def _refuse(path: Path, line: int, problem: str) -> NoReturn:
     raise ConfigError(f"{path}, line {line}: {problem}")
 
 
-log = logging.getLogger(__name__)
-
-T = TypeVar("T")
-
-
 class Watched(Generic[T]):
-    """What `read` makes of some files. Only its first ConfigError is fatal."""
+    """What `read` makes of some files, read again when they change.
+
+    Keys and certificates are replaced while the gateway runs. Only the first read may raise: after
+    that, a bad file leaves the last good value in use.
+    """
 
     def __init__(self, read: Callable[[], T], files: Iterable[Path | None] = ()) -> None:
         self._read = read
@@ -262,7 +263,7 @@ class Watched(Generic[T]):
 
 
 def _version(file: Path) -> tuple[int, int, int] | None:
-    """Of the file that a link leads to, since Kubernetes updates a Secret by swapping a link."""
+    """It follows links, because Kubernetes updates a Secret by swapping one."""
     try:
         status = file.stat()
     except OSError:

@@ -1,8 +1,9 @@
 """Merging the sources of settings: flags over `TAILGATE_*` variables over the file.
 
-Keys and tokens, read from the variables and files that the settings name.
+Settings hold no secret. They name the variables and files that do, and `load_secrets` reads those.
 """
 
+import copy
 import logging
 import os
 import re
@@ -21,11 +22,14 @@ from tailgate.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
+
 Key = tuple[str, ...]
+# Only a restart changes these.
 _FIXED = ("listen", "admin_listen", "tls", "fingerprint_key_env")
 _FIXED_OF_RECORDS = ("url", "spool")
 _UPSTREAMS: Key = ("pools",)
 _MAPS = (("prices",), ("templates",))  # their variables hold YAML or JSON
+# Our words for some of pydantic's errors, by their type.
 _PLAINER = {
     "missing": "is required",
     "model_type": "must be a section of `key: value` lines",
@@ -33,6 +37,12 @@ _PLAINER = {
     "tuple_type": "must be a list",
     "path_not_file": "names no file",
 }
+
+_KEY = r"[!-~]+"
+_LIST_OF_KEYS = r"[\s,]*[!-+\--~][\s!-~]*"  # at least one, with commas or spaces between them
+_LIST_ITEM = re.compile(r"[^\s,]+")
+_LARGEST_KEY_FILE = 64 * 1024
+_NAMED_KEY = re.compile(r"([\w.-]+)[:=]([^=].*)")
 
 
 @dataclass(frozen=True)
@@ -46,9 +56,12 @@ class Sources:
     records: str | None = None
     access_log: bool | None = None
     environ: Mapping[str, str] = field(default_factory=lambda: os.environ)
+    values: Mapping[str, Any] | None = None  # in place of a file's contents
 
     @property
     def file(self) -> Path | None:
+        if self.values is not None:
+            return None
         named = self.environ.get("TAILGATE_CONFIG")
         return self.config or (Path(named) if named else None)
 
@@ -60,8 +73,8 @@ def load_settings(
     file = sources.file
     if running is not None and file and file.exists() and not file.is_file():
         raise ConfigError(f"{file}: is a pipe or the like, and cannot be read again")
-    given = read_settings_file(file) if file else {}
-    if running is not None and file and not given:  # it would turn every guard off
+    given = read_settings_file(file) if file else copy.deepcopy(dict(sources.values or {}))
+    if running is not None and file and not given:  # Applying it would turn every guard off.
         raise ConfigError(f"{file}: is empty")
     origins: dict[Key, str] = {}
     for origin, key, value in (*_variables(sources.environ), *_flags(sources)):
@@ -95,6 +108,7 @@ def _keeping_fixed(wanted: Settings, running: Settings) -> Settings:
 
 
 def keys_of(section: type[Section]) -> Iterator[Key]:
+    """The path of each setting that a variable can give."""
     for name, definition in section.model_fields.items():
         kinds = (definition.annotation, *get_args(definition.annotation))
         inner = next((k for k in kinds if isinstance(k, type) and issubclass(k, Section)), None)
@@ -117,7 +131,7 @@ def _variables(environ: Mapping[str, str]) -> Iterator[tuple[str, Key, Any]]:
                 value = parse_settings(name, f"{key[0]}: {value}")[key[0]]
             yield name, key, value
     if urls := environ.get("TAILGATE_UPSTREAM"):
-        yield "TAILGATE_UPSTREAM", _UPSTREAMS, re.findall(r"[^\s,]+", urls)
+        yield "TAILGATE_UPSTREAM", _UPSTREAMS, _LIST_ITEM.findall(urls)
 
 
 def _flags(sources: Sources) -> Iterator[tuple[str, Key, Any]]:
@@ -151,6 +165,7 @@ def _replace_replicas(given: dict[str, Any], origin: str, urls: list[str]) -> No
 
 
 def _describe(error: ValidationError, origins: dict[Key, str], file: Path | None) -> str:
+    """The first error, under the name of the flag, variable or key that caused it."""
     first = error.errors()[0]
     location = list(first["loc"])
     if first["type"] == "bad_key":
@@ -162,11 +177,6 @@ def _describe(error: ValidationError, origins: dict[Key, str], file: Path | None
             return f"{origin}: {problem}"
     path = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in location).lstrip(".")
     return f"{file or 'settings'}: {path}: {problem}"
-
-
-_KEY = r"[!-~]+"
-_LARGEST_KEY_FILE = 64 * 1024
-_NAMED_KEY = re.compile(r"([\w.-]+)[:=]([^=].*)")
 
 
 @dataclass(frozen=True, repr=False)
@@ -197,8 +207,8 @@ def load_secrets(settings: Settings, environ: Mapping[str, str]) -> Secrets:
 
     client_keys = admin_token = fingerprint_key = None
     if settings.client_keys_env:
-        listed = read("client_keys_env", settings.client_keys_env, r"[\s,]*[!-+\--~][\s!-~]*")
-        client_keys = dict(map(_client_key, re.findall(r"[^\s,]+", listed)))
+        listed = read("client_keys_env", settings.client_keys_env, _LIST_OF_KEYS)
+        client_keys = dict(map(_client_key, _LIST_ITEM.findall(listed)))
     if settings.admin_token_env:
         admin_token = read("admin_token_env", settings.admin_token_env).encode()
     if settings.fingerprint_key_env:

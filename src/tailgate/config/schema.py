@@ -1,10 +1,6 @@
-"""What every section of the settings has in common.
+"""Every setting, with its type and its default. docs/settings.md explains them.
 
-What a request cost, and what the cache saved, in the currency of the prices.
-
-Service level objectives, and whether a request met its own.
-
-Every setting, its type and its default. docs/settings.md explains them.
+Prices and SLOs also hold their own arithmetic, so that the gateway and the reports agree on it.
 """
 
 import difflib
@@ -48,149 +44,24 @@ from tailgate.config.units import (
 from tailgate.errors import ConfigError
 from tailgate.record import SYNTHETIC_SOURCES, Record
 
-
-def bad_key(key: str, problem: str) -> PydanticCustomError:
-    """An error about one key of a section, raised by a check on the whole section."""
-    return PydanticCustomError("bad_key", "{problem}", {"key": key, "problem": problem})
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        for key in given:
-            if key not in cls.model_fields:
-                close = difflib.get_close_matches(str(key), cls.model_fields, n=1)
-                known = ", ".join(cls.model_fields)
-                hint = f"did you mean {close[0]}?" if close else f"the keys here are {known}"
-                raise bad_key(str(key)[:60], f"unknown key; {hint}")
-        return {key: value for key, value in given.items() if value is not None}
-
-
-_PER_TOKENS = 1_000_000
-
 Amount = Annotated[float, BeforeValidator(parse_amount)]
 
-
-class Price(Section):
-    """Per million tokens. Token counts are the Record's: input includes cached and written."""
-
-    input: Amount
-    cached: Amount | None = None
-    cache_write: Amount | None = None
-    output: Amount | None = None
-
-    @property
-    def read_discount(self) -> float:
-        """What a million tokens cost less when they are cached."""
-        return 0.0 if self.cached is None else self.input - self.cached
-
-    @property
-    def write_premium(self) -> float:
-        """What a million tokens cost more when they are written to the cache."""
-        return 0.0 if self.cache_write is None else self.cache_write - self.input
-
-    def cost(
-        self,
-        input_tokens: int | None,
-        cached_tokens: int | None,
-        cache_write_tokens: int | None,
-        output_tokens: int | None,
-    ) -> float | None:
-        """None if a count that would change the sum is unknown, or output has no price."""
-        saving = self.saving(cached_tokens, cache_write_tokens)
-        if input_tokens is None or saving is None:
-            return None
-        if output_tokens != 0 and self.output != 0 and None in (output_tokens, self.output):
-            return None
-        uncached = input_tokens * self.input + (output_tokens or 0) * (self.output or 0)
-        return max(uncached / _PER_TOKENS - saving, 0.0)
-
-    def saving(self, cached_tokens: int | None, cache_write_tokens: int | None) -> float | None:
-        """Against no cache at all. Negative when writes cost more than reads saved."""
-        if cached_tokens is None and self.read_discount:
-            return None
-        # An upstream that bills for writes reports them.
-        written = (cache_write_tokens or 0) * self.write_premium
-        return ((cached_tokens or 0) * self.read_discount - written) / _PER_TOKENS
-
-
-def price_for(prices: Mapping[str, Price], model: str | None) -> Price | None:
-    """The most specific glob wins, whatever the order: tools such as Helm sort keys."""
-    if model is None:
-        return None
-    if model in prices:
-        return prices[model]
-    glob = _best_glob(tuple(prices), model)
-    return None if glob is None else prices[glob]
-
-
-@lru_cache(256)
-def _best_glob(globs: tuple[str, ...], model: str) -> str | None:
-    matching = [glob for glob in globs if fnmatchcase(model, glob)]
-    return max(matching, key=_literal_length, default=None)
-
-
-def _literal_length(glob: str) -> int:
-    return len(glob) - glob.count("*") - glob.count("?")
-
-
-class Slo(Section):
-    """Limits in seconds. Without any, only failures miss."""
-
-    ttft: Timeout | None = None
-    tpot: Timeout | None = None
-    total: Timeout | None = None
-    target: Annotated[float, BeforeValidator(parse_target)] = 0.99
-
-    def met_by(self, record: Record) -> bool | None:
-        """None for a request that says nothing about the service."""
-        if record.source in SYNTHETIC_SOURCES or record.outcome == "client_error":
-            return None
-        if record.outcome == "rejected":
-            return False if (record.status or 0) >= 500 else None
-        if record.outcome == "cancelled":
-            # One that left before its body had arrived was waiting for nobody.
-            waited = record.upload_ms is not None
-            return False if waited and self._exceeded_by(record) else None
-        return record.outcome == "ok" and not self._exceeded_by(record)
-
-    def _exceeded_by(self, record: Record) -> bool:
-        upload_ms = record.upload_ms or 0
-        ttft_ms = record.ttft_ms
-        if ttft_ms is None and record.stream and record.outcome == "cancelled":
-            ttft_ms = record.total_ms  # it would have been at least that
-        return (
-            _over(self.ttft, ttft_ms, upload_ms)
-            or _over(self.tpot, record.tpot_ms, 0)
-            or _over(self.total, record.total_ms, upload_ms + (record.client_blocked_ms or 0))
-        )
-
-
-class Slos(Section):
-    interactive: Slo | None = None
-    batch: Slo | None = None
-
-    def by_class(self) -> dict[str, Slo]:
-        return {name: slo for name, slo in self if slo is not None}
-
-    def of(self, request_class: str | None) -> Slo | None:
-        return self.batch if request_class == "batch" else self.interactive
-
-
-def _over(limit_s: float | None, took_ms: float | None, callers_ms: float) -> bool:
-    return limit_s is not None and took_ms is not None and took_ms - callers_ms > limit_s * 1000
-
+_PER_TOKENS = 1_000_000
+_DAY_S = 86400
+_LONGEST_KEY_SHOWN = 60
+_GLOBS_CACHED = 256
 
 MIB = 1024 * 1024
 PROXY_OF_ENVIRONMENT = "env"
 
 
+def _bad_key(key: str, problem: str) -> PydanticCustomError:
+    """An error about one key of a section, raised by a check on the whole section."""
+    return PydanticCustomError("bad_key", "{problem}", {"key": key, "problem": problem})
+
+
 def _keyword(value: Any) -> Any:
+    """A keyword in any letter case. YAML's `true` and `false` stand for `on` and `off`."""
     word = value.strip().lower() if isinstance(value, str) else value
     return {"true": "on", "false": "off"}.get(word, word) if isinstance(word, str) else word
 
@@ -245,6 +116,25 @@ TemplateName = Annotated[str, AfterValidator(_template_name)]
 Scheme = Annotated[Literal["http", "https"], Keyword]
 
 
+class Section(BaseModel):
+    """A part of the settings. An unknown key is an error, and an empty value is the default."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        for key in given:
+            if key not in cls.model_fields:
+                close = difflib.get_close_matches(str(key), cls.model_fields, n=1)
+                known = ", ".join(cls.model_fields)
+                hint = f"did you mean {close[0]}?" if close else f"the keys here are {known}"
+                raise _bad_key(str(key)[:_LONGEST_KEY_SHOWN], f"unknown key; {hint}")
+        return {key: value for key, value in given.items() if value is not None}
+
+
 class Timeouts(Section):
     connect: Timeout = 2
     first_token: Timeout = 600
@@ -269,7 +159,7 @@ class Limits(Section):
 
 class RecordSettings(Section):
     url: str = Field("tailgate.db", min_length=1)
-    retention: Timeout = 7 * 86400
+    retention: Timeout = 7 * _DAY_S
     spool: str = Field("tailgate.db", min_length=1)
 
 
@@ -286,7 +176,7 @@ class UpstreamTls(Section):
     @model_validator(mode="after")
     def _key_has_cert(self) -> Self:
         if self.key and not self.cert:
-            raise bad_key("cert", "is needed with key")
+            raise _bad_key("cert", "is needed with key")
         return self
 
 
@@ -343,7 +233,7 @@ class Dcgm(Section):
     @model_validator(mode="after")
     def _has_source(self) -> Self:
         if not self.urls and not self.discovery:
-            raise bad_key("urls", "is empty; list the exporters, or set discovery")
+            raise _bad_key("urls", "is empty; list the exporters, or set discovery")
         return self
 
 
@@ -399,12 +289,123 @@ class PoolSettings(Section):
     @model_validator(mode="after")
     def _usable(self) -> Self:
         if self.api_key_env and self.api_key_file:
-            raise bad_key("api_key_file", "is set beside api_key_env; keep one of them")
+            raise _bad_key("api_key_file", "is set beside api_key_env; keep one of them")
         if not self.replicas and not self.discovery:
-            raise bad_key("replicas", "is empty; list at least one url, or set discovery")
+            raise _bad_key("replicas", "is empty; list at least one url, or set discovery")
         if name := _repeated(replica.known_as for replica in self.replicas):
-            raise bad_key("replicas", f"two are called {name}; drop one or give each a name")
+            raise _bad_key("replicas", f"two are called {name}; drop one or give each a name")
         return self
+
+
+class Price(Section):
+    """Per million tokens. Token counts are the Record's: input includes cached and written."""
+
+    input: Amount
+    cached: Amount | None = None
+    cache_write: Amount | None = None
+    output: Amount | None = None
+
+    @property
+    def read_discount(self) -> float:
+        """What a million tokens cost less when they are cached."""
+        return 0.0 if self.cached is None else self.input - self.cached
+
+    @property
+    def write_premium(self) -> float:
+        """What a million tokens cost more when they are written to the cache."""
+        return 0.0 if self.cache_write is None else self.cache_write - self.input
+
+    def cost(
+        self,
+        input_tokens: int | None,
+        cached_tokens: int | None,
+        cache_write_tokens: int | None,
+        output_tokens: int | None,
+    ) -> float | None:
+        """None if a count that would change the sum is unknown, or output has no price."""
+        saving = self.saving(cached_tokens, cache_write_tokens)
+        if input_tokens is None or saving is None:
+            return None
+        if output_tokens != 0 and self.output != 0 and None in (output_tokens, self.output):
+            return None
+        uncached = input_tokens * self.input + (output_tokens or 0) * (self.output or 0)
+        return max(uncached / _PER_TOKENS - saving, 0.0)
+
+    def saving(self, cached_tokens: int | None, cache_write_tokens: int | None) -> float | None:
+        """What the cache saved. It is negative when writes cost more than reads saved."""
+        if cached_tokens is None and self.read_discount:
+            return None
+        # An upstream that bills for writes reports them.
+        written = (cache_write_tokens or 0) * self.write_premium
+        return ((cached_tokens or 0) * self.read_discount - written) / _PER_TOKENS
+
+
+def price_for(prices: Mapping[str, Price], model: str | None) -> Price | None:
+    """The most specific glob wins, whatever the order: tools such as Helm sort keys."""
+    if model is None:
+        return None
+    if model in prices:
+        return prices[model]
+    glob = _best_glob(tuple(prices), model)
+    return None if glob is None else prices[glob]
+
+
+@lru_cache(_GLOBS_CACHED)
+def _best_glob(globs: tuple[str, ...], model: str) -> str | None:
+    matching = [glob for glob in globs if fnmatchcase(model, glob)]
+    return max(matching, key=_literal_length, default=None)
+
+
+def _literal_length(glob: str) -> int:
+    return len(glob) - glob.count("*") - glob.count("?")
+
+
+class Slo(Section):
+    """Limits in seconds. Without any, only failures miss."""
+
+    ttft: Timeout | None = None
+    tpot: Timeout | None = None
+    total: Timeout | None = None
+    target: Annotated[float, BeforeValidator(parse_target)] = 0.99
+
+    def met_by(self, record: Record) -> bool | None:
+        """None for a request that says nothing about the service."""
+        if record.source in SYNTHETIC_SOURCES or record.outcome == "client_error":
+            return None
+        if record.outcome == "rejected":
+            return False if (record.status or 0) >= 500 else None
+        if record.outcome == "cancelled":
+            # One that left before its body had arrived was waiting for nobody.
+            waited = record.upload_ms is not None
+            return False if waited and self._exceeded_by(record) else None
+        return record.outcome == "ok" and not self._exceeded_by(record)
+
+    def _exceeded_by(self, record: Record) -> bool:
+        upload_ms = record.upload_ms or 0
+        ttft_ms = record.ttft_ms
+        if ttft_ms is None and record.stream and record.outcome == "cancelled":
+            ttft_ms = record.total_ms  # it would have been at least that
+        return (
+            _over(self.ttft, ttft_ms, upload_ms)
+            or _over(self.tpot, record.tpot_ms, 0)
+            or _over(self.total, record.total_ms, upload_ms + (record.client_blocked_ms or 0))
+        )
+
+
+class Slos(Section):
+    interactive: Slo | None = None
+    batch: Slo | None = None
+
+    def by_class(self) -> dict[str, Slo]:
+        return {name: slo for name, slo in self if slo is not None}
+
+    def of(self, request_class: str | None) -> Slo | None:
+        return self.batch if request_class == "batch" else self.interactive
+
+
+def _over(limit_s: float | None, took_ms: float | None, callers_ms: float) -> bool:
+    """Whether a time exceeds its limit, without the part that the caller itself caused."""
+    return limit_s is not None and took_ms is not None and took_ms - callers_ms > limit_s * 1000
 
 
 class Settings(Section):
@@ -438,17 +439,17 @@ class Settings(Section):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if name := _repeated(pool.name for pool in self.pools):
-            raise bad_key("pools", f"two are called {name}; give each its own name")
+            raise _bad_key("pools", f"two are called {name}; give each its own name")
         if self.listen == self.admin_listen and self.listen.port:
-            raise bad_key("admin_listen", "is the same as listen; give it another port")
+            raise _bad_key("admin_listen", "is the same as listen; give it another port")
         guarded = self.listen.is_loopback or self.client_keys_env or self.allow_unauthenticated
         for index, pool in enumerate(self.pools):
             others = [other.name for other in self.pools if other is not pool]
             if pool.fallback and pool.fallback.pool not in others:
                 known = ", ".join(others) or "there is none"
-                raise bad_key(f"pools[{index}].fallback.pool", f"must name another pool: {known}")
+                raise _bad_key(f"pools[{index}].fallback.pool", f"must name another pool: {known}")
             if pool.key_source and not guarded:
-                raise bad_key(
+                raise _bad_key(
                     f"pools[{index}].api_key_{'env' if pool.api_key_env else 'file'}",
                     f"would let anyone who reaches {self.listen} use this key; "
                     "set client_keys_env, or allow_unauthenticated: true",

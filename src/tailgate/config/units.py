@@ -1,7 +1,4 @@
-"""Durations, sizes, addresses and URLs, as people write them.
-
-Any web site can point a name of its own at 127.0.0.1, so a loopback port checks `Host`.
-"""
+"""Durations, sizes, prices, addresses and URLs as people write them, and their field types."""
 
 import ipaddress
 import math
@@ -10,42 +7,51 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, PlainValidator
+from pydantic import AfterValidator, BeforeValidator, ByteSize, PlainValidator, TypeAdapter
 
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
-_BYTES = {"": 1, "b": 1} | {
-    prefix + ending: base**power
-    for power, prefix in enumerate("kmg", start=1)
-    for ending, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
-}
-_QUANTITY = re.compile(r"(\d+(?:\.\d+)?|\.\d+)\s*([a-z]*)")
+_DURATION = re.compile(r"(\d+(?:\.\d+)?|\.\d+)\s*([a-z]*)")
 _ADDRESS = re.compile(r"(?:(?:\[([0-9a-fA-F:.]+)\]|([\w.-]*)):)?(\d{1,5})")
 _LONGEST_S = 100 * 365 * 86400
 _MOST_MONEY = 1e12
+_HIGHEST_PORT = 65535
+
+_HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::\d+)?")
 
 
-def _quantity(value: Any, units: dict[str, Any], expected: str) -> float:
-    if type(value) in (int, float) and 0 <= value < math.inf:
-        return float(min(value, 2**62))
-    match = _QUANTITY.fullmatch(value.strip().lower()) if isinstance(value, str) else None
-    if match is None or match[2] not in units:
-        raise ValueError(f"{value!r} is not {expected}")
-    return float(min(float(match[1]) * units[match[2]], 2**62))
+class _ByteSize(ByteSize):
+    """Takes Kubernetes' `Mi` too, and the whole text: pydantic alone reads `1,5GB` as 1 byte."""
+
+    byte_sizes = ByteSize.byte_sizes | {"ki": 2**10, "mi": 2**20, "gi": 2**30}
+    byte_string_pattern = ByteSize.byte_string_pattern + r"\s*$"
+
+
+_read_size = TypeAdapter(_ByteSize).validate_python
 
 
 def parse_duration(value: Any) -> float:
+    """In seconds."""
+    if type(value) in (int, float) and 0 <= value < math.inf:
+        return float(min(value, _LONGEST_S))
     if isinstance(value, str) and value.strip().endswith("M"):
         raise ValueError(f"{value!r} could be minutes or months; write 6m or 180d")
-    seconds = _quantity(value, _SECONDS, "a duration; write 500ms, 2s, 15m, 7d or plain seconds")
-    return min(seconds, _LONGEST_S)
+    match = _DURATION.fullmatch(value.strip().lower()) if isinstance(value, str) else None
+    if match is None or match[2] not in _SECONDS:
+        raise ValueError(f"{value!r} is not a duration; write 500ms, 2s, 15m, 7d or plain seconds")
+    return float(min(float(match[1]) * _SECONDS[match[2]], _LONGEST_S))
 
 
 def parse_size(value: Any) -> int:
-    return int(_quantity(value, _BYTES, "a size; write 512KiB, 64MiB, 1GB or plain bytes"))
+    """In bytes."""
+    try:
+        return int(_read_size(str(value)))
+    except ValueError:
+        problem = f"{value!r} is not a size; write 512KiB, 64MiB, 1GB or plain bytes"
+        raise ValueError(problem) from None
 
 
 def parse_amount(value: Any) -> float:
-    """Of money, in any one currency."""
+    """An amount of money, in any one currency."""
     text = value.strip(" $€£") if isinstance(value, str) else value
     try:
         amount = float(text)
@@ -97,13 +103,24 @@ class Address:
 
 
 def parse_address(value: Any) -> Address:
+    """A port alone is on loopback, and `:PORT` is on every interface."""
     if isinstance(value, Address):
         return value
     match = _ADDRESS.fullmatch(str(value).strip())
-    if match is None or int(match[3]) > 65535:
+    if match is None or int(match[3]) > _HIGHEST_PORT:
         raise ValueError(f"{value!r} is not HOST:PORT; write 127.0.0.1:8080 or [::1]:8080")
     ipv6, host, port = match.groups()
     return Address(ipv6 or ("127.0.0.1" if host is None else host or "0.0.0.0"), int(port))
+
+
+def names_loopback(header: str) -> bool:
+    """Whether a Host header names this machine.
+
+    Any web site can point a name of its own at 127.0.0.1, so a loopback port must check this. The
+    port is not compared, since a forwarded one may differ.
+    """
+    host = _HOST.fullmatch(header.lower())
+    return bool(host and Address(host[1] or host[2], 0).is_loopback)
 
 
 def check_url(url: str, query_allowed: str = "") -> str:
@@ -145,12 +162,3 @@ Url = Annotated[str, AfterValidator(check_url)]
 ReplicaUrl = Annotated[str, AfterValidator(_check_replica_url)]
 VariableName = Annotated[str, AfterValidator(_check_variable_name)]
 Name = Annotated[str, AfterValidator(_check_name)]
-
-
-_HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::\d+)?")
-
-
-def names_loopback(header: str) -> bool:
-    """The port is not compared, since a forwarded one may differ."""
-    host = _HOST.fullmatch(header.lower())
-    return bool(host and Address(host[1] or host[2], 0).is_loopback)

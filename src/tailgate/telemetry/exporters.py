@@ -225,8 +225,6 @@ class SpanSender:
 
         exporter = _grpc_export if tracing.protocol == "grpc" else _http_export
         self._export = exporter(may_use_proxy=tracing.is_https)
-        # They log each retry; the batcher reports a failing collector once a minute.
-        logging.getLogger("opentelemetry").setLevel(logging.CRITICAL)
         self._endpoint = tracing.endpoint
         self._resource: dict[str, Any] = {
             "service.version": __version__,
