@@ -15,7 +15,6 @@ from tailgate.errors import StoreError
 from tailgate.record import COLUMNS, FleetEvent
 from tailgate.store import forwarder as forwarding
 from tailgate.store import postgres as database
-from tailgate.store import postgres as schema
 from tailgate.store.forwarder import Forwarder
 from tailgate.store.query import Selection
 from tailgate.store.records import RecordStore
@@ -198,10 +197,11 @@ def test_gateways_that_start_together_make_the_tables_once(url):
 
 def test_an_older_schema_is_migrated_with_its_records(url, monkeypatch):
     RecordStore(url).add(named("kept"))
-    monkeypatch.setattr(schema, "MIGRATIONS", (*schema.MIGRATIONS, "ALTER TABLE records ADD x int"))
+    steps = (*database.POSTGRES_MIGRATIONS, "ALTER TABLE records ADD x int")
+    monkeypatch.setattr(database, "POSTGRES_MIGRATIONS", steps)
     RecordStore(url).add([])
     assert sql(url, "SELECT record_id, x FROM records") == [("kept", None)]
-    assert sql(url, "SELECT max(version) FROM tailgate_schema") == [(len(schema.MIGRATIONS),)]
+    assert sql(url, "SELECT max(version) FROM tailgate_schema") == [(len(steps),)]
 
 
 @pytest.mark.parametrize(

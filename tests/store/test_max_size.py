@@ -8,7 +8,6 @@ import pytest
 
 from tailgate.store import forwarder as forwarding
 from tailgate.store import postgres as room
-from tailgate.store import sqlite
 from tailgate.store.forwarder import Forwarder
 from tailgate.store.postgres import Database
 from tailgate.store.records import RecordStore
@@ -41,7 +40,7 @@ def bounded(postgres, size):
 @pytest.fixture
 def spool(tmp_path, monkeypatch):
     monkeypatch.setattr(forwarding, "_INTERVAL_S", 0.02)
-    monkeypatch.setattr(sqlite, "_APPLY_EVERY_S", 0.0)
+    monkeypatch.setattr("tailgate.store.query._APPLY_EVERY_S", 0.0)
     with closing(StoreWriter(tmp_path / "spool.db")) as writer:
         yield writer
 
@@ -69,13 +68,13 @@ async def test_the_oldest_make_room_and_the_files_stop_growing(postgres, spool, 
 
 
 async def test_room_is_made_while_a_backlog_is_still_being_sent(postgres, spool, monkeypatch):
-    url, counts, insert = bounded(postgres, "1MB"), [], forwarding.insert
+    url, counts, insert = bounded(postgres, "1MB"), [], room.insert
 
     def counting(*given):
         counts.append(len(held(url)))
         return insert(*given)
 
-    monkeypatch.setattr(forwarding, "insert", counting)
+    monkeypatch.setattr(room, "insert", counting)
     await forward(url, spool, numbered(range(2000)))
     assert 400 < max(counts) < 800
 
@@ -91,6 +90,6 @@ def test_a_sample_of_a_large_store_finds_about_the_same_time(postgres, monkeypat
 
 
 async def test_a_size_without_its_unit_deletes_nothing(postgres, spool, caplog, monkeypatch):
-    monkeypatch.setattr(sqlite, "_APPLY_EVERY_S", 60.0)
+    monkeypatch.setattr("tailgate.store.query._APPLY_EVERY_S", 60.0)
     await forward(url := bounded(postgres, "50"), spool, numbered(range(300)))
     assert len(held(url)) == 300 and "write a size such as 25GB" in caplog.text

@@ -10,18 +10,18 @@ import pytest
 
 from tailgate.record import COLUMNS, FleetEvent, format_time
 from tailgate.store import schema
+from tailgate.store.forwarder import count_unsent
 from tailgate.store.location import is_postgres
-from tailgate.store.postgres import MIGRATIONS as POSTGRES_MIGRATIONS
 from tailgate.store.query import Selection
 from tailgate.store.records import RecordStore
-from tailgate.store.schema import RECORDS, from_row
-from tailgate.store.sqlite import count_unsent, mark_of
+from tailgate.store.schema import POSTGRES_MIGRATIONS, RECORDS, from_row
+from tailgate.store.sqlite import mark_of
 from tests.real.postgres import sql
 from tests.store.test_store import written
 from tests.support.records import record
 
 RELEASED = Path(__file__).parent / "released"
-CURRENT = RELEASED / f"sqlite_{schema.VERSION}_postgres_{len(POSTGRES_MIGRATIONS)}"
+CURRENT = RELEASED / f"sqlite_{len(schema.SQLITE_MIGRATIONS)}_postgres_{len(POSTGRES_MIGRATIONS)}"
 each_release = pytest.mark.parametrize("release", sorted(RELEASED.iterdir()), ids=lambda p: p.name)
 
 

@@ -7,7 +7,6 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from tailgate.record import format_time
-from tailgate.store import sqlite
 from tailgate.store.location import is_postgres
 from tailgate.store.query import Selection
 from tailgate.store.records import RecordStore
@@ -44,7 +43,7 @@ def ages(url):
 @pytest.fixture
 def serve(harness, store_url, monkeypatch):
     """Starts a gateway on a machine of this name, and returns once it has applied retention."""
-    monkeypatch.setattr(sqlite, "_APPLY_EVERY_S", 0.05)
+    monkeypatch.setattr("tailgate.store.query._APPLY_EVERY_S", 0.05)
 
     async def start(host, **records):
         monkeypatch.setattr("socket.gethostname", lambda: host)
@@ -117,7 +116,7 @@ async def test_a_gateway_that_is_gone_is_forgotten_but_not_by_the_first_one_back
     remember(store_url, "scaled-down:8080", 10, asked_days_ago=0.5)
     await serve("b", retention="2d")
     assert await left_of(store_url, 9, 29) == {9, 29}
-    monkeypatch.setattr(sqlite, "_WAITS_FOR_OTHERS_S", 0.1)
+    monkeypatch.setattr("tailgate.store.query._WAITS_FOR_OTHERS_S", 0.1)
     await eventually(lambda: ages(store_url) == {9})
 
 

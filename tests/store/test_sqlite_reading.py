@@ -44,7 +44,7 @@ def test_a_store_of_format_1_is_read_as_it_is_and_migrated_by_a_writer(path):
     assert "joined" in [event.kind for event in events]
     assert query(path, "PRAGMA user_version") == [(1,)]
     written(path)
-    assert query(path, "PRAGMA user_version") == [(schema.VERSION,)]
+    assert query(path, "PRAGMA user_version") == [(len(schema.SQLITE_MIGRATIONS),)]
     assert contents() == before
 
 
@@ -96,12 +96,14 @@ def test_lookups_use_indexes(path, monkeypatch):
     store.overlapping(now, now, ALL)
     store.period(Selection(model="m"))
     store.frame(Selection(model="m", until=now + timedelta(1)), latest=5)
+    store.frame(Selection(user="u"))
+    store.count_by_hour(None, None)
     store.by_id("x")
     store.by_traces(["x"])
     asked = [text for text in statements if " records " in text]
     steps = [row[3] for text in asked for row in query(path, f"EXPLAIN QUERY PLAN {text}")]
     assert not [step for step in steps if step.startswith("SCAN records")]
-    for index in ("long_records", "records_by_model", "records_by_trace", "records_by_request"):
+    for index in ("long_records", "by_model", "by_trace", "by_request", "by_user"):
         assert any(index in step for step in steps)
 
 

@@ -80,7 +80,7 @@ async def test_a_full_disk_slows_no_request_and_its_records_arrive_afterwards(
 ):
     _, gateway = await harness.pair()
     outputs = gateway.wiring.outputs
-    monkeypatch.setattr(sqlite, "lacks_pages", lambda *_: False)  # as if no record could make room
+    monkeypatch.setattr(sqlite, "_lacks_pages", lambda *_: False)  # as if no record could make room
     outputs._writer._db.execute("PRAGMA max_page_count = 1")  # as small as the file is now
     for _ in range(40):
         assert (await gateway.send(headers={"x-request-id": "r"})).status == 200
@@ -100,12 +100,11 @@ async def test_a_fleet_event_that_finds_no_room_is_no_dropped_record(harness):
 
 def test_an_older_store_is_migrated_with_its_records(path, monkeypatch):
     written(path, kept := record(request_id="r"))
-    monkeypatch.setattr(schema, "MIGRATIONS", (*schema.MIGRATIONS, "ALTER TABLE records ADD x"))
-    for module in (schema, sqlite):
-        monkeypatch.setattr(module, "VERSION", len(schema.MIGRATIONS))
+    steps = (*schema.SQLITE_MIGRATIONS, "ALTER TABLE records ADD x")
+    monkeypatch.setattr(sqlite, "SQLITE_MIGRATIONS", steps)
     written(path)
     assert query(path, "SELECT x, user_version FROM records, pragma_user_version") == [
-        (None, len(schema.MIGRATIONS))
+        (None, len(steps))
     ]
     assert find_by_id(path, "r") == [kept]
 

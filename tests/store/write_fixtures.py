@@ -17,7 +17,7 @@ import uvloop
 
 from tailgate.record import format_time
 from tailgate.store import schema
-from tailgate.store.postgres import MIGRATIONS as POSTGRES_MIGRATIONS
+from tailgate.store.schema import POSTGRES_MIGRATIONS
 from tests.real.postgres import Postgres
 from tests.support import events
 from tests.support.harness import Harness
@@ -121,7 +121,7 @@ def _postgres_dump(postgres, url):
 
 
 async def main():
-    folder = FOLDER / f"sqlite_{schema.VERSION}_postgres_{len(POSTGRES_MIGRATIONS)}"
+    folder = FOLDER / f"sqlite_{len(schema.SQLITE_MIGRATIONS)}_postgres_{len(POSTGRES_MIGRATIONS)}"
     folder.mkdir(parents=True)
     with tempfile.TemporaryDirectory() as scratch, Postgres() as postgres:
         url = postgres.new_database()

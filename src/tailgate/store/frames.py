@@ -1,15 +1,7 @@
-"""From columns as a database prints them to the types of `frame.SCHEMA`.
+"""Records from either database as a Polars frame, fast.
 
-SQLite rows as a frame, fast.
-
-Making a Python object of each value costs several times what reading it does. So SQLite prints
-thousands of rows into one text, without the interpreter's lock, and Polars parses that.
-
-A Selection applied to records that are in memory, as `conditions` applies it in SQL.
-
-What `RecordStore` does on a SQLite file.
-
-What `RecordStore` does on PostgreSQL.
+Making a Python object of each value costs several times what reading it does. So the database
+prints thousands of rows into one text, without the interpreter's lock, and Polars parses that.
 """
 
 import io
@@ -19,107 +11,35 @@ import re
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 from math import inf
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
 import polars as pl
 
-from tailgate.errors import StoreError
 from tailgate.frame import SCHEMA
-from tailgate.record import COLUMNS, FleetEvent, Record, format_time
-from tailgate.store.postgres import (
-    Connection,
-    Database,
-    as_stored,
-    bound,
-    find_in_postgres,
-    insert,
-    migrate,
-    reading_postgres,
-    remove_import,
-    searchable,
-    select,
-    stored_version,
-    utc_text,
-)
-from tailgate.store.query import (
-    FILL_ENGINE_TIMES,
-    IMPORTS,
-    EngineTimes,
-    Selection,
-    between,
-    matching,
-)
-from tailgate.store.schema import (
-    EVENTS,
-    LONG_MS,
-    RECORDS,
-    event_from_row,
-    from_row,
-    rows_by_table,
-    storable,
-)
-from tailgate.store.sqlite import StoreWriter, find_by_id, reading
+from tailgate.record import COLUMNS, format_time
+from tailgate.store.query import Selection, matching
+from tailgate.store.schema import LONG_MS, storable
+from tailgate.store.sqlite import reading
 
-TEXT_SCHEMA: dict[str, pl.DataType] = {
+if TYPE_CHECKING:
+    from tailgate.store.postgres import Database
+
+_TEXT_SCHEMA: dict[str, pl.DataType] = {
     name: pl.Int64() if kind == pl.Boolean else kind for name, kind in SCHEMA.items()
 } | {"started_at": pl.String()}
+_OUR_TIME = "%Y-%m-%dT%H:%M:%S.%6fZ"  # Polars parses this spelling four times as fast as %.6f.
+_OTHER_TIMES = ("%Y-%m-%dT%H:%M:%S%.f%#z", "%Y-%m-%dT%H:%M:%S%.f")
 
-_OURS = "%Y-%m-%dT%H:%M:%S.%6fZ"  # Polars parses this spelling four times as fast as %.6f
-_OTHERS = ("%Y-%m-%dT%H:%M:%S%.f%#z", "%Y-%m-%dT%H:%M:%S%.f")
-
-
-def parse_csv(text: bytes, schema: Mapping[str, pl.DataType], **dialect: Any) -> pl.DataFrame:
-    """A value that isn't of its column's type becomes null."""
-    if not text:
-        return pl.DataFrame(schema=schema)
-    # With a header, as Polars would take the first value's bytes for a BOM or for compression.
-    header = dialect.get("separator", ",").join(schema) + dialect.get("eol_char", "\n")
-    return pl.read_csv(
-        header.encode() + text,
-        schema=schema,
-        encoding="utf8-lossy",
-        ignore_errors=True,
-        truncate_ragged_lines=True,
-        **dialect,
-    )
-
-
-def typed(frame: pl.DataFrame) -> pl.DataFrame:
-    """From the types of `TEXT_SCHEMA`. Infinities become null."""
-    columns = []
-    for column in frame:
-        if column.name == "started_at":
-            column = moments(column)
-        elif SCHEMA[column.name] == pl.Boolean:
-            column = column.cast(pl.Boolean)
-        elif column.dtype == pl.Float64 and not math.isfinite(column.sum()):
-            column = column.set(~column.is_finite().fill_null(True), None)
-        columns.append(column)
-    return pl.DataFrame(columns)
-
-
-def moments(texts: pl.Series) -> pl.Series:
-    """Also as someone's own SQL may have spelled them. Without a zone they are UTC."""
-    found = _parsed(texts, _OURS)
-    for spelling in _OTHERS if found.has_nulls() else ():
-        found = found.fill_null(_parsed(texts.str.replace(" ", "T"), spelling))
-    return found
-
-
-def _parsed(texts: pl.Series, spelling: str) -> pl.Series:
-    return texts.str.to_datetime(
-        spelling, time_unit="us", time_zone="UTC", strict=False, cache=False
-    )
-
-
+_CHUNK = 16_000  # rows of one read transaction, short enough for a gateway's log to be reused
+_EXACT_UP_TO = 5000
+_MOST_THREADS = 4
 _SAMPLE = 50
 _NULL_OR_QUOTED = re.compile(rb"('[^']*')|NULL")
 _FIELD, _LINE = "\x1f", "\x1e"
@@ -133,9 +53,94 @@ _SCALES = {
 }
 _UNKNOWN = -(2**63)  # which is also what minus infinity prints as
 
+_BATCH = 10_000
+_PARSE_AT_BYTES = 8 << 20
+_OLDEST_FIRST = "ORDER BY records.started_at, record_id"
+
+
+def is_selected(selection: Selection) -> pl.Expr:
+    """For records that are in memory, what `matching` is in SQL."""
+    tests = [
+        pl.col(name).eq_missing(pl.lit(storable(value))) for name, value in selection.equal.items()
+    ]
+    if selection.since:
+        tests.append(pl.col("started_at") >= selection.since.astimezone(UTC))
+    if selection.until:
+        tests.append(pl.col("started_at") < selection.until.astimezone(UTC))
+    return pl.all_horizontal(pl.col("started_at").is_not_null(), *tests)
+
+
+class SqliteFrames:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.name = str(path)
+
+    def frames(
+        self, selection: Selection, columns: Sequence[str], latest: int | None
+    ) -> list[pl.DataFrame]:
+        if latest is None:
+            return self._read_all(self._in_period(selection), columns, selection)
+        where, values = matching(selection)
+        newest = self._rowids(
+            f"{where} ORDER BY started_at DESC, rowid DESC LIMIT {latest}", values
+        )
+        return self._read_all(newest[::-1], columns, selection)
+
+    def batches(self, selection: Selection) -> Iterator[pl.DataFrame]:
+        for chunk in _chunks(self._in_period(selection)):
+            yield self._read(chunk, COLUMNS, selection, exact=True)
+
+    def around(
+        self, start: datetime, near: Selection, before: Selection, columns: Sequence[str]
+    ) -> list[pl.DataFrame]:
+        where, values = matching(Selection(since=before.since, until=before.until))
+        still_open = "julianday(started_at) + (total_ms + 2) / 864e5 >= julianday(:start)"
+        long = self._rowids(
+            f"{where} AND total_ms > {LONG_MS} AND {still_open} ORDER BY started_at",
+            values | {"start": format_time(start)},
+        )
+        return self._read_all(long + self._in_period(near), columns, near)
+
+    def _in_period(self, selection: Selection) -> list[int]:
+        """From an index alone. The other filters apply as each chunk is read."""
+        indexed = Selection(since=selection.since, until=selection.until, user=selection.user)
+        where, values = matching(indexed)
+        return self._rowids(f"{where} ORDER BY started_at", values)
+
+    def _rowids(self, clauses: str, values: Mapping[str, Any]) -> list[int]:
+        rows = f"SELECT rowid AS n FROM records WHERE {clauses}"
+        with reading(self._path) as db:
+            ((listed,),) = db.execute(f"SELECT json_group_array(n) FROM ({rows})", values)
+        return msgspec.json.decode(listed, type=list[int])
+
+    def _read_all(
+        self, rowids: list[int], columns: Sequence[str], selection: Selection
+    ) -> list[pl.DataFrame]:
+        exact = len(rowids) <= _EXACT_UP_TO
+        read = partial(self._read, columns=columns, selection=selection, exact=exact)
+        with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as threads:
+            return list(threads.map(read, _chunks(rowids)))
+
+    def _read(
+        self, rowids: list[int], columns: Sequence[str], selection: Selection, *, exact: bool
+    ) -> pl.DataFrame:
+        equal = {name: storable(value) for name, value in selection.equal.items()}
+        with reading(self._path) as db:
+            db.execute("PRAGMA cache_size = 20")  # pages are read once; few stay in the CPU's cache
+            stored = {column["name"] for column in db.execute("PRAGMA table_info(records)")}
+            rows, read = _Rows(db, rowids, equal), [name for name in columns if name in stored]
+            frame = rows.exactly(read) if exact else rows.quickly(read)
+        # An older store lacks some columns.
+        lacking = (pl.lit(None, SCHEMA[name]).alias(name) for name in columns if name not in stored)
+        return frame.with_columns(lacking).select(columns)
+
+
+def _chunks(rowids: list[int]) -> Iterator[list[int]]:
+    return (rowids[at : at + _CHUNK] for at in range(0, len(rowids), _CHUNK))
+
 
 @dataclass(frozen=True)
-class Rows:
+class _Rows:
     """Those of the `rowids` that have the `equal` values, in that order."""
 
     db: sqlite3.Connection
@@ -143,12 +148,14 @@ class Rows:
     equal: Mapping[str, str]
 
     def exactly(self, columns: Sequence[str]) -> pl.DataFrame:
-        return typed(self._quoted(columns))
+        return _typed(self._quoted(columns))
 
     def quickly(self, columns: Sequence[str]) -> pl.DataFrame:
         """Durations come to the nanosecond, other numbers to 15 digits, and empty text as null."""
         # About half of the columns are the same in nearly all rows, and comparing beats printing.
-        sample = Rows(self.db, self.rowids[:: len(self.rowids) // _SAMPLE + 1], {})._quoted(columns)
+        sample = _Rows(self.db, self.rowids[:: len(self.rowids) // _SAMPLE + 1], {})._quoted(
+            columns
+        )
         usual = {
             name: values[0]
             for name, values in sample.to_dict(as_series=False).items()
@@ -163,7 +170,7 @@ class Rows:
         if usual and found.height != len(at):  # some have expired meanwhile
             return self.exactly(columns)
         filled = _filled(usual, found, at, frame.height)
-        return typed(frame).with_columns(filled).select(columns)
+        return _typed(frame).with_columns(filled).select(columns)
 
     def _quoted(self, columns: Sequence[str]) -> pl.DataFrame:
         """Through SQL literals, which can hold any value."""
@@ -171,7 +178,7 @@ class Rows:
             return pl.DataFrame()
         fields = [
             ("%s", f"""CASE typeof("{name}") WHEN 'real' THEN quote("{name}") END""")
-            if TEXT_SCHEMA[name] == pl.Float64
+            if _TEXT_SCHEMA[name] == pl.Float64
             else ("%Q", f'"{name}"')
             for name in columns
         ]
@@ -179,8 +186,8 @@ class Rows:
         null: str | None = "NULL"
         if b"'NULL'" in text:  # a name that Polars would take for null
             text, null = _NULL_OR_QUOTED.sub(rb"\1", text), None
-        schema = {name: TEXT_SCHEMA[name] for name in columns}
-        return parse_csv(
+        schema = {name: _TEXT_SCHEMA[name] for name in columns}
+        return _parse_csv(
             text, schema, separator=_FIELD, eol_char=_LINE, quote_char="'", null_values=null
         )
 
@@ -196,8 +203,8 @@ class Rows:
         separators = np.count_nonzero(np.frombuffer(text, np.uint8) == ord(_FIELD))
         if separators != count * len(columns) or b"\r" in text:
             return None
-        schema = {name: pl.Int64() if name in _SCALES else TEXT_SCHEMA[name] for name in columns}
-        frame = parse_csv(
+        schema = {name: pl.Int64() if name in _SCALES else _TEXT_SCHEMA[name] for name in columns}
+        frame = _parse_csv(
             text, schema | {_UNUSUAL: pl.Int64()}, separator=_FIELD, eol_char=_LINE, quote_char=None
         ).rechunk()
         return pl.DataFrame([*map(_unscaled, frame)]) if frame.height == count else None
@@ -246,186 +253,34 @@ def _filled(
             yield pl.lit(value, SCHEMA[name]).alias(name)  # a constant takes no memory
         else:
             choices = pl.Series(name, [value], column.dtype).append(column).to_frame()
-            yield typed(choices).to_series().gather(places)
+            yield _typed(choices).to_series().gather(places)
 
 
-def is_selected(selection: Selection) -> pl.Expr:
-    tests = [
-        pl.col(name).eq_missing(pl.lit(storable(value))) for name, value in selection.equal.items()
-    ]
-    if selection.since:
-        tests.append(pl.col("started_at") >= selection.since.astimezone(UTC))
-    if selection.until:
-        tests.append(pl.col("started_at") < selection.until.astimezone(UTC))
-    return pl.all_horizontal(pl.col("started_at").is_not_null(), *tests)
-
-
-_CHUNK = 16_000  # rows of one read transaction, short enough for a gateway's log to be reused
-_EXACT_UP_TO = 5000
-_MOST_THREADS = 4
-
-
-class SqliteRecords:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self.name = str(path)
-
-    def by_id(self, any_id: str) -> list[Record]:
-        return find_by_id(self._path, any_id)
-
-    def by_traces(self, trace_ids: Sequence[str]) -> list[Record]:
-        rows = self._ask(
-            "SELECT * FROM records WHERE trace_id IN (SELECT value FROM json_each(:ids)) "
-            "ORDER BY +started_at",
-            {"ids": msgspec.json.encode([storable(one) for one in trace_ids]).decode()},
-        )
-        return [from_row(row) for row in rows]
+class PostgresFrames:
+    def __init__(self, database: "Database") -> None:
+        self._database = database
+        self.name = database.name
 
     def frames(
         self, selection: Selection, columns: Sequence[str], latest: int | None
     ) -> list[pl.DataFrame]:
+        where, values = matching(selection)
         if latest is None:
-            return self._read_all(self._in_period(selection), columns, selection)
-        where, values = matching(selection)
-        newest = self._rowids(
-            f"{where} ORDER BY started_at DESC, rowid DESC LIMIT {latest}", values
-        )
-        return self._read_all(newest[::-1], columns, selection)
-
-    def batches(self, selection: Selection) -> Iterator[pl.DataFrame]:
-        for chunk in _chunks(self._in_period(selection)):
-            yield self._read(chunk, COLUMNS, selection, exact=True)
-
-    def around(
-        self, start: datetime, near: Selection, before: Selection, columns: Sequence[str]
-    ) -> list[pl.DataFrame]:
-        where, values = matching(Selection(since=before.since, until=before.until))
-        still_open = "julianday(started_at) + (total_ms + 2) / 864e5 >= julianday(:start)"
-        long = self._rowids(
-            f"{where} AND total_ms > {LONG_MS} AND {still_open} ORDER BY started_at",
-            values | {"start": format_time(start)},
-        )
-        return self._read_all(long + self._in_period(near), columns, near)
-
-    def period(self, selection: Selection) -> tuple[datetime, datetime] | None:
-        where, values = matching(selection)
-        end = f"SELECT started_at FROM records WHERE {where} ORDER BY started_at"
-        (ends,) = self._ask(f"SELECT ({end} LIMIT 1), ({end} DESC LIMIT 1)", values)
-        found = moments(pl.Series([str(end) for end in ends])).drop_nulls()
-        return (found[0], found[-1]) if len(found) else None
-
-    def events(self, since: datetime | None, until: datetime | None) -> list[FleetEvent]:
-        where, values = between("at", since, until)
-        rows = self._ask(f"SELECT * FROM fleet_events WHERE {where} ORDER BY at", values)
-        return [event_from_row(row) for row in rows]
-
-    def add(self, items: Sequence[Record | FleetEvent], imported_from: str | None) -> int:
-        with closing(StoreWriter(self._path)) as writer:
-            return writer.add(items, imported_from)
-
-    def imports(self) -> list[str]:
-        if not (self._path.exists() and self._path.stat().st_size):
-            return []
-        with reading(self._path) as db:
-            found = db.execute(IMPORTS) if "imported_from" in _columns(db) else ()
-            return [name for (name,) in found]
-
-    def remove_import(self, imported_from: str) -> int:
-        with closing(StoreWriter(self._path)) as writer:
-            return sum(iter(partial(writer.remove_import, imported_from), 0))
-
-    def fill_engine_times(self, times: EngineTimes) -> int:
-        given = "(SELECT ?1 AS id, ?2 AS queue, ?3 AS prefill)"
-        with closing(StoreWriter(self._path)) as writer, writer.transaction() as db:
-            return db.executemany(FILL_ENGINE_TIMES.format(given=given), times).rowcount
-
-    def _ask(self, query: str, values: Mapping[str, Any]) -> list[Any]:
-        with reading(self._path) as db:
-            return db.execute(query, values).fetchall()
-
-    def _in_period(self, selection: Selection) -> list[int]:
-        """From an index alone. The other filters apply as each chunk is read."""
-        where, values = matching(Selection(since=selection.since, until=selection.until))
-        return self._rowids(f"{where} ORDER BY started_at", values)
-
-    def _rowids(self, clauses: str, values: Mapping[str, Any]) -> list[int]:
-        rows = f"SELECT rowid AS n FROM records WHERE {clauses}"
-        ((listed,),) = self._ask(f"SELECT json_group_array(n) FROM ({rows})", values)
-        return msgspec.json.decode(listed, type=list[int])
-
-    def _read_all(
-        self, rowids: list[int], columns: Sequence[str], selection: Selection
-    ) -> list[pl.DataFrame]:
-        exact = len(rowids) <= _EXACT_UP_TO
-        read = partial(self._read, columns=columns, selection=selection, exact=exact)
-        with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as threads:
-            return list(threads.map(read, _chunks(rowids)))
-
-    def _read(
-        self, rowids: list[int], columns: Sequence[str], selection: Selection, *, exact: bool
-    ) -> pl.DataFrame:
-        equal = {name: storable(value) for name, value in selection.equal.items()}
-        with reading(self._path) as db:
-            db.execute("PRAGMA cache_size = 20")  # pages are read once; few stay in the CPU's cache
-            stored = _columns(db)
-            rows, read = Rows(db, rowids, equal), [name for name in columns if name in stored]
-            frame = rows.exactly(read) if exact else rows.quickly(read)
-        # An older store lacks some columns.
-        lacking = (pl.lit(None, SCHEMA[name]).alias(name) for name in columns if name not in stored)
-        return frame.with_columns(lacking).select(columns)
-
-
-def _columns(db: sqlite3.Connection) -> set[str]:
-    return {column["name"] for column in db.execute("PRAGMA table_info(records)")}
-
-
-def _chunks(rowids: list[int]) -> Iterator[list[int]]:
-    return (rowids[at : at + _CHUNK] for at in range(0, len(rowids), _CHUNK))
-
-
-_BATCH = 10_000
-_INSERT_AT_ONCE = 2000
-_PARSE_AT_BYTES = 8 << 20
-_OLDEST_FIRST = "ORDER BY records.started_at, record_id"
-
-
-class PostgresRecords:
-    def __init__(self, url: str) -> None:
-        self._database = Database(url)
-        self.name = self._database.name
-
-    def by_id(self, any_id: str) -> list[Record]:
-        with reading_postgres(self._database) as db:
-            return find_in_postgres(db, any_id)
-
-    def by_traces(self, trace_ids: Sequence[str]) -> list[Record]:
-        ids = {"ids": [searchable(one) for one in trace_ids]}
-        with reading_postgres(self._database) as db:
-            rows = select(db, RECORDS, f"trace_id = ANY(:ids) {_OLDEST_FIRST}", ids)
-        return [from_row(row) for row in rows]
-
-    def frames(
-        self, selection: Selection, columns: Sequence[str], latest: int | None
-    ) -> list[pl.DataFrame]:
-        where, values = matching(selection)
-        with reading_postgres(self._database) as db:
-            if latest is None:
-                return _copy(db, columns, f"{where} {_OLDEST_FIRST}", values)
-            newest = f"{where} ORDER BY records.started_at DESC, record_id DESC LIMIT {latest}"
-            return [part.reverse() for part in reversed(_copy(db, columns, newest, values))]
+            return self._copy(columns, f"{where} {_OLDEST_FIRST}", values)
+        newest = f"{where} ORDER BY records.started_at DESC, record_id DESC LIMIT {latest}"
+        return [part.reverse() for part in reversed(self._copy(columns, newest, values))]
 
     def batches(self, selection: Selection) -> Iterator[pl.DataFrame]:
         """A query each, so that a slow consumer holds no snapshot."""
         where, values = matching(selection)
         after = ""
-        with reading_postgres(self._database) as db:
-            while parts := _copy(
-                db, COLUMNS, f"{where} {after} {_OLDEST_FIRST} LIMIT {_BATCH}", values
-            ):
-                yield (batch := pl.concat(parts))
-                after = "AND (started_at, record_id) > (:last_at, :last_id)"
-                values["last_at"] = format_time(batch["started_at"][-1])
-                values["last_id"] = batch["record_id"][-1]
+        while parts := self._copy(
+            COLUMNS, f"{where} {after} {_OLDEST_FIRST} LIMIT {_BATCH}", values
+        ):
+            yield (batch := pl.concat(parts))
+            after = "AND (started_at, record_id) > (:last_at, :last_id)"
+            values["last_at"] = format_time(batch["started_at"][-1])
+            values["last_id"] = batch["record_id"][-1]
 
     def around(
         self, start: datetime, near: Selection, before: Selection, columns: Sequence[str]
@@ -433,83 +288,77 @@ class PostgresRecords:
         where, values = matching(before)
         still_open = "date_part('epoch', started_at) + total_ms / 1000 + 1 >= :start"
         long = f"{where} AND total_ms > {LONG_MS} AND {still_open} {_OLDEST_FIRST}"
-        with reading_postgres(self._database) as db:
-            early = _copy(db, columns, long, {**values, "start": start.timestamp()})
+        early = self._copy(columns, long, {**values, "start": start.timestamp()})
         return early + self.frames(near, columns, None)
 
-    def period(self, selection: Selection) -> tuple[datetime, datetime] | None:
-        where, values = matching(selection)
-        ends = f"{utc_text('min(started_at)')}, {utc_text('max(started_at)')}"
-        with reading_postgres(self._database) as db:
-            ((first, last),) = db.execute(
-                *bound(f"SELECT {ends} FROM records WHERE {where}", values)
-            )
-        return (datetime.fromisoformat(first), datetime.fromisoformat(last)) if first else None
-
-    def events(self, since: datetime | None, until: datetime | None) -> list[FleetEvent]:
-        where, values = between("at", since, until)
-        with reading_postgres(self._database) as db:
-            rows = select(db, EVENTS, f"{where} ORDER BY at, event_id", values)
-        return [event_from_row(row) for row in rows]
-
-    def add(self, items: Sequence[Record | FleetEvent], imported_from: str | None) -> int:
-        added = 0
-        with self._database.connected() as db:
-            migrate(db, self.name)
-            with db.transaction():
-                for table, rows in rows_by_table(items, imported_from):
-                    for at in range(0, len(rows), _INSERT_AT_ONCE):
-                        new, refusals = insert(db, table, rows[at : at + _INSERT_AT_ONCE])
-                        if refusals:
-                            raise StoreError(f"{self.name}: refused a record: {refusals[0]}")
-                        added += new
-        return added
-
-    def imports(self) -> list[str]:
-        with self._database.connected() as db:
-            if not stored_version(db, self.name) or as_stored(db, RECORDS) != RECORDS:
-                return []
-            return [name for (name,) in db.execute(IMPORTS)]
-
-    def remove_import(self, imported_from: str) -> int:
-        with reading_postgres(self._database) as db:
-            return remove_import(db, imported_from)
-
-    def fill_engine_times(self, times: EngineTimes) -> int:
-        given = "(SELECT %s::text AS id, %s::float8 AS queue, %s::float8 AS prefill)"
-        with reading_postgres(self._database) as db, db.transaction(), db.cursor() as cursor:
-            cursor.executemany(FILL_ENGINE_TIMES.format(given=given), times)
-            return max(0, cursor.rowcount)
-
-
-def _copy(
-    db: Connection, columns: Sequence[str], clauses: str, values: Mapping[str, Any]
-) -> list[pl.DataFrame]:
-    stored = as_stored(db, RECORDS).columns
-    listed = ", ".join(_printed(name) if name in stored else "NULL" for name in columns)
-    query = f"COPY (SELECT {listed} FROM records WHERE {clauses}) TO STDOUT (FORMAT csv)"
-    parts, text = [], io.BytesIO()
-    with db.cursor() as cursor, cursor.copy(*bound(query, values)) as lines:
-        for line in lines:
+    def _copy(
+        self, columns: Sequence[str], clauses: str, values: Mapping[str, Any]
+    ) -> list[pl.DataFrame]:
+        parts, text = [], io.BytesIO()
+        for line in self._database.copy({n: _printed(n) for n in columns}, clauses, values):
             text.write(line)
             if text.tell() > _PARSE_AT_BYTES:
                 parts.append(_parse(text, columns))
                 text = io.BytesIO()
-    return [*parts, _parse(text, columns)] if text.tell() else parts
+        return [*parts, _parse(text, columns)] if text.tell() else parts
 
 
 def _printed(name: str) -> str:
     if name == "started_at":
-        return utc_text(name)
+        return """to_char(started_at AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"')"""
     return f"{name}::integer" if SCHEMA[name] == pl.Boolean else f'"{name}"'
 
 
 def _parse(text: io.BytesIO, columns: Sequence[str]) -> pl.DataFrame:
-    schema = {name: TEXT_SCHEMA[name] for name in columns}
-    frame = typed(parse_csv(text.getvalue(), schema))
+    schema = {name: _TEXT_SCHEMA[name] for name in columns}
+    frame = _typed(_parse_csv(text.getvalue(), schema))
     # About half of the columns are the same in all rows, and a constant takes no memory.
     same = frame.select(pl.all().eq_missing(pl.all().first()).all()).row(0, named=True)
     first = frame.row(0, named=True)
     return frame.with_columns(
         pl.lit(first[name], SCHEMA[name]).alias(name) for name in columns if same[name]
+    )
+
+
+def _parse_csv(text: bytes, schema: Mapping[str, pl.DataType], **dialect: Any) -> pl.DataFrame:
+    """A value that isn't of its column's type becomes null."""
+    if not text:
+        return pl.DataFrame(schema=schema)
+    # With a header, as Polars would take the first value's bytes for a BOM or for compression.
+    header = dialect.get("separator", ",").join(schema) + dialect.get("eol_char", "\n")
+    return pl.read_csv(
+        header.encode() + text,
+        schema=schema,
+        encoding="utf8-lossy",
+        ignore_errors=True,
+        truncate_ragged_lines=True,
+        **dialect,
+    )
+
+
+def _typed(frame: pl.DataFrame) -> pl.DataFrame:
+    """From the types of `_TEXT_SCHEMA`. Infinities become null."""
+    columns = []
+    for column in frame:
+        if column.name == "started_at":
+            column = moments(column)
+        elif SCHEMA[column.name] == pl.Boolean:
+            column = column.cast(pl.Boolean)
+        elif column.dtype == pl.Float64 and not math.isfinite(column.sum()):
+            column = column.set(~column.is_finite().fill_null(True), None)
+        columns.append(column)
+    return pl.DataFrame(columns)
+
+
+def moments(texts: pl.Series) -> pl.Series:
+    """Also as someone's own SQL may have spelled them. Without a zone they are UTC."""
+    found = _parsed(texts, _OUR_TIME)
+    for spelling in _OTHER_TIMES if found.has_nulls() else ():
+        found = found.fill_null(_parsed(texts.str.replace(" ", "T"), spelling))
+    return found
+
+
+def _parsed(texts: pl.Series, spelling: str) -> pl.Series:
+    return texts.str.to_datetime(
+        spelling, time_unit="us", time_zone="UTC", strict=False, cache=False
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tailgate.config.schema import RecordSettings
 from tailgate.errors import StoreError
-from tailgate.store.sqlite import check_readable
+from tailgate.store.sqlite import reading
 
 
 def is_postgres(url: str) -> bool:
@@ -26,7 +26,7 @@ def local_store(records: RecordSettings) -> Path:
 
 def store_path(url: str) -> Path:
     path = url.removeprefix("sqlite:///")
-    if "://" in path:  # not quoted: it may hold a password
+    if "://" in path:  # The URL is not quoted, as it may hold a password.
         scheme = path.partition("://")[0]
         raise StoreError(
             f"records: {scheme}:// is not supported; give the path of a SQLite file or a "
@@ -45,7 +45,8 @@ def store_path(url: str) -> Path:
 def check_usable(store: Path) -> None:
     """Raises what opening it for writing would, and changes nothing."""
     if store.exists() and (store.is_dir() or store.stat().st_size):
-        check_readable(store)
+        with reading(store):
+            pass
     folder = next(parent for parent in store.absolute().parents if parent.exists())
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise StoreError(f"{store}: {folder} is no writable folder; pass another --records")
@@ -68,7 +69,7 @@ def fingerprint_key_beside(store: Path) -> bytes:
 def _make_key(path: Path) -> None:
     folder = os.open(path.parent, os.O_RDONLY)
     try:
-        fcntl.flock(folder, fcntl.LOCK_EX)  # gateways that start together must get the same key
+        fcntl.flock(folder, fcntl.LOCK_EX)  # Gateways that start together must get the same key.
         if not path.exists():
             draft = path.with_name(f"{path.name}.new")
             draft.touch(0o600)

@@ -1,64 +1,97 @@
-"""Reading the store, also while a gateway writes to it.
+"""A store in a SQLite file, which is also the spool on the way to PostgreSQL.
 
-How long a store keeps its records. The store remembers that, so no one gateway decides it.
-
-Each gateway leaves the retention that it asks for in the store, and the longest one holds. A
-gateway without the setting takes the store's.
-
-The room on a store's disk.
-
-SQLite needs space in its log even to delete. So a store that had taken the last byte could never
-apply its retention, and would stay full for ever.
-
-How far each table of a SQLite store has been forwarded to PostgreSQL.
-
-SQLite numbers a new row one above the highest, so all that follows the last forwarded row is
-unsent. Once that row is deleted its number may be used again, so a mark also holds the row's ID.
-A mark that no longer fits counts as none, and sending a row twice is harmless.
-
-Writing to the store. Every call blocks, so the gateway makes them from a thread.
+Readers take no lock that a writer waits for, and a writer holds its lock only briefly. Every call
+blocks, so the gateway makes them from a thread.
 """
 
-import bisect
-import contextlib
 import errno
 import logging
 import os
 import shutil
 import sqlite3
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from functools import partial
 from itertools import chain, compress, cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tailgate.config.schema import RecordSettings
 from tailgate.errors import StoreError
 from tailgate.record import FleetEvent, Record, format_time
+from tailgate.store.query import BY_ANY_ID, MOST_MATCHES, Execute, Reading, drop_digests
+from tailgate.store.query import Retention as Retention
 from tailgate.store.schema import (
+    APPLICATION_ID,
+    EXPIRING,
     RECORDS,
-    TABLES,
-    VERSION,
+    SQLITE_MIGRATIONS,
     Row,
     Table,
     cleaned,
     from_row,
-    migrate,
     rows_by_table,
     storable,
-    stored_version,
 )
 
-MOST_MATCHES = 1000
-BY_ANY_ID = "request_id = :id OR upstream_request_id = :id OR record_id = :id OR trace_id = :id"
+log = logging.getLogger("tailgate")
+
+_LOCK_WAIT_S = 5.0
+_TRY_AGAIN_S = 0.01
+_WARN_EVERY_S = 3600.0
+_KEPT_STATEMENTS = 24  # There is a large one for each set of filled columns.
+_ROWS_A_STATEMENT = 10  # Each statement gives the interpreter up, and has to win it back.
+_DELETE_AT_MOST = 2000  # rows at a time
+_DELETE_AT_LEAST = 64  # rows, whose deletion fits the log that is already there
+_LOG_BYTES = 64 << 20  # to which a longer log is cut back
+# SQLite needs room in its log even to delete. Without a reserve, a full store would stay full.
+_RESERVE_BYTES = 64 << 20  # twice the log of a deletion that changes a page for each index entry
+_NEEDED_TO_OPEN_BYTES = 1 << 20
+_PAGE_BYTES = 4096
+_MOST_PAGES_A_RECORD = 12  # four of its own, and one for each index that has to split a page
+
+
+class SqliteStore:
+    """What `RecordStore` does on a file, each time through a new connection."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.name = str(path)
+
+    def exists(self) -> bool:
+        return self.path.exists() and self.path.stat().st_size > 0
+
+    @contextmanager
+    def reading(self) -> Iterator[Reading]:
+        with reading(self.path) as db:
+            is_current = _stored_version(db, self.path) == len(SQLITE_MIGRATIONS)
+            yield Reading(lambda query, values: [*map(dict, db.execute(query, values))], is_current)
+
+    @contextmanager
+    def writing(self) -> Iterator[Execute]:
+        with closing(StoreWriter(self.path)) as writer, writer.transaction() as db:
+            yield db.execute
+
+    def by_id(self, any_id: str) -> list[Record]:
+        return find_by_id(self.path, any_id)
+
+    def add(self, items: Sequence[Record | FleetEvent], imported_from: str | None) -> int:
+        with closing(StoreWriter(self.path)) as writer:
+            return writer.add(items, imported_from) if imported_from else writer.write(items)
+
+    def remove_import(self, imported_from: str) -> int:
+        with closing(StoreWriter(self.path)) as writer:
+            return sum(iter(partial(writer.remove_import, imported_from), 0))
+
+    def apply(self, retention: Retention) -> None:
+        with closing(StoreWriter(self.path)) as writer:
+            writer.apply(retention)
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[sqlite3.Connection]:
-    """Takes no lock that a writer waits for. Each statement is a transaction of its own."""
+    """Each statement is a transaction of its own."""
     try:
         if not path.is_file():
             raise StoreError(
@@ -66,8 +99,9 @@ def reading(path: Path) -> Iterator[sqlite3.Connection]:
                 "or pass its --records"
             )
         with closing(_connect(path.resolve())) as db:
-            if not stored_version(db, path):
-                raise StoreError(f"{path}: is empty, and no tailgate store. {_copying(path)}")
+            if not _stored_version(db, path):
+                advice = _advice_on_copies(path)
+                raise StoreError(f"{path}: is empty, and no tailgate store. {advice}")
             db.row_factory = sqlite3.Row
             db.text_factory = partial(str, errors="replace")
             yield db
@@ -78,7 +112,7 @@ def reading(path: Path) -> Iterator[sqlite3.Connection]:
     except sqlite3.Error as error:
         hint = ""
         if "malformed" in str(error):
-            hint = f". {_copying(path)}"
+            hint = f". {_advice_on_copies(path)}"
         elif "unable to open" in str(error) and not os.access(path.parent, os.W_OK):
             hint = f". Copy it and {path.name}-wal to a folder that you may write to"
         raise StoreError(f"{path}: cannot be read as a tailgate store: {error}{hint}") from None
@@ -92,222 +126,39 @@ def _connect(path: Path) -> sqlite3.Connection:
     return sqlite3.connect(f"{path.as_uri()}?mode=ro&immutable={at_rest:d}", uri=True)
 
 
-def _copying(path: Path) -> str:
+def _advice_on_copies(path: Path) -> str:
     return f"A copy made while a gateway runs needs {path.name}-wal beside it"
 
 
-def check_readable(path: Path) -> None:
-    with reading(path):
-        pass
+def _stored_version(db: sqlite3.Connection, path: Path) -> int:
+    """0 for an empty database. Refuses another program's database and a newer tailgate's."""
+    application, version, tables = db.execute(
+        "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master) "
+        "FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
+    if application != APPLICATION_ID and (application or version or tables):
+        raise StoreError(f"{path}: is another program's database; pass another --records")
+    if version > len(SQLITE_MIGRATIONS):
+        raise StoreError(
+            f"{path}: was written by a newer tailgate (store version {version}, this one reads "
+            f"up to {len(SQLITE_MIGRATIONS)}); upgrade tailgate. The file was not changed"
+        )
+    return int(version)
 
 
 def find_by_id(path: Path, any_id: str) -> list[Record]:
     """The latest records with this request, upstream, record or trace ID, oldest first."""
     with reading(path) as db:
-        rows = db.execute(
+        rows = db.execute(  # The plus keeps the planner from walking the whole index by time.
             f"SELECT * FROM records WHERE {BY_ANY_ID} ORDER BY +started_at DESC LIMIT :most",
             {"id": storable(any_id), "most": MOST_MATCHES},
         ).fetchall()
-    return [from_row(row) for row in reversed(rows)]
-
-
-log = logging.getLogger("tailgate")
-
-Execute = Callable[[str, Mapping[str, Any]], Any]  # runs SQL that has `:name` parameters
-
-_DAY_S = 86_400
-_DEFAULT_S = int(RecordSettings().retention)
-_MOST_DAYS = 3650
-_APPLY_EVERY_S = 60.0
-_FORGOTTEN_AFTER = timedelta(days=1)
-# After a weekend or an outage, every gateway looks gone to the first one that is back.
-_WAITS_FOR_OTHERS_S = 600.0
-
-_ASK = (
-    "INSERT INTO tailgate_retention VALUES (:gateway, :seconds, :now) ON CONFLICT (gateway) "
-    "DO UPDATE SET seconds = excluded.seconds, asked_at = excluded.asked_at"
-)
-_FORGET = "DELETE FROM tailgate_retention WHERE asked_at < :since"
-_HAS_OLDER = f"SELECT 1 FROM records WHERE started_at < :before AND {RECORDS.expires} LIMIT 1"
-
-
-class Retention:
-    """One gateway's, in one store."""
-
-    def __init__(self, gateway: str, setting_s: float | None) -> None:
-        self.setting_s = setting_s
-        self._gateway = gateway
-        self._kept_s: float = _DEFAULT_S
-        self._told = (0.0, 0.0)
-        self._asking_since: float | None = None
-        self._due_at = 0.0
-
-    @property
-    def is_due(self) -> bool:
-        return time.monotonic() >= self._due_at
-
-    def again_soon(self) -> None:
-        """For when more is left to delete."""
-        self._due_at = 0.0
-
-    def reconnected(self) -> None:
-        self._asking_since = None
-
-    def cutoff(self, execute: Execute) -> datetime:
-        """Asks the store for this gateway's retention. What is older than the answer may go."""
-        clock, now = time.monotonic(), datetime.now(UTC)
-        self._due_at = clock + min(_APPLY_EVERY_S, (self.setting_s or self._kept_s) / 2)
-        since, self._asking_since = self._asking_since or clock, None
-        asked = dict(map(tuple, execute("SELECT gateway, seconds FROM tailgate_retention", {})))
-        own_s = (
-            self.setting_s
-            or asked.get(self._gateway)
-            or max(asked.values(), default=None)
-            or _as_found_s(execute, now)
-        )
-        execute(_ASK, {"gateway": self._gateway, "seconds": own_s, "now": format_time(now)})
-        if clock - since >= _WAITS_FOR_OTHERS_S:
-            execute(_FORGET, {"since": format_time(now - _FORGOTTEN_AFTER)})
-        self._asking_since = since
-        self._take_longest(asked | {self._gateway: own_s})
-        return now - timedelta(seconds=self._kept_s)
-
-    def _take_longest(self, asked: Mapping[str, float]) -> None:
-        gateway = max(asked, key=lambda name: (asked[name], name == self._gateway))
-        self._kept_s = asked[gateway]
-        expected_s = self.setting_s or _DEFAULT_S
-        if self._kept_s != expected_s and self._told != (self._kept_s, expected_s):
-            why = "the store remembers" if gateway == self._gateway else f"{gateway} has asked"
-            log.info("records: kept for %g days, as %s", round(self._kept_s / _DAY_S, 3), why)
-        self._told = (self._kept_s, expected_s)
-
-
-def _as_found_s(execute: Execute, now: datetime) -> float:
-    """For a store that remembers none. If its records go further back, someone wanted them."""
-
-    def holds_all(days: int) -> bool:
-        before = format_time(now - timedelta(days=days))
-        return not execute(_HAS_OLDER, {"before": before}).fetchall()
-
-    if holds_all(_DEFAULT_S // _DAY_S + 1):  # a day's grace for a gateway that was stopped
-        return _DEFAULT_S
-    return bisect.bisect_left(range(_MOST_DAYS), True, key=holds_all) * _DAY_S
-
-
-_RESERVE_BYTES = 64 << 20  # twice the log of a retention step that changes a page for each entry
-_NEEDED_TO_OPEN_BYTES = 1 << 20
-_PAGE_BYTES = 4096
-_MOST_PAGES_A_RECORD = 12  # four of its own, and one for each index that has to split a page
-
-
-def is_disk_full(store: Path) -> bool:
-    return shutil.disk_usage(store.parent).free < _NEEDED_TO_OPEN_BYTES
-
-
-def lacks_pages(db: sqlite3.Connection, records: int) -> bool:
-    """If so many would fit the file's free pages, it is the log that is short: deleting is vain."""
-    ((free_pages,),) = db.execute("PRAGMA freelist_count")
-    return bool(free_pages < records * _MOST_PAGES_A_RECORD)
-
-
-def rows_that_fit_the_log(store: Path) -> int:
-    """A log that had taken the last byte would leave the file no room to take the log in."""
-    return shutil.disk_usage(store.parent).free // (_MOST_PAGES_A_RECORD * _PAGE_BYTES)
-
-
-@contextmanager
-def leaving_room(db: sqlite3.Connection, store: Path) -> Iterator[None]:
-    """Within it, growth into the reserve fails as on a full disk. Freed pages are still used."""
-    available = _RESERVE_BYTES * 2
-    with suppress(OSError):
-        available = shutil.disk_usage(store.parent).free
-    if available >= _RESERVE_BYTES * 2:
-        yield
-        return
-    for file in (store, Path(f"{store}-wal")):
-        with suppress(OSError):
-            available += file.stat().st_size
-    ((page_bytes,),) = db.execute("PRAGMA page_size")
-    ((unlimited,),) = db.execute("PRAGMA max_page_count")
-    allowed = max(available - _RESERVE_BYTES, available // 2)
-    db.execute(f"PRAGMA max_page_count = {max(1, allowed // page_bytes)}")
-    try:
-        yield
-    finally:
-        db.execute(f"PRAGMA max_page_count = {unlimited}")
-
-
-class Mark(NamedTuple):
-    row: int = 0
-    id: str | None = None
-
-
-def mark_of(db: sqlite3.Connection, table: Table) -> Mark:
-    found = db.execute(
-        f"SELECT last_row, last_id FROM forwarded JOIN {table.name} AS t "
-        f"ON t.rowid = last_row AND t.{table.key} = last_id WHERE table_name = ?",
-        (table.name,),
-    ).fetchone()
-    return Mark(*found or ())
-
-
-def set_mark(db: sqlite3.Connection, table: Table, mark: Mark) -> None:
-    db.execute("INSERT OR REPLACE INTO forwarded VALUES (?, ?, ?)", (table.name, *mark))
-
-
-def keep_mark(db: sqlite3.Connection, table: Table, deleted_row: int) -> None:
-    """Moves the mark from a row that has just been deleted to the one before."""
-    found = db.execute(
-        f"SELECT rowid, {table.key} FROM {table.name} WHERE rowid < ? ORDER BY rowid DESC LIMIT 1",
-        (deleted_row,),
-    ).fetchone()
-    set_mark(db, table, Mark(*found or ()))
-
-
-class Marks:
-    """Those that a full disk won't take are held in memory, so that forwarding goes on."""
-
-    def __init__(self) -> None:
-        self._unsaved: dict[Table, Mark] = {}
-
-    def of(self, db: sqlite3.Connection, table: Table) -> Mark:
-        held = self._unsaved.get(table)
-        fits = f"SELECT 1 FROM {table.name} WHERE rowid = ? AND {table.key} = ?"
-        if held is not None and (held == Mark() or db.execute(fits, held).fetchone()):
-            return held
-        return mark_of(db, table)
-
-    def move(self, db: sqlite3.Connection, table: Table, mark: Mark) -> None:
-        self._unsaved[table] = mark
-        self.save(db, table)
-
-    def save(self, db: sqlite3.Connection, table: Table) -> None:
-        if table in self._unsaved:
-            with contextlib.suppress(sqlite3.OperationalError):
-                set_mark(db, table, self.of(db, table))
-                del self._unsaved[table]
-
-
-def count_unsent(db: sqlite3.Connection, table: Table, mark: Mark) -> int:
-    """From the row numbers alone, so rows that expired out of order are still counted."""
-    (count,) = db.execute(
-        f"SELECT (SELECT max(rowid) FROM {table.name}) + 1 - "
-        f"(SELECT min(rowid) FROM {table.name} WHERE rowid > ?)",
-        (mark.row,),
-    ).fetchone()
-    return int(count or 0)
-
-
-_EXPIRE_AT_ONCE = 2000
-_FEW = 64  # rows, whose deletion fits the log that is there
-_LOCK_WAIT_S = 5.0
-_TRY_AGAIN_S = 0.01
-_WARN_EVERY_S = 3600.0
-_KEPT_STATEMENTS = 24  # there is a large one for each set of filled columns
-_ROWS_A_STATEMENT = 10  # each statement gives the interpreter up, and has to win it back
+    return [from_row(dict(row)) for row in reversed(rows)]
 
 
 class StoreWriter:
+    """Opening one makes the store, or brings it up to date."""
+
     def __init__(self, path: Path, waits_for_room: bool = False) -> None:
         """With `waits_for_room`, a full disk fails each write while it lasts, but not this call."""
         self._path = path
@@ -331,23 +182,54 @@ class StoreWriter:
             self._db.close()
             raise
         except sqlite3.Error as error:
-            if (
-                waits_for_room
-                and isinstance(error, sqlite3.OperationalError)
-                and is_disk_full(path)
-            ):
-                return
-            self._db.close()
-            raise StoreError(f"{path}: {error}; pass another --records") from None
+            is_full = isinstance(error, sqlite3.OperationalError) and _is_disk_full(path)
+            if not (waits_for_room and is_full):
+                self._db.close()
+                raise StoreError(f"{path}: {error}; pass another --records") from None
 
-    def _prepare(self) -> None:
-        version = stored_version(self._db, self._path)  # before anything that writes
-        _switch_to_wal(self._db)
-        self._db.execute("PRAGMA synchronous = NORMAL")
-        self._db.execute(f"PRAGMA journal_size_limit = {64 * 1024 * 1024}")
-        if version < VERSION:
-            migrate(self._db, self._path)
-        self._is_prepared = True
+    def write(self, items: Sequence[Record | FleetEvent]) -> int:
+        """All or nothing, and the oldest records make room. Returns how many were new."""
+        with self._prepared() as db:
+            while True:
+                try:
+                    with _leaving_room(db, self._path):
+                        return self._add(items, None)
+                except sqlite3.OperationalError as error:
+                    if error.sqlite_errorcode != sqlite3.SQLITE_FULL:
+                        raise
+                self._make_room(len(items))
+
+    def add(self, items: Sequence[Record | FleetEvent], imported_from: str | None = None) -> int:
+        """As `write`, but nothing makes room."""
+        with self._prepared():
+            return self._add(items, imported_from)
+
+    def apply(self, retention: Retention) -> None:
+        with self.transaction() as db:
+            cutoff = retention.cutoff(db.execute)
+        if self.expire(cutoff):
+            retention.again_soon()
+
+    def expire(self, before: datetime) -> int:
+        """Deletes some of what is older, few enough not to hold up writing. Returns how many."""
+        given = {"before": format_time(before)}
+        return sum(
+            self._delete(table, f"{table.time} < :before AND {table.expires}", given)
+            for table in EXPIRING
+        )
+
+    def remove_import(self, imported_from: str) -> int:
+        """Deletes some of its records, as `expire` does."""
+        return self._delete(RECORDS, "imported_from = :file", {"file": imported_from})
+
+    @contextmanager
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        with self._prepared() as db, db:
+            db.execute("BEGIN IMMEDIATE")
+            yield db
+
+    def close(self) -> None:
+        self._db.close()
 
     @contextmanager
     def _prepared(self) -> Iterator[sqlite3.Connection]:
@@ -356,45 +238,17 @@ class StoreWriter:
                 self._prepare()
             yield self._db
         except sqlite3.Error as error:
-            why = error if self._is_prepared or not is_disk_full(self._path) else "the disk is full"
-            raise StoreError(f"{self._path}: {why}") from None
+            is_full = not self._is_prepared and _is_disk_full(self._path)
+            raise StoreError(f"{self._path}: {'the disk is full' if is_full else error}") from None
 
-    @contextmanager
-    def transaction(self) -> Iterator[sqlite3.Connection]:
-        with self._prepared() as db, db:
-            db.execute("BEGIN IMMEDIATE")
-            yield db
-
-    def write(self, items: Sequence[Record | FleetEvent]) -> None:
-        """All or nothing. Writing an item again changes nothing. The oldest make room for it."""
-        with self._prepared() as db:
-            while not self._fits(items):
-                # The log is written from its start again only once the file has taken all of it.
-                db.execute("PRAGMA wal_checkpoint(PASSIVE)")
-                self._make_room(len(items))
-
-    def _fits(self, items: Sequence[Record | FleetEvent]) -> bool:
-        try:
-            with leaving_room(self._db, self._path):
-                self._add(items, None)
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_FULL:
-                raise
-            return False
-        return True
-
-    def _make_room(self, records: int) -> None:
-        is_of_use = lacks_pages(self._db, records)
-        if not (is_of_use and self._delete(RECORDS, RECORDS.expires, {}, records)):
-            raise StoreError(f"{self._path}: the disk is full")
-        if time.monotonic() >= self._quiet_until:
-            self._quiet_until = time.monotonic() + _WARN_EVERY_S
-            log.warning("records: %s has filled its disk, so the oldest make room", self._path)
-
-    def add(self, items: Sequence[Record | FleetEvent], imported_from: str | None = None) -> int:
-        """As `write`, but nothing makes room. Returns how many were new."""
-        with self._prepared():
-            return self._add(items, imported_from)
+    def _prepare(self) -> None:
+        version = _stored_version(self._db, self._path)  # before anything that writes
+        _switch_to_wal(self._db)
+        self._db.execute("PRAGMA synchronous = NORMAL")
+        self._db.execute(f"PRAGMA journal_size_limit = {_LOG_BYTES}")
+        if version < len(SQLITE_MIGRATIONS):
+            _migrate(self._db, self._path)
+        self._is_prepared = True
 
     def _add(self, items: Sequence[Record | FleetEvent], imported_from: str | None) -> int:
         tables = rows_by_table(items, imported_from)
@@ -408,30 +262,24 @@ class StoreWriter:
                     _insert(db, table, [*map(cleaned, rows)])
             return db.total_changes - before
 
-    def apply(self, retention: Retention) -> None:
-        with self.transaction() as db:
-            cutoff = retention.cutoff(db.execute)
-        if self.expire(cutoff):
-            retention.again_soon()
-
-    def expire(self, before: datetime) -> int:
-        """Delete some of what is older, few enough not to hold up writing. Returns how many."""
-        given = {"before": format_time(before)}
-        return sum(
-            self._delete(table, f"{table.time} < :before AND {table.expires}", given)
-            for table in TABLES
-        )
-
-    def remove_import(self, imported_from: str) -> int:
-        """Some of its records, as `expire` does."""
-        return self._delete(RECORDS, "imported_from = :file", {"file": imported_from})
+    def _make_room(self, records: int) -> None:
+        # The log is written from its start again only once the file has taken all of it.
+        self._db.execute("PRAGMA wal_checkpoint(PASSIVE)")
+        helps = _lacks_pages(self._db, records)
+        if not (helps and self._delete(RECORDS, RECORDS.expires, {}, records)):
+            raise StoreError(f"{self._path}: the disk is full")
+        if time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + _WARN_EVERY_S
+            log.warning("records: %s has filled its disk, so the oldest make room", self._path)
 
     def _delete(
-        self, table: Table, where: str, values: Mapping[str, Any], most: int = _EXPIRE_AT_ONCE
+        self, table: Table, where: str, values: Mapping[str, Any], most: int = _DELETE_AT_MOST
     ) -> int:
         """The oldest such rows. The search may pass many imported ones, so it holds no lock."""
-        most = max(_FEW, min(most, rows_that_fit_the_log(self._path)))
-        # In whole statements: for each row of a loop, this thread would take the interpreter back.
+        # A log that had taken the last byte would leave the file no room to take the log in.
+        fit_the_log = _free_bytes(self._path) // (_MOST_PAGES_A_RECORD * _PAGE_BYTES)
+        most = max(_DELETE_AT_LEAST, min(most, fit_the_log))
+        # A loop over the rows would take the interpreter from the gateway for each of them.
         oldest = f"SELECT rowid AS n FROM {table.name} WHERE {where} ORDER BY {table.time}, rowid"
         listed = f"SELECT json_group_array(n), count(*) FROM ({oldest} LIMIT {most})"
         with self._prepared() as db:
@@ -445,17 +293,19 @@ class StoreWriter:
         with self.transaction() as db:
             mark = mark_of(db, table)
             given = {**values, "rowids": rowids, "mark": mark.row}
-            counts = f"SELECT total(rowid > :mark), total(rowid = :mark) {found}"
-            ((unforwarded, marked),) = db.execute(counts, given)
+            ((unforwarded, marked, first, last),) = db.execute(
+                "SELECT total(rowid > :mark), total(rowid = :mark), "
+                f"min({table.time}), max({table.time}) {found}",
+                given,
+            )
             db.execute(f"DELETE {found}", given)
             if marked:
-                keep_mark(db, table, mark.row)
+                _move_mark_back(db, table, mark.row)
+            if table is RECORDS and first:
+                drop_digests(db.execute, first, last)
         if table is RECORDS:
             self.expired_unforwarded += int(unforwarded)
         return int(count)
-
-    def close(self) -> None:
-        self._db.close()
 
 
 def _switch_to_wal(db: sqlite3.Connection) -> None:
@@ -469,6 +319,16 @@ def _switch_to_wal(db: sqlite3.Connection) -> None:
             if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                 raise
             time.sleep(_TRY_AGAIN_S)
+
+
+def _migrate(db: sqlite3.Connection, path: Path) -> None:
+    with db:
+        db.execute("BEGIN IMMEDIATE")  # Another gateway may be starting on the same file.
+        for step in SQLITE_MIGRATIONS[_stored_version(db, path) :]:
+            for statement in step.split(";"):
+                db.execute(statement)
+        db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+        db.execute(f"PRAGMA user_version = {len(SQLITE_MIGRATIONS)}")
 
 
 def _insert(db: sqlite3.Connection, table: Table, rows: Sequence[Row]) -> None:
@@ -487,3 +347,72 @@ def _insert(db: sqlite3.Connection, table: Table, rows: Sequence[Row]) -> None:
             f'INSERT OR IGNORE INTO {table.name} ("{listed}") VALUES {", ".join([places] * size)}'
         )
         db.executemany(insert, ([*islice(values, size * len(names))] for _ in range(times)))
+
+
+def _free_bytes(store: Path) -> int:
+    return shutil.disk_usage(store.parent).free
+
+
+def _is_disk_full(store: Path) -> bool:
+    return _free_bytes(store) < _NEEDED_TO_OPEN_BYTES
+
+
+def _lacks_pages(db: sqlite3.Connection, records: int) -> bool:
+    """If the file has free pages for so many, the log is what lacks room. Deleting won't help."""
+    ((free_pages,),) = db.execute("PRAGMA freelist_count")
+    return bool(free_pages < records * _MOST_PAGES_A_RECORD)
+
+
+@contextmanager
+def _leaving_room(db: sqlite3.Connection, store: Path) -> Iterator[None]:
+    """Within it, growth into the reserve fails as on a full disk. Freed pages are still used."""
+    available = _RESERVE_BYTES * 2
+    with suppress(OSError):
+        available = _free_bytes(store)
+    if available >= _RESERVE_BYTES * 2:
+        yield
+        return
+    for file in (store, Path(f"{store}-wal")):
+        with suppress(OSError):
+            available += file.stat().st_size
+    ((page_bytes,),) = db.execute("PRAGMA page_size")
+    ((unlimited,),) = db.execute("PRAGMA max_page_count")
+    allowed = max(available - _RESERVE_BYTES, available // 2)
+    db.execute(f"PRAGMA max_page_count = {max(1, allowed // page_bytes)}")
+    try:
+        yield
+    finally:
+        db.execute(f"PRAGMA max_page_count = {unlimited}")
+
+
+class Mark(NamedTuple):
+    """The last row of a table that was forwarded to PostgreSQL.
+
+    SQLite numbers a new row one above the highest, so all rows after the mark are unsent. The
+    number of a deleted row may be used again, so the mark holds the row's ID too. A mark that no
+    longer fits counts as none, as sending a row twice is harmless.
+    """
+
+    row: int = 0
+    id: str | None = None
+
+
+def mark_of(db: sqlite3.Connection, table: Table) -> Mark:
+    found = db.execute(
+        f"SELECT last_row, last_id FROM forwarded JOIN {table.name} AS t "
+        f"ON t.rowid = last_row AND t.{table.key} = last_id WHERE table_name = ?",
+        (table.name,),
+    ).fetchone()
+    return Mark(*found or ())
+
+
+def set_mark(db: sqlite3.Connection, table: Table, mark: Mark) -> None:
+    db.execute("INSERT OR REPLACE INTO forwarded VALUES (?, ?, ?)", (table.name, *mark))
+
+
+def _move_mark_back(db: sqlite3.Connection, table: Table, deleted_row: int) -> None:
+    found = db.execute(
+        f"SELECT rowid, {table.key} FROM {table.name} WHERE rowid < ? ORDER BY rowid DESC LIMIT 1",
+        (deleted_row,),
+    ).fetchone()
+    set_mark(db, table, Mark(*found or ()))
