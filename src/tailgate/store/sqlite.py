@@ -166,7 +166,7 @@ class StoreWriter:
         self._quiet_until = 0.0
         self.expired_unforwarded = 0  # records; it means something only in a spool
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            _make_private(path)
             self._db = sqlite3.connect(
                 path,
                 timeout=_LOCK_WAIT_S,
@@ -306,6 +306,16 @@ class StoreWriter:
         if table is RECORDS:
             self.expired_unforwarded += int(unforwarded)
         return int(count)
+
+
+def _make_private(path: Path) -> None:
+    """Makes the file and its folders for their owner alone. SQLite's log takes the file's mode."""
+    for folder in reversed(path.parents):
+        if not folder.exists():
+            folder.mkdir(0o700, exist_ok=True)
+    # Opening and closing a file that exists would drop this process's locks on it.
+    with suppress(FileExistsError):
+        path.touch(0o600, exist_ok=False)
 
 
 def _switch_to_wal(db: sqlite3.Connection) -> None:
