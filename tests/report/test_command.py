@@ -15,7 +15,8 @@ from tailgate.config import ConfigError
 from tailgate.errors import StoreError
 from tailgate.frame import SCHEMA
 from tailgate.record import COLUMNS, JSON_COLUMNS, Record
-from tailgate.report.build import Pseudonyms, load_report
+from tailgate.report.build import load_report
+from tailgate.report.contents import Pseudonyms
 from tailgate.store.query import Selection
 from tailgate.store.records import RecordStore
 from tailgate.views.html import report_html

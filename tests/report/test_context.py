@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from tailgate.config import Settings
-from tailgate.report.build import SHOWN, read_material
+from tailgate.report.hours import SHOWN, Reader
 from tailgate.report.find import history_before
 from tailgate.store.query import Selection
 from tailgate.store.records import RecordStore
@@ -34,7 +34,7 @@ def at(second):
 def test_the_other_requests_are_read_and_not_shown(tmp_path, selection):
     records = [replace(r, run="late" if n >= 550 else None) for n, r in enumerate(story()[:600])]
     store = RecordStore(str(write_store(tmp_path, records)))
-    frame = read_material(store, selection, Settings()).frame
+    frame = Reader(store, selection, Settings()).whole().frame
     assert frame.height == 600
     assert frame.filter(SHOWN)["record_id"].equals(store.frame(selection)["record_id"])
 

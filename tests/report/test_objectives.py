@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tailgate.config import Price, Slo, Slos
 from tailgate.frame import to_frame
 from tailgate.record import Outcome
-from tailgate.report.measures import attainments, cost, met
+from tailgate.report.measures import attainments, cost, limits_of, met, tally
 from tests.report.tables import table
 from tests.support.records import record
 
@@ -29,7 +29,8 @@ RECORDS = st.builds(
 @given(st.lists(RECORDS, min_size=20, max_size=20), LIMITS, LIMITS, LIMITS)
 def test_a_frame_is_judged_as_its_records_are(records, ttft, tpot, total):
     slo = Slo(ttft=ttft, tpot=tpot, total=total)
-    assert to_frame(records).select(met(slo)).to_series().to_list() == list(
+    limits = limits_of(Slos(batch=slo))["batch"]
+    assert to_frame(records).select(met(limits)).to_series().to_list() == list(
         map(slo.met_by, records)
     )
 
@@ -42,7 +43,7 @@ def test_each_class_has_its_own_attainment_and_budget():
         outcome=["ok"] * 199 + ["truncated"] + ["ok"] * 100,
     )
     slos = Slos(interactive=Slo(ttft=2), batch=Slo(total=60, target=0.9))
-    interactive, batch = attainments(rows, slos, 1)
+    interactive, batch = attainments(tally(rows, limits_of(slos)), slos, 1)
     assert (interactive.attainment, interactive.missed_by) == (0.98, {"failed": 1, "ttft": 3})
     assert interactive.budget_used == pytest.approx(2)
     assert (batch.requests, batch.attainment, batch.budget_used) == (100, 1, 0)
@@ -58,8 +59,8 @@ def test_cost_is_the_stored_one_or_else_worked_out():
         output_tokens=100,
         cost=[None, None, 7.0, None, None],
     )
-    found = cost(rows, {"m": PRICE}, 1)
+    found = cost(tally(rows, {}), {"m": PRICE}, 1)
     assert found.total == pytest.approx(7 + (300 + 270 + 1500) / 1e6 + (600 + 3000 + 1500) / 1e6)
     assert found.saved_by_cache == pytest.approx((900 * 2.7 - 800 * 0.75) / 1e6)
     assert found.unpriced_requests == 2
-    assert cost(table(5), {}, 1) is None
+    assert cost(tally(table(5), {}), {}, 1) is None

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from tailgate.config import Settings
 from tailgate.report import find
-from tailgate.report.build import read_material
+from tailgate.report.hours import Reader
 from tailgate.report.find import frame_around
 from tailgate.store.query import Selection
 from tailgate.store.records import RecordStore
@@ -31,7 +31,7 @@ def test_they_are_read_where_most_counts_are_missing(tmp_path, monkeypatch, ever
     monkeypatch.setattr(find, "MOST_PREFIXES", most)
     records = counted_in(every)
     store = RecordStore(str(write_store(tmp_path, records)))
-    assert read_material(store, Selection(), Settings()).frame["prefix"].count() == 100
+    assert Reader(store, Selection(), Settings()).whole().frame["prefix"].count() == 100
     assert ("prefix" in frame_around(store, records[-1])) == read
 
 

@@ -1,298 +1,90 @@
-"""Replaces every name in the records, before anything is said about them.
+"""From a store to a Report.
 
-Text survives only if it is one of tailgate's own words, so a new column is hidden by default.
-The diagnosis only asks whether two names are equal, and no two names get one alias. So it finds the
-same causes, and no real name can reach its sentences.
-
-Reads from the store all that a report needs, and no more.
-
-A filter chooses which requests are shown, never what counts as healthy. So the period's other
-requests are read too, and some of those before it. The column SHOWN tells them apart.
-
-From a store to a Report.
+A small period is diagnosed whole, and a large one comes as the sum of its hours' digests. Either
+way the sections get a diagnosis, whose table has all of the requests or a random sample, and a tally
+that counts all of them.
 """
 
-import json
-import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, is_dataclass, replace
 from datetime import datetime, timedelta, tzinfo
-from functools import partial
-from typing import get_args
+from itertools import pairwise
+from typing import Any, TypeVar
 
-import msgspec
+import numpy as np
 import polars as pl
 
 from tailgate.config import Settings
-from tailgate.diagnosis.features import MOST_PREFIXES
-from tailgate.diagnosis.policy import FEWEST_REQUESTS
-from tailgate.diagnosis.results import Finding, Where, is_made_up, timeless
-from tailgate.diagnosis.tail import NEEDED_COLUMNS, diagnose
-from tailgate.frame import SCHEMA, SYNTHETIC
-from tailgate.record import FleetEvent, MissReason, Outcome, Reason, format_time
-from tailgate.report import cache as cache_estimates
-from tailgate.report import cache as cache_writes
-from tailgate.report import measures as table
+from tailgate.diagnosis import policy
+from tailgate.diagnosis.causes.slowness import SLOWDOWNS
+from tailgate.diagnosis.results import Diagnosis, Finding, Gain, HealthyLine, is_made_up
+from tailgate.frame import OK, SYNTHETIC
+from tailgate.record import format_time
 from tailgate.report.cache import Cache, cache
-from tailgate.report.contents import Report, model_sections, without_times
-from tailgate.report.find import history_before, stand_in_for_counts
-from tailgate.report.latency import slowest
+from tailgate.report.contents import (
+    MINUTE,
+    SMALLEST_GROUP,
+    Details,
+    ModelSection,
+    Pseudonyms,
+    Report,
+    Sample,
+    disclosed,
+    whole_minute,
+    without_times,
+)
+from tailgate.report.hours import SHOWN, Digest, Hours, Part, Reader
+from tailgate.report.latency import compare_stages, histogram, mix, replicas, scatter, slowest
 from tailgate.report.measures import (
-    FAILED,
     MODEL_CALL,
+    TIMES,
+    Amount,
+    Count,
     Prices,
+    added,
     attainments,
     cost,
     engines,
-    marked_table,
+    limits_of,
+    spread,
     synthetic,
-    value,
+    tallied_spread,
+    tally,
 )
-from tailgate.report.trends import suggest_timeouts, timeline
-from tailgate.store.frames import is_selected
+from tailgate.report.trends import Shift, change, suggest_timeouts, timeline
 from tailgate.store.query import Selection
 from tailgate.store.records import RecordStore
-from tailgate.text import counted
+from tailgate.text import counted, duration
 
-_OWN_WORDS = {
-    "source": "gateway import load warmup",
-    "operation": "chat text_completion embeddings generate_content other",
-    "dialect": "chat completions responses embeddings anthropic gemini",
-    "request_class": "interactive batch",
-    "template": "none",
-    "thinking": "off on none minimal low medium high xhigh max adaptive",
-    "finish_reason": "stop length tool_calls function_call content_filter abort error end_turn "
-    "max_tokens stop_sequence tool_use pause_turn refusal completed incomplete max_output_tokens "
-    "safety",
-    "outcome": " ".join(get_args(Outcome)),
-    "cache": "hit miss unknown",
-    "miss_reason": " ".join(get_args(MissReason)),
-    "changed_part": "system tools cache_salt chat_template chat_template_kwargs reasoning_effort "
-    "reasoning thinking tool_choice",
-    "engine": "vllm llamacpp sglang provider",
-    "mode": "throughput latency hybrid",
-    "error_reason": " ".join(Reason),
-    "label": "node zone gpu revision rank engine_version kv_capacity",
-    "event": "joined left terminating restarted ejected readmitted failing slots_detected "
-    "discovery_failed discovery_recovered settings_reloaded settings_rejected warming warmed "
-    "warmup_failed requests_deferred",
-}
-_OWN_FORMS = {
-    "changed_part": r"tools reordered|message \d{1,6}",
-    "error_reason": r"status_\d{3}",
-    "kv_capacity": r"\d{1,9}",
-}
-# A release of vLLM, SGLang or llama.cpp, and then what a private build added, which may be a name.
-_VERSION = re.compile(
-    r"(v?\d{1,3}\.\d{1,3}\.\d{1,3}(?:(?:rc|\.post|\.dev)\d{1,4})*|b\d{1,6})([+-].*)?"
-)
-_INITIALS = {"replica": "R", "app": "A", "template": "T", "model": "M", "user": "U", "pool": "P"}
-_DROPPED = ("request_id", "upstream_request_id", "trace_id")
-_NUMBERS_ONLY = ("gaps", "prefix")  # and fingerprints, which no report shows
-
-
-class Pseudonyms:
-    def __init__(self) -> None:
-        self._given: dict[str, dict[str, str]] = {}  # by kind, then by real name
-
-    @property
-    def key(self) -> dict[str, str]:
-        given = (pair for names in self._given.values() for pair in names.items())
-        return {alias: name for name, alias in given}
-
-    def of(self, kind: str, name: str) -> str:
-        if _is_own_word(kind, name):
-            return name
-        names = self._given.setdefault(kind, {})
-        return names.setdefault(name, f"{_INITIALS.get(kind, kind)}#{len(names) + 1}")
-
-    def frame(self, frame: pl.DataFrame) -> pl.DataFrame:
-        texts = frame.select(pl.col(pl.String, pl.Categorical, pl.Enum)).cast(pl.String)
-        return frame.with_columns(self._column(column) for column in texts)
-
-    def events(self, events: Iterable[FleetEvent]) -> list[FleetEvent]:
-        return [
-            FleetEvent(
-                event_id=str(number),
-                at=event.at,
-                gateway=self.of("gateway", event.gateway),
-                kind=self.of("event", event.kind),
-                pool=event.pool and self.of("pool", event.pool),
-                replica=event.replica and self.of("replica", event.replica),
-                reason=event.reason
-                if event.kind == "slots_detected" and (event.reason or "").isdigit()
-                else None,
-            )
-            for number, event in enumerate(events)
-        ]
-
-    def _column(self, column: pl.Series) -> pl.Series:
-        kind = column.name
-        if kind in _NUMBERS_ONLY or not column.count():
-            return column
-        if kind in _DROPPED:
-            return column.clear(len(column))
-        if kind == "record_id":
-            return pl.int_range(len(column), eager=True).cast(pl.String).alias(kind)
-        if kind == "session":  # too many for a key
-            return column.rank("dense").cast(pl.String)
-        # The busiest gets number 1: the order of the alphabet would say something of the names.
-        counts = column.to_frame("name").drop_nulls().group_by("name", maintain_order=True).len()
-        names = counts.sort("len", descending=True, maintain_order=True)["name"]
-        in_json = {"replica_labels": self._labels, "failed_attempts": self._attempts}
-        aliases = pl.Series(map(in_json.get(kind, partial(self.of, kind)), names))
-        return column if aliases.equals(names) else column.replace_strict(names, aliases)
-
-    def _labels(self, text: str) -> str:
-        labels = {}
-        for name, given in (json.loads(text) or {}).items():
-            label = self.of("label", name)
-            kind = name if label == name else "value"
-            version = _VERSION.fullmatch(str(given)) if kind == "engine_version" else None
-            if version:
-                labels[label] = version[1] + (f"+{self.of('build', given)}" if version[2] else "")
-            else:
-                labels[label] = self.of(kind, str(given))
-        return json.dumps(labels, separators=(",", ":"))
-
-    def _attempts(self, text: str) -> str:
-        attempts = [
-            {
-                "replica": self.of("replica", attempt["replica"]),
-                "reason": self.of("error_reason", attempt["reason"]),
-                "ms": attempt["ms"],
-                "status": attempt.get("status"),
-            }
-            for attempt in msgspec.json.decode(text) or ()
-        ]
-        return msgspec.json.encode(attempts).decode()
-
-
-def _is_own_word(kind: str, name: str) -> bool:
-    form = _OWN_FORMS.get(kind)
-    return name.lower() in _OWN_WORDS.get(kind, "").split() or bool(
-        form and re.fullmatch(form, name)
-    )
-
-
-SHOWN = "shown"
-_MATCHES = "matches"  # every filter but the period
-_COLUMNS = [name for name in SCHEMA if name in (*NEEDED_COLUMNS, *table.COLUMNS)]
-_HISTORY_REQUESTS = 20_000
-_LONG_PAUSE = timedelta(hours=1)  # as between the samples of the history
-_EVENTS_BEFORE = timedelta(minutes=10)  # a replica that joined just before is still cold
-_AFTER_A_RUN = timedelta(minutes=1)  # its last requests share their replicas with later ones
-
-
-@dataclass(frozen=True, kw_only=True)
-class ReportData:
-    frame: pl.DataFrame
-    events: list[FleetEvent]
-    prices: Prices
-
-    @property
-    def has_real_traffic(self) -> bool:
-        """Enough for a verdict, so that one stray call doesn't hide a whole load test."""
-        real = pl.col(SHOWN) & MODEL_CALL & ~SYNTHETIC
-        return bool(self.frame.select(real.sum()).item() >= FEWEST_REQUESTS)
-
-    def previous(self) -> pl.DataFrame | None:
-        """The requests that the filters match before the period, back to the last long pause."""
-        if not (self.frame[_MATCHES] & ~self.frame[SHOWN]).any():
-            return None
-        pauses = (pl.col("started_at").diff() >= _LONG_PAUSE).fill_null(False).cum_sum()
-        is_unbroken = pauses == pauses.filter(SHOWN).first()
-        return self.frame.filter(is_unbroken, _MATCHES, ~pl.col(SHOWN))
-
-    def without_tests(self) -> "ReportData":
-        """They stay in the frame, since they were load on the replicas like any other."""
-        return replace(self, frame=self.frame.with_columns(pl.col(SHOWN, _MATCHES) & ~SYNTHETIC))
-
-    def renamed(self, names: Pseudonyms) -> "ReportData":
-        return ReportData(
-            frame=names.frame(self.frame),
-            events=names.events(self.events),
-            prices={model and names.of("model", model): p for model, p in self.prices.items()},
-        )
-
-
-def read_material(store: RecordStore, selection: Selection, settings: Settings) -> ReportData:
-    period = _period(store, selection)
-    frame = store.frame(period, _COLUMNS)
-    if period.since and frame.height:
-        models = frame["model"].value_counts().sort("count", "model", descending=True)["model"]
-        history = history_before(store, period.since, models, _COLUMNS, _HISTORY_REQUESTS)
-        frame = pl.concat([history, frame], rechunk=True)
-    if settings.templates:  # records are read under their templates' names
-        frame = frame.with_columns(pl.col("template").replace(settings.templates))
-        template = selection.template
-        selection = replace(selection, template=settings.templates.get(template or "", template))
-    frame = frame.with_columns(
-        is_selected(replace(selection, since=period.since)).alias(SHOWN),
-        is_selected(replace(selection, since=None)).alias(_MATCHES),
-    )
-    if not frame[SHOWN].any():
-        return ReportData(frame=frame.clear(), events=[], prices={})
-    first, last = frame["started_at"].gather([0, -1])
-    prices = {model: settings.price_of(model) for model in frame["model"].unique()}
-    frame = frame.with_columns(_prefixes(store, frame, selection.model))
-    return ReportData(
-        frame=frame.with_columns(cache_estimates.estimated_cached_tokens(frame)),
-        events=store.events(first - _EVENTS_BEFORE, last + timedelta(seconds=1)),
-        prices={model: price for model, price in prices.items() if price},
-    )
-
-
-def events_during(
-    events: Sequence[FleetEvent], first: datetime, last: datetime, replica: str | None
-) -> list[FleetEvent]:
-    since, until = first - _EVENTS_BEFORE, last + timedelta(seconds=1)
-    return [
-        event
-        for event in events
-        if since <= event.at < until and (replica is None or event.replica in (None, replica))
-    ]
-
-
-def _period(store: RecordStore, selection: Selection) -> Selection:
-    """The requests to read whole. For a run, those of its own minutes."""
-    period = Selection(since=selection.since, until=selection.until, model=selection.model)
-    if selection.run is not None and (ran := store.period(replace(period, run=selection.run))):
-        after = ran[1] + _AFTER_A_RUN
-        return replace(period, since=ran[0], until=min(after, selection.until or after))
-    return period
-
-
-def _prefixes(store: RecordStore, frame: pl.DataFrame, model: str | None) -> pl.Series:
-    """Of the latest requests only, and only where needed. They are the largest part of a record."""
-    latest = min(_fingerprints_needed(frame), frame.height)
-    if not latest:
-        return pl.Series("prefix", dtype=pl.String).clear(frame.height)
-    as_read = Selection(until=frame["started_at"][-1] + timedelta(microseconds=1), model=model)
-    found = store.frame(as_read, ("record_id", "prefix"), latest)
-    ids = frame.select("record_id")
-    return ids.join(found, "record_id", "left", maintain_order="left")["prefix"]
-
-
-def _fingerprints_needed(frame: pl.DataFrame) -> int:
-    if stand_in_for_counts(frame["cached_tokens"]):
-        return MOST_PREFIXES
-    changed = (frame["miss_reason"] == "prefix_changed").any()
-    if changed or frame["cache_write_tokens"].sum():
-        return cache_writes.MOST_REQUESTS
-    lack_counts = frame.select(cache_estimates.LACKS_COUNT.any()).item()
-    return cache_estimates.MOST_COMPARED if lack_counts else 0
-
-
-SMALLEST_GROUP = 10  # that an aggregate-only report describes
-
-_FEWEST_FOR = {"p95": 100, "p99": 500}  # requests, or the percentile is one request's own time
-_MINUTE = timedelta(minutes=1)
+_MOST_LISTED, _MOST_DETAILED = 20, 4  # models
+_WORTH_A_NOTE = 0.1  # of the requests lack a cached count
 _TURN_ON_COUNTS = (
     "Start vLLM with --enable-prompt-tokens-details, or SGLang with --enable-cache-report. "
     "Streams need usage too: inject_usage, or stream_options.include_usage. "
     "An imported log needs input_tokens and cached_tokens."
 )
+
+# How the hours' findings are joined.
+_LONGEST_LULL = timedelta(minutes=10)  # within one spell of a fault
+_MOST_SPELLS = 3  # A fault that comes more often is one finding.
+_WHOLE_PERIOD = 0.8  # of it
+_WORTH_A_MENTION = 0.25  # of the worst fault's harm, to be in the headline
+_WORTH_A_FINDING = 0.1  # of a model's slow requests, for a cause in the workload
+_NORMAL_90 = 1.645
+
+_Section = TypeVar("_Section")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Period:
+    diagnosis: Diagnosis
+    counts: pl.DataFrame  # the tally
+    extremes: pl.DataFrame  # at least the first and last requests, and the slowest
+    with_tests: bool
+    previous: pl.DataFrame | None = None
+    sample: Sample | None = None  # None if the diagnosis's table has every request
 
 
 def load_report(
@@ -307,53 +99,89 @@ def load_report(
 
     Unless `with_tests` says otherwise, load tests are shown only in place of real traffic.
     """
-    settings = settings or Settings()
-    material = read_material(store, selection, settings)
-    filters, names = selection.equal, Pseudonyms()
+    names, floor = Pseudonyms(), SMALLEST_GROUP if aggregate_only else 1
+    reader = Reader(store, selection, settings or Settings(), names if aggregate_only else None)
+    if with_tests is None and selection.run is not None:
+        with_tests = True
+    hours = reader.hours_if_large()
+    period = (hours and _in_slices(reader, hours, with_tests, floor)) or _whole(reader, with_tests)
+    filters = selection.equal
     if aggregate_only:
-        material = material.renamed(names)
         filters = {kind: names.of(kind, name) for kind, name in filters.items()}
-    floor = SMALLEST_GROUP if aggregate_only else 1
-    if with_tests is None:
-        with_tests = selection.run is not None or not material.has_real_traffic
-    tests = None
-    if not with_tests or selection.run is None:  # a run that was asked for needs no remark
-        tests = synthetic(material.frame.lazy().filter(SHOWN), not with_tests, floor)
-    if not with_tests:
-        material = material.without_tests()
+    is_the_run = period.with_tests and selection.run is not None  # That needs no remark.
     limits = {"since": selection.since, "until": selection.until}
     report = Report(
-        requests=int(material.frame[SHOWN].sum()),
+        requests=period.diagnosis.requests,
         verdict="insufficient_data",
         headline="",
         store=None if aggregate_only else store.name,
         filters={name: format_time(at) for name, at in limits.items() if at} | filters,
         aggregate_only=aggregate_only,
-        synthetic=tests,
+        synthetic=None if is_the_run else synthetic(period.counts, not period.with_tests, floor),
         zone=zone,
-        names=names.key,
     )
     if report.requests == 0:
-        return replace(report, headline=_nothing_found(store, report))
-    if report.requests < floor:
+        report = replace(report, headline=_nothing_found(store, report))
+    elif report.requests < floor:
         few = counted(report.requests, "request")
-        return replace(report, headline=f"Only {few}: too few to describe without showing them.")
-    report = _described(report, material, settings, floor)
+        report = replace(report, headline=f"Only {few}: too few to describe without showing them.")
+    else:
+        report = _described(report, period, reader, floor)
+    report = replace(report, names=names.key)
     return without_times(report) if report.since and is_made_up(report.since) else report
 
 
-def _described(report: Report, material: ReportData, settings: Settings, floor: int) -> Report:
-    only = pl.col(SHOWN) if report.requests < material.frame.height else None
-    diagnosis = diagnose(material.frame, material.events, only)
-    table = marked_table(diagnosis)
-    first, last = table["started_at"].gather([0, -1])
-    events = events_during(material.events, first, last, report.filters.get("replica"))
-    if report.aggregate_only:
-        first, last = _whole_minute(first), _whole_minute(last) + _MINUTE
-    calls = table.filter(MODEL_CALL)
-    if (previous := material.previous()) is not None:
-        previous = previous.filter(MODEL_CALL)
-    models = model_sections(calls, diagnosis.lines, previous, floor)
+def _whole(reader: Reader, with_tests: bool | None) -> _Period:
+    material = reader.whole()
+    if with_tests is None:  # One stray call must not hide a whole load test.
+        real = material.frame.select((pl.col(SHOWN) & MODEL_CALL & ~SYNTHETIC).sum()).item()
+        with_tests = real < policy.FEWEST_REQUESTS
+    material = material if with_tests else material.without_tests()
+    diagnosis = material.diagnosis()
+    return _Period(
+        diagnosis=diagnosis,
+        counts=added([tally(diagnosis.table, limits_of(reader.settings.slos)), material.tests]),
+        extremes=diagnosis.table,
+        with_tests=with_tests,
+        previous=material.previous() if diagnosis.requests else None,
+    )
+
+
+def _in_slices(reader: Reader, hours: Hours, with_tests: bool | None, floor: int) -> _Period | None:
+    digest = reader.digest(hours, bool(with_tests))
+    if digest is None:  # The records have expired meanwhile.
+        return None
+    real = _requests(digest.tally.filter("is_call", of="time"))
+    if with_tests is None and real < policy.FEWEST_REQUESTS and "test" in digest.tally["of"]:
+        return _in_slices(reader, hours, True, floor)
+    sample = Sample(
+        requests=digest.sample.height, share=digest.share, slos_are_exact=digest.limits is not None
+    )
+    return _Period(
+        diagnosis=_joined(digest, floor),
+        counts=digest.tally,
+        extremes=digest.extremes,
+        with_tests=bool(with_tests),
+        sample=sample if digest.share < 1 else None,
+    )
+
+
+def _described(report: Report, period: _Period, reader: Reader, floor: int) -> Report:
+    diagnosis, sample = period.diagnosis, period.sample
+    faults = pl.Series([f.cause for f in diagnosis.findings if f.kind == "system"], dtype=pl.String)
+    is_fault = pl.col("cause").is_in(faults.implode()).fill_null(False)
+    calls, extremes = (
+        table.filter(MODEL_CALL).with_columns(system_slow=is_fault)
+        for table in (diagnosis.table, period.extremes)
+    )
+    counts = period.counts.with_columns(
+        slow=pl.col("requests") * pl.col("cause").is_not_null(),
+        system_slow=pl.col("requests") * is_fault,
+    )
+    minutes = counts.filter(of="time")
+    first, last = period.extremes["started_at"].gather([0, -1])
+    prices = _prices(reader, minutes["model"].unique())
+    models = model_sections(calls, counts, diagnosis.lines, period.previous, floor, sample)
     sizes = {model.model: model.requests for model in models}
     sizes.setdefault(None, max(sizes.values(), default=0))
     histograms = [m.details.histogram for m in models if m.details and m.details.histogram]
@@ -361,78 +189,130 @@ def _described(report: Report, material: ReportData, settings: Settings, floor: 
         report,
         verdict=diagnosis.verdict,
         shape="two_groups" if any(h.shape == "two_groups" for h in histograms) else "smooth",
-        findings=[_disclosed(f, sizes.get(f.where.model, 0), floor) for f in diagnosis.findings],
+        findings=[disclosed(f, sizes.get(f.where.model, 0), floor) for f in diagnosis.findings],
         headline=diagnosis.headline,
-        since=first,
-        until=last,
-        slow=value(table, pl.sum("slow")),
-        slowed_by_system=value(table, pl.sum("system_slow")),
-        failed=value(table, FAILED.sum()),
-        engines=engines(calls),
+        since=whole_minute(first) if report.aggregate_only else first,
+        until=whole_minute(last) + MINUTE if report.aggregate_only else last,
+        sample=sample,
+        slow=int(minutes["slow"].sum()),
+        slowed_by_system=int(minutes["system_slow"].sum()),
+        failed=int(minutes["failed"].sum()),
+        engines=engines(counts),
         models=models,
-    )
-    prompt_cache = cache(calls, previous, diagnosis.lines, material.prices, floor)
-    report = replace(
-        report,
-        cache=prompt_cache,
-        cost=cost(table, material.prices, floor),
-        slos=attainments(calls, settings.slos, floor),
+        cache=_cache(period, calls, reader, prices, floor),
+        cost=cost(period.counts, prices, floor),
+        slos=attainments(counts, reader.settings.slos, floor),
     )
     if not report.is_detailed:
         return report
+    replica, minutes = report.filters.get("replica"), minutes.filter("is_call")
+    events = [e for e in reader.events(first, last) if not replica or e.replica in (None, replica)]
+    timeouts = None if report.is_narrowed else suggest_timeouts(calls, floor, extremes)
     return replace(
         report,
         blind_spots=diagnosis.blind_spots,
-        timeline=timeline(calls, events, floor),
-        slowest=[] if report.aggregate_only else slowest(calls),
-        timeouts=None if report.is_narrowed else suggest_timeouts(calls, floor),
-        cache_note=_cache_note(calls.height, prompt_cache),
+        timeline=timeline(calls, events, floor, minutes if sample else None),
+        slowest=[] if report.aggregate_only else slowest(extremes),
+        timeouts=_scaled(timeouts, sample),
+        cache_note=_cache_note(_requests(minutes), report.cache),
     )
+
+
+def model_sections(
+    calls: pl.DataFrame,
+    counts: pl.DataFrame,
+    lines: Sequence[HealthyLine],
+    previous: pl.DataFrame | None,
+    floor: int,
+    sample: Sample | None = None,
+) -> list[ModelSection]:
+    """Those that the system slowed most come first, then the busiest."""
+    ranked = (
+        counts.filter("is_call", of="time")
+        .group_by("model")
+        .agg(pl.sum("requests", "slow", "failed", "system_slow"))
+        .filter(pl.col("requests") >= floor)
+        .sort("system_slow", "requests", "model", descending=[True, True, False])
+    )
+    sections: list[ModelSection] = []
+    for row in ranked.drop("system_slow").head(_MOST_LISTED).iter_rows(named=True):
+        same = pl.col("model").eq_missing(row["model"])
+        own, exact = calls.filter(same), counts.filter(same) if sample else None
+        line = next((line for line in lines if line.model == row["model"]), None)
+        detailed = sum(bool(section.details) for section in sections)
+        details = None
+        if own.height >= policy.FEWEST_REQUESTS and detailed < _MOST_DETAILED:
+            before = None if previous is None else previous.filter(same)
+            details = Details(
+                scatter=scatter(own, line, floor),
+                histogram=histogram(own, "total_ms", floor),
+                ttft_histogram=histogram(own, "ttft_ms", floor),
+                stages=compare_stages(own, floor),
+                replicas=replicas(own, floor, exact),
+                mix=mix(own, floor, exact),
+                change=change(own, before, line, floor),
+            )
+        done = own.select("outcome", *TIMES).filter(OK)
+        spreads = {
+            name: spread(done[name], floor) if exact is None else tallied_spread(exact, name, floor)
+            for name in TIMES
+        }
+        sections.append(
+            ModelSection(**row, **spreads, healthy_line=line, details=_scaled(details, sample))
+        )
+    return sections
+
+
+def _prices(reader: Reader, models: pl.Series) -> Prices:
+    real_names = reader.names.key if reader.names else {}
+    prices = {model: reader.settings.price_of(real_names.get(model, model)) for model in models}
+    return {model: price for model, price in prices.items() if price}
+
+
+def _cache(
+    period: _Period, calls: pl.DataFrame, reader: Reader, prices: Prices, floor: int
+) -> Cache | None:
+    unbroken = None
+    if period.sample and (calls["session"].count() or calls["cache_write_tokens"].sum()):
+        unbroken = reader.latest(period.with_tests)
+    found = cache(calls, period.previous, period.diagnosis.lines, prices, floor, unbroken)
+    return _scaled(found, period.sample)
+
+
+def _scaled(section: _Section, sample: Sample | None) -> _Section:
+    """With a sample's counts and amounts as they are estimated for all requests."""
+    if sample is None:
+        return section
+
+    def scaled(part: Any, kind: object = None) -> Any:
+        if kind in (Count, Amount) and part is not None:
+            return round(part / sample.share) if kind == Count else part / sample.share
+        if isinstance(part, Shift) and part.measure == "requests_per_s":
+            return replace(part, before=part.before / sample.share, after=part.after / sample.share)
+        if is_dataclass(part) and not isinstance(part, type):
+            return replace(part, **{f.name: scaled(getattr(part, f.name), f.type) for f in fields(part)})
+        return list(map(scaled, part)) if isinstance(part, list) else part
+
+    estimated: _Section = scaled(section)
+    return estimated
+
+
+def _requests(counts: pl.DataFrame) -> int:
+    return int(counts["requests"].sum())
 
 
 def _cache_note(requests: int, section: Cache | None) -> str | None:
     if section is None:
         return f"No record says how many tokens were cached. {_TURN_ON_COUNTS}"
-    if (unknown := section.unknown_requests) > requests / 10:
+    if (unknown := section.unknown_requests) > _WORTH_A_NOTE * requests:
         return f"{counted(unknown, 'request')} gave no cached count. {_TURN_ON_COUNTS}"
-    if section.estimated_requests > requests / 10:
+    if section.estimated_requests > _WORTH_A_NOTE * requests:
         return (
             "The engine gave no cached counts, so these are estimates, from the prompts' "
             "fingerprints and its own hit counters. For exact ones, start vLLM with "
             "--enable-prompt-tokens-details."
         )
     return None
-
-
-def _disclosed(finding: Finding, requests: int, floor: int) -> Finding:
-    """`requests` are those of its model."""
-    if floor == 1:
-        return finding
-    if finding.requests < floor:
-        evidence = f"Withheld, as it is about fewer than {floor} requests."
-        return replace(timeless(finding), where=Where(), evidence=evidence, lost_s=None, gain=None)
-    if finding.culprits and finding.culprits[1] < floor:
-        evidence = finding.evidence.removesuffix(finding.culprits[0]).strip()
-        finding = replace(finding, evidence=evidence, culprits=None)
-    since, until = finding.where.since, finding.where.until
-    where = replace(
-        finding.where,
-        since=since and _whole_minute(since),
-        until=until and _whole_minute(until) + _MINUTE,
-    )
-    gains = (finding.gain or {}).items()
-    return replace(
-        finding,
-        where=where,
-        began=finding.began and _whole_minute(finding.began),
-        ended=finding.ended and _whole_minute(finding.ended) + _MINUTE,
-        gain={name: gain for name, gain in gains if requests >= _FEWEST_FOR[name]} or None,
-    )
-
-
-def _whole_minute(moment: datetime) -> datetime:
-    """An exact time would point to one request."""
-    return moment.replace(second=0, microsecond=0)
 
 
 def _nothing_found(store: RecordStore, report: Report) -> str:
@@ -448,3 +328,156 @@ def _nothing_found(store: RecordStore, report: Report) -> str:
         return "No request matches these filters. An imported log's times are made up, from 1970."
     first, last = (f"{at.astimezone(report.zone):%Y-%m-%d %H:%M %Z}" for at in period)
     return f"No request matches these filters. The records run from {first} to {last}."
+
+
+def _joined(digest: Digest, floor: int) -> Diagnosis:
+    """What one diagnosis of the whole period would say, from the findings of its hours."""
+    minutes = digest.tally.filter(of="time")
+    slow = minutes.drop_nulls("cause")
+    sizes, slow_by_model = (
+        dict(part.group_by("model").agg(pl.sum("requests")).iter_rows()) for part in (minutes, slow)
+    )
+    requests, all_slow = _requests(minutes), max(1, _requests(slow))
+    faults = sorted(_faults(digest.parts, sizes), key=lambda parts: -_harm(parts))
+    findings = [_fault(parts, digest, all_slow, floor) for parts in faults]
+    findings += [
+        replace(part.finding, share=part.slow / all_slow)
+        for part in sorted(digest.parts, key=lambda part: -part.finding.requests)
+        if part.finding.kind == "workload"
+        and part.slow >= _WORTH_A_FINDING * slow_by_model.get(part.finding.where.model, 0)
+    ]
+    if len(digest.lines) == 1 and {f.where.model for f in findings} == {digest.lines[0].model}:
+        findings = [replace(found, where=replace(found.where, model=None)) for found in findings]
+    if faults:
+        is_close = faults[1:] and _harm(faults[1]) >= _WORTH_A_MENTION * _harm(faults[0])
+        also = f" Also, {findings[1].summary}." if is_close else ""
+        headline = f"The system is at fault: {findings[0].summary}.{also}"
+    elif not digest.lines:
+        headline = "No verdict: too few requests have an output token count to judge their time by."
+    elif findings:
+        headline = f"It is the workload, not the system: {findings[0].summary}."
+    elif (times := tallied_spread(digest.tally, "total_ms", floor)) and times.p50 and times.p99:
+        percentiles = f"the median is {duration(times.p50)} and P99 is {duration(times.p99)}"
+        headline = f"Nothing stands out in this period: {percentiles}."
+    else:
+        headline = "Nothing stands out in this period."
+    return Diagnosis(
+        requests=requests,
+        verdict="system" if faults else "workload" if digest.lines else "insufficient_data",
+        headline=headline,
+        findings=findings,
+        blind_spots=[spot for spot, count in digest.blind_spots if 2 * count >= requests],
+        lines=digest.lines,
+        table=digest.sample,
+    )
+
+
+def _faults(parts: Sequence[Part], sizes: dict[str | None, int]) -> Iterator[list[Part]]:
+    """The parts of each fault that stands: its harm adds up over the whole period, or in one spell."""
+
+    def kind(part: Part) -> tuple[str, str | None, str | None]:
+        cause, where = part.finding.cause, part.finding.where
+        return cause, where.model, where.replica if cause in SLOWDOWNS else None
+
+    parts = sorted((part for part in parts if part.finding.kind == "system"), key=_began)
+    harm = defaultdict[object, float](float)
+    for part in parts:
+        harm[kind(part)] += part.harm
+    places = defaultdict[tuple[bool, object, str | None], list[Part]](list)
+    for part in parts:
+        where = part.finding.where
+        is_chronic = harm[kind(part)] >= policy.FAULT_HARM_PER_REQUEST * sizes.get(where.model, 0)
+        places[is_chronic, kind(part), None if is_chronic else where.replica].append(part)
+    for (is_chronic, *_), own in places.items():
+        spells = [spell for spell in _spells(own) if is_chronic or _is_an_incident(spell)]
+        if len(spells) > _MOST_SPELLS:
+            spells = [[part for spell in spells for part in spell]]
+        yield from spells
+
+
+def _spells(parts: Sequence[Part]) -> list[list[Part]]:
+    spells, until = [[parts[0]]], _ended(parts[0])
+    for part in parts[1:]:
+        if _began(part) - until > _LONGEST_LULL:
+            spells.append([])
+        spells[-1].append(part)
+        until = max(until, _ended(part))
+    return spells
+
+
+def _is_an_incident(spell: Sequence[Part]) -> bool:
+    """The edge of an hour may cut an incident in two, so neighbours count together."""
+    return any(a + b >= 1 for a, b in pairwise([0.0, *(part.strength for part in spell)]))
+
+
+def _fault(parts: Sequence[Part], digest: Digest, all_slow: int, floor: int) -> Finding:
+    """With the sums and times of all its parts, and the words of the worst in its main place."""
+    by_replica = Counter[str | None]()
+    for part in parts:
+        by_replica[part.finding.where.replica] += math.ceil(part.harm)
+    ((replica, _),) = by_replica.most_common(1)
+    in_place = (part for part in parts if part.finding.where.replica == replica)
+    worst = max(in_place, key=lambda part: part.harm).finding
+    shown = disclosed(replace(worst, gain=None), worst.requests, floor)
+    evidence = shown.evidence
+    if len(parts) > 1:
+        spells = len(_spells(parts))
+        came = f"It came {spells:,} times. " if spells > 1 else ""
+        evidence = f"{came}These figures are from its worst stretch. {evidence}"
+    first, last = digest.extremes["started_at"].gather([0, -1])
+    began, ended = _began(parts[0]), max(map(_ended, parts))
+    ongoing = any(part.finding.ongoing and part.read_until >= last for part in parts)
+    is_part = ended - began < _WHOLE_PERIOD * (last - first)
+    found = replace(
+        worst,
+        where=replace(worst.where, since=began if is_part else None, until=ended if is_part else None),
+        share=sum(part.slow for part in parts) / all_slow,
+        requests=sum(part.finding.requests for part in parts),
+        evidence=evidence,
+        culprits=shown.culprits,
+        began=began,
+        ended=None if ongoing else ended,
+        ongoing=ongoing,
+        lost_s=round(sum(part.finding.lost_s or 0 for part in parts), 3),
+    )
+    return replace(found, gain=_gains(found, digest))
+
+
+def _gains(finding: Finding, digest: Digest) -> dict[str, Gain] | None:
+    """The sample shows by what factor a fix would lower each percentile of the tally."""
+    same, total = pl.col("model").eq_missing(finding.where.model), pl.col("total_ms")
+    is_victim = (pl.col("cause") == finding.cause) & (
+        pl.col("started_at") + pl.duration(milliseconds=total) >= finding.began
+    )
+    if finding.ended:
+        is_victim &= pl.col("started_at") <= finding.ended
+    if finding.where.replica and finding.cause in SLOWDOWNS:
+        is_victim &= pl.col("replica") == finding.where.replica
+    # A first token that was only held back doesn't make the whole answer come sooner.
+    fixed = pl.max_horizontal(total - pl.col("lost_ms"), pl.min_horizontal(total, "expected_ms"))
+    done = digest.sample.lazy().filter(same, OK, total > 0)
+    now, without = done.select(total, fixed=pl.when(is_victim).then(fixed).otherwise(total)).collect()
+    times = tallied_spread(digest.tally.filter(same), "total_ms", 1)
+    if len(now) < policy.FEWEST_REQUESTS or not (times and times.p95 and times.p99):
+        return None
+
+    def gain(level: float, now_ms: float) -> Gain:
+        error = _NORMAL_90 * math.sqrt(level * (1 - level) / len(now))
+        levels = np.clip([level - error, level, level + error], 0, 1)
+        sampled = np.quantile(without, levels) / np.quantile(now, level)
+        low, middle, high = (sampled * now_ms).round(1).tolist()
+        return Gain(now_ms=round(now_ms, 1), without_ms=middle, low_ms=low, high_ms=high)
+
+    return {"p95": gain(0.95, times.p95), "p99": gain(0.99, times.p99)}
+
+
+def _harm(parts: Sequence[Part]) -> float:
+    return sum(part.harm for part in parts)
+
+
+def _began(part: Part) -> datetime:
+    return part.finding.began or part.read_until
+
+
+def _ended(part: Part) -> datetime:
+    return part.finding.ended or part.read_until

@@ -1,114 +1,69 @@
-"""What the sections have in common: kinds of requests, percentiles and samples.
+"""What the sections have in common, and the figures that are plain sums.
 
-The table that the sections read.
-
-How many of the requests came from load tests and warm-ups, and not from users.
-
-Which engines served the requests. It is the first thing that a vendor asks.
-
-What the requests cost, and what the cache saved, in the currency of the prices.
-
-How each class of requests kept its objective. The rules are `Slo.met_by`'s, for a frame.
+A tally counts requests by model and by a few other keys, with the column `of` naming which. Tallies
+add up, so what is read from one is exact for a period of any length: counts, cost, SLOs and engines.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
-import msgspec
+import numpy as np
 import polars as pl
 
-from tailgate.config.schema import Price, Slo, Slos
-from tailgate.diagnosis.results import Diagnosis
-from tailgate.frame import CACHE_KNOWN, OK, SYNTHETIC
+from tailgate.config.schema import Price, Slos
+from tailgate.frame import CACHE_KNOWN, OK, SECONDS, SYNTHETIC
+
+# The fields of a section that grow with the number of requests. A sample's are scaled up.
+Count = Annotated[int, "grows with the requests"]
+Amount = Annotated[float | None, "grows with the requests"]
+
+Prices = Mapping[str | None, Price]  # by the model's name in the table
+Limits = dict[str, dict[str, float]]  # in ms, by class of request and then by measure
 
 FAILED = ~pl.col("outcome").is_in(["ok", "cancelled", "client_error"])
-# Neither a warm-up nor another route's answer, such as the list of models.
+# A warm-up is no call to a model, and neither is another route's answer, such as the model list.
 MODEL_CALL = pl.col("source").ne_missing("warmup") & pl.col("operation").ne_missing("other")
 ENGINE_TTFT = pl.coalesce("upstream_ttft_ms", "ttft_ms")
 HIT_RATE = (
     pl.col("cached_tokens").filter(CACHE_KNOWN).sum()
     / pl.col("input_tokens").filter(CACHE_KNOWN).sum()
 ).fill_nan(None)
+HOUR = pl.col("started_at").dt.truncate("1h")
+
+TIMES = ("total_ms", "ttft_ms", "tpot_ms")
+MIX = ("app", "template", "thinking")
+FEWEST_PER_BUCKET = 20
+PERCENTILE_ERROR = 0.005  # of a percentile that is read from a tally
+
+_PERCENTILES = (0.5, 0.95, 0.99)
+_BIN_FACTOR = (1 + PERCENTILE_ERROR) ** 2
+_SHORTEST_MS = 0.001
+_FEWEST_BUCKETS = 4
+_ROUND_MINUTES = (1, 2, 5, 10, 15, 30, 60, 120, 180, 360, 720)
+_ROUND_SECONDS = (1, 2, 5, 10, 15, 30, *(60 * minutes for minutes in _ROUND_MINUTES))
+_DAY_S = 86400
+_MOST_RUNS, _MOST_ENGINES = 3, 8
+
+_PRICED = ("input_tokens", "cached_tokens", "cache_write_tokens", "output_tokens", "cost")
+_SUMS = ("requests", "failed", *_PRICED)  # A tally's other columns are its keys.
+_OUTCOME = pl.col("outcome")
+_UPLOAD = pl.col("upload_ms").fill_null(0)
+_LEFT_WAITING = pl.col("stream") & (_OUTCOME == "cancelled")
+_TOOK = {
+    "ttft": pl.coalesce("ttft_ms", pl.when(_LEFT_WAITING).then("total_ms")) - _UPLOAD,
+    "tpot": pl.col("tpot_ms"),
+    "total": pl.col("total_ms") - (_UPLOAD + pl.col("client_blocked_ms").fill_null(0)),
+}
 
 
 @dataclass(frozen=True)
 class Spread:
-    requests: int
+    requests: Count
     p50: float | None
     p95: float | None
     p99: float | None
-
-
-def quantile(values: pl.Expr, level: float, floor: int) -> pl.Expr:
-    """Null where it would be the value of one of the few largest."""
-    needed = 1 if floor == 1 else round(floor / 2 / (1 - level))
-    return pl.when(values.count() >= needed).then(values.quantile(level, "linear"))
-
-
-def spread(values: pl.Series, floor: int) -> Spread | None:
-    known = values.drop_nulls().to_frame("value")
-    if known.height < floor:
-        return None
-    levels = (quantile(pl.col("value"), p / 100, floor).alias(str(p)) for p in (50, 95, 99))
-    return Spread(known.height, *known.select(levels).row(0))
-
-
-def value(frame: pl.DataFrame, expression: pl.Expr) -> Any:
-    return frame.select(expression).item()
-
-
-def thinned(frame: pl.DataFrame, most: int) -> pl.DataFrame:
-    """In order. At random, as every nth could fall in step with a round robin."""
-    if frame.height <= most:
-        return frame
-    return frame[pl.int_range(frame.height, eager=True).sample(most, seed=0).sort()]
-
-
-def fingerprints(frame: pl.DataFrame) -> list[list[tuple[int, str]]]:
-    """Each request's `prefix`; empty where it wasn't read."""
-    decode = msgspec.json.Decoder(list[tuple[int, str]]).decode
-    return [decode(text) if text else [] for text in frame["prefix"]]
-
-
-def round_step(seconds: float) -> int:
-    """The next length of time that a clock's face divides into."""
-    minutes = (1, 2, 5, 10, 15, 30, 60, 120, 180, 360, 720)
-    steps = (1, 2, 5, 10, 15, 30, *(60 * count for count in minutes))
-    return next((step for step in steps if step >= seconds), math.ceil(seconds / 86400) * 86400)
-
-
-COLUMNS = (
-    *("record_id", "request_id", "started_at", "gateway", "source", "pool", "replica", "dialect"),
-    *("replica_labels", "model", "operation", "stream", "app", "session", "run", "request_class"),
-    *("template", "thinking", "max_tokens", "has_tools", "structured_output", "images", "status"),
-    *("finish_reason", "attempts", "client_retry", "outcome", "input_tokens", "cached_tokens"),
-    *("cache_write_tokens", "output_tokens", "reasoning_tokens", "cache", "miss_reason"),
-    *("changed_part", "changed_offset", "cost", "upload_ms", "gateway_ms", "wait_ms", "retry_ms"),
-    *("connect_ms", "upstream_ttft_ms", "queue_ms", "ttft_ms", "decode_ms", "tpot_ms"),
-    *("max_gap_ms", "stalls", "held_ms", "client_blocked_ms", "finish_ms", "total_ms"),
-    *("inflight", "kv_usage", "engine", "is_provider", "engine_hit_rate"),
-)
-
-
-def marked_table(diagnosis: Diagnosis) -> pl.DataFrame:
-    """With no null among the marks, and `system_slow`: slow by a cause that is the system's."""
-    causes = [finding.cause for finding in diagnosis.findings if finding.kind == "system"]
-    cause = pl.col("cause").cast(pl.String)
-    system = cause.is_in(pl.Series(causes, dtype=pl.String).implode())
-    return diagnosis.table.select(
-        *COLUMNS,
-        "prefix",  # null but for the latest requests
-        "estimated_cached_tokens",
-        "expected_ms",
-        cause,
-        pl.col("slow", "above_line").fill_null(False),
-        system_slow=(pl.col("slow") & system).fill_null(False),
-    )
-
-
-_MOST_RUNS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,47 +74,11 @@ class Synthetic:
     left_out: bool
 
 
-def synthetic(requests: pl.LazyFrame, left_out: bool, floor: int) -> Synthetic | None:
-    found = requests.select("source", "run").filter(SYNTHETIC).collect()
-    if found.is_empty():
-        return None
-    load = found.filter(source="load")
-    runs = load["run"].drop_nulls().value_counts().filter(pl.col("count") >= floor)
-    return Synthetic(
-        load_requests=load.height,
-        warmup_requests=found.height - load.height,
-        runs=runs.sort("count", "run", descending=[True, False])["run"].to_list()[:_MOST_RUNS],
-        left_out=left_out,
-    )
-
-
-_MOST_LISTED = 8
-
-
 @dataclass(frozen=True, kw_only=True)
 class EngineRow:
     engine: str | None
     version: str | None
     replicas: int
-
-
-def engines(table: pl.DataFrame) -> list[EngineRow]:
-    """The most common first."""
-    rows = (
-        table.select("replica", "engine", "replica_labels")
-        .unique()
-        .with_columns(version=pl.col("replica_labels").str.json_path_match("$.engine_version"))
-        .filter(pl.coalesce("engine", "version").is_not_null())
-        .group_by("engine", "version")
-        .agg(replicas=pl.n_unique("replica"))
-        .sort("replicas", "engine", "version", descending=True)
-    )
-    return [EngineRow(**row) for row in rows.head(_MOST_LISTED).iter_rows(named=True)]
-
-
-Prices = Mapping[str | None, Price]  # by the model's name in the table
-
-_COUNTS = ("input_tokens", "cached_tokens", "cache_write_tokens", "output_tokens")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,26 +98,166 @@ class Cost:
     models: list[ModelCost]
 
 
-def cost(table: pl.DataFrame, prices: Prices, floor: int) -> Cost | None:
-    """A cost stored with the record stands. The others are worked out at today's prices."""
-    if not prices and not table["cost"].count():
+@dataclass(frozen=True, kw_only=True)
+class Attainment:
+    request_class: str
+    limits_ms: dict[str, float]
+    target: float
+    requests: int  # that count
+    missed: int
+    attainment: float
+    budget_used: float  # 1 is all the misses that the target allows in this period
+    missed_by: dict[str, int]  # `failed`, or a limit; a request may pass several
+
+
+def value(frame: pl.DataFrame, expression: pl.Expr) -> Any:
+    return frame.select(expression).item()
+
+
+def thinned(frame: pl.DataFrame, most: int) -> pl.DataFrame:
+    """A random sample, in order. Every nth request could fall in step with a round robin."""
+    if frame.height <= most:
+        return frame
+    return frame[pl.int_range(frame.height, eager=True).sample(most, seed=0).sort()]
+
+
+def bucket_seconds(table: pl.DataFrame, most: int) -> int:
+    """A round length of time that cuts the table into no more buckets than that."""
+    buckets = max(_FEWEST_BUCKETS, min(most, table.height // FEWEST_PER_BUCKET))
+    least: float = value(table, SECONDS.max() - SECONDS.min()) / buckets
+    return next((s for s in _ROUND_SECONDS if s >= least), math.ceil(least / _DAY_S) * _DAY_S)
+
+
+def quantile(values: pl.Expr, level: float, floor: int) -> pl.Expr:
+    return pl.when(values.count() >= _needed(level, floor)).then(values.quantile(level, "linear"))
+
+
+def spread(values: pl.Series, floor: int) -> Spread | None:
+    known = values.drop_nulls().to_frame("value")
+    if known.height < floor:
         return None
+    levels = (quantile(pl.col("value"), level, floor).alias(str(level)) for level in _PERCENTILES)
+    return Spread(known.height, *known.select(levels).row(0))
+
+
+def _needed(level: float, floor: int) -> int:
+    """With fewer requests, the percentile would give away the time of one of the few slowest."""
+    return 1 if floor == 1 else round(floor / 2 / (1 - level))
+
+
+def tally(table: pl.DataFrame, limits: Limits) -> pl.DataFrame:
+    """Of a diagnosis's table, for each hour. A request is slow if it has a `cause`."""
+    rows = table.lazy()
+    calls = rows.filter(MODEL_CALL)
+    minute = pl.col("started_at").dt.epoch("s") // 60 * 60
+    version = pl.col("labels").str.json_path_match("$.engine_version")
     # Prices are linear, so requests that know the same counts can be priced as one.
-    knows = [pl.col(name).is_null().alias(f"no_{name}") for name in (*_COUNTS, "cost")]
-    groups = table.group_by("model", *knows).agg(pl.len(), pl.sum(*_COUNTS, "cost"), ok=OK.sum())
+    lacks = {f"no_{name}": pl.col(name).is_null() for name in _PRICED}
+    parts = [
+        _counted(rows, "time", at=minute, cause="cause", is_call=MODEL_CALL),
+        _counted(rows, "price", *_PRICED, ok=OK, **lacks),
+        _counted(calls, "replica", pool="pool", name="replica", cause="cause"),
+        _counted(calls, "engine", name="replica", engine="engine", labels="replica_labels")
+        .with_columns(version=version)
+        .drop("labels"),
+        *(_counted(calls, kind, name=kind, cause="cause") for kind in MIX),
+    ]
+    for name in TIMES:
+        place = pl.col(name).clip(_SHORTEST_MS).log(_BIN_FACTOR).round().cast(pl.Int32, strict=False)
+        parts.append(_counted(calls.filter(OK), name, bin=place).drop_nulls("bin"))
+    return pl.concat([*pl.collect_all(parts), slo_tally(table, limits)], how="diagonal_relaxed")
+
+
+def slo_tally(table: pl.DataFrame, limits: Limits) -> pl.DataFrame:
+    is_batch, timed = pl.col("request_class").eq_missing("batch"), _OUTCOME.is_in(["ok", "cancelled"])
+    parts = [pl.DataFrame(schema={"of": pl.String})]
+    for name, limits_ms in limits.items():
+        own = table.lazy().filter(MODEL_CALL, is_batch if name == "batch" else ~is_batch)
+        by = {f"by_{key}": timed & (_TOOK[key] > limit) for key, limit in limits_ms.items()}
+        counts = _counted(own, "slo", name=pl.lit(name), met=met(limits_ms), by_failed=~timed, **by)
+        parts.append(counts.drop_nulls("met").collect())
+    return pl.concat(parts, how="diagonal")
+
+
+def tests_tally(requests: pl.LazyFrame) -> pl.DataFrame:
+    """Of the load tests and warm-ups, which are counted even where a report leaves them out."""
+    return _counted(requests.filter(SYNTHETIC), "test", source="source", name="run").collect()
+
+
+def added(tallies: Iterable[pl.DataFrame]) -> pl.DataFrame:
+    together = pl.concat(tallies, how="diagonal_relaxed")
+    return together.group_by(pl.exclude(_SUMS), maintain_order=True).sum()
+
+
+def _counted(rows: pl.LazyFrame, of: str, *summed: str, **keys: pl.Expr | str) -> pl.LazyFrame:
+    sums = (pl.col(name).cast(pl.Float64).sum() for name in summed)
+    return (
+        rows.group_by("model", hour=HOUR, **keys)  # type: ignore[arg-type]
+        .agg(*sums, requests=pl.len().cast(pl.Int64), failed=FAILED.sum().cast(pl.Int64))
+        .with_columns(of=pl.lit(of))
+    )
+
+
+def tallied_spread(counts: pl.DataFrame, measure: str, floor: int) -> Spread | None:
+    bins = counts.filter(of=measure).group_by("bin").agg(pl.sum("requests")).sort("bin")
+    requests = int(bins["requests"].sum())
+    if requests < floor:
+        return None
+    times, so_far = _BIN_FACTOR ** bins["bin"].to_numpy(), bins["requests"].cum_sum().to_numpy()
+
+    def percentile(level: float) -> float | None:
+        rank, beyond = divmod(level * (requests - 1), 1)
+        low, high = times[np.searchsorted(so_far, [rank, min(rank + 1, requests - 1)], "right")]
+        return float(low + beyond * (high - low)) if requests >= _needed(level, floor) else None
+
+    return Spread(requests, *map(percentile, _PERCENTILES))
+
+
+def synthetic(counts: pl.DataFrame, left_out: bool, floor: int) -> Synthetic | None:
+    """How many of the requests came from load tests and warm-ups, and not from users."""
+    tests = counts.filter(of="test")
+    if tests.is_empty():
+        return None
+    load = tests.filter(source="load")
+    runs = load.drop_nulls("name").group_by("name").agg(pl.sum("requests"))
+    runs = runs.filter(pl.col("requests") >= floor).sort(-pl.col("requests"), "name")
+    return Synthetic(
+        load_requests=int(load["requests"].sum()),
+        warmup_requests=int(tests.filter(source="warmup")["requests"].sum()),
+        runs=runs["name"].to_list()[:_MOST_RUNS],
+        left_out=left_out,
+    )
+
+
+def engines(counts: pl.DataFrame) -> list[EngineRow]:
+    """Which engines served the requests, the most common first. A vendor asks this first."""
+    rows = (
+        counts.filter(pl.coalesce("engine", "version").is_not_null(), of="engine")
+        .group_by("engine", "version")
+        .agg(replicas=pl.n_unique("name"))
+        .sort("replicas", "engine", "version", descending=True)
+    )
+    return [EngineRow(**row) for row in rows.head(_MOST_ENGINES).iter_rows(named=True)]
+
+
+def cost(counts: pl.DataFrame, prices: Prices, floor: int) -> Cost | None:
+    """A cost stored with the record stands. The others are worked out at today's prices."""
+    groups = added([counts.filter(of="price").drop("hour", strict=False)])
+    if not prices and groups["no_cost"].all():
+        return None
     priced, unpriced = [], 0
     for group in groups.iter_rows(named=True):
         sent, cached, written, output, amount = (
-            None if group[f"no_{name}"] else group[name] for name in (*_COUNTS, "cost")
+            None if group[f"no_{name}"] else group[name] for name in _PRICED
         )
         price = prices.get(group["model"])
         if amount is None and price:
             amount = price.cost(sent, cached, written, output)
         if amount is None:
-            unpriced += group["ok"]
+            unpriced += group["requests"] if group["ok"] else 0
             continue
         saved = price.saving(cached, written) if price and cached is not None else None
-        priced.append((group["model"], group["len"], amount, saved))
+        priced.append((group["model"], group["requests"], amount, saved))
     schema = {"model": pl.String, "requests": pl.Int64, "cost": pl.Float64, "saved": pl.Float64}
     rows = (
         pl.DataFrame(priced, schema, orient="row")
@@ -221,64 +280,45 @@ def cost(table: pl.DataFrame, prices: Prices, floor: int) -> Cost | None:
     )
 
 
-_OUTCOME = pl.col("outcome")
-_UPLOAD = pl.col("upload_ms").fill_null(0)
-_LEFT_WAITING = pl.col("stream") & (_OUTCOME == "cancelled")
-_TOOK = {
-    "ttft": pl.coalesce("ttft_ms", pl.when(_LEFT_WAITING).then("total_ms")) - _UPLOAD,
-    "tpot": pl.col("tpot_ms"),
-    "total": pl.col("total_ms") - (_UPLOAD + pl.col("client_blocked_ms").fill_null(0)),
-}
-
-
-@dataclass(frozen=True, kw_only=True)
-class Attainment:
-    request_class: str
-    limits_ms: dict[str, float]
-    target: float
-    requests: int  # that count
-    missed: int
-    attainment: float
-    budget_used: float  # 1 is all the misses that the target allows in this period
-    missed_by: dict[str, int]  # `failed`, or a limit; a request may pass several
-
-
-def attainments(table: pl.DataFrame, slos: Slos, floor: int) -> list[Attainment]:
+def attainments(counts: pl.DataFrame, slos: Slos, floor: int) -> list[Attainment]:
+    """How each class of requests kept its objective."""
     found = []
-    is_batch = pl.col("request_class").eq_missing("batch")
     for name, slo in slos.by_class().items():
-        limits = _limits_ms(slo)
-        timed = _OUTCOME.is_in(["ok", "cancelled"])
-        reasons = {key: timed & (_TOOK[key] > limit) for key, limit in limits.items()}
-        counts = (
-            table.lazy()
-            .filter(is_batch if name == "batch" else ~is_batch)
-            .select(met=met(slo), failed=~timed, **reasons)
-            .drop_nulls("met")
-            .select(pl.len(), pl.all().sum())
-            .collect()
-            .row(0, named=True)
+        own, limits = counts.filter(of="slo", name=name), limits_of(slos)[name]
+        if (requests := int(own["requests"].sum())) < floor:
+            continue
+        kept, *missed_by = (
+            int(own.filter(flag)["requests"].sum())
+            for flag in ("met", *(f"by_{reason}" for reason in ("failed", *limits)))
         )
-        requests, kept = counts.pop("len"), counts.pop("met")
-        if requests >= floor:
-            found.append(
-                Attainment(
-                    request_class=name,
-                    limits_ms=limits,
-                    target=slo.target,
-                    requests=requests,
-                    missed=requests - kept,
-                    attainment=kept / requests,
-                    budget_used=(1 - kept / requests) / (1 - slo.target),
-                    missed_by={reason: count for reason, count in counts.items() if count},
-                )
+        by_reason = zip(("failed", *limits), missed_by, strict=True)
+        found.append(
+            Attainment(
+                request_class=name,
+                limits_ms=limits,
+                target=slo.target,
+                requests=requests,
+                missed=requests - kept,
+                attainment=kept / requests,
+                budget_used=(1 - kept / requests) / (1 - slo.target),
+                missed_by={reason: count for reason, count in by_reason if count},
             )
+        )
     return found
 
 
-def met(slo: Slo) -> pl.Expr:
-    """Null for a request that says nothing about the service."""
-    over = [(_TOOK[key] > limit).fill_null(False) for key, limit in _limits_ms(slo).items()]
+def limits_of(slos: Slos) -> Limits:
+    return {
+        name: {key: limit * 1000 for key in _TOOK if (limit := getattr(slo, key)) is not None}
+        for name, slo in slos.by_class().items()
+    }
+
+
+
+
+def met(limits_ms: Mapping[str, float]) -> pl.Expr:
+    """The rules of `Slo.met_by`, for a frame. It is null for a request that says nothing."""
+    over = [(_TOOK[key] > limit).fill_null(False) for key, limit in limits_ms.items()]
     exceeded = pl.any_horizontal(pl.lit(False), *over)
     return (
         pl.when(_OUTCOME == "client_error")
@@ -289,7 +329,3 @@ def met(slo: Slo) -> pl.Expr:
         .then(pl.when(pl.col("upload_ms").is_not_null() & exceeded).then(False))
         .otherwise((_OUTCOME == "ok") & ~exceeded)
     )
-
-
-def _limits_ms(slo: Slo) -> dict[str, float]:
-    return {key: limit * 1000 for key in _TOOK if (limit := getattr(slo, key)) is not None}

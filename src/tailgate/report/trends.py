@@ -1,13 +1,7 @@
-"""When the slow requests came: at random, in clusters, or with the traffic's peaks.
+"""What a period shows over time: when the slow requests came, what changed, and safe timeouts.
 
-What changed, and when: the workload, the speed, or nothing beyond noise.
-
-Timeouts that are tight enough to be of use, and that later healthy requests won't meet.
-
-A timeout has to hold for requests that haven't come yet. If n healthy requests all took less than
-some time, then with 95% confidence fewer than 3 in n later ones take more, whatever their
-distribution. That holds only for traffic like the sample, and a few busy seconds are like no other
-time. So the sample must be both large and long, and each limit stands well above its longest time.
+Requests that share a batch or a minute are not independent. So every test here also measures its
+noise between whole blocks of time, and believes the larger of the two.
 """
 
 import math
@@ -15,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cache
+from itertools import product
 from typing import Literal
 
 import numpy as np
@@ -24,16 +19,71 @@ from numpy.typing import NDArray
 from tailgate.diagnosis.results import HealthyLine
 from tailgate.frame import MOSTLY_CACHED, OK, SECONDS, SYNTHETIC, UNCACHED
 from tailgate.record import FleetEvent
-from tailgate.report.measures import ENGINE_TTFT, FAILED, round_step, thinned, value
+from tailgate.report.measures import (
+    ENGINE_TTFT,
+    FAILED,
+    FEWEST_PER_BUCKET,
+    Count,
+    bucket_seconds,
+    thinned,
+    value,
+)
 
-_MOST_BUCKETS, _LEAST_PER_BUCKET = 60, 20
+# The timeline.
+_MOST_BUCKETS = 60
 _MOST_EVENTS = 200
-_LEAST_SLOW = 10
-_CLUSTER_Z = 3.7
-_LEAST_SWING = 0.45  # of the slow share between blocks, beyond chance, relative to its mean
+_FEWEST_SLOW = 10
+_FEWEST_RUNS = 5
+_CLUSTER_P = 1e-4
+_LEAST_SWING = 0.45  # of the slow share between runs, beyond chance, relative to its mean
+_FEWEST_BUCKETS = 6  # to tell the busy third from the quiet one
 _LEAST_PEAK = 1.3  # the busy third's traffic over the quiet third's
+_LEAST_CORRELATION, _CORRELATION_Z = 0.5, 2.6  # of the slow share with the traffic
+
+# What changed.
+WORKLOAD = {"requests_per_s", "input_tokens", "output_tokens"}  # The other measures are of speed.
+_FEWEST_REQUESTS, _MOST_REQUESTS = 40, 40_000  # on each side
+_FEWEST_BEYOND = 5  # requests above a percentile, for it to be compared
+_BLOCKS, _RESAMPLES, _GRID_POINTS = 16, 200, 401
+_MOST_EDGES = 200  # moments that are tried at first
+_CHANGE_Z = 3.6
+_CHOSEN_CHANGE_Z = 5  # The most different of all stretches differs more by chance.
+_LEAST_FACTOR = 1.15
+# Resampling never goes beyond the worst block, so it underrates how far a percentile drifts. These
+# factors on the median's drift make up for that.
+_DRIFT = {0.5: 1.3, 0.95: 2.2}
+_COLUMNS = (
+    *("started_at", "model", "outcome", "input_tokens", "cached_tokens", "output_tokens"),
+    *("ttft_ms", "tpot_ms", "total_ms"),
+)
+# `slowdown` is total time over the healthy line's for the same tokens.
+_MEASURES = ("input_tokens", "output_tokens", "total_ms", "ttft_ms", "tpot_ms", "slowdown")
+# A tail of a few requests moves no median, so those twice as slow as their neighbours are counted.
+_SLOWDOWN = pl.when(OK).then("slowdown")
+_LATE = _SLOWDOWN / _SLOWDOWN.rolling_median(_FEWEST_REQUESTS, min_samples=1, center=True) >= 2
+# Each share comes with the least difference that counts.
+_SHARES = {
+    "miss_share": (~MOSTLY_CACHED, 0.1),
+    "failed_share": (FAILED, 0.01),
+    "late_share": (pl.col("late"), 0.02),
+}
+
+# Timeouts.
+TIMEOUT_REQUESTS = 3000  # so that fewer than one later request in 1,000 is slower than all of them
+LEAST_MINUTES = 60  # in each of which one of them began
+_HEADROOM = 3  # over the longest that was seen
+_P99_HEADROOM = 2
+_FEWEST_UNCACHED = 20
+# The steps are coarse, so that a setting is easy to read and gives away no request's own time.
+_LADDER_S = (0.1, 0.2, 0.5, 1, 2, 3, 5, 10, 15, 20, 30, 45, 60, 90, 120, 180, 300, 600, 900, 1800)
+# Under these, a lost packet or a pause of the host would end healthy requests.
+_LEAST_S = {"first_token": 1, "stall": 0.2, "idle": 5, "response": 10}
+_COMPLETED = OK & ~SYNTHETIC & pl.col("total_ms").is_not_null()
+_SILENCE = pl.when(pl.col("max_gap_ms").is_not_null()).then(pl.max_horizontal("max_gap_ms", "held_ms"))
 
 Pattern = Literal["random", "clusters", "peak_hours", "unknown"]
+# `time` means that it changed, and that without token counts nothing says why.
+What = Literal["nothing", "workload", "speed", "both", "time"]
 
 
 @dataclass(frozen=True)
@@ -67,32 +117,34 @@ class Timeline:
     events: list[Event]  # the latest
 
 
-def bucket_seconds(table: pl.DataFrame, most: int = _MOST_BUCKETS) -> int:
-    span = value(table, SECONDS.max() - SECONDS.min())
-    return round_step(span / max(4, min(most, table.height // _LEAST_PER_BUCKET)))
-
-
-def timeline(table: pl.DataFrame, events: Sequence[FleetEvent], floor: int) -> Timeline:
-    step = bucket_seconds(table)
+def timeline(
+    table: pl.DataFrame,
+    events: Sequence[FleetEvent],
+    floor: int,
+    minutes: pl.DataFrame | None = None,
+) -> Timeline:
+    """If the table is a sample, `minutes` has the exact counts."""
+    step = max(bucket_seconds(table, _MOST_BUCKETS), 0 if minutes is None else 60)
+    counts = table.select("slow", "system_slow", at=SECONDS, requests=1) if minutes is None else minutes
     rows = (
-        table.group_by(at=SECONDS // step * step)
-        .agg(pl.len(), pl.sum("slow", "system_slow"))
-        .filter(pl.col("len") >= floor)
+        counts.group_by(pl.col("at") // step * step)
+        .agg(pl.sum("requests", "slow", "system_slow"))
+        .filter(pl.col("requests") >= floor)
         .sort("at")
     )
     buckets = [Bucket(datetime.fromtimestamp(at, UTC), *rest) for at, *rest in rows.iter_rows()]
     # Long answers come at random, and would blur the pattern of a fault.
-    of = "system_slow" if table["system_slow"].sum() >= _LEAST_SLOW else "slow"
+    of = "system_slow" if table["system_slow"].sum() >= _FEWEST_SLOW else "slow"
     marks = table[of].to_numpy()
-    whole = rows[1:-1]  # the first and last are cut short by the period
-    requests, slow = whole["len"].to_numpy().astype(float), whole[of].to_numpy().astype(float)
+    whole = rows[1:-1]  # The period cuts the first and the last short.
+    requests, slow = whole["requests"].to_numpy().astype(float), whole[of].to_numpy().astype(float)
     quiet, busy = _quiet_and_busy(requests, slow)
     pattern: Pattern = "unknown"
-    if marks.sum() >= _LEAST_SLOW and len(marks) >= 5 * _LEAST_PER_BUCKET:
+    if marks.sum() >= _FEWEST_SLOW and len(marks) >= _FEWEST_RUNS * FEWEST_PER_BUCKET:
         pattern = "clusters" if _is_clustered(marks) else "random"
         if pattern == "clusters" and _follows_traffic(requests, slow):
             pattern = "peak_hours"
-    share = float(marks.mean())
+    share = value(counts, pl.sum(of) / pl.sum("requests"))
     return Timeline(
         pattern=pattern,
         of=of,
@@ -109,17 +161,17 @@ def timeline(table: pl.DataFrame, events: Sequence[FleetEvent], floor: int) -> T
 
 def _is_clustered(marks: NDArray[np.bool_]) -> bool:
     """A chi-squared test on runs of consecutive requests, from short runs to long ones."""
+    from scipy.special import chdtrc  # `explain` imports this module, and must start quickly.
+
     share = marks.mean()
     if share == 1:
         return False
-    size = max(_LEAST_PER_BUCKET, math.ceil(2 / share))
-    size = min(size, len(marks) // 5)
-    while (blocks := len(marks) // size) >= 5:
-        shares = marks[: blocks * size].reshape(blocks, size).mean(axis=1)
+    size = min(max(FEWEST_PER_BUCKET, math.ceil(2 / share)), len(marks) // _FEWEST_RUNS)
+    while (runs := len(marks) // size) >= _FEWEST_RUNS:
+        variance = marks[: runs * size].reshape(runs, size).mean(axis=1).var(ddof=1)
         by_chance = share * (1 - share) / size
-        spread = 2 / (9 * (blocks - 1))
-        z = ((shares.var(ddof=1) / by_chance) ** (1 / 3) - 1 + spread) / math.sqrt(spread)
-        if z >= _CLUSTER_Z and shares.var(ddof=1) - by_chance >= (_LEAST_SWING * share) ** 2:
+        is_sure = chdtrc(runs - 1, (runs - 1) * variance / by_chance) <= _CLUSTER_P
+        if is_sure and variance - by_chance >= (_LEAST_SWING * share) ** 2:
             return True
         size *= 3
     return False
@@ -133,7 +185,7 @@ def _thirds(requests: NDArray[np.float64]) -> tuple[NDArray[np.intp], NDArray[np
 def _quiet_and_busy(
     requests: NDArray[np.float64], slow: NDArray[np.float64]
 ) -> tuple[float | None, float | None]:
-    if len(requests) < 6:
+    if len(requests) < _FEWEST_BUCKETS:
         return None, None
     quiet, busy = (float(slow[part].sum() / requests[part].sum()) for part in _thirds(requests))
     return quiet, busy
@@ -141,49 +193,15 @@ def _quiet_and_busy(
 
 def _follows_traffic(requests: NDArray[np.float64], slow: NDArray[np.float64]) -> bool:
     """Whether the slow share rises with the traffic, and the traffic has real peaks."""
-    if len(requests) < 6 or (slow / requests).std() == 0:
+    if len(requests) < _FEWEST_BUCKETS or (slow / requests).std() == 0:
         return False
     quiet, busy = _thirds(requests)
     beyond_poisson = requests.var() > 2 * requests.mean()
     if not beyond_poisson or requests[busy].sum() < _LEAST_PEAK * requests[quiet].sum():
         return False
     r = min(np.corrcoef(requests, slow / requests)[0, 1], 0.999)
-    return bool(r >= 0.5 and math.atanh(r) * math.sqrt(len(requests) - 3) >= 2.6)
-
-
-COLUMNS = (
-    *("started_at", "model", "outcome", "input_tokens", "cached_tokens", "output_tokens"),
-    *("ttft_ms", "tpot_ms", "total_ms"),
-)
-LEAST_REQUESTS = 40  # in each period
-WORKLOAD = {"requests_per_s", "input_tokens", "output_tokens"}  # the other measures are of speed
-_MOST_REQUESTS = 40_000
-_BLOCKS, _RESAMPLES = 16, 200
-_MOST_EDGES = 200  # moments that are tried at first
-_LEAST_Z = 3.6
-_LEAST_Z_IF_CHOSEN = 5  # the most different of all stretches differs more by chance
-_LEAST_FACTOR = 1.15
-# A tail of a few requests moves no median. These took twice as long as their neighbours' work did.
-_SLOWDOWN = pl.when(OK).then("slowdown")
-_LATE = _SLOWDOWN / _SLOWDOWN.rolling_median(LEAST_REQUESTS, min_samples=1, center=True) >= 2
-# Each with the least difference that counts.
-_SHARES = {
-    "miss_share": (~MOSTLY_CACHED, 0.1),
-    "failed_share": (FAILED, 0.01),
-    "late_share": (pl.col("late"), 0.02),
-}
-
-# `slowdown` is total time over the healthy line's for the same tokens.
-_QUANTILES = (
-    *(("input_tokens", 50), ("input_tokens", 95), ("output_tokens", 50), ("output_tokens", 95)),
-    *(("total_ms", 50), ("total_ms", 95), ("ttft_ms", 50), ("ttft_ms", 95)),
-    *(("tpot_ms", 50), ("tpot_ms", 95), ("slowdown", 50), ("slowdown", 95)),
-)
-_LOCATING = tuple(dict(_QUANTILES))
-
-
-# `time`: it changed, and without token counts nothing says why.
-What = Literal["nothing", "workload", "speed", "both", "time"]
+    fishers_z = math.atanh(max(r, 0)) * math.sqrt(len(requests) - 3)
+    return bool(r >= _LEAST_CORRELATION and fishers_z >= _CORRELATION_Z)
 
 
 @dataclass(frozen=True)
@@ -199,7 +217,7 @@ class Shift:
 class Span:
     since: datetime
     until: datetime
-    requests: int
+    requests: Count
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -227,18 +245,18 @@ def change(
     table: pl.DataFrame, previous: pl.DataFrame | None, line: HealthyLine | None, floor: int
 ) -> Change | None:
     """The stretch that differs most from the rest, against the requests before it."""
-    if previous is None or previous.height < LEAST_REQUESTS:
+    if previous is None or previous.height < _FEWEST_REQUESTS:
         previous = table.clear()
-    requests = pl.concat(part.select(COLUMNS) for part in (previous, table))
-    if requests.height < 2 * LEAST_REQUESTS or table.height < LEAST_REQUESTS:
+    requests = pl.concat(part.select(_COLUMNS) for part in (previous, table))
+    if requests.height < 2 * _FEWEST_REQUESTS or table.height < _FEWEST_REQUESTS:
         return None
     requests = requests.with_columns(slowdown=_slowdown(line)).with_columns(late=_LATE)
-    start, end = _most_different(requests, earliest_end=previous.height + LEAST_REQUESTS)
+    start, end = _most_different(requests, earliest_end=previous.height + _FEWEST_REQUESTS)
     if end < requests.height and not _ended(requests, start, end, floor):
         end = requests.height
     shifts = _shifts(requests[:start], requests[start:end], floor, chosen=True)
     is_located = _what(shifts) != "nothing"
-    if not is_located:  # an even split still shows a slow drift
+    if not is_located:  # An even split may still show a slow drift.
         start, end = previous.height or requests.height // 2, requests.height
         shifts = _shifts(requests[:start], requests[start:], floor, chosen=False)
     after = _span(requests[start:end], floor)
@@ -256,7 +274,7 @@ def change(
 def _most_different(requests: pl.DataFrame, earliest_end: int) -> tuple[int, int]:
     """Where that stretch starts and ends. Ranks put all measures on one scale, free of outliers."""
     measures = requests.select(
-        *(pl.when(OK).then(name) for name in _LOCATING),
+        *(pl.when(OK).then(name) for name in _MEASURES),
         *(marked.cast(pl.Int8).alias(name) for name, (marked, _) in _SHARES.items()),
         pause=SECONDS.diff(),
     )
@@ -269,15 +287,15 @@ def _most_different(requests: pl.DataFrame, earliest_end: int) -> tuple[int, int
         start, end = starts[:, None], ends[None, :]
         inside = end - start
         difference = ((sums[end] - sums[start]) ** 2).sum(axis=2)
-        allowed = (start >= LEAST_REQUESTS) & (inside >= LEAST_REQUESTS) & (end >= earliest_end)
+        allowed = (start >= _FEWEST_REQUESTS) & (inside >= _FEWEST_REQUESTS) & (end >= earliest_end)
         # A few last requests can't show that the change is over.
-        allowed &= (end == count) | (end <= count - LEAST_REQUESTS)
+        allowed &= (end == count) | (end <= count - _FEWEST_REQUESTS)
         score = np.where(allowed, difference / np.maximum(inside * (count - inside), 1), -1)
         row, column = np.unravel_index(score.argmax(), score.shape)
         return int(starts[row]), int(ends[column])
 
     places = np.arange(count + 1)
-    edges = np.append(places[LEAST_REQUESTS :: 1 + count // _MOST_EDGES], count)
+    edges = np.append(places[_FEWEST_REQUESTS :: 1 + count // _MOST_EDGES], count)
     _, end = best(edges, edges)
     start, _ = best(places, np.array([end]))
     return best(np.array([start]), places)
@@ -297,7 +315,7 @@ def _shifts(before: pl.DataFrame, after: pl.DataFrame, floor: int, chosen: bool)
     """`chosen` says that the two were picked for how much they differ."""
     shifts = [_compare("requests_per_s", None, _rate(before), _rate(after), chosen)]
     done = [thinned(side.filter(OK), _MOST_REQUESTS) for side in (before, after)]
-    for name, level in _QUANTILES:
+    for name, level in product(_MEASURES, (50, 95)):
         earlier, later = (_quantile(side[name], level / 100, floor) for side in done)
         shifts.append(_compare(name, level, earlier, later, chosen))
     shifts += [_share(name, before, after, chosen) for name in _SHARES]
@@ -338,17 +356,16 @@ def _compare(
 ) -> Shift | None:
     if not before or not after:
         return None
-    # Batch-mates aren't independent, hence the errors from blocks.
     if chosen:
-        # A short stretch can't show how far the measure wanders, so the longer one tells.
+        # A short stretch can't show how far the measure wanders, so the longer one is asked.
         short, long = sorted((before, after), key=lambda side: side.requests)
         wander = long.block_error * math.sqrt(long.requests / short.requests)
         noise = math.hypot(max(short.error, wander), max(long.error, long.block_error))
     else:
-        # The calmer half tells: a fault in part of the other one must not hide itself.
+        # The noise is the calmer side's, or a fault in part of the other would hide itself.
         calm = min(before.block_error, after.block_error)
         noise = math.hypot(max(before.error, calm), max(after.error, calm))
-    by_chance = (_LEAST_Z_IF_CHOSEN if chosen else _LEAST_Z) * noise
+    by_chance = (_CHOSEN_CHANGE_Z if chosen else _CHANGE_Z) * noise
     distance = abs(math.log(after.value / before.value))
     changed = distance >= max(by_chance, math.log(_LEAST_FACTOR))
     return Shift(name, level, before.value, after.value, changed)
@@ -356,25 +373,24 @@ def _compare(
 
 @cache
 def _block_weights() -> NDArray[np.float64]:
-    """Of each block in each resample."""
+    """The weight of each block in each resample of a block bootstrap."""
     drawn = np.random.default_rng(0).multinomial(_BLOCKS, [1 / _BLOCKS] * _BLOCKS, _RESAMPLES)
     return drawn / _BLOCKS
 
 
 def _quantile(column: pl.Series, level: float, floor: int) -> _Estimate | None:
     logs: NDArray[np.float64] = np.log(column.filter(column > 0).to_numpy().astype(float))
-    if len(logs) < max(LEAST_REQUESTS / 2, round(max(5, floor / 2) / (1 - level))):
+    if len(logs) < max(_FEWEST_REQUESTS / 2, round(max(_FEWEST_BEYOND, floor / 2) / (1 - level))):
         return None
     reach = 2 * math.sqrt(level * (1 - level) / len(logs))
-    levels = np.concatenate(([level - reach, level, level + reach], np.linspace(0, 1, 401)))
+    levels = np.concatenate(([level - reach, level, level + reach], np.linspace(0, 1, _GRID_POINTS)))
     values = np.interp(levels, np.linspace(0, 1, len(logs)), np.sort(logs))
     (low, middle, high), grid = values[:3], values[3:]
     blocks = np.array_split(logs, _BLOCKS)
     under = np.array([np.searchsorted(np.sort(b), grid, side="right") / len(b) for b in blocks])
     shares = np.einsum("rb,bg->rg", _block_weights(), under)  # `@` would wake BLAS's threads
     own, median = (grid[np.argmax(shares >= at, axis=1)].std() for at in (level, 0.5))
-    # Resampling never goes beyond the worst block, so it underrates how far a tail drifts.
-    drift = max(own, median * (1.3 if level == 0.5 else 2.2))
+    drift = max(own, median * _DRIFT[level])
     return _Estimate(math.exp(middle), len(logs), (high - low) / 4, float(drift))
 
 
@@ -391,7 +407,7 @@ def _rate(frame: pl.DataFrame) -> _Estimate | None:
 def _share(name: str, before: pl.DataFrame, after: pl.DataFrame, chosen: bool) -> Shift | None:
     marked, least = _SHARES[name]
     sides = [side.select(marked).to_series().drop_nulls().to_numpy() for side in (before, after)]
-    if min(map(len, sides)) < LEAST_REQUESTS or not (both := np.concatenate(sides).mean()):
+    if min(map(len, sides)) < _FEWEST_REQUESTS or not (both := np.concatenate(sides).mean()):
         return None
     swings = [np.std([block.mean() for block in np.array_split(s, _BLOCKS)]) for s in sides]
     if chosen:  # as in `_compare`
@@ -402,19 +418,8 @@ def _share(name: str, before: pl.DataFrame, after: pl.DataFrame, chosen: bool) -
     by_side = zip(sides, wanders, strict=True)
     noise = math.sqrt(sum(max(both * (1 - both) / len(s), w / _BLOCKS) for s, w in by_side))
     earlier, later = (float(side.mean()) for side in sides)
-    by_chance = (_LEAST_Z_IF_CHOSEN if chosen else _LEAST_Z) * noise
+    by_chance = (_CHOSEN_CHANGE_Z if chosen else _CHANGE_Z) * noise
     return Shift(name, None, earlier, later, abs(later - earlier) >= max(by_chance, least))
-
-
-TIMEOUT_REQUESTS = 3000  # so fewer than one later request in 1,000 is slower than all of them
-LEAST_MINUTES = 60  # in each of which one of them began
-_HEADROOM = 3  # over the longest that was seen
-_P99_HEADROOM = 2
-_LEAST_UNCACHED = 20
-# Coarse on purpose: a setting that is easy to read, and that gives away no request's own time.
-_LADDER_S = (0.1, 0.2, 0.5, 1, 2, 3, 5, 10, 15, 20, 30, 45, 60, 90, 120, 180, 300, 600, 900, 1800)
-# Under these, a lost packet or a pause of the host would end healthy requests.
-_LEAST_S = {"first_token": 1, "stall": 0.2, "idle": 5, "response": 10}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -422,42 +427,44 @@ class SuggestedTimeouts:
     seconds: dict[str, float]  # by key of the `timeouts` setting
     yaml: str
     uncached_p99_ms: float | None  # of the slowest model
-    requests: int  # healthy ones, from which they were taken
-    would_cut: int  # requests that the system slowed and that ended well
+    requests: Count  # healthy ones, from which they were taken
+    would_cut: Count  # requests that the system slowed and that ended well
 
 
-def suggest_timeouts(table: pl.DataFrame, floor: int) -> SuggestedTimeouts | None:
-    """One set for all the models, so the slowest decides. A load test shows nothing of users."""
-    done = (
-        table.lazy()
-        .filter(OK, ~SYNTHETIC, pl.col("total_ms").is_not_null())
-        .select(
-            *("started_at", "model", "cache", "system_slow", "total_ms", "max_gap_ms", "held_ms"),
-            *("max_tokens", "tpot_ms"),
-            ttft=ENGINE_TTFT,
-        )
-        .collect()
-    )
+def suggest_timeouts(
+    table: pl.DataFrame, floor: int, extremes: pl.DataFrame | None = None
+) -> SuggestedTimeouts | None:
+    """Limits that later healthy requests won't meet. All models share them, so the slowest decides.
+
+    If n healthy requests all took less than some time, then with 95% confidence fewer than 3 in n
+    later ones take more, whatever their distribution. That holds only for traffic like the sample,
+    which a load test or a few busy seconds are not. So the sample must be real, large and long, and
+    each limit stands well above its longest time.
+
+    If the table leaves requests out, `extremes` has the longest of them all.
+    """
+    done = _completed(table)
     healthy = done.filter(~pl.col("system_slow"))
     if not _is_enough(healthy):
         return None
+    longest = healthy if extremes is None else _completed(extremes).filter(~pl.col("system_slow"))
     seconds, p99 = {}, None
     if _is_enough(timed := healthy.drop_nulls("ttft")):
         p99 = _uncached_p99(timed)
-        seconds["first_token"] = _setting("first_token", _HEADROOM * value(timed, pl.max("ttft")))
+        seconds["first_token"] = _setting("first_token", _HEADROOM * value(longest, pl.max("ttft")))
     if _is_enough(streams := healthy.drop_nulls("max_gap_ms")):
         # `stall` only marks a request, so it may lie nearer to the usual gaps.
         gaps = streams.group_by("model").agg(pl.quantile("max_gap_ms", 0.99))
         seconds["stall"] = _setting("stall", _P99_HEADROOM * value(gaps, pl.max("max_gap_ms")))
-        silence = value(streams, pl.max_horizontal("max_gap_ms", "held_ms").max())
+        silence = value(longest, _SILENCE.max())
         # A preempted request goes through queue and prefill again, in the middle of its stream.
         seconds["idle"] = _setting("idle", _HEADROOM * silence, 1000 * max(seconds.values()))
     first_token_ms = 1000 * seconds.get("first_token", 0)
     seconds["response"] = _setting(
         "response",
-        _HEADROOM * value(healthy, pl.max("total_ms")),
+        _HEADROOM * value(longest, pl.max("total_ms")),
         first_token_ms + 1000 * seconds.get("idle", 0),
-        first_token_ms + _longest_allowed_answer_ms(healthy),
+        first_token_ms + _longest_allowed_answer_ms(healthy, longest),
     )
     lines = (f"  {name}: {_spelled(length)}\n" for name, length in seconds.items())
     is_cut = pl.col("total_ms") > 1000 * seconds["response"]
@@ -472,6 +479,19 @@ def suggest_timeouts(table: pl.DataFrame, floor: int) -> SuggestedTimeouts | Non
     )
 
 
+def sets_a_timeout(*groups: str) -> pl.Expr:
+    """Picks the requests that `suggest_timeouts` needs as the extremes of each group."""
+    measures = (ENGINE_TTFT, _SILENCE, pl.col("total_ms"), pl.col("max_tokens"))
+    places = (pl.when(_COMPLETED).then(measure).arg_max() for measure in measures)
+    return pl.any_horizontal((pl.int_range(pl.len()) == place).over(groups) for place in places)
+
+
+def _completed(table: pl.DataFrame) -> pl.DataFrame:
+    times = ("total_ms", "max_gap_ms", "held_ms", "tpot_ms")
+    columns = ("started_at", "model", "cache", "system_slow", "max_tokens", *times)
+    return table.lazy().filter(_COMPLETED).select(*columns, ttft=ENGINE_TTFT).collect()
+
+
 def _is_enough(healthy: pl.DataFrame) -> bool:
     minutes = healthy["started_at"].dt.truncate("1m").n_unique()
     return healthy.height >= TIMEOUT_REQUESTS and minutes >= LEAST_MINUTES
@@ -481,17 +501,19 @@ def _uncached_p99(timed: pl.DataFrame) -> float:
     ttft = pl.col("ttft")
     uncached = ttft.filter(pl.col("cache").ne_missing("hit"))
     by_model = timed.group_by("model").agg(
-        p99=pl.when(uncached.count() >= _LEAST_UNCACHED)
+        p99=pl.when(uncached.count() >= _FEWEST_UNCACHED)
         .then(uncached.quantile(0.99, "linear"))
         .otherwise(ttft.quantile(0.99, "linear"))
     )
     return float(value(by_model, pl.max("p99")))
 
 
-def _longest_allowed_answer_ms(healthy: pl.DataFrame) -> float:
+def _longest_allowed_answer_ms(healthy: pl.DataFrame, longest: pl.DataFrame) -> float:
     """An answer may run to its `max_tokens`, even if none has so far."""
-    by_model = healthy.group_by("model").agg(ms=pl.max("max_tokens") * pl.quantile("tpot_ms", 0.99))
-    return value(by_model, pl.max("ms")) or 0
+    paces = healthy.group_by("model").agg(pl.quantile("tpot_ms", 0.99))
+    lengths = longest.group_by("model").agg(pl.max("max_tokens"))
+    by_model = paces.join(lengths, "model", nulls_equal=True)
+    return value(by_model, (pl.col("max_tokens") * pl.col("tpot_ms")).max()) or 0
 
 
 def _setting(name: str, *at_least_ms: float) -> float:
