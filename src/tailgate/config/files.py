@@ -17,7 +17,6 @@ from tailgate.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
-
 MAX_FILE_BYTES = 1024 * 1024  # of the settings file
 _MOST_VALUES = 100_000  # in it, once its YAML aliases are expanded
 _FREE_FORM = ("labels", "prices", "templates")  # their keys are the user's own words
@@ -31,7 +30,6 @@ _PROMPT_KEYS = ("messages", "prompt", "input")
 _CHAT_ROUTE, _ANTHROPIC_ROUTE = "/v1/chat/completions", "/v1/messages"
 _ROUTES = (_CHAT_ROUTE, "/v1/completions", "/v1/responses", "/v1/embeddings")
 _ANTHROPIC_KEYS = ("system", "cache_control", "input_schema", "tool_use_id")
-
 
 T = TypeVar("T")
 

@@ -22,7 +22,6 @@ from tailgate.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
-
 Key = tuple[str, ...]
 # Only a restart changes these.
 _FIXED = ("listen", "admin_listen", "tls", "fingerprint_key_env")

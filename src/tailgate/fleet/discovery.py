@@ -20,14 +20,10 @@ from tailgate.config import host_port
 
 log = logging.getLogger(__name__)
 
-
-Trouble = Callable[[str | None], None]
-
 FIRST_PAUSE_S = 0.25
 _RETRY_NAME = "tailgate.discovery"
 
-
-LOOKUP_TIMEOUT_S = 15.0
+LOOKUP_TIMEOUT_S = 15.0  # of DNS
 LONGEST_PAUSE_S = 15.0
 
 # "No such name" is how a headless Service says that it has no ready pod, and pod addresses get
@@ -49,6 +45,7 @@ class Endpoint:
 
 
 Publish = Callable[[list[Endpoint]], None]
+Trouble = Callable[[str | None], None]
 
 
 class DiscoveryError(Exception):

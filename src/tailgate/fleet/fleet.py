@@ -14,16 +14,16 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from tailgate.config import Settings
+from tailgate.config import ConfigError, Settings
 from tailgate.fleet.monitor import Fetch
 from tailgate.fleet.pool import Pool
-from tailgate.fleet.replica import ENGINES, Replica, is_external_pool
+from tailgate.fleet.replica import ENGINES, Replica, is_external_pool, is_provider
 from tailgate.fleet.supervisor import PoolSupervisor, Send
+from tailgate.net.transport import Origin
 
 _FROM_SIZE = re.compile(r"[-_:]\d+(\.\d+)?b\b.*")
 _SEPARATORS = ("", "-", "_", ":", ".", "@")
 _NAMES_CACHED = 65_536
-
 
 _FIRST_LOOK_S = 3.0
 _REMEMBERED_RESPONSES = 100_000
@@ -157,6 +157,27 @@ class Fleet:
         self, pool: str, kind: str, replica: str | None = None, reason: str | None = None
     ) -> None:
         self._report(kind, pool, replica, reason)
+
+
+def check_pools(settings: Settings) -> None:
+    """Refuse settings that would send prompts outside unasked, or leave a provider unreachable."""
+    external = {pool.name for pool in settings.pools if is_external_pool(pool)}
+    fallbacks = {pool.fallback.pool for pool in settings.pools if pool.fallback}
+    for index, pool in enumerate(settings.pools):
+        if pool.fallback and pool.fallback.pool in external and not pool.fallback.allow_external:
+            raise ConfigError(
+                f"pools[{index}].fallback.allow_external: {pool.fallback.pool} counts as a "
+                "provider; set this to true if prompts may leave your network, or set that "
+                "pool's `engine` if it is your own"
+            )
+        unreachable = len(settings.pools) > 1 and pool.models is None and pool.name not in fallbacks
+        never_asked = pool.engine == "provider" or any(
+            is_provider(pool, Origin.parse(replica.url)) for replica in pool.replicas
+        )
+        if unreachable and never_asked:
+            raise ConfigError(
+                f"pools[{index}].models: a provider is never asked for its models; list them"
+            )
 
 
 def is_ours(pool: Pool) -> bool:

@@ -10,13 +10,7 @@ import os
 import re
 import ssl
 import time
-from collections.abc import (
-    AsyncIterator,
-    Awaitable,
-    Callable,
-    Mapping,
-    Sequence,
-)
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -45,14 +39,12 @@ from tailgate.record import Reason
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 REQUEST_TIMEOUT_S = 10.0
 LARGEST_ANSWER = 64 << 20  # bytes
 LONGEST_EVENT = 8 << 20  # bytes; etcd stores no object near this size
-
-T = TypeVar("T")
-
 
 WATCH_S = 60  # short, because a connection that died silently is noticed only after this long
 RELIST_S = 600.0  # a restored etcd can leave a watch waiting for a version that never comes

@@ -27,11 +27,12 @@ from tailgate.fleet.signals import GpuUsage, Scrape, counters_reset, parse_gpu_u
 
 log = logging.getLogger(__name__)
 
-
+# Background tasks
 _RESTART_AFTER_S = 5.0
 _CANCEL_AGAIN_AFTER_S = 0.1  # a library may swallow one cancellation
 _JITTER = 0.1
 
+# Questions to a server
 RANK_HEADER = b"x-data-parallel-rank"
 _NO_SUCH_RANK = "65535"
 _MOST_MODELS = 10_000
@@ -39,7 +40,9 @@ _MOST_SLOTS = 2**31 - 1
 _LONGEST_VERSION = 64
 _CANNOT_PROBE = (400, 401, 403, 404, 405, 422, 501)  # these say nothing of an engine's health
 
+# Ranks
 _LOOK_EVERY_S = 1.0
+_LOOKS_WITH_RANKS = 4  # times as often
 _RANK_ANSWER_WITHIN_S = 30.0
 _ASK_AGAIN_AFTER_S = 30.0
 _PINS_RESPONSES_FROM_VERSION = (0, 33)
@@ -47,6 +50,7 @@ _VERSION = re.compile(r"(\d+)\.(\d+)")
 # A stray call to /v1/responses changes nothing. It takes this many, and this share of all calls.
 _MANY_RESPONSES, _MANY_RESPONSES_SHARE = 10, 0.1
 
+# Health and signals
 HEALTH_EVERY_S = 1.0
 SCRAPE_EVERY_S = 1.0
 _LLAMACPP_SCRAPE_EVERY_S = 2.5  # any faster and it stops noticing clients that have left
@@ -244,7 +248,7 @@ class RankWatch:
 
     async def run(self) -> None:
         while True:
-            await pause(_LOOK_EVERY_S / 4 if self._seen[1:] else _LOOK_EVERY_S)
+            await pause(_LOOK_EVERY_S / _LOOKS_WITH_RANKS if self._seen[1:] else _LOOK_EVERY_S)
             if (ranks := self._seen) != self._tested and not self._server.down:
                 with contextlib.suppress(Unreachable):
                     await self._test(ranks)

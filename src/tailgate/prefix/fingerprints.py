@@ -1,49 +1,23 @@
-"""A mapping that forgets what was least recently used.
+"""What is left of a prompt once its text is dropped: a chain of keyed hashes.
 
-Chained, keyed fingerprints of a prompt's prefixes.
-
-Finds the earlier request that a prompt should have matched, and where the two part ways.
-
-What is left of a prompt once its text is dropped.
+One hash runs over the whole prompt, and we keep its value at fixed checkpoints. Two prompts share a
+prefix as far as their checkpoints agree. Held against the earlier request that it should have
+matched, its `Precedent`, a prompt also shows which part changed and about where.
 """
 
 import hashlib
 import struct
 from array import array
 from bisect import bisect_left, bisect_right
-from collections import OrderedDict
-from collections.abc import Generator, Hashable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import pairwise
-from operator import itemgetter
-from typing import Any, Generic, TypeVar
+from operator import attrgetter, itemgetter
+from typing import Any
 
 import msgspec
-
-V = TypeVar("V")
-
-
-class Lru(Generic[V]):
-    def __init__(self, max_weight: int) -> None:
-        self._room = max_weight
-        self._entries: OrderedDict[Hashable, tuple[V, int]] = OrderedDict()
-
-    def get(self, key: Hashable) -> V | None:
-        entry = self._entries.get(key)
-        if entry is None:
-            return None
-        self._entries.move_to_end(key)
-        return entry[0]
-
-    def put(self, key: Hashable, value: V, weight: int = 1) -> None:
-        if replaced := self._entries.pop(key, None):
-            self._room += replaced[1]
-        self._entries[key] = (value, weight)
-        self._room -= weight
-        while self._room < 0:
-            _, (_, freed) = self._entries.popitem(last=False)
-            self._room += freed
-
+from cachetools import LRUCache
 
 # "system", "tools", "messages", "prompt" or a parameter's name, with the items it holds.
 Part = tuple[str, Sequence[bytes]]
@@ -51,11 +25,12 @@ Part = tuple[str, Sequence[bytes]]
 HEAD = ("system", "tools")
 BODY = ("messages", "prompt")
 DIGEST_SIZE = 8
-MAX_BYTES = 2 << 20
-MAX_STORED = 32
-# Past the block that all prompts of a trace may begin with, within most first turns.
-ROUTING_BYTES = 4096
-_STEP_BYTES = 256 * 1024
+MAX_BYTES = 2 << 20  # of a prompt that are hashed
+_MAX_STORED = 32  # checkpoints in a Record
+# The routing key covers this much of the first message. That reaches past an opening that many
+# prompts share, and still lies within most first turns.
+_ROUTING_BYTES = 4096
+_STEP_BYTES = 256 * 1024  # hashed before the event loop gets a turn
 _REMEMBERED_HEADS = 128
 
 # Checkpoints, counted from the start of each part so that a long system prompt doesn't blur what
@@ -67,11 +42,18 @@ _GRID = (
 # Which checkpoints a Record keeps first. Rounder ones win, so that any two records have some in
 # common: 0 for a part's end, 1 for a power of two, then half and quarter steps.
 _GRID_RANKS = tuple(4 if at < 256 else (at // (at & -at)).bit_length() for at in _GRID)
-# Each cuts off the pieces up to one of the early checkpoints, all in one call.
+# `_CUTTERS[n]` splits a text at its first n checkpoints in one call, which beats slicing.
 _CUTTERS = [
     struct.Struct("".join(f"{end - start}s" for start, end in pairwise((0, *_GRID[:count]))))
     for count in range(bisect_left(_GRID, 8192))
 ]
+
+_TOOLS_REORDERED = "tools reordered"
+
+_MAX_NEW_MESSAGES = 12  # that one turn may add and still be tied to the turn before
+_MIN_ANCHOR_BYTES = 96  # "ok" and "thanks" are part of many conversations
+_OUTLINE_BYTES = 1100  # of memory, as measured, apart from digests and items
+_ITEM_BYTES = 16
 
 
 class Section(msgspec.Struct, frozen=True, gc=False):
@@ -99,22 +81,26 @@ class Fingerprints(msgspec.Struct, frozen=True, gc=False):
     def stored(self) -> list[tuple[int, str]]:
         """The Record's `prefix`. The last entry is the whole prompt."""
         entries = [*zip(self.offsets, map(bytes.hex, self.digests), strict=True)]
-        if len(entries) <= MAX_STORED:
+        if len(entries) <= _MAX_STORED:
             return entries
         return [*_choice_among(tuple(self.ranks))(entries)]
 
 
 @lru_cache(1024)
 def _choice_among(ranks: tuple[int, ...]) -> "itemgetter[Any]":
+    """Picks the checkpoints that a Record keeps: the best ranks, and of those the latest."""
     latest_first = range(len(ranks) - 1, -1, -1)
-    return itemgetter(*sorted(sorted(latest_first, key=ranks.__getitem__)[:MAX_STORED]))
+    return itemgetter(*sorted(sorted(latest_first, key=ranks.__getitem__)[:_MAX_STORED]))
 
 
 class Fingerprinter:
+    """Takes fingerprints under one key, without which they say nothing about the text."""
+
     def __init__(self, key: bytes) -> None:
         # BLAKE2b takes keys of up to 64 bytes; ours may be any length.
         self._keyed = hashlib.blake2b(key=hashlib.blake2b(key).digest(), digest_size=DIGEST_SIZE)
-        self._heads: Lru[list[bytes]] = Lru(_REMEMBERED_HEADS)  # their digests, by Python's hash
+        # System prompts and tools recur, so their digests are kept, by Python's hash of them.
+        self._heads: LRUCache[int, list[bytes]] = LRUCache(_REMEMBERED_HEADS)
 
     def digest(self, data: bytes) -> bytes:
         keyed = self._keyed.copy()
@@ -157,10 +143,10 @@ class Fingerprinter:
             so_far = hash((so_far, kind, packed))
             if kind in BODY and items:
                 routing = chain.copy()
-                routing.update(items[0][:ROUTING_BYTES])
+                routing.update(items[0][:_ROUTING_BYTES])
             if kind not in HEAD and kind not in BODY:
                 for at in range(0, len(data), _STEP_BYTES):
-                    update(data[at : at + _STEP_BYTES])  # it voids what follows, and takes no room
+                    update(data[at : at + _STEP_BYTES])  # A parameter has no checkpoints.
                     yield
             elif data:
                 passed = bisect_left(_GRID, len(data))
@@ -171,7 +157,7 @@ class Fingerprinter:
                 else:
                     yield from _checkpoints(chain, data, passed, digests)
                     if recurs:
-                        self._heads.put(so_far, digests[-passed - 1 :])
+                        self._heads[so_far] = digests[-passed - 1 :]
                 offsets += map(start.__add__, _GRID[:passed]) if start else _GRID[:passed]
                 ranks += _GRID_RANKS[:passed]
                 size += len(data)
@@ -207,26 +193,24 @@ def _checkpoints(
             yield
 
 
-TOOLS_REORDERED = "tools reordered"
-
-_MAX_NEW_MESSAGES = 12  # that one turn may add and still be tied to the turn before
-_MIN_ANCHOR_BYTES = 96  # "ok" and "thanks" are part of many conversations
-_OUTLINE_BYTES = 1100  # measured, apart from digests and items
-
-
 class Outline(msgspec.Struct, frozen=True, gc=False):
     """What is kept of a request to compare later ones with."""
 
     sections: tuple[Section, ...]
     digests: bytes
+    memory_bytes: int
 
 
 class Precedent(msgspec.Struct, frozen=True, gc=False):
+    """The earlier request that a prompt continues, or else the last of its template."""
+
     outline: Outline
     repeated_bytes: int  # how much of the new prompt would be cached had nothing changed
 
 
 class Change(msgspec.Struct, frozen=True):
+    """The part in which a prompt first differs from its precedent, and about how far in."""
+
     part: str
     offset: int | None
 
@@ -235,8 +219,9 @@ class Precedents:
     """The latest request of each conversation and of each template."""
 
     def __init__(self, max_bytes: int) -> None:
-        self._by_conversation: Lru[Outline] = Lru(max_bytes * 3 // 4)
-        self._by_template: Lru[Outline] = Lru(max_bytes // 4)
+        weight = attrgetter("memory_bytes")
+        self._by_conversation: LRUCache[int, Outline] = LRUCache(max_bytes * 3 // 4, weight)
+        self._by_template: LRUCache[int, Outline] = LRUCache(max_bytes // 4, weight)
 
     def find(self, model: str, template: str, prints: Fingerprints) -> Precedent | None:
         if body := prints.body:
@@ -246,18 +231,18 @@ class Precedents:
                 if outline := self._by_conversation.get(_anchor(model, body, position)):
                     return Precedent(outline, end)
                 end -= body.item_sizes[position] + 1
-        outline = self._by_template.get((model, template))
+        outline = self._by_template.get(hash((model, template)))
         return Precedent(outline, prints.head_size) if outline else None
 
     def remember(self, model: str, template: str, prints: Fingerprints) -> None:
-        outline = Outline(prints.sections, b"".join(prints.digests))
+        digests, body = b"".join(prints.digests), prints.body
         items = sum([len(section.item_sizes) for section in prints.sections])
-        weight = _OUTLINE_BYTES + len(outline.digests) + 16 * items
-        self._by_template.put((model, template), outline, weight + len(model) + len(template))
-        body = prints.body
-        if body and sum(body.item_sizes[-2:]) >= _MIN_ANCHOR_BYTES:
-            anchor = _anchor(model, body, len(body.item_sizes) - 1)
-            self._by_conversation.put(anchor, outline, weight)
+        memory_bytes = _OUTLINE_BYTES + len(digests) + _ITEM_BYTES * items
+        outline = Outline(prints.sections, digests, memory_bytes)
+        with suppress(ValueError):  # It is larger than the whole cache.
+            if body and sum(body.item_sizes[-2:]) >= _MIN_ANCHOR_BYTES:
+                self._by_conversation[_anchor(model, body, len(body.item_sizes) - 1)] = outline
+            self._by_template[hash((model, template))] = outline
 
 
 def _anchor(model: str, body: Section, position: int) -> int:
@@ -265,7 +250,7 @@ def _anchor(model: str, body: Section, position: int) -> int:
     return hash((model, body.item_hashes[position], position and body.item_hashes[position - 1]))
 
 
-def find_change(prints: Fingerprints, precedent: Precedent) -> Change | None:
+def _find_change(prints: Fingerprints, precedent: Precedent) -> Change | None:
     """The first difference inside what the prompt repeats. New content after that is no change."""
     earlier = {section.kind: section for section in precedent.outline.sections}
     kinds = {section.kind for section in prints.sections}
@@ -282,7 +267,7 @@ def find_change(prints: Fingerprints, precedent: Precedent) -> Change | None:
             return Change(section.kind, None)
         offset = _divergence(prints, precedent.outline, section.start, section.end)
         reordered = sorted(before.item_hashes) == sorted(section.item_hashes)
-        return Change(TOOLS_REORDERED if reordered else section.kind, offset)
+        return Change(_TOOLS_REORDERED if reordered else section.kind, offset)
     return None
 
 
@@ -314,6 +299,8 @@ def _divergence(prints: Fingerprints, outline: Outline, start: int, end: int) ->
 
 
 class Prompt(msgspec.Struct, frozen=True, gc=False):
+    """A request's prompt, as routing and the cache index see it."""
+
     model: str
     template: str
     size: int  # bytes of text, on the scale of `PrefixTracker.warm`
@@ -340,7 +327,7 @@ class Prompt(msgspec.Struct, frozen=True, gc=False):
         return self.prints.digests[count - 1] if count else b""
 
     def shared_bytes(self, other: "Prompt") -> int:
-        """Up to the last fingerprint that both have."""
+        """The length of the prefix that both have, up to their last common checkpoint."""
         ours, theirs = self.prints.digests, other.prints.digests
         both = range(min(len(ours), len(theirs)))
         equal = bisect_left(both, True, key=lambda depth: ours[depth] != theirs[depth])
@@ -349,5 +336,5 @@ class Prompt(msgspec.Struct, frozen=True, gc=False):
     def change(self, share: float) -> Change | None:
         """What kept `share` of the prompt from being a prefix of an earlier one, if anything."""
         if self.precedent and self.precedent.repeated_bytes >= share * self.size:
-            return find_change(self.prints, self.precedent)
+            return _find_change(self.prints, self.precedent)
         return None

@@ -1,10 +1,8 @@
-"""Learns the point past which an engine no longer has a prefix, from hits and misses.
+"""What each replica's cache probably holds, in bounded memory.
 
-What a provider was asked to cache, and what is known of its rules.
-
-Which replica was sent which prefix, in bounded memory.
-
-What is known of a pool's engines: told where possible, else learnt from reported usage.
+`WarmIndex` remembers which replica was sent which prefix. How long a prefix then lasts depends on
+the cache: `Engines` knows that of our own, and `Providers` of the others. Both use what they are
+told, and learn the rest from the usage that answers report.
 """
 
 import math
@@ -15,131 +13,40 @@ from dataclasses import dataclass, field
 from itertools import groupby, repeat
 from typing import Protocol
 
-from tailgate.prefix.fingerprints import DIGEST_SIZE, Fingerprints, Lru
+from cachetools import LRUCache
+
+from tailgate.prefix.fingerprints import DIGEST_SIZE, Fingerprints
 
 _BUCKETS_PER_DOUBLING = 8
 _BUCKET_MEMORY = 8.0  # observations: a flood of hits at one value must not drown the others
 _FADE = 1 - 1 / _BUCKET_MEMORY
-_MIN_EXCESS = 2.5  # losses past the cliff, over and above survivals there
+_MIN_EXCESS = 2.5  # losses past the threshold, over and above survivals there
 _MIN_KEPT = 3
-
-
-class EvictionThreshold:
-    """`at` is the value that best parts kept from lost, or infinity while none does."""
-
-    def __init__(self) -> None:
-        self.at = math.inf
-        self._buckets: dict[int, list[float]] = {}  # [kept, lost]
-
-    def observe(self, value: float, lost: bool) -> None:
-        bucket = math.floor(math.log2(max(value, 1e-3)) * _BUCKETS_PER_DOUBLING)
-        counts = self._buckets.setdefault(bucket, [0.0, 0.0])
-        if counts[0] + counts[1] >= _BUCKET_MEMORY:
-            counts[:] = counts[0] * _FADE, counts[1] * _FADE
-        counts[lost] += 1
-        if lost != (value >= self.at):
-            self._fit()
-
-    def _fit(self) -> None:
-        self.at = math.inf
-        kept_below = sum(kept for kept, _ in self._buckets.values())
-        excess, best = 0.0, _MIN_EXCESS
-        for bucket, (kept, lost) in sorted(self._buckets.items(), reverse=True):
-            # A survival disproves a cliff more than a loss, which has other causes, proves one.
-            excess += lost - 2 * kept
-            kept_below -= kept
-            if excess > best and kept_below >= _MIN_KEPT:
-                best, self.at = excess, 2 ** (bucket / _BUCKETS_PER_DOUBLING)
-
+_SURVIVAL_WEIGHT = 2  # A loss has other causes too, so it proves less than a survival.
+_SMALLEST_VALUE = 1e-3
+_NEAR_THRESHOLD = 0.8  # a share of one, from which a loss is put down to it
 
 USUAL_TTL_S = 300.0
 _MINUTE_S = 60.0
 _HOT_CALLS_A_MINUTE = 12  # OpenAI says that a machine takes about 15
-_OVER_ANY_MINIMUM = 5000  # tokens; the highest is 4,096
+_OVER_ANY_MINIMUM = 5000  # tokens; no model asks for more than 4,096 before it caches
 _MAX_MODELS = 64
 _MAX_STARTS = 4096
 
-
-class CacheRequest(Protocol):
-    """As `wire` reads it from a request."""
-
-    @property
-    def needs_breakpoints(self) -> bool: ...
-    @property
-    def min_tokens(self) -> int: ...
-    @property
-    def head_ttl_s(self) -> float | None: ...
-    @property
-    def body_ttl_s(self) -> float | None: ...
-    @property
-    def marks_system(self) -> bool: ...
-    @property
-    def marks_end(self) -> bool: ...
-    @property
-    def most_blocks(self) -> int: ...
-    @property
-    def key(self) -> int: ...
-
-
-@dataclass(slots=True)
-class Provided:
-    """One request whose answer has begun, which is when a provider's TTL starts."""
-
-    asked: CacheRequest
-    at: float
-    hot: bool
-    head: bytes  # the fingerprint at the last breakpoint of tools and system prompt
-    head_bytes: int
-    whole_head: bytes
-    messages: int
-    messages_hash: int
-    stored_bytes: float | None = None  # up to its last breakpoint, once usage has said
-    stored_to_end: bool = True
-
-
-@dataclass(slots=True)
-class ModelRules:
-    least_cached: float = math.inf  # the shortest prefix that was ever read or written
-    most_refused: int = 0  # the longest that was marked for caching, and not written
-    needs_no_breakpoints: bool = False  # as at some providers that copy Anthropic's API
-    expiry: dict[float, EvictionThreshold] = field(
-        default_factory=dict
-    )  # by the TTL that was asked for
-
-    def min_tokens(self, usual: int) -> float:
-        return min(max(usual, self.most_refused + 1), self.least_cached)
-
-    @property
-    def never_caches(self) -> bool:
-        return self.most_refused >= _OVER_ANY_MINIMUM and self.least_cached == math.inf
-
-    def cliff(self, ttl_s: float) -> EvictionThreshold:
-        return self.expiry.setdefault(ttl_s, EvictionThreshold())
-
-    def has_expired(self, idle: float, ttl_s: float) -> bool:
-        return idle >= min(ttl_s, self.cliff(ttl_s).at * 0.8)
-
-
-class Providers:
-    def __init__(self) -> None:
-        self._models: Lru[ModelRules] = Lru(_MAX_MODELS)
-        self._calls: Lru[tuple[float, ...]] = Lru(_MAX_STARTS)
-
-    def rules(self, model: str) -> ModelRules:
-        if (rules := self._models.get(model)) is None:
-            self._models.put(model, rules := ModelRules())
-        return rules
-
-    def count_call(self, start: tuple[bytes, int], now: float) -> bool:
-        """Whether calls with this start of a prompt and cache key are too many for one machine."""
-        calls = (*(self._calls.get(start) or ()), now)[-_HOT_CALLS_A_MINUTE:]
-        self._calls.put(start, calls)
-        return len(calls) == _HOT_CALLS_A_MINUTE and now - calls[0] <= _MINUTE_S
-
-
-# Measured, with a dict's slack at its worst.
+# The memory that each takes, as measured when a dict has the most room to spare.
 _USE_BYTES = 720
 _ENTRY_BYTES = 150
+
+_SMALLEST_USUAL_BLOCK = 16
+_COUNTS_TO_KNOW_BLOCK = 5
+_REPEATS_TO_GIVE_UP = 3
+_MAX_VOTES = 16
+_FULL_KV_USAGE = 0.9
+_USUAL_BYTES_PER_TOKEN = 4.0
+# Beyond these, the tokens aren't the text's: images, a stored Response, or made-up usage.
+_LEAST_BYTES_PER_TOKEN, _MOST_BYTES_PER_TOKEN = 0.5, 16.0
+_KEPT_PER_ANSWER = 0.99  # of the fading sums of bytes and tokens
+_LEAST_USABLE_SHARE = 0.25  # of a KV cache, beside the requests that are running
 
 
 @dataclass(slots=True, eq=False)
@@ -148,7 +55,7 @@ class Cache:
 
     replica: str
     written: float = 0  # bytes it has had to compute and store
-    capacity: float = math.inf  # what this many bytes were written after is probably gone
+    capacity: float = math.inf  # a prefix is probably gone once this much was written after it
     last_answer_at: float = -math.inf
     gone: bool = False
 
@@ -163,10 +70,10 @@ class Use:
     at: float
     written: float  # `cache.written` at the time
     answer_bytes: float = 0
-    held: int = 0
+    held: int = 0  # checkpoints
     withdrawn: bool = False
     displaced: "list[Run] | None" = field(default_factory=list)  # None once it has finished
-    provided: Provided | None = None
+    provider_call: "ProviderCall | None" = None
 
     @property
     def in_flight(self) -> bool:
@@ -346,15 +253,40 @@ def _standing(runs: list[Run]) -> list[Run]:
     return standing
 
 
-_SMALLEST_USUAL_BLOCK = 16
-_COUNTS_TO_KNOW_BLOCK = 5
-_REPEATS_TO_GIVE_UP = 3
-_MAX_VOTES = 16
-_FULL_KV_USAGE = 0.9
+class EvictionThreshold:
+    """Learns from hits and misses the point past which a cache no longer has a prefix.
+
+    `at` is the value that best parts kept from lost, or infinity while none does.
+    """
+
+    def __init__(self) -> None:
+        self.at = math.inf
+        self._buckets: dict[int, list[float]] = {}  # [kept, lost]
+
+    def observe(self, value: float, lost: bool) -> None:
+        bucket = math.floor(math.log2(max(value, _SMALLEST_VALUE)) * _BUCKETS_PER_DOUBLING)
+        counts = self._buckets.setdefault(bucket, [0.0, 0.0])
+        if counts[0] + counts[1] >= _BUCKET_MEMORY:
+            counts[:] = counts[0] * _FADE, counts[1] * _FADE
+        counts[lost] += 1
+        if lost != (value >= self.at):
+            self._fit()
+
+    def _fit(self) -> None:
+        self.at = math.inf
+        kept_below = sum(kept for kept, _ in self._buckets.values())
+        excess, best = 0.0, _MIN_EXCESS
+        for bucket, (kept, lost) in sorted(self._buckets.items(), reverse=True):
+            excess += lost - _SURVIVAL_WEIGHT * kept
+            kept_below -= kept
+            if excess > best and kept_below >= _MIN_KEPT:
+                best, self.at = excess, 2 ** (bucket / _BUCKETS_PER_DOUBLING)
 
 
 @dataclass(slots=True)
-class Replica:
+class EngineState:
+    """What is known of one replica's engine since it started."""
+
     cache: Cache
     eviction: EvictionThreshold  # in bytes written; shared by replicas of one capacity
     capacity_tokens: int | None = None
@@ -377,41 +309,45 @@ class Replica:
 
 
 class Engines:
+    """The caches of a pool's own engines: their block size, capacity and time to live."""
+
     def __init__(self, ttl: float | None, min_tokens: int | None) -> None:
         self._told_ttl = ttl or None
         self._told_min_tokens = min_tokens
-        self._replicas: dict[str, Replica] = {}
+        self._replicas: dict[str, EngineState] = {}
         self._evictions: dict[int | None, EvictionThreshold] = {}
         self._expiry = EvictionThreshold()
         self._votes_for_expiry = 0
-        self._bytes, self._tokens = 4.0, 1.0
-        self.bytes_per_token = 4.0
+        self._bytes, self._tokens = _USUAL_BYTES_PER_TOKEN, 1.0
+        self.bytes_per_token = _USUAL_BYTES_PER_TOKEN
         self._block = 0
         self._cached_counts: set[int] = set()
 
-    def replica(self, name: str) -> Replica:
+    def replica(self, name: str) -> EngineState:
         if name not in self._replicas:
-            self._replicas[name] = Replica(Cache(name), self._eviction_cliff(None))
+            self._replicas[name] = EngineState(Cache(name), self._eviction_threshold(None))
         return self._replicas[name]
 
-    def serving(self, cache: Cache) -> Replica | None:
+    def serving(self, cache: Cache) -> EngineState | None:
         return None if cache.gone else self._replicas[cache.replica]
 
     def set_capacity(self, name: str, tokens: int | None) -> None:
         replica = self.replica(name)
-        replica.capacity_tokens, replica.eviction = tokens, self._eviction_cliff(tokens)
+        replica.capacity_tokens, replica.eviction = tokens, self._eviction_threshold(tokens)
         self.update_capacity(replica)
 
-    def forget(self, name: str) -> Replica | None:
+    def forget(self, name: str) -> EngineState | None:
         replica = self._replicas.pop(name, None)
         if replica:
             replica.cache.gone = True
         return replica
 
-    def _eviction_cliff(self, capacity_tokens: int | None) -> EvictionThreshold:
+    def _eviction_threshold(self, capacity_tokens: int | None) -> EvictionThreshold:
         if capacity_tokens not in self._evictions:
             in_use = {replica.capacity_tokens for replica in self._replicas.values()} | {None}
-            self._evictions = {k: cliff for k, cliff in self._evictions.items() if k in in_use}
+            self._evictions = {
+                k: threshold for k, threshold in self._evictions.items() if k in in_use
+            }
             self._evictions[capacity_tokens] = EvictionThreshold()
         return self._evictions[capacity_tokens]
 
@@ -433,22 +369,22 @@ class Engines:
 
     @property
     def ttl(self) -> float:
-        """A learnt one counts only if idle time predicts losses better than bytes written do."""
+        """A learnt TTL counts only if idle time predicts losses better than bytes written do."""
         if self._told_ttl is not None:
             return self._told_ttl
         return self._expiry.at if self._votes_for_expiry > 0 else math.inf
 
     def saw_usage(self, prompt_bytes: int, input_tokens: int, cached_tokens: int | None) -> None:
-        self._bytes = self._bytes * 0.99 + prompt_bytes
-        self._tokens = self._tokens * 0.99 + input_tokens
-        # Beyond these, the tokens aren't the text's: images, a stored Response, or made-up usage.
-        self.bytes_per_token = min(max(self._bytes / self._tokens, 0.5), 16.0)
+        self._bytes = self._bytes * _KEPT_PER_ANSWER + prompt_bytes
+        self._tokens = self._tokens * _KEPT_PER_ANSWER + input_tokens
+        ratio = self._bytes / self._tokens
+        self.bytes_per_token = min(max(ratio, _LEAST_BYTES_PER_TOKEN), _MOST_BYTES_PER_TOKEN)
         if cached_tokens:
             self._block = math.gcd(self._block, cached_tokens)
             if len(self._cached_counts) < _COUNTS_TO_KNOW_BLOCK:
                 self._cached_counts.add(cached_tokens)
 
-    def saw_reuse(self, replica: Replica, idle: float, written: float, lost: bool) -> None:
+    def saw_reuse(self, replica: EngineState, idle: float, written: float, lost: bool) -> None:
         """A prefix came back after `idle` seconds, in which `written` other bytes were stored."""
         by_age, by_bytes = idle >= self._expiry.at, written >= replica.eviction.at
         if by_age != by_bytes:
@@ -460,16 +396,19 @@ class Engines:
         if not (lost and self._told_ttl is not None and idle >= self._told_ttl):
             replica.eviction.observe(written, lost)
 
-    def update_capacity(self, replica: Replica) -> None:
+    def update_capacity(self, replica: EngineState) -> None:
         learnt = replica.eviction.at
         if replica.capacity_tokens:
-            # Running requests leave less than all of it, but a far lower cliff is something else.
+            # A threshold far below the stated capacity has some other cause.
             told = replica.capacity_tokens * self.bytes_per_token
-            replica.cache.capacity = learnt if told / 4 <= learnt < math.inf else told
+            is_plausible = told * _LEAST_USABLE_SHARE <= learnt < math.inf
+            replica.cache.capacity = learnt if is_plausible else told
         else:
             replica.cache.capacity = learnt if self._votes_for_expiry <= 0 else math.inf
 
-    def explains_eviction(self, replica: Replica, written: float, kv_usage: float | None) -> bool:
+    def explains_eviction(
+        self, replica: EngineState, written: float, kv_usage: float | None
+    ) -> bool:
         if kv_usage is not None and kv_usage >= _FULL_KV_USAGE:
             return True
         if replica.capacity_tokens:
@@ -477,10 +416,89 @@ class Engines:
         return written >= replica.eviction.at / 2
 
     def may_have_expired(self, idle: float) -> bool:
-        """For a loss that memory pressure doesn't explain: the cliff needs no votes then."""
-        return self._told_ttl is None and idle >= self._expiry.at * 0.8
+        """Whether idle time explains a loss that memory pressure doesn't."""
+        return self._told_ttl is None and idle >= self._expiry.at * _NEAR_THRESHOLD
 
-    def was_overwritten(self, replica: Replica, written: float, share: float = 1) -> bool:
+    def was_overwritten(self, replica: EngineState, written: float, share: float = 1) -> bool:
         """Whether that much fills a share of the capacity we were told."""
         tokens = replica.capacity_tokens
         return tokens is not None and written >= tokens * self.bytes_per_token * share
+
+
+class CacheRequest(Protocol):
+    """What a request asks of a provider's cache. `wire.request.CacheRequest` has the details."""
+
+    @property
+    def needs_breakpoints(self) -> bool: ...
+    @property
+    def min_tokens(self) -> int: ...
+    @property
+    def head_ttl_s(self) -> float | None: ...
+    @property
+    def body_ttl_s(self) -> float | None: ...
+    @property
+    def marks_system(self) -> bool: ...
+    @property
+    def marks_end(self) -> bool: ...
+    @property
+    def most_blocks(self) -> int: ...
+    @property
+    def key(self) -> int: ...
+
+
+@dataclass(slots=True)
+class ProviderCall:
+    """One request whose answer has begun, which is when a provider's TTL starts."""
+
+    asked: CacheRequest
+    at: float
+    hot: bool
+    head: bytes  # the fingerprint at the last breakpoint of tools and system prompt
+    head_bytes: int
+    whole_head: bytes
+    messages: int
+    messages_hash: int
+    stored_bytes: float | None = None  # up to its last breakpoint, once usage has said
+    stored_to_end: bool = True
+
+
+@dataclass(slots=True)
+class ModelRules:
+    """How a provider's cache treats one model, as far as its answers have shown."""
+
+    least_cached: float = math.inf  # the shortest prefix that was ever read or written
+    most_refused: int = 0  # the longest that was marked for caching, and not written
+    needs_no_breakpoints: bool = False  # as at some providers that copy Anthropic's API
+    expiry: dict[float, EvictionThreshold] = field(default_factory=dict)  # by the TTL asked for
+
+    def min_tokens(self, usual: int) -> float:
+        return min(max(usual, self.most_refused + 1), self.least_cached)
+
+    @property
+    def never_caches(self) -> bool:
+        return self.most_refused >= _OVER_ANY_MINIMUM and self.least_cached == math.inf
+
+    def threshold(self, ttl_s: float) -> EvictionThreshold:
+        return self.expiry.setdefault(ttl_s, EvictionThreshold())
+
+    def has_expired(self, idle: float, ttl_s: float) -> bool:
+        return idle >= min(ttl_s, self.threshold(ttl_s).at * _NEAR_THRESHOLD)
+
+
+class Providers:
+    """The caches of providers, which follow rules where an engine has memory."""
+
+    def __init__(self) -> None:
+        self._models: LRUCache[str, ModelRules] = LRUCache(_MAX_MODELS)
+        self._calls: LRUCache[tuple[bytes, int], tuple[float, ...]] = LRUCache(_MAX_STARTS)
+
+    def rules(self, model: str) -> ModelRules:
+        if (rules := self._models.get(model)) is None:
+            rules = self._models[model] = ModelRules()
+        return rules
+
+    def count_call(self, start: tuple[bytes, int], now: float) -> bool:
+        """Whether calls with this start of a prompt and cache key are too many for one machine."""
+        calls = (*(self._calls.get(start) or ()), now)[-_HOT_CALLS_A_MINUTE:]
+        self._calls[start] = calls
+        return len(calls) == _HOT_CALLS_A_MINUTE and now - calls[0] <= _MINUTE_S

@@ -1,6 +1,8 @@
-"""Names why a request missed the cache.
+"""Why a request missed the cache.
 
-Names why a request missed a provider's cache, which has rules where an engine has memory.
+We hold what the replica had been sent before, its `History`, against what it says was cached. A
+prefix that it had and lost was evicted, expired or gone with a restart. One that it never had went
+to another replica, changed, or is new. A provider is judged by its published rules instead.
 """
 
 from dataclasses import dataclass, field
@@ -12,17 +14,23 @@ from tailgate.prefix.index import (
     USUAL_TTL_S,
     CacheRequest,
     Engines,
+    EngineState,
     Holders,
     ModelRules,
-    Provided,
+    ProviderCall,
     Providers,
-    Replica,
     Use,
 )
 from tailgate.record import CacheResult, MissReason, cache_result
 
 TOKEN_SLACK = 0.04  # of a prompt: bytes map to tokens only roughly
 _MAX_ADDED_TOKENS = 512  # by a chat template
+
+_PROVIDER_ROUTING_BYTES = 1024  # OpenAI routes by about the first 256 tokens
+_LOOK_BACK_BLOCKS = 20  # Anthropic looks this far back from a breakpoint for an earlier one
+_HIT_SHARE = 0.5  # of a prompt
+_BREAKPOINT_SLACK = 3 * TOKEN_SLACK  # its place in bytes is itself worked out from tokens
+_CLOSING_TOKENS = 8  # a chat template adds these even after a breakpoint on the last block
 
 
 @dataclass(slots=True)
@@ -72,21 +80,24 @@ class Usage(msgspec.Struct, frozen=True, gc=False):
 
 
 def judge(
-    prompt: Prompt, history: History, usage: Usage, engines: Engines, replica: Replica | None
+    prompt: Prompt, history: History, usage: Usage, engines: Engines, replica: EngineState | None
 ) -> Verdict:
-    """`replica` is None if it has restarted or left since it was sent the prompt."""
+    """The verdict for an engine that says what it found cached.
+
+    `replica` is None if it has restarted or left since it was sent the prompt.
+    """
     if cache_result(usage.input_tokens, usage.cached_tokens) == "hit":
         return Verdict("hit")
     if replica and replica.never_caches(prompt.model):
         return Verdict("miss", "never_caches")
     if usage.input_tokens < engines.min_tokens:
         return Verdict("miss", "too_short")
-    if is_out_of_sight(prompt, usage):
+    if _is_out_of_sight(prompt, usage):
         return Verdict("miss", "unknown")
-    _, lost = edge_of_hit(history, usage, engines)
+    _, lost = _edge_of_hit(history, usage, engines)
     if lost:
         return Verdict("miss", _loss_reason(lost, usage, engines, replica))
-    return without_a_loss(prompt, history, usage, engines)
+    return _never_had_it(prompt, history, usage, engines)
 
 
 def judge_by_fingerprints(
@@ -98,13 +109,13 @@ def judge_by_fingerprints(
     Whether it kept what it was sent is unknown, so nothing is called a hit.
     """
     usage = Usage(input_tokens, 0, None)
-    if is_out_of_sight(prompt, usage):
+    if _is_out_of_sight(prompt, usage):
         return Verdict("unknown")
     if input_tokens < engines.min_tokens:
         return Verdict("unknown", "too_short")
     enough = [s.use for s in history.stretches if s.reach(prompt) >= history.needed]
     if not enough:
-        verdict = without_a_loss(prompt, history, usage, engines)
+        verdict = _never_had_it(prompt, history, usage, engines)
         verdict.cache = "unknown"
         return verdict
     if all(use.cache.gone for use in enough):
@@ -112,12 +123,12 @@ def judge_by_fingerprints(
     return Verdict("unknown")
 
 
-def is_out_of_sight(prompt: Prompt, usage: Usage) -> bool:
-    """Most of it isn't in the request, as with a stored Response."""
+def _is_out_of_sight(prompt: Prompt, usage: Usage) -> bool:
+    """Whether most of the prompt isn't in the request, as with a stored Response."""
     return usage.input_tokens > prompt.size + _MAX_ADDED_TOKENS
 
 
-def without_a_loss(prompt: Prompt, history: History, usage: Usage, engines: Engines) -> Verdict:
+def _never_had_it(prompt: Prompt, history: History, usage: Usage, engines: Engines) -> Verdict:
     """A miss on a replica that never had enough of the prompt."""
     if history.elsewhere:
         return Verdict("miss", history.elsewhere)
@@ -126,13 +137,15 @@ def without_a_loss(prompt: Prompt, history: History, usage: Usage, engines: Engi
     return Verdict("miss", "first_seen")
 
 
-def learn(model: str, history: History, usage: Usage, engines: Engines, replica: Replica) -> None:
+def learn(
+    model: str, history: History, usage: Usage, engines: Engines, replica: EngineState
+) -> None:
     """Tells `engines` what was kept and what was lost."""
     if usage.cached_tokens:
         replica.saw_cached(model)
     if usage.input_tokens < engines.min_tokens or replica.never_caches(model):
         return
-    kept, lost = edge_of_hit(history, usage, engines)
+    kept, lost = _edge_of_hit(history, usage, engines)
     if kept and not kept.use.cache.gone:
         engines.saw_reuse(replica, kept.idle, kept.written, lost=False)
     if lost and not lost.use.cache.gone:
@@ -157,7 +170,7 @@ def fate_elsewhere(holders: Holders, replica: str, now: float, ttl: float) -> Mi
     return "expired" if now - latest.at >= ttl else "evicted"
 
 
-def edge_of_hit(
+def _edge_of_hit(
     history: History, usage: Usage, engines: Engines
 ) -> tuple[Stretch | None, Stretch | None]:
     """The last stretch that the engine clearly had, and the one whose loss decides the miss."""
@@ -174,7 +187,7 @@ def edge_of_hit(
 
 
 def _loss_reason(
-    lost: Stretch, usage: Usage, engines: Engines, replica: Replica | None
+    lost: Stretch, usage: Usage, engines: Engines, replica: EngineState | None
 ) -> MissReason:
     if lost.use.cache.gone or replica is None:
         return _fate_before_restart(lost.use, engines.ttl)
@@ -193,18 +206,16 @@ def _fate_before_restart(use: Use, ttl: float) -> MissReason:
     return "evicted" if use.overwritten else "replica_restarted"
 
 
-_ROUTING_BYTES = 1024  # OpenAI routes by about the first 256 tokens
-_LOOK_BACK_BLOCKS = 20
-_CLOSING_TOKENS = 8  # follow even a breakpoint on the last block
-
-
-def note_answer(prompt: Prompt, asked: CacheRequest, providers: Providers, now: float) -> Provided:
-    hot = providers.count_call((prompt.digest_at(_ROUTING_BYTES), asked.key), now)
+def note_answer(
+    prompt: Prompt, asked: CacheRequest, providers: Providers, now: float
+) -> ProviderCall:
+    """What to remember of a request whose answer has begun at a provider."""
+    hot = providers.count_call((prompt.digest_at(_PROVIDER_ROUTING_BYTES), asked.key), now)
     marked = "system" if asked.marks_system else "tools"
     ends = (s.end for s in prompt.prints.sections if s.kind == marked and asked.head_ttl_s)
     head_bytes = next(ends, 0)
     messages = _message_hashes(prompt)
-    return Provided(
+    return ProviderCall(
         asked=asked,
         at=now,
         hot=hot,
@@ -217,35 +228,38 @@ def note_answer(prompt: Prompt, asked: CacheRequest, providers: Providers, now: 
 
 
 @dataclass(frozen=True, slots=True)
-class Case:
-    """`prompt` and `history` may be those of the request that this one arrived together with."""
+class ProviderCase:
+    """All that a verdict at a provider rests on.
+
+    If the request arrived together with another, `prompt` and `history` are that one's.
+    """
 
     prompt: Prompt
     history: History
     dispatched_at: float
-    provided: Provided
+    provider_call: ProviderCall
     usage: Usage
     rules: ModelRules
 
     @property
     def min_tokens(self) -> float:
-        return self.rules.min_tokens(self.provided.asked.min_tokens)
+        return self.rules.min_tokens(self.provider_call.asked.min_tokens)
 
     def idle(self, stretch: Stretch) -> float:
-        earlier = stretch.use.provided
+        earlier = stretch.use.provider_call
         return max(self.dispatched_at - earlier.at, 0) if earlier else stretch.idle
 
 
-def judge_at_provider(case: Case, engines: Engines, replica: Replica | None) -> Verdict:
-    prompt, usage, asked = case.prompt, case.usage, case.provided.asked
-    _learn(case, engines, replica)
+def judge_at_provider(case: ProviderCase, engines: Engines, replica: EngineState | None) -> Verdict:
+    prompt, usage, asked = case.prompt, case.usage, case.provider_call.asked
+    _learn_of_provider(case, engines, replica)
     if cache_result(usage.input_tokens, usage.cached_tokens) == "hit":
         return Verdict("hit")
     if case.rules.never_caches:
         return Verdict("miss", "never_caches")
     if usage.input_tokens < case.min_tokens:
         return Verdict("miss", "too_short")
-    if is_out_of_sight(prompt, usage):
+    if _is_out_of_sight(prompt, usage):
         return Verdict("miss", "unknown")
     by_breakpoints = asked.needs_breakpoints and not case.rules.needs_no_breakpoints
     reason = _by_breakpoints(case) if by_breakpoints else _automatic(case, engines)
@@ -254,39 +268,40 @@ def judge_at_provider(case: Case, engines: Engines, replica: Replica | None) -> 
     if replica and replica.never_caches(prompt.model) and not usage.written_tokens:
         return Verdict("miss", "never_caches")
     return (
-        Verdict("miss", reason) if reason else without_a_loss(prompt, case.history, usage, engines)
+        Verdict("miss", reason) if reason else _never_had_it(prompt, case.history, usage, engines)
     )
 
 
-def _learn(case: Case, engines: Engines, replica: Replica | None) -> None:
-    usage, provided, rules = case.usage, case.provided, case.rules
+def _learn_of_provider(case: ProviderCase, engines: Engines, replica: EngineState | None) -> None:
+    usage, provider_call, rules = case.usage, case.provider_call, case.rules
     for tokens in (usage.cached_tokens, usage.cached_tokens + (usage.written_tokens or 0)):
         rules.least_cached = min(rules.least_cached, tokens or rules.least_cached)
     if not usage.cached_tokens:
-        if provided.asked.needs_breakpoints and usage.written_tokens == 0:
+        if provider_call.asked.needs_breakpoints and usage.written_tokens == 0:
             rules.most_refused = max(rules.most_refused, _least_marked_tokens(case))
         return
     if replica:
         replica.saw_cached(case.prompt.model)
-    asked = provided.asked
+    asked = provider_call.asked
     ttl_s = asked.body_ttl_s or asked.head_ttl_s
     rules.needs_no_breakpoints |= ttl_s is None
-    kept, _ = edge_of_hit(case.history, usage, engines)
+    kept, _ = _edge_of_hit(case.history, usage, engines)
     if kept and asked.head_ttl_s in (None, ttl_s):
-        rules.cliff(ttl_s or USUAL_TTL_S).observe(case.idle(kept), lost=False)
+        rules.threshold(ttl_s or USUAL_TTL_S).observe(case.idle(kept), lost=False)
 
 
-def _least_marked_tokens(case: Case) -> int:
-    """A breakpoint in the messages may stand on the first of them."""
-    prompt, provided = case.prompt, case.provided
-    marked = provided.head_bytes
-    if provided.asked.body_ttl_s:
-        marked = prompt.size if provided.asked.marks_end else prompt.prints.head_size
+def _least_marked_tokens(case: ProviderCase) -> int:
+    """A lower bound, since a breakpoint in the messages may stand on the first of them."""
+    prompt, provider_call = case.prompt, case.provider_call
+    marked = provider_call.head_bytes
+    if provider_call.asked.body_ttl_s:
+        marked = prompt.size if provider_call.asked.marks_end else prompt.prints.head_size
     return int(case.usage.input_tokens * marked / (prompt.size or 1) * (1 - TOKEN_SLACK))
 
 
-def _automatic(case: Case, engines: Engines) -> MissReason | None:
-    _, lost = edge_of_hit(case.history, case.usage, engines)
+def _automatic(case: ProviderCase, engines: Engines) -> MissReason | None:
+    """The reason at a provider that caches by itself, as OpenAI and Gemini do."""
+    _, lost = _edge_of_hit(case.history, case.usage, engines)
     if lost is None:
         return None
     tokens = case.usage.input_tokens
@@ -295,15 +310,16 @@ def _automatic(case: Case, engines: Engines) -> MissReason | None:
     lost = next((s for s in shared if s.end * tokens >= case.min_tokens), None)
     if lost is None:
         return "too_short"
-    ours, earlier = case.provided, lost.use.provided or case.provided
+    ours, earlier = case.provider_call, lost.use.provider_call or case.provider_call
     ttl_s = earlier.asked.body_ttl_s or USUAL_TTL_S
     if ours.hot or earlier.hot or ours.asked.key != earlier.asked.key:
         return "expired" if case.rules.has_expired(case.idle(lost), ttl_s) else "other_replica"
     return _expired_or_unknown(case, case.idle(lost), ttl_s)
 
 
-def _by_breakpoints(case: Case) -> MissReason | None:
-    prompt, usage, ours = case.prompt, case.usage, case.provided
+def _by_breakpoints(case: ProviderCase) -> MissReason | None:
+    """The reason at a provider that caches only up to the request's marks, as Anthropic does."""
+    prompt, usage, ours = case.prompt, case.usage, case.provider_call
     if not (ours.asked.head_ttl_s or ours.asked.body_ttl_s):
         return "no_breakpoint"
     stored = usage.cached_tokens + (usage.written_tokens or 0)
@@ -312,26 +328,26 @@ def _by_breakpoints(case: Case) -> MissReason | None:
     repeated = [s for s in case.history.stretches if s.end >= case.history.needed]
     if not repeated:
         return None
-    if usage.written_tokens is not None and 2 * stored < usage.input_tokens:
+    if usage.written_tokens is not None and stored < _HIT_SHARE * usage.input_tokens:
         return "no_breakpoint"  # even read in full, the marked part would make no hit
     entries = [entry for stretch in repeated for entry in _entries(case, stretch)]
     if reachable := [(idle, ttl_s) for idle, ttl_s, is_near in entries if is_near]:
         return _expired_or_unknown(case, *min(reachable, key=lambda e: e[0] / e[1]))
     if entries:
         return "no_breakpoint"
-    if prompt.change(0.5):
-        return None  # an entry is its whole block, however late in it the change comes
+    if prompt.change(_HIT_SHARE):
+        return None  # A change anywhere in a block voids the whole entry.
     return (
         "too_short" if repeated[-1].end * usage.input_tokens < case.min_tokens else "no_breakpoint"
     )
 
 
-def _entries(case: Case, stretch: Stretch) -> list[tuple[float, float, bool]]:
+def _entries(case: ProviderCase, stretch: Stretch) -> list[tuple[float, float, bool]]:
     """What an earlier request stored that would make a hit: idle time, TTL, if within reach."""
-    prompt, ours, earlier = case.prompt, case.provided, stretch.use.provided
+    prompt, ours, earlier = case.prompt, case.provider_call, stretch.use.provider_call
     if earlier is None:
         return []
-    enough = prompt.size * max(0.5, case.min_tokens / case.usage.input_tokens)
+    enough = prompt.size * max(_HIT_SHARE, case.min_tokens / case.usage.input_tokens)
     found = prompt.size * (case.usage.cached_tokens / case.usage.input_tokens + TOKEN_SLACK)
     idle, entries = case.idle(stretch), []
     same_head = earlier.head == prompt.digest_at(earlier.head_bytes)
@@ -347,24 +363,24 @@ def _entries(case: Case, stretch: Stretch) -> list[tuple[float, float, bool]]:
     return entries
 
 
-def _repeats(prompt: Prompt, stretch: Stretch, earlier: Provided, stored: float) -> bool:
+def _repeats(prompt: Prompt, stretch: Stretch, earlier: ProviderCall, stored: float) -> bool:
     """Whether the prompt has all that the earlier one had up to its last breakpoint."""
     if earlier.whole_head != prompt.digest_at(prompt.prints.head_size):
         return False
     if hash(_message_hashes(prompt)[: earlier.messages]) == earlier.messages_hash:
         return True
-    return not earlier.stored_to_end and stored <= (stretch.end + 3 * TOKEN_SLACK) * prompt.size
+    return not earlier.stored_to_end and stored <= (stretch.end + _BREAKPOINT_SLACK) * prompt.size
 
 
-def note_usage(provided: Provided, prompt: Prompt, usage: Usage) -> None:
+def note_usage(provider_call: ProviderCall, prompt: Prompt, usage: Usage) -> None:
     if usage.written_tokens is not None:
         stored = usage.cached_tokens + usage.written_tokens
-        provided.stored_bytes = prompt.size * stored / usage.input_tokens
-        provided.stored_to_end = usage.input_tokens - stored <= _CLOSING_TOKENS
+        provider_call.stored_bytes = prompt.size * stored / usage.input_tokens
+        provider_call.stored_to_end = usage.input_tokens - stored <= _CLOSING_TOKENS
 
 
-def _expired_or_unknown(case: Case, idle: float, ttl_s: float) -> MissReason:
-    case.rules.cliff(ttl_s).observe(idle, lost=True)
+def _expired_or_unknown(case: ProviderCase, idle: float, ttl_s: float) -> MissReason:
+    case.rules.threshold(ttl_s).observe(idle, lost=True)
     return "expired" if case.rules.has_expired(idle, ttl_s) else "unknown"
 
 

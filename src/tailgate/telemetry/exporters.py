@@ -1,10 +1,8 @@
-"""Handing items to a slow or broken consumer without ever making the event loop wait.
+"""Sending records out of the process without ever making the event loop wait.
 
-Whether and where spans are sent, as the standard `OTEL_*` variables say.
-
-Sending spans to the collector.
-
-One JSON line per request.
+A `Batcher` hands them to a consumer that may be slow or broken, on a thread of its own. Two such
+consumers are here: the sender of spans, which the standard `OTEL_*` variables configure, and the
+access log.
 """
 
 import logging
@@ -26,12 +24,29 @@ from tailgate import __version__
 from tailgate.config import ConfigError
 from tailgate.record import Record, format_time
 
-Item = TypeVar("Item")
 log = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
 
 _RETRY_AFTER_S = 1.0
 _COMPLAIN_EVERY_S = 60.0
-_PARCEL = 32  # items; packing more would hold the event loop up
+_FASTEST_COMPRESSION = 1
+_PARCEL = 32  # items that are packed together; more would hold the event loop up
+
+_PROTOCOLS = ("http/protobuf", "grpc")
+_RATIO_OF_SAMPLER = {"always_on": 1.0, "always_off": 0.0, "traceidratio": None}
+
+# A thread that computes lets the event loop run one callback at a time, so this one steps aside.
+_RECORDS_IN_A_TURN = 8
+_LOOPS_TURN_S = 0.001
+
+FIELDS = (
+    *("request_id", "record_id", "trace_id", "pool", "replica", "model", "operation", "app"),
+    *("status", "outcome", "error_reason", "attempts", "input_tokens", "cached_tokens"),
+    *("output_tokens", "wait_ms", "ttft_ms", "tpot_ms", "stalls", "total_ms"),
+)
+_AccessLine = msgspec.defstruct("_AccessLine", ("started_at", *FIELDS))
+_values_of = attrgetter(*FIELDS)
 
 
 class Batcher(Generic[Item]):
@@ -120,7 +135,7 @@ class Batcher(Generic[Item]):
                 self._wake.set()
 
     def _flush(self) -> bool:
-        """What waits now. Under steady load the queue is never empty after a batch."""
+        """Consume only what waits now, since under steady load the queue is never empty."""
         left = len(self._items)
         while self._batch or self._parcels or left:
             if not self._batch and self._parcels:
@@ -140,19 +155,15 @@ class Batcher(Generic[Item]):
         return True
 
     def _pack(self) -> None:
-        """As objects, a full queue takes far more memory, which the process then keeps."""
+        """Compress the backlog. As objects it takes far more memory, which Python then keeps."""
         for _ in range(len(self._items) // _PARCEL):
             items = [self._items.popleft() for _ in range(_PARCEL)]
-            self._parcels.append(zlib.compress(pickle.dumps(items), 1))
+            self._parcels.append(zlib.compress(pickle.dumps(items), _FASTEST_COMPRESSION))
 
     def _complain(self, error: Exception) -> None:
         if time.monotonic() >= self._quiet_until:
             self._quiet_until = time.monotonic() + _COMPLAIN_EVERY_S
             log.warning("%s: %s (tailgate_dropped_total counts what is lost)", self.name, error)
-
-
-_PROTOCOLS = ("http/protobuf", "grpc")
-_RATIOS = {"always_on": 1.0, "always_off": 0.0, "traceidratio": None}
 
 
 def _variable(*names: str) -> str:
@@ -161,6 +172,8 @@ def _variable(*names: str) -> str:
 
 @dataclass(frozen=True)
 class Tracing:
+    """Where spans go, and which requests get one."""
+
     protocol: str
     endpoint: str  # without credentials, for showing
     ratio: float
@@ -168,13 +181,14 @@ class Tracing:
     is_https: bool  # any other endpoint is reached directly, as a proxy could read what is sent
 
     def samples(self, trace_id: str, parent_sampled: bool | None) -> bool:
-        """Decided when a request starts, as the engine's span follows the decision."""
+        """Whether a request is traced. It is asked at the start, because the engine follows it."""
         if self.follows_parent and parent_sampled is not None:
             return parent_sampled
         return self.ratio == 1 or int(trace_id[16:], 16) < self.ratio * 2**64
 
 
 def tracing_from_environment() -> Tracing | None:
+    """None if no span is to be sent."""
     endpoint = _variable("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
     exporters = _variable("OTEL_TRACES_EXPORTER").lower() or "otlp"
     if not endpoint or "otlp" not in exporters or _variable("OTEL_SDK_DISABLED").lower() == "true":
@@ -197,10 +211,10 @@ def tracing_from_environment() -> Tracing | None:
 
 def _ratio(sampler: str) -> float:
     root = sampler.removeprefix("parentbased_")
-    if root not in _RATIOS:
-        known = ", ".join(_RATIOS)
+    if root not in _RATIO_OF_SAMPLER:
+        known = ", ".join(_RATIO_OF_SAMPLER)
         raise ConfigError(f"OTEL_TRACES_SAMPLER: use one of {known}, with or without parentbased_")
-    if (fixed := _RATIOS[root]) is not None:
+    if (fixed := _RATIO_OF_SAMPLER[root]) is not None:
         return fixed
     try:
         ratio = float(_variable("OTEL_TRACES_SAMPLER_ARG") or 1)
@@ -211,13 +225,8 @@ def _ratio(sampler: str) -> float:
     return ratio
 
 
-# A thread that computes lets the event loop run one callback at a time, so this one steps aside.
-_RECORDS_IN_A_TURN = 8
-_LOOPS_TURN_S = 0.001
-
-
 class SpanSender:
-    """Blocks while it sends, so it is called from a thread."""
+    """Sends records' spans to the collector. It blocks, so it is called from a thread."""
 
     def __init__(self, tracing: Tracing, gateway: str) -> None:
         # Imported here: the SDK and gRPC cost memory that a gateway without tracing can keep.
@@ -274,17 +283,11 @@ def _grpc_export(may_use_proxy: bool) -> Callable[[bytes], bool]:
     return lambda request: export([request]) is SpanExportResult.SUCCESS
 
 
-FIELDS = (
-    *("request_id", "record_id", "trace_id", "pool", "replica", "model", "operation", "app"),
-    *("status", "outcome", "error_reason", "attempts", "input_tokens", "cached_tokens"),
-    *("output_tokens", "wait_ms", "ttft_ms", "tpot_ms", "stalls", "total_ms"),
-)
-_Line = msgspec.defstruct("_Line", ("started_at", *FIELDS))
-_values_of = attrgetter(*FIELDS)
-
-
 def access_line(record: Record) -> bytes:
-    return msgspec.json.encode(_Line(format_time(record.started_at), *_values_of(record))) + b"\n"
+    return (
+        msgspec.json.encode(_AccessLine(format_time(record.started_at), *_values_of(record)))
+        + b"\n"
+    )
 
 
 def write_access_log(descriptor: int, records: Sequence[Record]) -> None:

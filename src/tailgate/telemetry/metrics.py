@@ -1,8 +1,6 @@
-"""Counters of money, and of requests against their SLO.
+"""Every Prometheus metric of the gateway, and how a Record adds to each.
 
-Counters by template: whose prompts hit the cache, why others miss, and what they cost.
-
-Records to Prometheus metrics. Used from the event loop's thread only.
+Only the event loop's thread may use this module.
 """
 
 import time
@@ -37,95 +35,8 @@ from tailgate.telemetry.series import (
 _BY_MODEL = ("pool", "model")
 _BY_CLASS = ("pool", "class")
 
-
-class AccountMetrics:
-    def __init__(self) -> None:
-        self.families = [
-            Family("counter", f"tailgate_{name}_total", doc, labels)
-            for name, doc, labels in (
-                ("cost", "Cost, in the currency of the prices.", _BY_MODEL),
-                ("cache_saving", "What cached tokens cost less than input.", _BY_MODEL),
-                ("cache_write_premium", "What written tokens cost more than input.", _BY_MODEL),
-                ("slo_requests", "Requests that count towards their class's SLO.", _BY_CLASS),
-                ("slo_missed", "Those that failed, or were too slow.", _BY_CLASS),
-            )
-        ]
-        self._cost, self._saving, self._premium, self._eligible, self._missed = self.families
-
-    def expect_slos(self, pools: Iterable[str], classes: Iterable[str]) -> None:
-        self._eligible.expected = set(product(pools, classes))
-        self._missed.expected = set(self._eligible.expected)
-
-    def observe(self, record: Record, pool: str, model: str) -> None:
-        extra = record.transient
-        self._cost.add((pool, model), record.cost)
-        if extra is None:
-            return
-        if record.cost is not None:  # a counter can't fall, whatever the prices
-            self._saving.add((pool, model), max(extra.cache_read_saving, 0.0))
-            self._premium.add((pool, model), max(extra.cache_write_premium, 0.0))
-        if extra.slo_met is not None:
-            key = (pool, record.request_class or "interactive")
-            self._eligible.add(key)
-            self._missed.add(key, 0 if extra.slo_met else 1)
-
-
-_LABELS = ("pool", "template", "model")
-_MOST_EXPECTED = 500
-
-
-def _counter(name: str, doc: str, *more_labels: str) -> Family:
-    return Family("counter", f"tailgate_template_{name}_total", doc, (*_LABELS, *more_labels))
-
-
-class TemplateMetrics:
-    def __init__(self) -> None:
-        self._requests = _counter("requests", "Requests that a replica served.")
-        self._tokens = {
-            f"{kind}_tokens": _counter(
-                f"{kind}_tokens", f"{title} tokens of requests whose cached count is known."
-            )
-            for kind, title in (
-                ("input", "Input"),
-                ("cached", "Cached"),
-                ("cache_write", "Written"),
-            )
-        }
-        self._prompt_bytes = _counter("prompt_bytes", "Bytes of prompt that were fingerprinted.")
-        self._warm_bytes = _counter(
-            "warm_bytes", "Those that their replica was sent before, and has room to hold."
-        )
-        self._misses = _counter(
-            "cache_misses", "Requests with less than half of their input cached.", "reason"
-        )
-        self._cost = _counter("cost", "Cost, in the currency of the prices.")
-        self._have_hit: set[Labels] = set()
-        self.families = [
-            *(self._requests, *self._tokens.values(), self._prompt_bytes, self._warm_bytes),
-            *(self._misses, self._cost),
-        ]
-
-    def expect_misses(self) -> None:
-        """Of templates that may have hit. One that never has misses all the time."""
-        self._have_hit &= self._requests.series.keys()
-        keys = sorted(self._have_hit)[:_MOST_EXPECTED]
-        self._misses.expected = {(*key, why) for key in keys for why in get_args(MissReason)}
-
-    def observe(self, record: Record, key: Labels) -> None:
-        self._requests.add(key)
-        self._cost.add(key, record.cost)
-        if record.prefix and record.transient and record.transient.warm_bytes is not None:
-            whole_prompt, _ = record.prefix[-1]
-            self._prompt_bytes.add(key, whole_prompt)
-            self._warm_bytes.add(key, record.transient.warm_bytes)
-        if record.cache in ("hit", "miss"):
-            for field, tokens in self._tokens.items():
-                tokens.add(key, getattr(record, field))
-        if record.cache == "miss" or record.miss_reason:
-            self._misses.add((*key, record.miss_reason or "unknown"))
-        elif record.input_tokens:
-            self._have_hit.add(key)
-
+_BY_TEMPLATE = ("pool", "template", "model")
+_MOST_EXPECTED = 500  # label sets that are shown at 0 before they count
 
 _WAIT_BOUNDS_S = (
     *(0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 1.5, 2.5, 5, 7.5, 10, 20),
@@ -140,29 +51,13 @@ _TOKEN_BOUNDS_S = (
     *(0.3, 0.5, 1, 2.5, 10, 60, 120),
 )
 _OVERHEAD_BOUNDS_S = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 5, 120)
+_LAG_BOUNDS_S = tuple(bound for bound in _OVERHEAD_BOUNDS_S if bound >= 0.001)
 _COPY = ("pool", "replica", "model")
 _NONE = "none"
 _MOST_FORMATS = 8
 _ALERTING_EVENTS = ("restarted", "ejected", "failing", "discovery_failed", "warmup_failed")
 
 Reading = Iterable[tuple[Labels, float]]
-
-
-def _is_model_copy(key: Labels) -> bool:
-    return key[1] != _NONE and key[2] != OTHER
-
-
-def _rate_limited(record: Record) -> list[AttemptSpan]:
-    """An attempt may have said so inside its stream, after a 200."""
-    attempts = record.transient.attempts if record.transient else ()
-    inside = {failed.replica for failed in record.failed_attempts or () if failed.status}
-    if record.error_status in RATE_LIMITS and attempts:
-        inside.add(attempts[-1].replica)
-    return [
-        attempt
-        for attempt in attempts
-        if attempt.status in RATE_LIMITS or (attempt.status == 200 and attempt.replica in inside)
-    ]
 
 
 class Metrics:
@@ -221,7 +116,7 @@ class Metrics:
             "tailgate_event_loop_lag_seconds",
             "How late the gateway's event loop ran a timer.",
             (),
-            _OVERHEAD_BOUNDS_S[3:],
+            _LAG_BOUNDS_S,
         )
         self._requests = counter(
             "tailgate_requests_total", "Finished requests.", (*_COPY, "outcome")
@@ -273,7 +168,9 @@ class Metrics:
             (pool, name, label(model, True, now, True)) for pool, name, model in listed
         ]
         copies += [
-            key[:3] for key in self._requests.series if key[3] == "ok" and _is_model_copy(key)
+            (pool, replica, model)
+            for pool, replica, model, outcome in self._requests.series
+            if outcome == "ok" and replica != _NONE and model != OTHER
         ]
         # With every model label in use, most are likely to be made up.
         copies = [] if self._models.is_full else list(dict.fromkeys(copies))[:_MOST_EXPECTED]
@@ -337,7 +234,7 @@ class Metrics:
         """The content type that `accept` asks for, and the text in pieces."""
         encode, content_type = choose_encoder(accept)
         if content_type not in self._formats:
-            if len(self._formats) >= _MOST_FORMATS:  # it repeats the version that was asked for
+            if len(self._formats) >= _MOST_FORMATS:  # A scraper's own version is part of the type.
                 self._formats.clear()
             self._formats[content_type] = Format(encode, "openmetrics" in content_type)
         return content_type, in_turns(self._render(self._formats[content_type]))
@@ -357,3 +254,107 @@ class Metrics:
             yield OPENMETRICS_END
         for values in (self._models, self._templates):
             values.remove_idle(self._clock())
+
+
+def _rate_limited(record: Record) -> list[AttemptSpan]:
+    """The attempts that were told to slow down, by their status or inside a 200's stream."""
+    attempts = record.transient.attempts if record.transient else ()
+    inside = {failed.replica for failed in record.failed_attempts or () if failed.status}
+    if record.error_status in RATE_LIMITS and attempts:
+        inside.add(attempts[-1].replica)
+    return [
+        attempt
+        for attempt in attempts
+        if attempt.status in RATE_LIMITS or (attempt.status == 200 and attempt.replica in inside)
+    ]
+
+
+class AccountMetrics:
+    """Counters of money, and of requests against their SLO."""
+
+    def __init__(self) -> None:
+        self.families = [
+            Family("counter", f"tailgate_{name}_total", doc, labels)
+            for name, doc, labels in (
+                ("cost", "Cost, in the currency of the prices.", _BY_MODEL),
+                ("cache_saving", "What cached tokens cost less than input.", _BY_MODEL),
+                ("cache_write_premium", "What written tokens cost more than input.", _BY_MODEL),
+                ("slo_requests", "Requests that count towards their class's SLO.", _BY_CLASS),
+                ("slo_missed", "Those that failed, or were too slow.", _BY_CLASS),
+            )
+        ]
+        self._cost, self._saving, self._premium, self._eligible, self._missed = self.families
+
+    def expect_slos(self, pools: Iterable[str], classes: Iterable[str]) -> None:
+        self._eligible.expected = set(product(pools, classes))
+        self._missed.expected = set(self._eligible.expected)
+
+    def observe(self, record: Record, pool: str, model: str) -> None:
+        extra = record.transient
+        self._cost.add((pool, model), record.cost)
+        if extra is None:
+            return
+        if record.cost is not None:  # a counter can't fall, whatever the prices
+            self._saving.add((pool, model), max(extra.cache_read_saving, 0.0))
+            self._premium.add((pool, model), max(extra.cache_write_premium, 0.0))
+        if extra.slo_met is not None:
+            key = (pool, record.request_class or "interactive")
+            self._eligible.add(key)
+            self._missed.add(key, 0 if extra.slo_met else 1)
+
+
+def _template_counter(name: str, doc: str, *more_labels: str) -> Family:
+    return Family("counter", f"tailgate_template_{name}_total", doc, (*_BY_TEMPLATE, *more_labels))
+
+
+class TemplateMetrics:
+    """Counters by template: whose prompts hit the cache, why others miss, and what they cost."""
+
+    def __init__(self) -> None:
+        self._requests = _template_counter("requests", "Requests that a replica served.")
+        self._tokens = {
+            f"{kind}_tokens": _template_counter(
+                f"{kind}_tokens", f"{title} tokens of requests whose cached count is known."
+            )
+            for kind, title in (
+                ("input", "Input"),
+                ("cached", "Cached"),
+                ("cache_write", "Written"),
+            )
+        }
+        self._prompt_bytes = _template_counter(
+            "prompt_bytes", "Bytes of prompt that were fingerprinted."
+        )
+        self._warm_bytes = _template_counter(
+            "warm_bytes", "Those that their replica was sent before, and has room to hold."
+        )
+        self._misses = _template_counter(
+            "cache_misses", "Requests with less than half of their input cached.", "reason"
+        )
+        self._cost = _template_counter("cost", "Cost, in the currency of the prices.")
+        self._have_hit: set[Labels] = set()
+        self.families = [
+            *(self._requests, *self._tokens.values(), self._prompt_bytes, self._warm_bytes),
+            *(self._misses, self._cost),
+        ]
+
+    def expect_misses(self) -> None:
+        """Show misses at 0 for templates that may have hit, so that an alert sees the first."""
+        self._have_hit &= self._requests.series.keys()
+        keys = sorted(self._have_hit)[:_MOST_EXPECTED]
+        self._misses.expected = {(*key, why) for key in keys for why in get_args(MissReason)}
+
+    def observe(self, record: Record, key: Labels) -> None:
+        self._requests.add(key)
+        self._cost.add(key, record.cost)
+        if record.prefix and record.transient and record.transient.warm_bytes is not None:
+            whole_prompt, _ = record.prefix[-1]
+            self._prompt_bytes.add(key, whole_prompt)
+            self._warm_bytes.add(key, record.transient.warm_bytes)
+        if record.cache in ("hit", "miss"):
+            for field, tokens in self._tokens.items():
+                tokens.add(key, getattr(record, field))
+        if record.cache == "miss" or record.miss_reason:
+            self._misses.add((*key, record.miss_reason or "unknown"))
+        elif record.input_tokens:
+            self._have_hit.add(key)

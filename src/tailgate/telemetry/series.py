@@ -1,11 +1,8 @@
-"""Metric series for one thread: no locks, and counts added in bulk.
+"""Metric series for one thread, and their text for a scrape.
 
-Metric series as a scrape's text, a slice at a time.
-
-prometheus_client takes several microseconds a line, and a large fleet has tens of thousands. So it
-encodes one series of each family, as a form that all the others fill in.
-
-Keeping the values that clients choose from growing the number of series without bound.
+prometheus_client locks at every count, and takes several microseconds to write a line, of which a
+large fleet has tens of thousands. So we keep the counts ourselves, and have the library write one
+series of each family, as a form that all the others fill in. Tests hold the result to its own.
 """
 
 import asyncio
@@ -23,6 +20,18 @@ from prometheus_client.utils import floatToGoString
 
 Labels = tuple[str, ...]
 Exemplar = tuple[dict[str, str], float]  # IDs, and seconds
+
+_LINES_PER_TURN = 100
+OPENMETRICS_END = b"# EOF\n"
+# A form is written with <0> for a field, since its braces belong to the labels.
+_TO_FIELDS = str.maketrans({"{": "{{", "}": "}}", "<": "{", ">": "}"})
+
+_number: Callable[[float], str] = lru_cache(maxsize=1024)(floatToGoString)
+
+OTHER = "other"
+MOST_VALUES = 100  # of one label that clients choose
+IDLE_S = 3600.0  # a value that is unused for so long is dropped
+_MOST_CANDIDATES = 1000
 
 
 class Family:
@@ -47,7 +56,7 @@ class Family:
         return [*self.series, *self.expected.difference(self.series)]
 
     def drop(self, having: Mapping[str, str]) -> None:
-        """The series with all of these label values."""
+        """Remove the series that have all of these label values."""
         if not having.keys() <= set(self.labels):
             return
         keys = self.label_sets()
@@ -104,13 +113,6 @@ class Histogram(Family):
 
     def _remove(self, key: Labels) -> None:
         del self.buckets[key]
-
-
-_LINES_PER_TURN = 100
-OPENMETRICS_END = b"# EOF\n"
-_TO_FIELDS = str.maketrans({"{": "{{", "}": "}}", "<": "{", ">": "}"})
-
-_number: Callable[[float], str] = lru_cache(maxsize=1024)(floatToGoString)
 
 
 @dataclass
@@ -198,17 +200,12 @@ async def in_turns(pieces: Iterable[bytes]) -> AsyncIterator[bytes]:
     yield b"".join(gathered)
 
 
-OTHER = "other"
-MOST_VALUES = 100
-IDLE_S = 3600.0
-_MOST_CANDIDATES = 1000
-
-
 class LabelValues:
-    """A value becomes a label after an `ok` request, while there is room.
+    """Keeps the values that clients choose from growing the number of series without bound.
 
-    Some engines answer to any model name, so success alone doesn't prove a value real. When there
-    is no room, one that comes back or is vouched for takes the place of one seen only once.
+    A value becomes a label after an `ok` request, while there is room. Some engines answer to any
+    model name, so success alone doesn't prove a value real. When there is no room, one that comes
+    back or is vouched for takes the place of one seen only once.
     """
 
     def __init__(self, on_removed: Callable[[str], None]) -> None:

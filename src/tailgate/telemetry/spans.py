@@ -1,9 +1,8 @@
-"""The few protobuf fields that a span needs, written directly.
+"""A Record as OTLP spans: one SERVER span, and a CLIENT span for each attempt.
 
-The SDK builds three message objects for each attribute, which would be a third of a request's CPU.
-A message is its fields one after another, so those that repeat are encoded once.
-
-A Record as OTLP spans: one SERVER span, and a CLIENT span for each attempt.
+We write the protobuf ourselves. The SDK builds three message objects for each attribute, which
+would be a third of a request's CPU. A message is just its fields one after another, so the fields
+that repeat are encoded once. Tests hold the result to the official encoder's.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -24,6 +23,7 @@ _pack_double = Struct("<d").pack
 _pack_fixed64 = Struct("<BQ").pack
 _pack_fixed32 = Struct("<I").pack
 _ONE_BYTE = [bytes([number]) for number in range(0x80)]
+_TIME_BYTES = _DOUBLE_BYTES = 8
 _REMEMBERED = 128  # values of one key
 
 # Field numbers of KeyValue, ArrayValue and AnyValue.
@@ -38,30 +38,30 @@ def _varint(number: int) -> bytes:
 
 
 @lru_cache(1024)
-def opening(field: int, size: int) -> bytes:
-    """What comes before so many bytes."""
+def _opening(field: int, size: int) -> bytes:
+    """The tag and length that come before a field of so many bytes."""
     return _varint(field << 3 | _SIZED) + _varint(size)
 
 
-def sized(field: int, data: bytes) -> bytes:
+def _sized(field: int, data: bytes) -> bytes:
     """Bytes, text or a message."""
-    return opening(field, len(data)) + data
+    return _opening(field, len(data)) + data
 
 
-def text(field: int, value: str) -> bytes:
-    return sized(field, value.encode(errors="replace"))
+def _text(field: int, value: str) -> bytes:
+    return _sized(field, value.encode(errors="replace"))
 
 
-def integer(field: int, value: int) -> bytes:
+def _integer(field: int, value: int) -> bytes:
     return _varint(field << 3 | _VARINT) + _varint(value % 2**64)
 
 
-def fixed32(field: int, value: int) -> bytes:
+def _fixed32(field: int, value: int) -> bytes:
     return _varint(field << 3 | _FIXED32) + _pack_fixed32(value)
 
 
-def fixed64(field: int, value: int) -> bytes:
-    """In a field numbered below 16."""
+def _fixed64(field: int, value: int) -> bytes:
+    """The field must be numbered below 16, so that its tag is one byte."""
     return _pack_fixed64(field << 3 | _FIXED64, value)
 
 
@@ -77,11 +77,11 @@ class Attributes:
 
 
 class _Encodings(dict[Value | None, bytes]):
-    """Of one key with each of its recent values."""
+    """The encoded attribute for each recent value of one key."""
 
     def __init__(self, field: int, key: str) -> None:
-        self._field, self._key = field, text(_KEY, key)
-        self._before_double = self._encode(0.0)[:-8]
+        self._field, self._key = field, _text(_KEY, key)
+        self._before_double = self._encode(0.0)[:-_DOUBLE_BYTES]
 
     def __missing__(self, value: Value | None) -> bytes:
         if type(value) is float:
@@ -95,38 +95,45 @@ class _Encodings(dict[Value | None, bytes]):
         if type(value) is str:  # most are IDs, of one length and never seen before
             data = value.encode(errors="replace")
             return _before_text(self._field, self._key, len(data)) + data
-        return sized(self._field, self._key + sized(_VALUE, _any_value(value)))
+        return _sized(self._field, self._key + _sized(_VALUE, _any_value(value)))
 
 
 @lru_cache(1024)
 def _before_text(field: int, key: bytes, size: int) -> bytes:
-    whole = sized(field, key + sized(_VALUE, sized(_STRING, bytes(size))))
+    whole = _sized(field, key + _sized(_VALUE, _sized(_STRING, bytes(size))))
     return whole[: len(whole) - size]
 
 
 def _any_value(value: Value) -> bytes:
     if isinstance(value, str):
-        return sized(_STRING, value.encode(errors="replace"))
+        return _sized(_STRING, value.encode(errors="replace"))
     if isinstance(value, int):
-        return integer(_BOOL if isinstance(value, bool) else _INT, value)
+        return _integer(_BOOL if isinstance(value, bool) else _INT, value)
     if isinstance(value, float):
         return _ONE_BYTE[_DOUBLE << 3 | _FIXED64] + _pack_double(value)
-    return sized(_ARRAY, b"".join(sized(_ITEM, _any_value(item)) for item in value))
+    return _sized(_ARRAY, b"".join(_sized(_ITEM, _any_value(item)) for item in value))
 
 
 # Field numbers and constants of OTLP's trace.proto.
-_TRACE_ID, _SPAN_ID, _PARENT_ID = opening(1, 16), opening(2, 8), opening(4, 8)
+_TRACE_ID, _SPAN_ID, _PARENT_ID = _opening(1, 16), _opening(2, 8), _opening(4, 8)
 _TRACE_STATE, _NAME, _KIND = 3, 5, 6
-_START, _END, _times = fixed64(7, 0)[0], fixed64(8, 0)[0], Struct("<BQBQ").pack
+_START, _END, _times = _fixed64(7, 0)[0], _fixed64(8, 0)[0], Struct("<BQBQ").pack
 _ATTRIBUTES, _EVENTS, _STATUS, _FLAGS = 9, 11, 15, 16
 _EVENT_TIME, _EVENT_NAME, _EVENT_ATTRIBUTES = 1, 2, 3
 _HEADING, _CONTENT = 1, 2  # ResourceSpans has a resource and scopes; ScopeSpans a scope and spans
-_SERVER, _CLIENT = integer(_KIND, 2), integer(_KIND, 3)
-_FINE, _FAILED = sized(_STATUS, b""), sized(_STATUS, integer(3, 2))
-_LOCAL_PARENT, _REMOTE_PARENT = fixed32(_FLAGS, 0x100), fixed32(_FLAGS, 0x300)
-_SCOPE = sized(_HEADING, text(1, "tailgate") + text(2, __version__))
+_RESOURCE_SPANS, _RESOURCE_ATTRIBUTES, _SCOPE_NAME, _SCOPE_VERSION = 1, 1, 1, 2
+_STATUS_CODE, _CODE_ERROR, _KIND_SERVER, _KIND_CLIENT = 3, 2, 2, 3
+_HAS_IS_REMOTE, _IS_REMOTE = 0x100, 0x200
 
-# The semantic conventions package has these as deprecated, and some under older names.
+# Fields that are the same in many spans.
+_SERVER, _CLIENT = _integer(_KIND, _KIND_SERVER), _integer(_KIND, _KIND_CLIENT)
+_FINE, _FAILED = _sized(_STATUS, b""), _sized(_STATUS, _integer(_STATUS_CODE, _CODE_ERROR))
+_LOCAL_PARENT = _fixed32(_FLAGS, _HAS_IS_REMOTE)
+_REMOTE_PARENT = _fixed32(_FLAGS, _HAS_IS_REMOTE | _IS_REMOTE)
+_SCOPE = _sized(_HEADING, _text(_SCOPE_NAME, "tailgate") + _text(_SCOPE_VERSION, __version__))
+
+# A span's attributes, by the Record's field. The names are spelt out, because the semantic
+# conventions package marks its GenAI names as deprecated and lacks some of today's.
 _GEN_AI = {
     "operation": "gen_ai.operation.name",
     "model": "gen_ai.request.model",
@@ -160,6 +167,7 @@ _EVERY_REQUEST = {
 
 
 def _copied(names: Mapping[str, str]) -> Callable[[Record], bytes]:
+    """A function that encodes these fields of a Record, under their attributes' names."""
     attributes, values_of = Attributes(_ATTRIBUTES, names.values()), attrgetter(*names)
     return lambda record: attributes.of(values_of(record))
 
@@ -185,8 +193,8 @@ _OF_STALL = Attributes(_EVENT_ATTRIBUTES, ["tailgate.gap_ms"])
 
 def export_request(resource: Mapping[str, Value], spans: Iterable[bytes]) -> bytes:
     """An ExportTraceServiceRequest."""
-    heading = sized(_HEADING, Attributes(1, resource).of(resource.values()))
-    return sized(1, heading + sized(_CONTENT, b"".join((_SCOPE, *spans))))
+    heading = _sized(_HEADING, Attributes(_RESOURCE_ATTRIBUTES, resource).of(resource.values()))
+    return _sized(_RESOURCE_SPANS, heading + _sized(_CONTENT, b"".join((_SCOPE, *spans))))
 
 
 def spans_of(record: Record) -> list[bytes]:
@@ -195,7 +203,7 @@ def spans_of(record: Record) -> list[bytes]:
         return []
     trace = _TRACE_ID + bytes.fromhex(record.trace_id)
     if extra.tracestate:
-        trace += text(_TRACE_STATE, TraceState.from_header([extra.tracestate]).to_header())
+        trace += _text(_TRACE_STATE, TraceState.from_header([extra.tracestate]).to_header())
     start_ns = round(record.started_at.timestamp() * 1e6) * 1000
     server_id, parent_id = bytes.fromhex(extra.span_id), extra.parent_span_id
     error = _error_type(record)
@@ -210,8 +218,12 @@ def spans_of(record: Record) -> list[bytes]:
         _FAILED if error else _FINE,
     ]
     for ms, (before_time, after_time) in _events(record, extra):
-        server += before_time, (start_ns + round(ms * 1e6)).to_bytes(8, "little"), after_time
-    spans = [sized(_CONTENT, b"".join(server))]
+        server += (
+            before_time,
+            (start_ns + round(ms * 1e6)).to_bytes(_TIME_BYTES, "little"),
+            after_time,
+        )
+    spans = [_sized(_CONTENT, b"".join(server))]
     for number, attempt in enumerate(extra.attempts):
         start, end = round(attempt.start_ms * 1e6), round(attempt.end_ms * 1e6)
         client = (
@@ -221,13 +233,13 @@ def spans_of(record: Record) -> list[bytes]:
             _attempt_attributes(attempt, number, extra.method),
             _FAILED if attempt.failure else _FINE,
         )
-        spans.append(sized(_CONTENT, b"".join(client)))
+        spans.append(_sized(_CONTENT, b"".join(client)))
     return spans
 
 
 @lru_cache(256)
 def _named(*words: str | None) -> bytes:
-    return text(_NAME, " ".join(filter(None, words)))
+    return _text(_NAME, " ".join(filter(None, words)))
 
 
 def _error_type(record: Record) -> str | None:
@@ -247,8 +259,8 @@ def _derived_attributes(record: Record, extra: Transient, error: str | None) -> 
 
 def _event(name: str, attributes: bytes = b"") -> tuple[bytes, bytes]:
     """What comes before the eight bytes of its time, and what comes after."""
-    rest = text(_EVENT_NAME, name) + attributes
-    return sized(_EVENTS, fixed64(_EVENT_TIME, 0) + rest)[: -8 - len(rest)], rest
+    rest = _text(_EVENT_NAME, name) + attributes
+    return _sized(_EVENTS, _fixed64(_EVENT_TIME, 0) + rest)[: -_TIME_BYTES - len(rest)], rest
 
 
 _MOMENTS = [*map(_event, ("body_received", "dispatched", "first_token", "answer", "last_token"))]

@@ -1,4 +1,4 @@
-"""Anthropic messages."""
+"""Anthropic's Messages API. Its input count leaves out cached tokens, so we add them back."""
 
 from typing import Any
 

@@ -1,8 +1,7 @@
-"""What a request body asks for, read without decoding the prompt.
+"""What all API dialects have in common.
 
-What a response says about itself, gathered event by event.
-
-What tailgate needs from each API dialect.
+A `Dialect` reads a request's options from its top-level fields, without decoding the prompt. Its
+`Reader` gathers what a response says about itself, event by event.
 """
 
 import json
@@ -37,85 +36,15 @@ _EMPTY = re.compile(rb"null|false|\[\s*\]|\{\s*\}")
 _IMAGE = re.compile(
     rb'"(?:type"\s*:\s*"(?:image_url|input_image|image)"|mime_?[tT]ype"\s*:\s*"image/)'
 )
-# .NET leaves the name unquoted.
+# The model field of a multipart form. .NET leaves its name unquoted.
 _FORM_MODEL = re.compile(rb'; ?name="?model"?\r\n(?:[^\r]{1,256}\r\n){0,8}\r\n([^\r]{1,256})\r\n--')
 LONGEST_FORM_MODEL = 4096  # the field, with its headers
-_LARGEST_SETTING = 256 * 1024
-
-
-@dataclass(slots=True)
-class RequestOptions:
-    """The switches of a request that bear on its speed."""
-
-    model: str | None = None
-    stream: bool | None = None
-    thinking: str | None = None
-    max_tokens: int | None = None
-    choices: int | None = None
-    has_tools: bool | None = None
-    structured_output: bool | None = None
-    images: int | None = None
-    user: str | None = None
-    thinking_summarised: bool = False
-
-
-def split_fields(body: bytes, lenient: bool = True) -> Fields | None:
-    """The top-level fields as views of the body, or None unless it is a JSON object."""
-    try:
-        fields = _decode_fields(body)
-        return fields if len(fields) <= MOST_FIELDS else None
-    except (ValueError, RecursionError):
-        if not lenient:
-            return None
-    # Engines take a BOM, NaN, and the half of an emoji that JavaScript leaves when it cuts text.
-    try:
-        document = json.loads(body.decode("utf-8-sig"))
-        if len(document) > MOST_FIELDS:
-            return None
-        return {name: msgspec.Raw(json.dumps(v).encode()) for name, v in document.items()}
-    except (ValueError, RecursionError, AttributeError, TypeError):
-        return None
-
-
-def is_form(body: bytes) -> bool:
-    """A multipart upload, such as audio."""
-    return body.startswith((b"--", b"\r\n--"))
-
-
-def model_in_form(body: bytes) -> str | None:
-    found = _FORM_MODEL.search(body)
-    return found[1].decode(errors="replace") if found else None
-
-
-def setting(fields: Fields, *names: str) -> Any:
-    """The first of these fields that has a value."""
-    for name in names:
-        raw = fields.get(name)
-        if raw is not None and len(raw) <= _LARGEST_SETTING and (value := load(raw)) is not None:
-            return value
-    return None
-
-
-def filled(fields: Fields, *names: str) -> bool:
-    given = fields.keys() & names
-    return bool(given) and not all(_EMPTY.fullmatch(memoryview(fields[name])) for name in given)
-
-
-def count_images(body: bytes) -> int:
-    if b"image" in body and (b'"image' in body or b'_image"' in body):
-        return len(_IMAGE.findall(body))
-    return 0
-
-
-def effort_level(effort: Any) -> str | None:
-    """`off`, a known level, or `on`: a client's own text never reaches the record."""
-    if type(effort) is not str:
-        return None
-    effort = effort.lower()
-    return "off" if effort == "none" else effort if effort in _EFFORTS else "on"
-
+_LARGEST_SETTING = 256 * 1024  # a larger field is not decoded
 
 _MOST_CHOICES = 65_536
+_ABORTED_STATUS = 503
+_ERROR_STATUSES = range(400, 600)
+# The HTTP status that an error inside a stream stands for, by its code or type.
 _STATUS_OF_ERROR = {
     "invalid_request_error": 400,
     "invalid_prompt": 400,
@@ -146,8 +75,35 @@ class Event(IntEnum):
     TEXT = 6
 
 
+@dataclass(slots=True)
+class RequestOptions:
+    """The switches of a request that bear on its speed."""
+
+    model: str | None = None
+    stream: bool | None = None
+    thinking: str | None = None
+    max_tokens: int | None = None
+    choices: int | None = None
+    has_tools: bool | None = None
+    structured_output: bool | None = None
+    images: int | None = None
+    user: str | None = None
+    thinking_summarised: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """An error of tailgate's own."""
+
+    status: int
+    code: str
+    message: str
+    request_id: str
+    details: Json | None = None
+
+
 class Reader(ABC):
-    """One per response. Token counts follow the Record: input includes cached, and so on."""
+    """Reads one response. Token counts follow the Record: input includes cached, and so on."""
 
     def __init__(self, asked: RequestOptions) -> None:
         self.asked = asked
@@ -235,31 +191,22 @@ class Reader(ABC):
     def _abort(self) -> None:
         """The engine gave the request up, as it does when it is paused or stopped."""
         self.failed = True
-        self.error_status = self.error_status or 503
+        self.error_status = self.error_status or _ABORTED_STATUS
 
     def _fail(self, error: Any) -> None:
         self.failed = True
         for key in ("code", "type"):
             value = mapping(error).get(key)
             status = _STATUS_OF_ERROR.get(value) if type(value) is str else count(value)
-            if status is not None and 400 <= status <= 599:
+            if status is not None and status in _ERROR_STATUSES:
                 self.error_status = status
                 return
 
 
 @dataclass(frozen=True, slots=True)
-class Problem:
-    """An error of tailgate's own."""
-
-    status: int
-    code: str
-    message: str
-    request_id: str
-    details: Json | None = None
-
-
-@dataclass(frozen=True, slots=True)
 class Dialect:
+    """One API: how to read its requests and responses, and how to word an error in it."""
+
     name: str
     operation: str  # as the GenAI semantic conventions name it
     read_request: Callable[[Fields], RequestOptions]
@@ -268,3 +215,60 @@ class Dialect:
     error_event_name: str | None = None
     usage_on_request: bool = False  # a stream has usage only with stream_options.include_usage
     reads_unterminated_event: bool = False  # its SDK takes a last event with no blank line
+
+
+def split_fields(body: bytes, lenient: bool = True) -> Fields | None:
+    """The top-level fields as views of the body, or None unless it is a JSON object."""
+    try:
+        fields = _decode_fields(body)
+        return fields if len(fields) <= MOST_FIELDS else None
+    except (ValueError, RecursionError):
+        if not lenient:
+            return None
+    # Engines take a BOM, NaN, and the half of an emoji that JavaScript leaves when it cuts text.
+    try:
+        document = json.loads(body.decode("utf-8-sig"))
+        if len(document) > MOST_FIELDS:
+            return None
+        return {name: msgspec.Raw(json.dumps(v).encode()) for name, v in document.items()}
+    except (ValueError, RecursionError, AttributeError, TypeError):
+        return None
+
+
+def is_form(body: bytes) -> bool:
+    """A multipart upload, such as audio."""
+    return body.startswith((b"--", b"\r\n--"))
+
+
+def model_in_form(body: bytes) -> str | None:
+    found = _FORM_MODEL.search(body)
+    return found[1].decode(errors="replace") if found else None
+
+
+def setting(fields: Fields, *names: str) -> Any:
+    """The first of these fields that has a value."""
+    for name in names:
+        raw = fields.get(name)
+        if raw is not None and len(raw) <= _LARGEST_SETTING and (value := load(raw)) is not None:
+            return value
+    return None
+
+
+def filled(fields: Fields, *names: str) -> bool:
+    """Whether any of these fields has a value other than null, false, [] or {}."""
+    given = fields.keys() & names
+    return bool(given) and not all(_EMPTY.fullmatch(memoryview(fields[name])) for name in given)
+
+
+def count_images(body: bytes) -> int:
+    if b"image" in body and (b'"image' in body or b'_image"' in body):
+        return len(_IMAGE.findall(body))
+    return 0
+
+
+def effort_level(effort: Any) -> str | None:
+    """`off`, a known level, or `on`: a client's own text never reaches the record."""
+    if type(effort) is not str:
+        return None
+    effort = effort.lower()
+    return "off" if effort == "none" else effort if effort in _EFFORTS else "on"

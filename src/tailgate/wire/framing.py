@@ -1,10 +1,7 @@
-"""What every framer shares: cutting a byte stream into events while holding a bounded amount.
+"""From the bytes of a body to its events, with bounded memory and time.
 
-Server-sent events: LF, CRLF or CR ends a line, and a blank line ends an event.
-
-Gemini's stream without `alt=sse`: one JSON array whose elements arrive over time.
-
-Undoing a body's encoding in pieces, so that its reader can bound memory and time.
+A `Decoder` undoes a content encoding in small pieces. A `Framer` then cuts the stream into events
+without changing a byte of it, wherever the reads happen to end.
 """
 
 import codecs
@@ -25,9 +22,25 @@ END_MARKER = b"[DONE]"
 # passes as several frames, and the last of them carries an excerpt.
 Frame = tuple[bytes, bytes | Excerpt | None]
 
+_BLANK_LINE = re.compile(rb"\n\r\n|\n\n|\n\r|\r\r\n|\r\r")
+_LINE_ENDS = re.compile(rb"[\r\n]+")
+
+_STRUCTURE = re.compile(rb'[{}"\]]')
+_STRING_END = re.compile(rb'["\\]')
+
+MAX_INFLATED_READ = 8 * 1024 * 1024
+MAX_INFLATED_LINES = 128 * 1024  # in one read: an event costs far more than its bytes
+_MOST_CODINGS = 3  # one on top of the other
+_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
+_ZSTD_WINDOW_BITS = 23  # HTTP's limit, from RFC 9659
+_SLICE = 8192  # a decompressor copies all that follows each member
+_PIECE = 128 * 1024  # the most that one step gives
+_JSON_START = 64  # bytes
+_ZLIB_METHOD_BITS = 0x0F
+
 
 class Framer(ABC):
-    """Frames' bytes, followed by `held`, always equal the bytes that were fed."""
+    """Cuts a stream into events. Its frames, followed by `held`, equal the bytes that were fed."""
 
     __slots__ = ("_excerpt", "_held", "_max_held")
 
@@ -77,12 +90,9 @@ class Framer(ABC):
             frames.append((start, None))
 
 
-_BLANK_LINE = re.compile(rb"\n\r\n|\n\n|\n\r|\r\r\n|\r\r")
-_LINE_ENDS = re.compile(rb"[\r\n]+")
-_BOM = b"\xef\xbb\xbf"
-
-
 class SseFramer(Framer):
+    """Server-sent events: LF, CRLF or CR ends a line, and a blank line ends an event."""
+
     __slots__ = ("_last_byte",)
 
     def __init__(self, max_held: int = MAX_HELD_BYTES) -> None:
@@ -121,19 +131,18 @@ class SseFramer(Framer):
 
     def payload(self, event: bytes) -> bytes | None:
         lines = [
-            line[5:].removeprefix(b" ")
-            for line in event.removeprefix(_BOM).splitlines()
+            line.removeprefix(b"data:").removeprefix(b" ")
+            for line in event.removeprefix(codecs.BOM_UTF8).splitlines()
             if line.startswith(b"data:")
         ]
         return b"\n".join(lines) or None
 
 
-_STRUCTURE = re.compile(rb'[{}"\]]')
-_STRING_END = re.compile(rb'["\\]')
-
-
 class JsonArrayFramer(Framer):
-    """An event is one element with the punctuation before it, or the closing bracket."""
+    """Gemini's stream without `alt=sse`: one JSON array whose elements arrive over time.
+
+    An event is one element with the punctuation before it, or the closing bracket.
+    """
 
     __slots__ = ("_depth", "_in_string", "_skip")
 
@@ -168,16 +177,6 @@ class JsonArrayFramer(Framer):
         return END_MARKER if event.endswith(b"]") else event.lstrip(b"[, \t\r\n")
 
 
-MAX_INFLATED_READ = 8 * 1024 * 1024
-MAX_INFLATED_LINES = 128 * 1024  # in one read: an event costs far more than its bytes
-_MOST_CODINGS = 3  # one on top of the other
-_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
-_ZSTD_WINDOW_BITS = 23  # HTTP's limit, from RFC 9659
-_SLICE = 8192  # a decompressor copies all that follows each member
-_PIECE = 128 * 1024
-_JSON_START = 64  # bytes
-
-
 class InflateError(Exception):
     """The bytes are not what their encoding says, or expand too far."""
 
@@ -188,7 +187,7 @@ class Decoder(ABC):
     _errors: type[Exception]
 
     def pieces(self, data: bytes) -> Iterator[bytes]:
-        """Each is a short step's work, and may be empty."""
+        """The decoded bytes. Each piece takes a short time to make, and may be empty."""
         try:
             for at in range(0, len(data), _SLICE):
                 yield from self._decode(data[at : at + _SLICE])
@@ -211,7 +210,7 @@ class _Zlib(Decoder):
         self._may_be_bare = may_be_bare  # some senders of `deflate` leave out zlib's wrapper
 
     def _decode(self, data: bytes) -> Iterator[bytes]:
-        if self._may_be_bare and data[0] & 0x0F != zlib.DEFLATED:
+        if self._may_be_bare and data[0] & _ZLIB_METHOD_BITS != zlib.DEFLATED:
             self._member = zlib.decompressobj(-zlib.MAX_WBITS)
         self._may_be_bare, has_more = False, False
         while data or has_more:
@@ -295,7 +294,7 @@ _DECODERS: dict[bytes, Callable[[], Decoder]] = {
 
 
 def decoders_for(headers: Iterable[tuple[bytes, bytes]]) -> list[Decoder]:
-    """In the order to use them. Raises InflateError for an encoding that has none."""
+    """The decoders that the headers call for, in order. An unknown one raises InflateError."""
     content, transfer = [], []
     for name, value in headers:
         if name == b"content-encoding":

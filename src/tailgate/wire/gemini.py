@@ -1,4 +1,4 @@
-"""Gemini's generateContent. The model and whether to stream are in the path."""
+"""Gemini's generateContent API. The model and whether to stream are in the path, not the body."""
 
 import re
 from typing import Any

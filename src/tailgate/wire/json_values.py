@@ -1,8 +1,7 @@
 """Reading JSON that someone else wrote: a value of the wrong type is unknown, never an error.
 
-The two ends of a JSON document too large to keep, and the facts that can be read from them.
-
-Knowing a token event without parsing it: most differ from the one before only in their text.
+Two cases aren't parsed at all. Of a document too large to keep, an `Excerpt` reads the two ends.
+Most token events differ from the one before only in their text, and a `Shape` recognises those.
 """
 
 import json
@@ -17,9 +16,34 @@ from tailgate.record import LONGEST_LABEL
 Json = dict[str, Any]
 
 _decode = msgspec.json.Decoder().decode
-_LARGEST_COUNT = 2**53
+_LARGEST_COUNT = 2**53  # a float holds every integer up to here
 _NAME = re.compile(r"[!-~][ -~]{0,255}")
 _WORD = re.compile(r"[A-Za-z_.-]{1,40}")
+
+EDGE_BYTES = 64 * 1024  # an excerpt keeps this much of each end
+
+_NAMED_MEMBER = re.compile(
+    rb'"(type|id|status|model|responseId|modelVersion)"\s*:\s*"([^"\\]{1,256})"'
+)
+_ENDING = re.compile(
+    rb'"(?:(finish_reason|stop_reason|finishReason)"\s*:\s*("[^"\\]{1,40}"|\d{1,3}\b)'
+    rb'|(usage|usageMetadata|metrics|timings)"\s*:\s*(?=\{))'
+)
+_IN_A_CHOICE = (b"finish_reason", b"finishReason")
+_CHOICE_DEPTH = 3
+_EVENT_NAME = re.compile(rb"event: ?([\w.]{1,80})")
+_WRAPPING_EVENTS = ("response.", "message_start")  # their facts stand one level further down
+_LARGEST_OBJECT = 4096
+_MOST_LOOKS = 512  # at each end
+
+_PLAIN = rb'[^"\\\x00-\x1f]*'
+_ESCAPE = rb'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})'
+_TEXT = rb"%b(?:%b%b)*" % (_PLAIN, _ESCAPE, _PLAIN)
+_TOKEN = re.compile(
+    rb'"(?:content|text|reasoning|reasoning_content|thinking)": ?"(?!")(%b)"' % _TEXT
+)
+LONGEST_EVENT = 2048  # that has a shape
+is_text = re.compile(_TEXT).fullmatch
 
 
 def load(text: bytes | msgspec.Raw | None) -> Any:
@@ -74,24 +98,9 @@ def text(value: Any, longest: int = LONGEST_LABEL) -> str | None:
     return value[:longest].encode(errors="replace").decode()
 
 
-EDGE_BYTES = 64 * 1024
-
-_NAMED_MEMBER = re.compile(
-    rb'"(type|id|status|model|responseId|modelVersion)"\s*:\s*"([^"\\]{1,256})"'
-)
-_ENDING = re.compile(
-    rb'"(?:(finish_reason|stop_reason|finishReason)"\s*:\s*("[^"\\]{1,40}"|\d{1,3}\b)'
-    rb'|(usage|usageMetadata|metrics|timings)"\s*:\s*(?=\{))'
-)
-_IN_A_CHOICE = (b"finish_reason", b"finishReason")
-_CHOICE_DEPTH = 3
-_EVENT_NAME = re.compile(rb"event: ?([\w.]{1,80})")
-_WRAPPING_EVENTS = ("response.", "message_start")  # their facts stand one level further down
-_LARGEST_OBJECT = 4096
-_MOST_LOOKS = 512  # at each end
-
-
 class Excerpt:
+    """The two ends of a JSON document that is too large to keep."""
+
     __slots__ = ("_head", "_tail")
 
     def __init__(self, start: bytes) -> None:
@@ -114,11 +123,11 @@ class Excerpt:
         head = _without_escaped_quotes(self._head[max(0, self._head.find(b"{")) :])
         tail = _without_escaped_quotes(self._tail)
         for depth, match in _from_start(head, _NAMED_MEMBER):
-            if 0 < depth <= _top(found):
+            if 0 < depth <= _top_depth(found):
                 found.setdefault(match[1].decode(), match[2].decode(errors="replace"))
         objects = {}
         for depth, match in (*_from_start(head, _ENDING), *_from_end(tail, _ENDING)):
-            if not 0 < depth <= (_CHOICE_DEPTH if match[1] in _IN_A_CHOICE else _top(found)):
+            if not 0 < depth <= (_CHOICE_DEPTH if match[1] in _IN_A_CHOICE else _top_depth(found)):
                 continue
             if match[1]:
                 found[match[1].decode()] = load(match[2])  # Gemini's may be a number
@@ -127,16 +136,17 @@ class Excerpt:
         return found | {key: _object_after(match) for key, match in objects.items()}
 
 
-def _top(found: Json) -> int:
+def _top_depth(found: Json) -> int:
     return 2 if found.get("type", "").startswith(_WRAPPING_EVENTS) else 1
 
 
 def _without_escaped_quotes(text: bytes) -> bytes:
-    """Every quote that is left begins or ends a string."""
+    """The text at the same length, in which every quote begins or ends a string."""
     return text.replace(b"\\\\", b"\\/").replace(b'\\"', b"\\/")
 
 
 def _from_start(head: bytes, key: re.Pattern[bytes]) -> Iterator[tuple[int, re.Match[bytes]]]:
+    """Each match, with the number of brackets that are open there."""
     depth = position = 0
     for match in list(key.finditer(head))[:_MOST_LOOKS]:
         depth += _brackets_opened(head[position : match.start()])
@@ -165,16 +175,6 @@ def _object_after(match: re.Match[bytes]) -> Json | None:
         return dict(json.JSONDecoder().raw_decode(source)[0])
     except (ValueError, RecursionError):
         return None
-
-
-_PLAIN = rb'[^"\\\x00-\x1f]*'
-_ESCAPE = rb'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})'
-_TEXT = rb"%b(?:%b%b)*" % (_PLAIN, _ESCAPE, _PLAIN)
-_TOKEN = re.compile(
-    rb'"(?:content|text|reasoning|reasoning_content|thinking)": ?"(?!")(%b)"' % _TEXT
-)
-LONGEST_EVENT = 2048
-is_text = re.compile(_TEXT).fullmatch
 
 
 class Shape(NamedTuple):

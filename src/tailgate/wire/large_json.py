@@ -1,16 +1,15 @@
-"""Where the members of a large JSON array or object lie, found a window at a time.
+"""Reading a large request in steps so short that no other stream has to wait.
 
-msgspec can't stop halfway, and needs up to 4 ms for each megabyte that it only skips. This follows
-strings and brackets, and checks no other syntax.
-
-What `Call.read_body` does, for a large body, in steps of a millisecond or so.
-
-What `prompt_parts` gives, for a large prompt, in steps of a few milliseconds at most.
+`read_large_body` gives what `Call.read_body` does, and `large_prompt_parts` what `prompt_parts`
+does. msgspec can't stop halfway, and needs up to 4 ms for each megabyte that it only skips. So we
+find the members of an array or object ourselves, a window at a time, and hand it a few at once.
+The scan follows strings and brackets, and checks no other syntax.
 """
 
 import json
 import re
 from array import array
+from codecs import BOM_UTF8
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import suppress
 from itertools import accumulate
@@ -43,22 +42,207 @@ _LONGEST_PADDING = 4096  # white space around a value
 _OPEN, _CLOSE, _COMMA = b"\x01", b"\xff", b"\x00"  # as signed bytes, the change in depth
 _TO_MARKS = bytes.maketrans(b"[{]},", 2 * _OPEN + 2 * _CLOSE + _COMMA)
 _UNMARKED = bytes(set(range(256)) - set(b'[{]},"'))
+_CLOSING = bytes.maketrans(b"[{", b"]}")
 _PADDING = b" \t\r\n"
 _ONLY_PADDING = re.compile(rb"[ \t\r\n]{0,%d}" % _LONGEST_PADDING)
 
+_MOST_CONTAINERS = 2048  # arrays and objects in what is decoded in one step
+_MOST_COMMAS = 16 * 1024
+LARGEST_LIGHT = 512 * 1024
+_LARGEST_PLAIN_SETTING = 16 * 1024
+_SEARCH_WINDOW = 256 * 1024  # a regular expression covers this much in one step
+_LONGEST_IMAGE_MARK = 256
+_KEY = re.compile(rb'("(?:[^"\\]|\\.){0,1024}")\s{0,1024}:')
+_SEVERAL_PROMPTS = re.compile(rb'\[\s{0,4096}["\[]')
+_NOT_COUNTED = bytes(set(range(256)) - set(b"[{,"))
+_TOO_HEAVY = Raw(b'{"type":"large"}')  # stands in for a field that is too costly to decode
+
+_decode_items = msgspec.json.Decoder(list[Raw]).decode
+
 
 class Unbalanced(ValueError):
-    pass
+    """An array or object doesn't end at its matching bracket."""
 
 
-def trimmed(value: memoryview) -> memoryview:
+def read_large_body(call: Call, body: bytes) -> Steps[None]:
+    if is_form(body):
+        for at in range(0, len(body), _SEARCH_WINDOW):
+            end = at + _SEARCH_WINDOW + LONGEST_FORM_MODEL
+            call.asked.model = call.asked.model or model_in_form(body[at:end])
+            yield
+    fields = yield from _fields(body)
+    if fields is None:
+        return
+    switches = dict(fields)
+    for name, raw in fields.items():
+        if len(raw) > _LARGEST_PLAIN_SETTING and not _is_quickly_read(name, raw):
+            switches[name] = _TOO_HEAVY
+        yield
+    call.read_fields(switches)
+    call.fields = fields
+    if call.dialect is None:
+        return
+    if call.dialect is COMPLETIONS and switches.get("prompt") is _TOO_HEAVY:
+        prompts = yield from _count_prompts(memoryview(fields["prompt"]))
+        call.asked.choices = count((call.asked.choices or 1) * prompts)
+    images = 0
+    for at in range(0, len(body), _SEARCH_WINDOW):
+        yield
+        # An image that spans the window's end is counted here, and not with the next window.
+        end = at + _SEARCH_WINDOW
+        beyond = end + _LONGEST_IMAGE_MARK
+        images += count_images(body[at:beyond]) - count_images(body[end:beyond])
+    call.asked.images = images
+
+
+def _is_quickly_read(name: str, raw: Raw) -> bool:
+    """The prompt's own fields are only looked at, so they need no check."""
+    return name in ("messages", "input", "contents") or is_light(memoryview(raw))
+
+
+def _fields(body: bytes) -> Steps[Fields | None]:
+    whole = _trimmed(memoryview(body)[len(BOM_UTF8) * body.startswith(BOM_UTF8) :])
+    if bytes(whole[:1]) != b"{":
+        return None
+    if len(body) <= LARGEST_LIGHT and body.count(b":") <= _MOST_COMMAS:  # so it has few fields
+        yield
+        if (fields := split_fields(body, lenient=False)) is not None:
+            return fields
+    fields = {}
+    try:
+        for run in runs_of(whole):
+            if run is not None:
+                found = (
+                    _one_field(run) if is_one_member(run) else split_fields(b"{%b}" % bytes(run))
+                )
+                if found is None or len(fields := fields | found) > MOST_FIELDS:
+                    return None
+            yield
+    except Unbalanced:
+        return None
+    return fields
+
+
+def _one_field(member: memoryview) -> Fields | None:
+    member = _trimmed(member)
+    if (key := _KEY.match(member)) is None or type(name := load(key[1])) is not str:
+        return None
+    return {name: Raw(_trimmed(member[key.end() :]))}
+
+
+def _count_prompts(prompt: memoryview) -> Steps[int]:
+    if not _SEVERAL_PROMPTS.match(prompt):
+        return 1
+    prompts = 0
+    try:
+        for run in runs_of(prompt):
+            if run is not None:
+                prompts += 1 if is_one_member(run) else len(load(b"[%b]" % bytes(run)) or ())
+            yield
+    except Unbalanced:
+        return 1
+    return prompts
+
+
+def large_prompt_parts(dialect: str, fields: Mapping[str, Raw]) -> Steps[list[Part]]:
+    parts: dict[str, list[bytes]] = {}
+    for name, kind in prompt.KINDS.get(dialect, ()):
+        if (raw := fields.get(name)) is None or raw == prompt.NULL:
+            continue
+        value = memoryview(raw)
+        yield
+        if (
+            kind == "messages"
+            and len(raw) <= LARGEST_LIGHT
+            and (plain := prompt.plain_messages(raw))
+        ):
+            parts[kind] = plain
+        elif is_light(value):
+            parts[kind] = prompt.items_of(kind, raw)
+        elif kind in ("messages", "tools") and bytes(value[:1]) == b"[":
+            parts[kind] = yield from _list(kind, value)
+        elif (yield from _is_decodable(value)):
+            parts[kind] = prompt.items_of(kind, raw)
+        else:
+            parts[kind] = [_undecoded(raw)]
+        yield
+    return prompt.in_order(parts)
+
+
+def _list(kind: str, value: memoryview) -> Steps[list[bytes]]:
+    items: list[bytes] = []
+    room = MAX_BYTES
+    for item in _members(value):
+        if item is not None:
+            room -= len(item)
+            if kind == "tools" and len(value) > MAX_DECODED:
+                items.append(prompt.verbatim(item))
+            elif not (yield from _is_decodable(memoryview(item))):
+                items.append(_undecoded(item))
+            else:
+                items.append(prompt.one_item(kind, item))
+            if room <= 0 or len(items) == MAX_ITEMS:
+                break
+        yield
+    return items
+
+
+def _members(array: memoryview) -> Iterator[Raw | None]:
+    with suppress(Unbalanced, *UNREADABLE):
+        for run in runs_of(array):
+            if run is None:
+                yield None
+            elif is_one_member(run):
+                yield Raw(_trimmed(run))
+            else:
+                yield from _short_members(b"[%b]" % bytes(run))
+
+
+def _short_members(array: bytes) -> list[Raw]:
+    try:
+        return _decode_items(array)
+    except ValueError:  # It takes what `split_fields` takes, such as NaN.
+        return [Raw(json.dumps(item).encode()) for item in json.loads(array)[:MAX_ITEMS]]
+
+
+def is_light(value: memoryview) -> bool:
+    """Whether decoding it is sure to be one short step."""
+    if len(value) <= _MOST_CONTAINERS:
+        return True
+    if len(value) > LARGEST_LIGHT:
+        return False
+    marks = bytes(value).translate(None, _NOT_COUNTED)
+    commas = marks.count(b",")
+    return commas <= _MOST_COMMAS and len(marks) - commas <= _MOST_CONTAINERS
+
+
+def _is_decodable(value: memoryview) -> Steps[bool]:
+    if len(value) > MAX_DECODED:
+        return False
+    if is_light(value):
+        return True
+    containers, commas = yield from _count_parts(value)  # those in its strings cost nothing
+    return containers <= _MOST_CONTAINERS and commas <= _MOST_COMMAS
+
+
+def _undecoded(raw: Raw) -> bytes:
+    """A value that is too costly to decode. Token IDs still read as in a shorter prompt."""
+    if len(raw) <= MAX_DECODED:
+        with suppress(*UNREADABLE):
+            compact: bytes = msgspec.json.format(raw, indent=-1)
+            is_wrapped = compact.startswith(b"[[") and compact.count(b"[") == 2
+            return compact[1:-1] if is_wrapped else compact
+    return prompt.verbatim(raw)
+
+
+def _trimmed(value: memoryview) -> memoryview:
     start, end = bytes(value[:_LONGEST_PADDING]), bytes(value[-_LONGEST_PADDING:])
     before, after = len(start) - len(start.lstrip(_PADDING)), len(end) - len(end.rstrip(_PADDING))
     return value[before : len(value) - after]
 
 
 def is_one_member(run: memoryview) -> bool:
-    """Else it is short enough to decode in one step."""
+    """A long run is a single member. Any other is short enough to decode in one step."""
     return len(run) > 3 * WINDOW
 
 
@@ -81,7 +265,9 @@ def runs_of(container: memoryview) -> Iterator[memoryview | None]:
             yield inside[start:end]
             start = end + 1
             if marks[last] == _CLOSE[0]:
-                if inside[end] == container[0] + 2 and _ONLY_PADDING.fullmatch(inside[start:]):
+                if inside[end] == _CLOSING[container[0]] and _ONLY_PADDING.fullmatch(
+                    inside[start:]
+                ):
                     return
                 break
         depth += marks.count(_OPEN) - closes
@@ -89,8 +275,8 @@ def runs_of(container: memoryview) -> Iterator[memoryview | None]:
     raise Unbalanced
 
 
-def count_parts(value: memoryview) -> Steps[tuple[int, int]]:
-    """Its arrays and objects, and its commas, at any depth."""
+def _count_parts(value: memoryview) -> Steps[tuple[int, int]]:
+    """How many arrays and objects a value has, and how many commas, at any depth."""
     containers = commas = 0
     for *_, marks in _windows(value):
         containers += marks.count(_OPEN)
@@ -144,7 +330,7 @@ def _first_end(marks: bytes, depths: list[int]) -> int | None:
 
 
 def _position(window: bytes, in_string: bool, mark: int) -> int:
-    """Of the window's mark with this number, by bisection."""
+    """Where in the window the mark with this number stands, found by bisection."""
     low, high = 0, len(window)
     while high - low > 1:
         middle = (low + high) // 2
@@ -154,187 +340,3 @@ def _position(window: bytes, in_string: bool, mark: int) -> int:
         else:
             low, in_string, mark = middle, still_in_string, mark - len(marks)
     return low
-
-
-MOST_CONTAINERS = 2048  # arrays and objects in what is decoded in one step
-MOST_COMMAS = 16 * 1024
-LARGEST_LIGHT = 512 * 1024
-_LARGEST_PLAIN_SETTING = 16 * 1024
-_WINDOW = 256 * 1024
-_BOM = b"\xef\xbb\xbf"
-_KEY = re.compile(rb'("(?:[^"\\]|\\.){0,1024}")\s{0,1024}:')
-_SEVERAL_PROMPTS = re.compile(rb'\[\s{0,4096}["\[]')
-_NOT_COUNTED = bytes(set(range(256)) - set(b"[{,"))
-_TOO_HEAVY = Raw(b'{"type":"large"}')  # it is there, and says nothing more
-
-
-def is_light(value: memoryview) -> bool:
-    """Whether decoding it is sure to be one short step."""
-    if len(value) <= MOST_CONTAINERS:
-        return True
-    if len(value) > LARGEST_LIGHT:
-        return False
-    marks = bytes(value).translate(None, _NOT_COUNTED)
-    commas = marks.count(b",")
-    return commas <= MOST_COMMAS and len(marks) - commas <= MOST_CONTAINERS
-
-
-def read_large_body(call: Call, body: bytes) -> Steps[None]:
-    if is_form(body):
-        for at in range(0, len(body), _WINDOW):
-            end = at + _WINDOW + LONGEST_FORM_MODEL
-            call.asked.model = call.asked.model or model_in_form(body[at:end])
-            yield
-    fields = yield from _fields(body)
-    if fields is None:
-        return
-    switches = dict(fields)
-    for name, raw in fields.items():
-        if len(raw) > _LARGEST_PLAIN_SETTING and not _is_quickly_read(name, raw):
-            switches[name] = _TOO_HEAVY
-        yield
-    call.read_fields(switches)
-    call.fields = fields
-    if call.dialect is None:
-        return
-    if call.dialect is COMPLETIONS and switches.get("prompt") is _TOO_HEAVY:
-        prompts = yield from _count_prompts(memoryview(fields["prompt"]))
-        call.asked.choices = count((call.asked.choices or 1) * prompts)
-    images = 0
-    for at in range(0, len(body), _WINDOW):
-        yield
-        end = at + _WINDOW  # one that spans it is counted here, and no other past it
-        images += count_images(body[at : end + 256]) - count_images(body[end : end + 256])
-    call.asked.images = images
-
-
-def _is_quickly_read(name: str, raw: Raw) -> bool:
-    """The prompt's own fields are only looked at, so they need no check."""
-    return name in ("messages", "input", "contents") or is_light(memoryview(raw))
-
-
-def _fields(body: bytes) -> Steps[Fields | None]:
-    whole = trimmed(memoryview(body)[len(_BOM) * body.startswith(_BOM) :])
-    if bytes(whole[:1]) != b"{":
-        return None
-    if len(body) <= LARGEST_LIGHT and body.count(b":") <= MOST_COMMAS:  # so it has few fields
-        yield
-        if (fields := split_fields(body, lenient=False)) is not None:
-            return fields
-    fields = {}
-    try:
-        for run in runs_of(whole):
-            if run is not None:
-                found = (
-                    _one_field(run) if is_one_member(run) else split_fields(b"{%b}" % bytes(run))
-                )
-                if found is None or len(fields := fields | found) > MOST_FIELDS:
-                    return None
-            yield
-    except Unbalanced:
-        return None
-    return fields
-
-
-def _one_field(member: memoryview) -> Fields | None:
-    member = trimmed(member)
-    if (key := _KEY.match(member)) is None or type(name := load(key[1])) is not str:
-        return None
-    return {name: Raw(trimmed(member[key.end() :]))}
-
-
-def _count_prompts(prompt: memoryview) -> Steps[int]:
-    if not _SEVERAL_PROMPTS.match(prompt):
-        return 1
-    prompts = 0
-    try:
-        for run in runs_of(prompt):
-            if run is not None:
-                prompts += 1 if is_one_member(run) else len(load(b"[%b]" % bytes(run)) or ())
-            yield
-    except Unbalanced:
-        return 1
-    return prompts
-
-
-_decode_items = msgspec.json.Decoder(list[Raw]).decode
-
-
-def large_prompt_parts(dialect: str, fields: Mapping[str, Raw]) -> Steps[list[Part]]:
-    parts: dict[str, list[bytes]] = {}
-    for name, kind in prompt.KINDS.get(dialect, ()):
-        if (raw := fields.get(name)) is None or raw == prompt.NULL:
-            continue
-        value = memoryview(raw)
-        yield
-        if (
-            kind == "messages"
-            and len(raw) <= LARGEST_LIGHT
-            and (plain := prompt.plain_messages(raw))
-        ):
-            parts[kind] = plain
-        elif is_light(value):
-            parts[kind] = prompt.items_of(kind, raw)
-        elif kind in ("messages", "tools") and bytes(value[:1]) == b"[":
-            parts[kind] = yield from _list(kind, value)
-        elif (yield from _is_decodable(value)):
-            parts[kind] = prompt.items_of(kind, raw)
-        else:
-            parts[kind] = [_undecoded(raw)]
-        yield
-    return prompt.in_order(parts)
-
-
-def _list(kind: str, value: memoryview) -> Steps[list[bytes]]:
-    items: list[bytes] = []
-    room = MAX_BYTES
-    for item in _members(value):
-        if item is not None:
-            room -= len(item)
-            if kind == "tools" and len(value) > MAX_DECODED:
-                items.append(prompt.verbatim(item))
-            elif not (yield from _is_decodable(memoryview(item))):
-                items.append(_undecoded(item))
-            else:
-                items.append(prompt.one_item(kind, item))
-            if room <= 0 or len(items) == MAX_ITEMS:
-                break
-        yield
-    return items
-
-
-def _members(array: memoryview) -> Iterator[Raw | None]:
-    with suppress(Unbalanced, *UNREADABLE):
-        for run in runs_of(array):
-            if run is None:
-                yield None
-            elif is_one_member(run):
-                yield Raw(trimmed(run))
-            else:
-                yield from _short_members(b"[%b]" % bytes(run))
-
-
-def _short_members(array: bytes) -> list[Raw]:
-    try:
-        return _decode_items(array)
-    except ValueError:  # as `split_fields` is lenient
-        return [Raw(json.dumps(item).encode()) for item in json.loads(array)[:MAX_ITEMS]]
-
-
-def _is_decodable(value: memoryview) -> Steps[bool]:
-    if len(value) > MAX_DECODED:
-        return False
-    if is_light(value):
-        return True
-    containers, commas = yield from count_parts(value)  # those in its strings cost nothing
-    return containers <= MOST_CONTAINERS and commas <= MOST_COMMAS
-
-
-def _undecoded(raw: Raw) -> bytes:
-    """Token IDs, the usual case, read the same as in a shorter prompt."""
-    if len(raw) <= MAX_DECODED:
-        with suppress(*UNREADABLE):
-            compact: bytes = msgspec.json.format(raw, indent=-1)
-            is_wrapped = compact.startswith(b"[[") and compact.count(b"[") == 2
-            return compact[1:-1] if is_wrapped else compact
-    return prompt.verbatim(raw)

@@ -1,19 +1,11 @@
-"""What the name of an OpenAI model says about the rules that it follows.
+"""OpenAI's APIs, with what vLLM, SGLang and llama.cpp add to them.
 
-What OpenAI's dialects share: errors, usage, and the switches that vLLM adds to them.
-
-OpenAI chat completions.
-
-OpenAI text completions.
-
-OpenAI embeddings: input tokens and a duration, never a stream.
-
-OpenAI Responses.
+Chat completions, text completions and embeddings share one form: a list of choices, with usage
+beside it. Responses has named events instead.
 """
 
 import contextlib
 import re
-from abc import abstractmethod
 from typing import Any
 
 import msgspec
@@ -34,6 +26,36 @@ from tailgate.wire.json_values import Json, count, mapping, mappings, text, word
 _GPT = re.compile(r"(?:ft:)?gpt-(\d)(?:\.(\d{1,2}))?(?:[-:]|$)")
 _O_SERIES = re.compile(r"(?:ft:)?o\d(?:[-:]|$)")
 
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_GUIDED = ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar")
+_LLAMACPP_GUIDED = ("json_schema", "grammar")
+
+_SEVERAL_PROMPTS = re.compile(rb'\[\s*["\[]')  # not one prompt of token IDs
+_decode_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
+
+_DELTAS = {
+    f"response.{name}.delta": kind
+    for kind, names in (
+        (Event.TEXT, ("output_text", "refusal", "audio", "audio.transcript")),
+        (Event.REASONING, ("reasoning_text", "reasoning")),
+        (Event.SUMMARY, ("reasoning_summary_text",)),
+        (
+            Event.TOOL_CALL,
+            (
+                "function_call_arguments",
+                "custom_tool_call_input",
+                "mcp_call_arguments",
+                "code_interpreter_call_code",
+                "shell_call_command",
+            ),
+        ),
+    )
+    for name in names
+}
+_ENDINGS = ("response.completed", "response.incomplete", "response.failed")
+_ITEM_EDGES = ("response.output_item.added", "response.output_item.done")
+_FINAL_STATUSES = ("completed", "incomplete", "failed", "cancelled")
+
 
 def gpt_version(model: Any) -> tuple[int, int]:
     """(5, 6) for gpt-5.6-sol, and (0, 0) for a name without a version, such as gpt-oss."""
@@ -46,12 +68,7 @@ def refuses_max_tokens(model: Any) -> bool:
     return gpt_version(model) >= (5, 0) or (type(model) is str and bool(_O_SERIES.match(model)))
 
 
-_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_GUIDED = ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar")
-_LLAMACPP_GUIDED = ("json_schema", "grammar")
-
-
-def error_body(problem: Problem) -> Json:
+def _error_body(problem: Problem) -> Json:
     fallback = "invalid_request_error" if problem.status < 500 else "server_error"
     return {
         "error": {
@@ -65,7 +82,7 @@ def error_body(problem: Problem) -> Json:
     }
 
 
-def read_request(fields: Fields) -> RequestOptions:
+def _read_request(fields: Fields) -> RequestOptions:
     return RequestOptions(
         model=text(setting(fields, "model")),
         stream=setting(fields, "stream") is True,
@@ -75,14 +92,14 @@ def read_request(fields: Fields) -> RequestOptions:
         ),
         choices=count(setting(fields, "n")) or 1,
         has_tools=filled(fields, "tools", "functions"),
-        structured_output=is_structured(setting(fields, "response_format"))
+        structured_output=_is_structured(setting(fields, "response_format"))
         or filled(fields, *_GUIDED, *_LLAMACPP_GUIDED),
         user=text(setting(fields, "user", "safety_identifier")),
     )
 
 
 def thinking(fields: Fields, effort: Any) -> str | None:
-    """On vLLM the template's own switch wins over the effort."""
+    """How hard the model is asked to think. On vLLM the template's switch wins over the effort."""
     template = mapping(setting(fields, "chat_template_kwargs"))
     switch = template.get("enable_thinking", template.get("thinking"))
     level = effort_level(effort or template.get("reasoning_effort"))
@@ -91,7 +108,7 @@ def thinking(fields: Fields, effort: Any) -> str | None:
     return "on" if switch is True and level in (None, "off") else level
 
 
-def is_structured(response_format: Any) -> bool:
+def _is_structured(response_format: Any) -> bool:
     return mapping(response_format).get("type") not in (None, "text")
 
 
@@ -116,8 +133,8 @@ class ChoicesReader(Reader):
         self._finished_at_last_usage = 0
         self._output_before = 0
 
-    @abstractmethod
-    def _token_in(self, choice: Json) -> Event: ...
+    def _token_in(self, choice: Json) -> Event:
+        return Event.OTHER  # Embeddings have no tokens.
 
     def _read_event(self, event: Json) -> Event:
         if self.response_id is None:
@@ -132,7 +149,7 @@ class ChoicesReader(Reader):
                         kind = token
                     if choice.get("finish_reason") or choice.get("index"):
                         self._finish_choice(choice.get("index"), choice.get("finish_reason"))
-        elif event.get("object") == "error":  # older vLLM and SGLang
+        elif event.get("object") == "error":  # SGLang and vLLM 0.10.0 don't nest an error.
             self._fail(event)
         if "timings" in event or "metrics" in event:
             self._read_engine_times(event)
@@ -192,16 +209,9 @@ class ChatReader(ChoicesReader):
         return Event.OTHER
 
 
-CHAT = Dialect("chat", "chat", read_request, ChatReader, error_body, usage_on_request=True)
-
-
-_SEVERAL_PROMPTS = re.compile(rb'\[\s*["\[]')  # not one prompt of token IDs
-_decode_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
-
-
 def _read_completions_request(fields: Fields) -> RequestOptions:
     """Each prompt of a list gets its own choices."""
-    asked, prompt = read_request(fields), fields.get("prompt")
+    asked, prompt = _read_request(fields), fields.get("prompt")
     if prompt is not None and _SEVERAL_PROMPTS.match(memoryview(prompt)):
         with contextlib.suppress(ValueError, RecursionError):
             asked.choices = count((asked.choices or 1) * len(_decode_list(prompt)))
@@ -213,68 +223,24 @@ class CompletionsReader(ChoicesReader):
         return Event.TEXT if choice.get("text") else Event.OTHER
 
 
-COMPLETIONS = Dialect(
-    "completions",
-    "text_completion",
-    _read_completions_request,
-    CompletionsReader,
-    error_body,
-    usage_on_request=True,
-)
-
-
 def _read_embeddings_request(fields: Fields) -> RequestOptions:
     return RequestOptions(
         model=text(setting(fields, "model")), stream=False, user=text(setting(fields, "user"))
     )
 
 
-class EmbeddingsReader(ChoicesReader):
-    def _token_in(self, choice: Json) -> Event:
-        return Event.OTHER
-
-
-EMBEDDINGS = Dialect(
-    "embeddings", "embeddings", _read_embeddings_request, EmbeddingsReader, error_body
-)
-
-
-_DELTAS = {
-    f"response.{name}.delta": kind
-    for kind, names in (
-        (Event.TEXT, ("output_text", "refusal", "audio", "audio.transcript")),
-        (Event.REASONING, ("reasoning_text", "reasoning")),
-        (Event.SUMMARY, ("reasoning_summary_text",)),
-        (
-            Event.TOOL_CALL,
-            (
-                "function_call_arguments",
-                "custom_tool_call_input",
-                "mcp_call_arguments",
-                "code_interpreter_call_code",
-                "shell_call_command",
-            ),
-        ),
-    )
-    for name in names
-}
-_ENDINGS = ("response.completed", "response.incomplete", "response.failed")
-_ITEM_EDGES = ("response.output_item.added", "response.output_item.done")
-_FINAL_STATUSES = ("completed", "incomplete", "failed", "cancelled")
-
-
 def _read_responses_request(fields: Fields) -> RequestOptions:
-    asked = read_request(fields)
+    asked = _read_request(fields)
     asked.thinking = thinking(fields, mapping(setting(fields, "reasoning")).get("effort"))
-    if is_structured(mapping(setting(fields, "text")).get("format")):
+    if _is_structured(mapping(setting(fields, "text")).get("format")):
         asked.structured_output = True
     return asked
 
 
-def _error_body(problem: Problem) -> Json:
+def _responses_error_body(problem: Problem) -> Json:
     """The flat fields are the API's own error event; the SDK raises only for the nested form."""
     flat = {"type": "error", "code": problem.code, "message": problem.message, "param": None}
-    return error_body(problem) | flat
+    return _error_body(problem) | flat
 
 
 def _is_event(fields: Json) -> bool:
@@ -327,11 +293,23 @@ class ResponsesReader(Reader):
             self.failed |= name == "response.failed"
 
 
+CHAT = Dialect("chat", "chat", _read_request, ChatReader, _error_body, usage_on_request=True)
+COMPLETIONS = Dialect(
+    "completions",
+    "text_completion",
+    _read_completions_request,
+    CompletionsReader,
+    _error_body,
+    usage_on_request=True,
+)
+EMBEDDINGS = Dialect(
+    "embeddings", "embeddings", _read_embeddings_request, ChoicesReader, _error_body
+)
 RESPONSES = Dialect(
     "responses",
     "chat",
     _read_responses_request,
     ResponsesReader,
-    _error_body,
+    _responses_error_body,
     error_event_name="error",
 )

@@ -91,6 +91,7 @@ def prompt_parts(dialect: str, fields: Mapping[str, Raw]) -> list[Part]:
 
 
 def items_of(kind: str, raw: Raw) -> list[bytes]:
+    """One field's messages or tools, or its whole value as one item."""
     if kind == "messages":
         return _messages(raw)
     if kind == "tools":
@@ -106,6 +107,7 @@ def one_item(kind: str, raw: Raw) -> bytes:
 
 
 def in_order(parts: dict[str, list[bytes]]) -> list[Part]:
+    """The parts that aren't empty, in the order that an engine renders them."""
     return [(kind, items) for kind, items in _with_system_lifted(parts) if any(items)]
 
 
@@ -162,6 +164,7 @@ def _tools(raw: Raw) -> list[bytes]:
 
 
 def _unmarked(tool: bytes) -> bytes:
+    """A tool without its cache marker, which the model never sees."""
     fields = _decode_object(tool)
     return _encode(fields) if fields.pop("cache_control", None) else tool
 
@@ -225,6 +228,7 @@ def _text_in(block: Any) -> str:
 
 
 def _message(message: Any) -> bytes:
+    """Its role, its text, and whatever else of it a chat template may render."""
     if type(message) is not dict:
         return _encode(message)
     role = message.pop("role", "")

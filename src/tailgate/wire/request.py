@@ -1,14 +1,7 @@
-"""Recognising a call by its method and the end of its path, and reading what it asks for.
+"""Recognising a call, reading what it asks for, and the few changes that we make to one.
 
-Whether a call does more than generate an answer, so that it must not be made twice.
-
-Asking for usage on a stream whose client did not, without the client seeing a difference.
-
-What a request asks of a provider's prompt cache, found without decoding the prompt.
-
-A request that was written for one model, in the form that its fallback takes.
-
-A request as a warm-up sends it: the same prompt, and as little answer as the API allows.
+A call is known by its method and the end of its path. Its body goes upstream as it came, unless we
+ask for the usage of a stream, fit it to a fallback model, or shorten it for a warm-up.
 """
 
 import json
@@ -49,11 +42,48 @@ _SUFFIXES = (
     ("/responses", RESPONSES),
     ("/v1/messages", ANTHROPIC),
 )
-_USUAL = {"/v1" + suffix.removeprefix("/v1"): dialect for suffix, dialect in _SUFFIXES}
+_USUAL_PATHS = {"/v1" + suffix.removeprefix("/v1"): dialect for suffix, dialect in _SUFFIXES}
 _GOOGLE_METHOD = re.compile(r"/([^/]+):(\w+)$")
 _GEMINI_ACTIONS = ("generateContent", "streamGenerateContent")
 _CLAUDE_ACTIONS = ("rawPredict", "streamRawPredict")
 _AZURE_DEPLOYMENT = re.compile(r"/openai/deployments/([^/]+)/")
+
+# The server keeps something, or acts by itself. A stored `prompt` may bring tools of its own.
+_ACTING_FIELDS = ("store", "background", "conversation", "container", "mcp_servers")
+# Tools that the client runs. They are listed, so that a new kind counts as the server's.
+_CLIENT_TOOLS = (
+    *("function", "custom", "namespace", "local_shell", "apply_patch"),
+    *("computer", "browser_toolset", "bash_", "text_editor_", "memory_"),
+)
+_GEMINI_CLIENT_TOOLS = {"functionDeclarations", "function_declarations"}
+
+_USAGE_OPTION = b',"stream_options":{"include_usage":true}'
+# vLLM puts the first on a stream's last chunk, and llama.cpp the second.
+_ON_THE_LAST_CHUNK = ("system_fingerprint", "timings")
+_LARGEST_COPIED = 128 * 1024
+
+_MIN_CACHED_TOKENS, _GEMINI_MIN_CACHED_TOKENS = 1024, 2048  # for most models
+_LAST_BLOCK_BYTES = 256
+_USUAL_TTL_S = 300.0
+_TTLS_S = {"30m": 1800.0, "1h": 3600.0, "12h": 43_200.0, "24h": 86_400.0}
+_MOST_LOOKS = 4096  # some clients send a null mark with every block
+# Inside a JSON string the quotes are escaped, so a prompt's text cannot match.
+_MARK = re.compile(rb'"cache_control"\s*:\s*\{([^{}]{0,200})\}')
+_MARK_AT_END = re.compile(_MARK.pattern + rb"\s*\}\s*\][^{\[]*\Z")
+
+# These only tune an answer. What shapes it (`stop`, a grammar) stays, even if it is refused.
+_SAMPLING = (
+    *("temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias"),
+    *("top_k", "min_p", "repetition_penalty", "chat_template_kwargs", "cache_salt", "priority"),
+)
+
+ANTHROPIC_VERSION = "2023-06-01"
+
+_DROPPED_FROM_WARMUPS = (
+    *("stream", "stream_options", "n", "best_of", "min_tokens", "ignore_eos", "background"),
+    *("max_tokens", "max_completion_tokens", "max_output_tokens"),
+)
+_LEAST_WITH_REASONING = 16  # output tokens; OpenAI refuses fewer
 
 
 @dataclass(slots=True)
@@ -96,7 +126,8 @@ class Call:
 
 
 def recognise(method: str, path: str, anthropic_client: bool = False) -> Call:
-    if method == "POST" and (usual := _USUAL.get(path)):
+    """The call that a method and path stand for, before its body is read."""
+    if method == "POST" and (usual := _USUAL_PATHS.get(path)):
         return Call(usual, usual)
     path = path.removesuffix("/")
     asked = RequestOptions()
@@ -115,21 +146,12 @@ def recognise(method: str, path: str, anthropic_client: bool = False) -> Call:
     return Call(dialect if method == "POST" else None, dialect or guess, asked)
 
 
-# The server keeps something, or acts by itself. A stored `prompt` may bring tools of its own.
-_ACTING_FIELDS = ("store", "background", "conversation", "container", "mcp_servers")
-# Tools that the client runs. They are listed, so that a new kind counts as the server's.
-_CLIENT_TOOLS = (
-    *("function", "custom", "namespace", "local_shell", "apply_patch"),
-    *("computer", "browser_toolset", "bash_", "text_editor_", "memory_"),
-)
-_GEMINI_CLIENT_TOOLS = {"functionDeclarations", "function_declarations"}
-
-
 class _Tool(msgspec.Struct):
     type: str | None = None  # Anthropic's own functions have none
 
 
 def may_have_effects(call: Call) -> bool:
+    """Whether a call does more than generate an answer, so that it must not be made twice."""
     fields = call.fields
     if fields is None:  # nothing says that it doesn't store
         return call.dialect is RESPONSES
@@ -154,10 +176,68 @@ def _has_server_tools(call: Call, tools: msgspec.Raw) -> bool:
     return any(tool.type and not tool.type.startswith(_CLIENT_TOOLS) for tool in typed)
 
 
-_OPTION = b',"stream_options":{"include_usage":true}'
-# vLLM puts the first on a stream's last chunk, and llama.cpp the second.
-_ON_THE_LAST_CHUNK = ("system_fingerprint", "timings")
-_LARGEST_COPIED = 128 * 1024
+@dataclass(frozen=True, slots=True)
+class CacheRequest:
+    """What a request asks of a provider's prompt cache, found without decoding the prompt."""
+
+    needs_breakpoints: bool
+    min_tokens: int  # usual for the dialect; it varies by model
+    head_ttl_s: float | None  # of the last breakpoint in tools and system prompt
+    body_ttl_s: float | None  # of the last one in the messages, or of automatic caching
+    marks_system: bool = False
+    most_blocks: int = 0  # in the messages, besides plain strings; an upper bound
+    marks_end: bool = False  # the last block has a breakpoint, as far as can be told
+    key: int = 0  # stands for `prompt_cache_key`
+
+
+def read_cache_request(dialect: str, fields: Fields) -> CacheRequest:
+    if dialect != "anthropic":
+        return _automatic_caching(dialect, fields)
+    tools, system, messages = (bytes(fields.get(n, b"")) for n in ("tools", "system", "messages"))
+    body_ttl_s = _last_ttl_s(messages)
+    if at_top := mapping(setting(fields, "cache_control")):
+        body_ttl_s = _TTLS_S.get(str(at_top.get("ttl")), _USUAL_TTL_S)
+    system_ttl_s = _last_ttl_s(system)
+    head_ttl_s = system_ttl_s or _last_ttl_s(tools)
+    most_blocks = messages.count(b'"type"') if body_ttl_s else 0
+    marks_end = bool(at_top) or bool(
+        body_ttl_s and _MARK_AT_END.search(messages[-_LAST_BLOCK_BYTES:])
+    )
+    return CacheRequest(
+        True,
+        _MIN_CACHED_TOKENS,
+        head_ttl_s,
+        body_ttl_s,
+        system_ttl_s is not None,
+        most_blocks,
+        marks_end,
+    )
+
+
+def _automatic_caching(dialect: str, fields: Fields) -> CacheRequest:
+    options = mapping(setting(fields, "prompt_cache_options"))
+    if options.get("mode") == "explicit" and not any(
+        b'"prompt_cache_breakpoint"' in bytes(raw) for raw in fields.values()
+    ):
+        return CacheRequest(True, _MIN_CACHED_TOKENS, None, None)
+    version = gpt_version(setting(fields, "model"))
+    usual = "30m" if version >= (5, 6) else "24h" if version == (5, 5) else None
+    # From 5.6 on, the retention is only an upper limit beside the options' TTL.
+    retention = None if version >= (5, 6) else setting(fields, "prompt_cache_retention")
+    ttl_s = _TTLS_S.get(str(options.get("ttl") or retention or usual), _USUAL_TTL_S)
+    key = hash(bytes(fields.get("prompt_cache_key", b"")))
+    least = _GEMINI_MIN_CACHED_TOKENS if dialect == "gemini" else _MIN_CACHED_TOKENS
+    return CacheRequest(False, least, None, ttl_s, key=key)
+
+
+def _last_ttl_s(part: bytes) -> float | None:
+    at = len(part)
+    for _ in range(_MOST_LOOKS):
+        if (at := part.rfind(b'"cache_control"', 0, at)) < 0:
+            break
+        if (mark := _MARK.match(part, at)) and b'"ephemeral"' in mark[1]:
+            return _TTLS_S["1h"] if b'"1h"' in mark[1] else _USUAL_TTL_S
+    return None
 
 
 class Spliced:
@@ -177,7 +257,7 @@ def with_usage(call: Call, body: bytes) -> bytes | Spliced | None:
         return None
     if "stream_options" not in fields:
         end = body.rindex(b"}")
-        pieces: list[bytes | memoryview] = [memoryview(body)[:end], _OPTION, body[end:]]
+        pieces: list[bytes | memoryview] = [memoryview(body)[:end], _USAGE_OPTION, body[end:]]
         return Spliced(pieces) if end > _LARGEST_COPIED else b"".join(pieces)
     options = setting(fields, "stream_options")
     if options is None:
@@ -214,79 +294,15 @@ def with_moved_fields(finish: bytes, usage: bytes) -> bytes:
 
 
 def blames_injection(error_body: bytes) -> bool:
+    """Whether a server refused the request because we had asked it for usage."""
     return b"stream_options" in error_body or b"include_usage" in error_body
 
 
-_USUAL_TTL_S = 300.0
-_TTLS_S = {"30m": 1800.0, "1h": 3600.0, "12h": 43_200.0, "24h": 86_400.0}
-_MOST_LOOKS = 4096  # some clients send a null mark with every block
-# Inside a JSON string the quotes are escaped, so a prompt's text cannot match.
-_MARK = re.compile(rb'"cache_control"\s*:\s*\{([^{}]{0,200})\}')
-_MARK_AT_END = re.compile(_MARK.pattern + rb"\s*\}\s*\][^{\[]*\Z")
-
-
-@dataclass(frozen=True, slots=True)
-class CacheRequest:
-    needs_breakpoints: bool
-    min_tokens: int  # usual for the dialect; it varies by model
-    head_ttl_s: float | None  # of the last breakpoint in tools and system prompt
-    body_ttl_s: float | None  # of the last one in the messages, or of automatic caching
-    marks_system: bool = False
-    most_blocks: int = 0  # in the messages, besides plain strings; an upper bound
-    marks_end: bool = False  # the last block has a breakpoint, as far as can be told
-    key: int = 0  # stands for `prompt_cache_key`
-
-
-def read_cache_request(dialect: str, fields: Fields) -> CacheRequest:
-    if dialect != "anthropic":
-        return _automatic(dialect, fields)
-    tools, system, messages = (bytes(fields.get(n, b"")) for n in ("tools", "system", "messages"))
-    body_ttl_s = _last_ttl_s(messages)
-    if at_top := mapping(setting(fields, "cache_control")):
-        body_ttl_s = _TTLS_S.get(str(at_top.get("ttl")), _USUAL_TTL_S)
-    system_ttl_s = _last_ttl_s(system)
-    head_ttl_s = system_ttl_s or _last_ttl_s(tools)
-    most_blocks = messages.count(b'"type"') if body_ttl_s else 0
-    marks_end = bool(at_top) or bool(body_ttl_s and _MARK_AT_END.search(messages[-256:]))
-    return CacheRequest(
-        True, 1024, head_ttl_s, body_ttl_s, system_ttl_s is not None, most_blocks, marks_end
-    )
-
-
-def _automatic(dialect: str, fields: Fields) -> CacheRequest:
-    options = mapping(setting(fields, "prompt_cache_options"))
-    if options.get("mode") == "explicit" and not any(
-        b'"prompt_cache_breakpoint"' in bytes(raw) for raw in fields.values()
-    ):
-        return CacheRequest(True, 1024, None, None)
-    version = gpt_version(setting(fields, "model"))
-    usual = "30m" if version >= (5, 6) else "24h" if version == (5, 5) else None
-    # From 5.6 on, the retention is only an upper limit beside the options' TTL.
-    retention = None if version >= (5, 6) else setting(fields, "prompt_cache_retention")
-    ttl_s = _TTLS_S.get(str(options.get("ttl") or retention or usual), _USUAL_TTL_S)
-    key = hash(bytes(fields.get("prompt_cache_key", b"")))
-    return CacheRequest(False, 2048 if dialect == "gemini" else 1024, None, ttl_s, key=key)
-
-
-def _last_ttl_s(part: bytes) -> float | None:
-    at = len(part)
-    for _ in range(_MOST_LOOKS):
-        if (at := part.rfind(b'"cache_control"', 0, at)) < 0:
-            break
-        if (mark := _MARK.match(part, at)) and b'"ephemeral"' in mark[1]:
-            return _TTLS_S["1h"] if b'"1h"' in mark[1] else _USUAL_TTL_S
-    return None
-
-
-# These only tune an answer. What shapes it (`stop`, a grammar) stays, even if it is refused.
-_SAMPLING = (
-    *("temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias"),
-    *("top_k", "min_p", "repetition_penalty", "chat_template_kwargs", "cache_salt", "priority"),
-)
-
-
 def fitted_to(model: str, fields: Fields) -> Fields:
-    """OpenAI's reasoning models answer 400 to sampling options and to `max_tokens`."""
+    """A request that was written for one model, in the form that its fallback takes.
+
+    OpenAI's reasoning models answer 400 to sampling options and to `max_tokens`.
+    """
     if not refuses_max_tokens(model):
         return fields
     fitted = {name: value for name, value in fields.items() if name not in _SAMPLING}
@@ -295,17 +311,9 @@ def fitted_to(model: str, fields: Fields) -> Fields:
     return fitted | {"model": msgspec.Raw(msgspec.json.encode(model))}
 
 
-ANTHROPIC_VERSION = "2023-06-01"
-
-_DROPPED = (
-    *("stream", "stream_options", "n", "best_of", "min_tokens", "ignore_eos", "background"),
-    *("max_tokens", "max_completion_tokens", "max_output_tokens"),
-)
-_LEAST_WITH_REASONING = 16  # OpenAI refuses less
-
-
 def warming_body(route: str, body: dict[str, Any], default_model: str | None) -> bytes:
-    short = {key: value for key, value in body.items() if key not in _DROPPED}
+    """A request as a warm-up sends it: the same prompt, and as little answer as the API allows."""
+    short = {key: value for key, value in body.items() if key not in _DROPPED_FROM_WARMUPS}
     if not short.get("model") and default_model:
         short["model"] = default_model
     if route.endswith("/responses"):
