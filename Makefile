@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL_PART := PYTHON=$(PYTHON) bash scripts/install-part.sh
 export PATH := $(PATH):$(CURDIR)/.parts/bin
 
-.PHONY: help install demo engine test test-install test-image test-vllm lint format monitoring soak fuzz bench bench-strain bench-routing bench-diagnosis bench-vllm bench-report bench-load
+.PHONY: help install demo engine test test-install test-image test-vllm lint format monitoring fuzz bench
 
 help:  ## list these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-16s %s\n", $$1, $$2}' Makefile
@@ -45,40 +45,17 @@ monitoring: .venv/dev.stamp  ## write the dashboards, alert rules, runbooks and 
 	$(BIN)/python -m monitoring
 	$(BIN)/python scripts/chart_schema.py
 
-soak: .venv/dev.stamp  ## 200,000 requests while everything around the gateway fails; needs root
-	@$(BIN)/python -m benchmarks.soak $(ARGS)
-
 fuzz: .venv/dev.stamp  ## fuzz the parsers and the plain transport, 30 s a target
 	@$(BIN)/pip install --quiet atheris==3.0.0
 	@$(BIN)/python -m fuzz $(ARGS)
 
-bench: .venv/dev.stamp  ## overhead beside nginx, vllm-router, LiteLLM and a direct connection
-	@$(INSTALL_PART) nginx router litellm
-	@PATH="$(CURDIR)/.parts/bin:$$PATH" $(BIN)/python -m benchmarks.overhead $(ARGS)
-
-bench-strain: .venv/dev.stamp  ## disturbances, scaling, and the error of the recorded times
-	@stores=$$(mktemp -d); trap 'rm -r "$$stores"' EXIT; status=0; \
-	for run in "disturbances --keep $$stores" "scaling --keep $$stores" timing_error; do \
-		$(BIN)/python -m benchmarks.$$run || status=$$?; \
-	done; exit $$status
-
-bench-routing: .venv/dev.stamp  ## the routing policies on public traces: TRACES=folder
-	@$(INSTALL_PART) router
-	@$(BIN)/python benchmarks/routing.py --traces $(TRACES) --peer .parts/bin/vllm-router $(ARGS)
-
-bench-diagnosis: .venv/dev.stamp  ## blind trials of every cause, with a confusion matrix
-	@$(BIN)/python -m benchmarks.diagnosis $(ARGS)
-
-bench-vllm: .venv/dev.stamp  ## blind trials on real vLLM, about an hour and 15 GB: TRIALS=folder
-	@$(INSTALL_PART) vllm
-	@$(BIN)/python -m benchmarks.vllm record $(or $(TRIALS),.parts/trials) $(ARGS)
-	@$(BIN)/python -m benchmarks.vllm score $(or $(TRIALS),.parts/trials)
-
-bench-report: .venv/dev.stamp  ## a report and an explain on a million records
-	@$(BIN)/python -m benchmarks.report_speed $(ARGS)
-
-bench-load: .venv/dev.stamp  ## the load generator's send error, and a replay beside its original
-	@$(BIN)/python -m benchmarks.load_generator && $(BIN)/python -m benchmarks.load_replay
+PARTS_overhead := nginx router litellm
+PARTS_overload := router
+PARTS_routing := router
+PARTS_vllm := vllm
+bench: .venv/dev.stamp  ## one benchmark: NAME=overhead ARGS=--help. Without NAME, their names
+	@$(INSTALL_PART) $(PARTS_$(NAME))
+	@PATH="$(CURDIR)/.parts/bin:$$PATH" $(BIN)/python -m benchmarks $(or $(NAME),--help) $(ARGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

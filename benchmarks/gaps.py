@@ -5,38 +5,26 @@ import itertools
 import time
 from bisect import bisect_right
 
-from benchmarks.processes import BrokenRun
-
 _TOKENS = 120
-_FLOW_WITHIN_S = 30
-
-
-async def all_flowing(connections):
-    deadline = time.monotonic() + _FLOW_WITHIN_S
-    while silent := sum(not (each.reply and each.reply.read_at) for each in connections):
-        if time.monotonic() > deadline:
-            raise BrokenRun(f"{silent} of {len(connections)} streams never began")
-        await asyncio.sleep(0.05)
-    await asyncio.sleep(1)  # until the rush of their start is over
+_RUSH_S = 1  # in which the streams begin
 
 
 async def streams_during(route, streams, work):
-    """Every gap as (from, to), and what `work` returned. It begins once all the streams flow."""
+    """Every gap as (from, to), and what `work` returned."""
 
-    async def stream_on(number, connection):
+    async def stream_on(number):
         tokens = _TOKENS // 4 + _TOKENS * number // streams  # so that they don't end together
         while not working.done():
-            replies.append(await route.stream(connection, tokens))
+            replies.append(await route.stream(tokens))
             tokens = _TOKENS
 
     async def work_once_flowing():
-        await all_flowing(opened)
+        await asyncio.sleep(_RUSH_S)
         return await work
 
     replies = []
-    async with route.connections(streams) as opened:
-        working = asyncio.create_task(work_once_flowing())
-        await asyncio.gather(working, *itertools.starmap(stream_on, enumerate(opened)))
+    working = asyncio.create_task(work_once_flowing())
+    await asyncio.gather(working, *map(stream_on, range(streams)))
     for reply in replies:
         reply.verify()
     gaps = [gap for reply in replies for gap in itertools.pairwise(reply.read_at)]

@@ -1,156 +1,161 @@
-"""What tailgate costs, beside other proxies and a direct connection. Run it with `make bench`.
+"""What tailgate costs, beside other proxies and a direct connection.
 
-Exits 1 if a target is missed, and 2 if a run was broken.
+Each load gets fresh processes and a warm-up. The routes take turns, and a figure is the median of
+the runs. A load yields (measure, route, value) for one run.
 """
 
-import argparse
 import asyncio
-import json
-import shlex
-import shutil
-import sys
 from collections import defaultdict
 from statistics import median
 
-from benchmarks import results, scenarios
-from benchmarks.peers import LITELLM, PEERS, ROUTER, ROUTER_POLICY
-from benchmarks.processes import TAILGATE_COMMAND
-from benchmarks.routes import DIRECT, TAILGATE
-from benchmarks.stack import Stack
+from benchmarks.processes import BrokenRun
+from benchmarks.results import figure, print_table, progress, target
+from benchmarks.routes import DIRECT, LITELLM, PEERS, ROUTER, TAILGATE, Stack
 
 ROUTES = (DIRECT, *PEERS, TAILGATE)
-# Each load, and the engine's pace for it.
-SCENARIOS = {
-    "streams": (scenarios.busy_streams, {"ttft_ms": 25, "tpot_ms": 25}),
-    "short": (scenarios.short_requests, {"ttft_ms": 5, "tpot_ms": 5}),
-    "quiet": (scenarios.quiet_requests, {"ttft_ms": 5, "tpot_ms": 5}),
-    "memory": (scenarios.open_streams, {"ttft_ms": 1000, "tpot_ms": 1000}),
-}
+STREAMS, STREAM_TOKENS = 100, 200
+SHORT_CLIENTS, SHORT_EACH = 10, 200
+QUIET_REQUESTS = 60
+OPEN_STREAMS, OPEN_TOKENS = 2000, 6
+# One core doesn't carry LiteLLM through the whole of a load.
+LITELLM_STREAMS, LITELLM_SHORT_EACH = 10, 10
 LABELS = {
-    "cpu_us_per_token": "CPU per token at 100 streams (µs)",
-    "stream_s": "Time for one of those streams (s)",
+    "cpu_us_per_token": f"CPU per token at {STREAMS} streams (µs)",
     "cpu_us_per_request": "CPU per one-token request (µs)",
-    "ttft_ms": "TTFT when quiet (ms)",
     "added_ttft_ms": "Added TTFT when quiet (ms)",
-    "resident_mb": f"Resident at {scenarios.OPEN_STREAMS:,} open streams (MB)",
+    "resident_mb": f"Resident at {OPEN_STREAMS:,} open streams (MB)",
 }
 MOST_TIMES_ROUTER = {"cpu_us_per_token": 1.3, "cpu_us_per_request": 4}
 LEAST_TIMES_CHEAPER_THAN_LITELLM = 10
 UNDER = {"added_ttft_ms": 2, "resident_mb": 200}
+_WARM_UP_CLIENTS = 50
 _RUN_WITHIN_S = 240
 
 
-def routes_for(load, chosen):
-    if load == "quiet":
-        chosen = {DIRECT, *chosen}  # what the added time is added to
-    return [name for name in ROUTES if name in chosen and (load, name) != ("memory", LITELLM)]
+async def drive(route, clients, requests_each, tokens):
+    """The checked replies, and the proxy's CPU time in microseconds."""
+
+    async def one_after_another():
+        return [await route.stream(tokens) for _ in range(requests_each)]
+
+    def spent_s():
+        return route.proxy.cpu_s() if route.proxy else 0
+
+    before_s = spent_s()
+    batches = await asyncio.gather(*(one_after_another() for _ in range(clients)))
+    await route.settle()
+    cpu_us = (spent_s() - before_s) * 1e6
+    replies = [reply for batch in batches for reply in batch]
+    for reply in replies:
+        reply.verify()
+    return replies, cpu_us
 
 
-async def measure(loads, chosen, runs, command):
-    """Every run's value, by measure and route."""
+def _proxied(routes):
+    return [route for route in routes if route.proxy]
+
+
+async def busy_streams(routes):
+    for route in _proxied(routes):
+        streams = LITELLM_STREAMS if route.name == LITELLM else STREAMS
+        _, cpu_us = await drive(route, streams, 1, STREAM_TOKENS)
+        yield "cpu_us_per_token", route, cpu_us / (streams * STREAM_TOKENS)
+
+
+async def short_requests(routes):
+    for route in _proxied(routes):
+        each = LITELLM_SHORT_EACH if route.name == LITELLM else SHORT_EACH
+        replies, cpu_us = await drive(route, SHORT_CLIENTS, each, tokens=1)
+        yield "cpu_us_per_request", route, cpu_us / len(replies)
+
+
+async def quiet_requests(routes):
+    """One request at a time, taking turns, so that all routes meet the same noise."""
+    ttft_ms = defaultdict(list)
+    for route in routes * QUIET_REQUESTS:
+        await asyncio.sleep(0.01)  # until the last request's work is done
+        (reply := await route.stream(tokens=2)).verify()
+        ttft_ms[route.name].append(reply.ttft_ms)
+    for route in _proxied(routes):
+        await route.settle()
+        yield "added_ttft_ms", route, median(ttft_ms[route.name]) - median(ttft_ms[DIRECT])
+
+
+async def open_streams(routes):
+    for route in (route for route in _proxied(routes) if route.name != LITELLM):
+        load, peak_mb = asyncio.create_task(drive(route, OPEN_STREAMS, 1, OPEN_TOKENS)), 0
+        while not load.done():
+            await asyncio.wait([load], timeout=0.1)
+            peak_mb = max(peak_mb, route.proxy.resident_mb())
+        replies, _ = load.result()
+        if max(r.read_at[0] for r in replies) > min(r.ended_at for r in replies):
+            raise BrokenRun(f"{route.name} never had all {OPEN_STREAMS} streams open at once")
+        yield "resident_mb", route, peak_mb
+
+
+# Each load, and the milliseconds that its replicas take for a token.
+LOADS = {
+    "streams": (busy_streams, 25),
+    "short": (short_requests, 5),
+    "quiet": (quiet_requests, 5),
+    "memory": (open_streams, 1000),
+}
+
+
+def add_arguments(parser):
+    parser.add_argument("--runs", type=int, default=7, help="of each load (default: 7)")
+    parser.add_argument("--only", choices=LOADS, nargs="+", default=LOADS)
+    parser.add_argument("--peers", choices=PEERS, nargs="*", default=PEERS)
+
+
+async def run(options):
+    names = [DIRECT, *options.peers, TAILGATE]
     values = defaultdict(lambda: defaultdict(list))
-    for load in loads:
-        scenario, pace = SCENARIOS[load]
-        with Stack() as stack:
-            urls = stack.replay(**pace)
-            routes = [stack.route(name, urls, command=command) for name in routes_for(load, chosen)]
-            stack.callback(stop_gateway, routes)
-            stack.keep_scraping(*routes)
-            await asyncio.wait_for(scenarios.warm_up(routes), _RUN_WITHIN_S)
-            for run in range(runs):
-                results.progress(f"{load}: run {run + 1} of {runs}")
-                async with asyncio.timeout(_RUN_WITHIN_S):
-                    async for key, route, value in scenario(routes):
-                        values[key][route.name].append(value)
-                routes = routes[1:] + routes[:1]  # so that none always goes first
-    return values
+    for load in options.only:
+        async for key, route, value in _measure(load, names, options.runs):
+            values[key][route.name].append(value)
+    rows = [[LABELS[key], *(_spread(by[name]) for name in names[1:])] for key, by in values.items()]
+    print_table(["Median (range)", *names[1:]], rows)
+    return list(judge(values).values())
 
 
-def stop_gateway(routes):
-    """Gently, so that a profiler around it writes its file."""
-    for route in routes:
-        if route.name == TAILGATE:
-            route.proxy.stop()
+async def _measure(load, names, runs):
+    scenario, token_ms = LOADS[load]
+    with Stack() as stack:
+        urls = await stack.replay(token_ms, token_ms)
+        routes = [await stack.route(name, urls) for name in names]
+        scraping = asyncio.gather(*(route.keep_scraping() for route in routes))
+        stack.callback(scraping.cancel)
+        for route in routes:
+            await asyncio.wait_for(drive(route, _WARM_UP_CLIENTS, 1, tokens=1), _RUN_WITHIN_S)
+        for number in range(runs):
+            progress(f"{load}: run {number + 1} of {runs}")
+            async with asyncio.timeout(_RUN_WITHIN_S):
+                measured = [each async for each in scenario(routes)]
+            if scraping.done():
+                raise scraping.exception()
+            for each in measured:
+                yield each
+            routes = routes[1:] + routes[:1]  # so that none always goes first
+
+
+def _spread(runs):
+    return f"{figure(median(runs))} ({figure(min(runs))} to {figure(max(runs))})" if runs else ""
 
 
 def judge(values):
-    """The targets whose routes were measured."""
+    """The targets whose routes were measured. `values` has every run's, by measure and route."""
     targets = {}
-    for key, by_route in medians(values).items():
-        if (ours := by_route.get(TAILGATE)) is None:
-            continue
+    for key, by_route in values.items():
+        medians = {name: median(runs) for name, runs in by_route.items() if runs}
+        ours, label = medians[TAILGATE], LABELS[key]
         if limit := UNDER.get(key):
-            targets[key] = results.target(f"under {limit}", ours, ours < limit)
-        if (most := MOST_TIMES_ROUTER.get(key)) and ROUTER in by_route:
-            ratio = ours / by_route[ROUTER]
-            targets[key] = results.target(f"at most {most}x {ROUTER}'s", ratio, ratio <= most)
-        if most and LITELLM in by_route:
-            ratio, least = by_route[LITELLM] / ours, LEAST_TIMES_CHEAPER_THAN_LITELLM
-            goal = f"at least {least}x below LiteLLM's"
-            targets[f"{key}_{LITELLM}"] = results.target(goal, ratio, ratio >= least)
+            targets[key] = target(f"{label}, under {limit}", ours, ours < limit)
+        if (most := MOST_TIMES_ROUTER.get(key)) and ROUTER in medians:
+            ratio = ours / medians[ROUTER]
+            targets[key] = target(f"{label}, at most {most}x {ROUTER}'s", ratio, ratio <= most)
+        if most and LITELLM in medians:
+            ratio, least = medians[LITELLM] / ours, LEAST_TIMES_CHEAPER_THAN_LITELLM
+            goal = f"{label}, at least {least}x below LiteLLM's"
+            targets[f"{key}_{LITELLM}"] = target(goal, ratio, ratio >= least)
     return targets
-
-
-def medians(values):
-    return {key: {name: median(runs) for name, runs in by.items()} for key, by in values.items()}
-
-
-def print_table(values, targets):
-    names = [name for name in ROUTES if any(name in by_route for by_route in values.values())]
-    rows = [
-        [
-            LABELS[key],
-            *(results.median_and_range(values[key].get(name)) for name in names),
-            "; ".join(results.verdict(t) for name, t in targets.items() if name.startswith(key)),
-        ]
-        for key in LABELS
-        if key in values
-    ]
-    titles = {ROUTER: f"{ROUTER}, {ROUTER_POLICY}", LITELLM: "LiteLLM"}
-    results.print_table(["Median (range)", *(titles.get(n, n) for n in names), "Target"], rows)
-    if LITELLM in names:
-        print(
-            f"\nLiteLLM gets {scenarios.LITELLM_STREAMS} of the 100 streams, "
-            f"{10 * scenarios.LITELLM_REQUESTS_EACH} of the 2,000 one-token requests, "
-            "and none of the open streams."
-        )
-
-
-async def benchmark(options):
-    machine = results.machine()
-    loads, chosen = options.only or SCENARIOS, options.route or ROUTES
-    values = await measure(loads, chosen, options.runs, options.tailgate_command)
-    targets = judge(values)
-    if options.json:
-        report = {"machine": machine, "router_policy": ROUTER_POLICY, "targets": targets}
-        print(json.dumps(report | {"medians": medians(values), "runs": values}, indent=2))
-    else:
-        results.print_machine(machine)
-        print_table(values, targets)
-    return targets.values()
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=7, help="of each load (default: 7)")
-    parser.add_argument("--only", choices=SCENARIOS, action="append", help="may be repeated")
-    parser.add_argument("--route", choices=ROUTES, action="append", help="may be repeated")
-    parser.add_argument("--json", action="store_true", help="print every run's values as JSON")
-    parser.add_argument(
-        "--tailgate-command",
-        type=shlex.split,
-        default=TAILGATE_COMMAND,
-        metavar="COMMAND",
-        help="what `serve` is added to, such as a profiler around tailgate. Use absolute paths",
-    )
-    options = parser.parse_args()
-    if options.runs < 1:
-        parser.error("--runs must be 1 or more")
-    for name in options.route or ROUTES:
-        if name in PEERS and not shutil.which(name):
-            parser.error(f"{name} is not on PATH; `make bench` installs it")
-    return results.exit_status(benchmark(options))
-
-
-if __name__ == "__main__":
-    sys.exit(main())

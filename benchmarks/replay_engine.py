@@ -1,22 +1,106 @@
 """Replicas that replay a real vLLM's events at a set pace, and cost little whatever the load.
 
 A request's first token comes after a fixed time. Its others come with the replica's steps, each of
-which gives every stream a token.
+which gives every stream a token. Its arguments are REPLICAS TTFT_MS TPOT_MS.
 """
 
-import argparse
 import asyncio
 import gc
+import json
 import random
+import re
+import sys
 import time
+from functools import partial
+from pathlib import Path
 
 import httptools
 import msgspec
 
-from benchmarks import captured
 from benchmarks.processes import HOST
 
 _BYTES_PER_TOKEN = 4
+MODEL = "smol"
+_FOLDER = Path(__file__).parents[1] / "tests/captures/vllm"
+_ANSWERS = ("stalled", "usage-no-flags", "multibyte", "reasoning", "queued")
+_ID = re.compile(rb'(?<="id":"chatcmpl-)[^"]*')
+_CREATED = re.compile(rb'(?<="created":)\d+')
+_TEXT = re.compile(rb'(?<="delta":\{"content":)"(?:[^"\\]|\\.)*"')
+
+
+def _load(name):
+    return json.loads((_FOLDER / f"{name}.json").read_text(encoding="utf-8"))
+
+
+def _body(name):
+    return "".join(text for _, text in _load(name)["reads"]).encode()
+
+
+def _events(name):
+    """As one stream's, with a blank for its ID."""
+    body = _CREATED.sub(b"1798184221", _body(name).replace(b"%", b"%%"))
+    return [_ID.sub(b"%(id)b", event) + b"\n\n" for event in body.split(b"\n\n")[:-1]]
+
+
+def _with_blanks(text, blanks):
+    for before, blank in blanks.items():
+        text, found = re.subn(rb"(?<=%b)[\d.e+]+" % re.escape(before), blank, text)
+        if found != 1:
+            raise ValueError(f"the capture has {before} {found} times")
+    return text
+
+
+def _is_token(event):
+    return _TEXT.search(event) and b'"finish_reason":null' in event
+
+
+def _ending_like(name):
+    """Each token as the last, for which vLLM has two forms."""
+    (last,) = (event for event in _events(name) if b'"finish_reason":"length"' in event)
+    before, after = _TEXT.split(last)
+    return [before + _TEXT.search(token)[0] + after for token in TOKENS]
+
+
+HEAD = b"HTTP/1.1 200 OK\r\n%b\r\n" % b"".join(
+    f"{name}: {'%(id)b' if name == 'x-request-id' else value}\r\n".encode()
+    for name, value in _load("chat-stream-usage")["headers"]
+)
+ROLE, *_, _USAGE, DONE = _events("chat-stream-usage")
+TOKENS = [
+    event for name in _ANSWERS for event in _events(f"chat-stream-{name}") if _is_token(event)
+]
+TEXTS = [json.loads(_TEXT.search(token)[0]) for token in TOKENS]
+LAST = _ending_like("chat-request-id")
+LAST_BEFORE_USAGE = _ending_like("chat-stream-usage-no-flags")
+USAGE = _with_blanks(
+    _USAGE,
+    {
+        b'"prompt_tokens":': b"%(input)d",
+        b'"total_tokens":': b"%(total)d",
+        b'"completion_tokens":': b"%(output)d",
+        b'"cached_tokens":': b"%(cached)d",
+        b'"time_to_first_token_ms":': b"%(ttft_ms)a",
+        b'"generation_time_ms":': b"%(decode_ms)a",
+    },
+)
+MODELS = _body("models")
+VERSION = json.dumps({"version": _load("models")["version"]}).encode()
+_LABELS = b'{engine="0",model_name="smol"} '
+METRICS = _with_blanks(
+    (_FOLDER / "metrics-idle.txt").read_bytes().replace(b"%", b"%%"),
+    {
+        b"\nprocess_start_time_seconds ": b"%(started)a",
+        b"vllm:num_requests_running" + _LABELS: b"%(running)d.0",
+        b"vllm:generation_tokens_total" + _LABELS: b"%(generated)d.0",
+        b"vllm:prefix_cache_queries_total" + _LABELS: b"%(input)d.0",
+        b"vllm:prefix_cache_hits_total" + _LABELS: b"%(cached)d.0",
+    },
+)
+
+
+def answer(seed, tokens):
+    """The text of the stream that a request with this `seed` gets."""
+    return "".join(TEXTS[(seed + position) % len(TEXTS)] for position in range(tokens))
 
 
 class Request(msgspec.Struct):
@@ -79,29 +163,29 @@ class Stream:
         replica.figures[b"running"] += 1
         for name in (b"input", b"cached"):
             replica.figures[name] += self._blanks[name]
-        self._write(captured.HEAD % self._blanks)
+        self._write(HEAD % self._blanks)
         self._prefill = asyncio.get_running_loop().call_later(replica.ttft_s, self._begin)
 
     def _begin(self):
         self._began_at = time.monotonic()
         self._replica.join_steps(self)
-        self._write(self._chunk(captured.ROLE))
+        self._write(self._chunk(ROLE))
         self.send_token()
 
     def send_token(self):
-        token = self._position % len(captured.TOKENS)
+        token = self._position % len(TOKENS)
         self._position += 1
         self._replica.figures[b"generated"] += 1
         if self._left > 1:
             self._left -= 1
-            self._write(self._chunk(captured.TOKENS[token]))
+            self._write(self._chunk(TOKENS[token]))
             return
         if self._wants_usage:
-            self._write(self._chunk(captured.LAST_BEFORE_USAGE[token]))
+            self._write(self._chunk(LAST_BEFORE_USAGE[token]))
             self._blanks[b"ttft_ms"] = (self._began_at - self._arrived_at) * 1000
             self._blanks[b"decode_ms"] = (time.monotonic() - self._began_at) * 1000
-        closing = captured.USAGE if self._wants_usage else captured.LAST[token]
-        self._write(self._chunk(closing) + self._chunk(captured.DONE) + b"0\r\n\r\n")
+        closing = USAGE if self._wants_usage else LAST[token]
+        self._write(self._chunk(closing) + self._chunk(DONE) + b"0\r\n\r\n")
         self.end()
 
     def end(self):
@@ -150,11 +234,11 @@ class Server(asyncio.Protocol):
             case b"/v1/chat/completions":
                 self._stream = Stream(self._replica, self._transport, self._request_id, self._body)
             case b"/metrics":
-                self._answer(captured.METRICS % self._replica.figures, kind=b"text/plain")
+                self._answer(METRICS % self._replica.figures, kind=b"text/plain")
             case b"/v1/models":
-                self._answer(captured.MODELS)
+                self._answer(MODELS)
             case b"/version":
-                self._answer(captured.VERSION)
+                self._answer(VERSION)
             case b"/health":
                 self._answer(b"")
             case _:
@@ -165,30 +249,16 @@ class Server(asyncio.Protocol):
         self._transport.write(head % (status, kind, len(body)) + body)
 
 
-async def listen(replica):
-    loop = asyncio.get_running_loop()
-    return await loop.create_server(lambda: Server(replica), HOST, 0, backlog=4096)
-
-
-async def serve(options):
-    step_s = options.tpot_ms / 1000
-    for number in range(options.replicas):
-        phase_s = 0 if options.in_step else step_s * number / options.replicas
-        server = await listen(Replica(options.ttft_ms / 1000, step_s, phase_s))
+async def serve(replicas, ttft_ms, tpot_ms):
+    loop, step_s = asyncio.get_running_loop(), tpot_ms / 1000
+    for number in range(int(replicas)):
+        replica = Replica(ttft_ms / 1000, step_s, phase_s=step_s * number / replicas)
+        server = await loop.create_server(partial(Server, replica), HOST, 0, backlog=4096)
         print("port", server.sockets[0].getsockname()[1], flush=True)
     gc.freeze()
     await asyncio.Future()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--replicas", type=int, required=True)
-    parser.add_argument("--ttft-ms", type=float, required=True)
-    parser.add_argument("--tpot-ms", type=float, required=True)
-    parser.add_argument("--in-step", action="store_true", help="all replicas step at one instant")
-    # Not uvloop, which would join the writes that the captures show apart.
-    asyncio.run(serve(parser.parse_args()))
-
-
 if __name__ == "__main__":
-    main()
+    # Not uvloop, which would join the writes that the captures show apart.
+    asyncio.run(serve(*map(float, sys.argv[1:])))

@@ -1,17 +1,28 @@
-"""A way to the replicas, and what the proxy on it has spent."""
+"""The ways to a set of replicas: directly, through tailgate, and through the proxies beside it."""
 
 import asyncio
 import contextlib
 import json
-import sqlite3
+import os
+import secrets
+import shutil
 import time
+from pathlib import Path
+from random import Random
 
-from benchmarks.client import Connection
-from benchmarks.processes import TAILGATE_COMMAND, BrokenRun, fetch
-from benchmarks.prompts import Prompts
-from benchmarks.span_sink import SpanSink
+from benchmarks.collector import Collector
+from benchmarks.processes import HOST, BrokenRun, Processes, comes_true, fetch, free_ports, query
+from benchmarks.replay_engine import MODEL
+from benchmarks.streams import Prompts, Reply
+from tailgate.net.client import Client
 
 DIRECT, TAILGATE = "direct", "tailgate"
+NGINX, ROUTER, LITELLM = PEERS = ("nginx", "vllm-router", "litellm")
+REPLICAS = 4
+_KEY = f"sk-{secrets.token_hex(16)}"  # LiteLLM wants one, so every route is sent it
+_GIVE_UP_S = 30
+_SCRAPE_EVERY_S = 1
+_IDLE_CORES = 0.2  # a proxy that uses less has finished its work
 _AS_PROMETHEUS = {
     "accept": "application/openmetrics-text;version=1.0.0,text/plain;version=0.0.4;q=0.5",
     "accept-encoding": "gzip",
@@ -20,99 +31,179 @@ _EVERYTHING_ON = {
     "prices": {"*": {"input": 0.2, "cached": 0.02, "output": 0.6}},
     "slos": {"interactive": {"ttft": "2s", "tpot": "50ms", "target": "99%"}},
 }
+_LITELLM_DOWNLOADS = (
+    *("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "AUTOROUTER_PRESETS", "BLOG_POSTS"),
+    "POLICY_TEMPLATES",
+)
+_NGINX_SETTINGS = """
+daemon off; pid nginx.pid; error_log stderr; worker_processes 1; {user}
+events {{ worker_connections 8192; }}
+http {{
+  access_log off; keepalive_requests 1000000; {temporary}
+  upstream replicas {{ {servers} keepalive 2048; keepalive_requests 1000000; }}
+  server {{
+    listen {host}:{port} backlog=4096;
+    location / {{
+      proxy_pass http://replicas; proxy_http_version 1.1; proxy_set_header Connection "";
+      proxy_buffering off;
+    }}
+  }}
+}}
+"""
 
 
 class Route:
+    """A port that takes requests, and the proxy behind it, if there is one."""
+
     def __init__(self, name, proxy, port, metrics_port=None):
-        self.name, self.proxy, self.port, self.metrics_port = name, proxy, port, metrics_port
-        self.prompts = Prompts()  # so that every route gets the same ones
+        self.name, self.proxy, self.metrics_port = name, proxy, metrics_port
+        self.url = f"http://{HOST}:{port}"
         self.requests = 0  # that have ended
+        self._prompts = Prompts()
+        headers = {"authorization": f"Bearer {_KEY}", "content-type": "application/json"}
+        self._client = Client(self.url, headers=headers)
 
-    @contextlib.asynccontextmanager
-    async def connections(self, count):
-        opened = []
-        try:
-            for _ in range(count):
-                opened.append(await Connection.open(self.port))
-            yield opened
-        finally:
-            for connection in opened:
-                connection.close()
-
-    async def stream(self, connection, tokens, headers="", **prompt):
-        seed, body = self.prompts.next(tokens, **prompt)
-        reply = await connection.stream(seed, tokens, body, headers)
+    async def stream(self, tokens, headers=None, keep_alive=True, within_s=None):
+        """The reply once it has ended, broken off, or taken `within_s`."""
+        seed, body = self._prompts.next(tokens)
+        request = self._client.request("POST", "/v1/chat/completions", body, headers)
+        request.fresh_connection = not keep_alive
+        reply = Reply(seed, tokens)
+        transfer = self._client.transport.send(request, reply)
+        with contextlib.closing(transfer), contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(within_s):
+                await reply.is_over.wait()
         self.requests += 1
         return reply
+
+    async def open_loop(self, per_s, seconds, run, tokens, keep_alive=True):
+        """The replies to requests that come at random, whether or not the proxy keeps up.
+
+        `run` labels their records, and `tokens` is the range of their answers' lengths.
+        """
+        random, requests, due = Random(0), [], time.perf_counter()
+        end, label = due + seconds, {"x-tailgate-run": run}
+        while (due := due + random.expovariate(per_s)) < end:
+            if (left_s := due - time.perf_counter()) > 0:
+                await asyncio.sleep(left_s)
+            asking = self.stream(random.randint(*tokens), label, keep_alive, _GIVE_UP_S)
+            requests.append(asyncio.create_task(asking))
+        return await asyncio.gather(*requests)
 
     async def cores_used(self, seconds):
         before, began = self.proxy.cpu_s(), time.perf_counter()
         await asyncio.sleep(seconds)
         return (self.proxy.cpu_s() - before) / (time.perf_counter() - began)
 
-    def scrape(self):
-        return fetch(self.metrics_port, "/metrics", headers=_AS_PROMETHEUS)
+    async def keep_scraping(self):
+        while self.metrics_port:
+            await asyncio.sleep(_SCRAPE_EVERY_S)
+            await fetch(self.metrics_port, "/metrics", headers=_AS_PROMETHEUS)
 
     async def settle(self):
         """Waits for the work that a proxy does after its last answer."""
-        while self.proxy:
-            before = self.proxy.cpu_s()
-            await asyncio.sleep(0.05)
-            if self.proxy.cpu_s() - before < 0.01:
-                return
+        while self.proxy and await self.cores_used(0.05) >= _IDLE_CORES:
+            pass
 
 
 class Gateway(Route):
     """tailgate with everything on, which has to prove that it did all of it."""
 
-    def __init__(self, processes, urls, command=TAILGATE_COMMAND, store=None, retention="3650d"):
-        self.store = store.resolve() if store else processes.folder / f"{id(self)}.db"
-        self.settings = processes.folder / f"{id(self)}.yaml"
-        self._urls = urls
-        self.keep_records_for(retention)
-        self._sink = processes.enter_context(SpanSink())
-        tracing = {"OTEL_EXPORTER_OTLP_ENDPOINT": self._sink.url}
-        started = processes.serve("--config", self.settings, env=tracing, command=command)
+    def __init__(self, started, store, collector, output):
         super().__init__(TAILGATE, *started)
-        self._log = processes.enter_context(self.proxy.log.open("rb"))
+        self.store, self._collector, self._output = store, collector, output
         self._lines_logged = 0
-        self.idle_cores = 0
-        (self._last_old_row,) = self.query("SELECT coalesce(max(rowid), 0) FROM records")[0]
-
-    def keep_records_for(self, retention):
-        replicas = [{"url": url, "name": f"r{number}"} for number, url in enumerate(self._urls)]
-        pool = {"name": "default", "replicas": replicas, "routing": {"policy": "prefix"}}
-        records = {"url": str(self.store), "retention": retention}
-        self.settings.write_text(json.dumps(_EVERYTHING_ON | {"pools": [pool], "records": records}))
-
-    def query(self, sql, *values):
-        with contextlib.closing(sqlite3.connect(self.store)) as store:
-            return store.execute(sql, values).fetchall()
+        ((self._last_old_row,),) = query(store, "SELECT coalesce(max(rowid), 0) FROM records")
 
     async def settle(self, within_s=30):
-        deadline = time.monotonic() + within_s
-        while set((left := self._outputs()).values()) != {self.requests}:
-            if time.monotonic() > deadline:
-                raise BrokenRun(f"{self.requests} requests left {left}")
-            await asyncio.sleep(0.05)
+        if not await comes_true(lambda: set(self._left().values()) == {self.requests}, within_s):
+            raise BrokenRun(f"{self.requests} requests left {self._left()}")
 
-    def _outputs(self):
+    def _left(self):
         """The client doesn't ask for usage, so a token count shows that injection was on."""
-        ((records,),) = self.query(
+        ((records,),) = query(
+            self.store,
             "SELECT count(*) FROM records WHERE rowid > ? AND outcome = 'ok' "
             "AND output_tokens > 0 AND engine_running IS NOT NULL AND cost > 0",
             self._last_old_row,
         )
-        self._lines_logged += sum(line.startswith(b"{") for line in self._log)
-        spans = self._sink.requests_traced
+        self._lines_logged += self._output.read().count(b"\n")
+        spans = self._collector.traces.total()
         return {"full records": records, "spans": spans, "log lines": self._lines_logged}
 
-    def wait_for_signals(self):
-        def all_are_read():
-            page = fetch(self.metrics_port, "/metrics")
-            has_slos = b"\ntailgate_slo_target_ratio{" in page
-            return has_slos and page.count(b"\ntailgate_engine_running_requests{") == len(
-                self._urls
-            )
 
-        self.proxy.wait_until(all_are_read)
+class Stack(Processes):
+    """Fresh replicas, and routes to them."""
+
+    async def replay(self, ttft_ms, tpot_ms, replicas=REPLICAS):
+        """Starts replicas whose pace no load changes, and returns their URLs."""
+        engine = self.start_module("engine", "benchmarks.replay_engine", replicas, ttft_ms, tpot_ms)
+        ports = await engine.wait_for_log(r"port (\d+)\n", replicas)
+        return [f"http://{HOST}:{port}" for port in ports]
+
+    async def route(self, name, urls, **options):
+        if name == DIRECT:
+            return Route(name, None, urls[0].rpartition(":")[2])
+        if name == TAILGATE:
+            return await self._tailgate(urls, **options)
+        if not (command := shutil.which(name)):
+            raise BrokenRun(f"{name} is not on PATH; `make bench` installs it")
+        start = {NGINX: self._nginx, ROUTER: self._router, LITELLM: self._litellm}[name]
+        return Route(name, *await start(Path(command).absolute(), urls, **options))
+
+    async def _tailgate(self, urls, store=None):
+        store = store.resolve() if store else self.folder / "tailgate.db"
+        replicas = [{"url": url, "name": f"r{number}"} for number, url in enumerate(urls)]
+        pool = {"name": "default", "replicas": replicas, "routing": {"policy": "prefix"}}
+        settings = {"pools": [pool], "records": {"url": str(store), "retention": "3650d"}}
+        (self.folder / "tailgate.yaml").write_text(json.dumps(_EVERYTHING_ON | settings))
+        collector = Collector(*free_ports(1))
+        await collector.start()
+        self.callback(collector.stop)
+        program, _, admin_port = started = await self.serve(
+            "--config", "tailgate.yaml", env=collector.env
+        )
+
+        async def has_read_every_engine():
+            page = await fetch(admin_port, "/metrics")
+            return page.count(b"\ntailgate_engine_running_requests{") == len(urls)
+
+        await program.wait_until(has_read_every_engine)
+        return Gateway(started, store, collector, self.enter_context(program.output.open("rb")))
+
+    async def _nginx(self, command, urls):
+        (port,) = free_ports(1)
+        kinds = ("client_body", "proxy", "fastcgi", "scgi", "uwsgi")
+        settings = _NGINX_SETTINGS.format(
+            user="user root;" if os.getuid() == 0 else "",  # its default group may not exist
+            host=HOST,
+            port=port,
+            servers=" ".join(f"server {url.removeprefix('http://')};" for url in urls),
+            temporary=" ".join(f"{kind}_temp_path {kind};" for kind in kinds),
+        )
+        (self.folder / "nginx.conf").write_text(settings)
+        program = self.start(NGINX, command, "-p", self.folder, "-c", "nginx.conf", "-e", "stderr")
+        return await program.wait_for_port(port), port
+
+    async def _router(self, command, urls, policy="round_robin"):
+        port, metrics_port = free_ports(2)
+        program = self.start(
+            *(ROUTER, command, "--policy", policy, "--host", HOST, "--port", port),
+            *("--prometheus-host", HOST, "--prometheus-port", metrics_port),
+            *("--worker-startup-check-interval", 1, "--worker-urls", *urls),
+        )
+        return await program.wait_for_port(port), port, metrics_port
+
+    async def _litellm(self, command, urls):
+        (port,) = free_ports(1)
+        model = {"model": f"hosted_vllm/{MODEL}", "api_key": "none"}
+        models = [
+            {"model_name": MODEL, "litellm_params": model | {"api_base": f"{url}/v1"}}
+            for url in urls
+        ]
+        (self.folder / "litellm.yaml").write_text(json.dumps({"model_list": models}))
+        env = {"LITELLM_MASTER_KEY": _KEY, "LITELLM_TELEMETRY_DISABLED": "true"}
+        env |= {f"LITELLM_LOCAL_{name}": "True" for name in _LITELLM_DOWNLOADS}
+        flags = ("--config", "litellm.yaml", "--host", HOST, "--port", port)
+        program = self.start(LITELLM, command, *flags, env=env)
+        return await program.wait_for_port(port, "/health/liveliness"), port

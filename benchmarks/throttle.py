@@ -4,8 +4,7 @@ import os
 import signal
 import sys
 import time
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import asynccontextmanager
 
 from benchmarks.processes import cpu_clock
 
@@ -13,12 +12,11 @@ _SAVED_FOR_S = 0.1  # an unused share, as in Kubernetes
 _CHECK_EVERY_S = 0.002
 
 
-@contextmanager
-def throttled(processes, program, share):
-    command = (sys.executable, "-m", __name__, program.process.pid, share)
-    throttle = processes.start("throttle", *command, cwd=Path(__file__).parents[1])
+@asynccontextmanager
+async def throttled(processes, program, share):
+    throttle = processes.start_module("throttle", __name__, program.process.pid, share)
     try:
-        throttle.wait_for_log("ready")
+        await throttle.wait_for_log("ready")
         yield
     finally:
         throttle.kill()

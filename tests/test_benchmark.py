@@ -1,22 +1,24 @@
 """The benchmarks' own checks: a lost token or a missed target must not pass."""
 
+import json
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from benchmarks import captured, overhead
-from benchmarks.client import Reply
+from benchmarks import overhead, replay_engine
+from benchmarks.__main__ import exit_status
 from benchmarks.gaps import lengths_ms
-from benchmarks.peers import LITELLM, ROUTER
-from benchmarks.processes import BrokenRun, Processes
-from benchmarks.results import exit_status
-from benchmarks.routes import DIRECT, TAILGATE
-from benchmarks.scenarios import with_cpu_us
-from benchmarks.stack import Stack
+from benchmarks.processes import BrokenRun, Processes, query
+from benchmarks.results import target
+from benchmarks.routes import DIRECT, LITELLM, ROUTER, TAILGATE, Stack
+from benchmarks.routing import MOONCAKE
+from benchmarks.streams import Reply
 from benchmarks.timing_error import Timing, judge_report, judge_timings
 from tests.support.events import DONE, token
 
-A, B, C = map(token, captured.TEXTS[:3])
+A, B, C = map(token, replay_engine.TEXTS[:3])
 
 
 @pytest.mark.parametrize("pieces", [[A, C, DONE], [A, C, B, DONE], [A, B, C, C, DONE], [A, B, C]])
@@ -27,7 +29,7 @@ def test_only_a_whole_stream_counts(pieces):
 
 
 @pytest.mark.parametrize(
-    ("key", "target", "meets", "misses"),
+    ("key", "name", "meets", "misses"),
     [
         ("cpu_us_per_token", "cpu_us_per_token", 13, 13.1),
         ("cpu_us_per_token", "cpu_us_per_token_litellm", 50, 50.1),
@@ -37,10 +39,10 @@ def test_only_a_whole_stream_counts(pieces):
         ("resident_mb", "resident_mb", 199, 200),
     ],
 )
-def test_a_target_is_judged_on_the_median(key, target, meets, misses):
+def test_a_target_is_judged_on_the_median(key, name, meets, misses):
     for middle, met in ((meets, True), (misses, False)):
         runs = {TAILGATE: [0, middle, 1000], ROUTER: [1, 10, 100], LITELLM: [1, 500, 9000]}
-        assert overhead.judge({key: runs})[target]["met"] is met
+        assert overhead.judge({key: runs})[name]["met"] is met
 
 
 def test_only_gaps_that_overlap_a_disturbance_count():
@@ -83,33 +85,58 @@ def test_past_saturation_only_the_gateway_may_be_blamed(faults, met):
 
 @pytest.mark.parametrize(("met", "status"), [([True], 0), ([True, False], 1), (None, 2)])
 def test_a_missed_target_exits_1_and_a_broken_run_2(met, status):
-    async def benchmark():
+    async def benchmark(options):
         if met is None:
             raise BrokenRun("a token was lost")
-        return [{"met": each} for each in met]
+        return [target("goal", 1, each) for each in met]
 
-    assert exit_status(benchmark()) == status
+    assert exit_status(benchmark, None) == status
 
 
 async def test_the_replayed_streams_leave_everything_in_the_gateway():
     with Stack() as stack:
-        urls = stack.replay(ttft_ms=1, tpot_ms=1, replicas=2)
-        gateway = stack.route(TAILGATE, urls)
-        for route in (stack.route(DIRECT, urls), gateway):
-            replies, _ = await with_cpu_us(route, connections=2, requests_each=2, tokens=50)
-            assert {'"', "\n", "🚀"} <= set(captured.answer(replies[0].seed, 50))
-        assert gateway.query("SELECT output_tokens, chunks FROM records") == [(50, 50)] * 4
+        urls = await stack.replay(ttft_ms=1, tpot_ms=1, replicas=2)
+        gateway = await stack.route(TAILGATE, urls)
+        for route in (await stack.route(DIRECT, urls), gateway):
+            replies, _ = await overhead.drive(route, clients=2, requests_each=2, tokens=50)
+            assert {'"', "\n", "🚀"} <= set(replay_engine.answer(replies[0].seed, 50))
+        assert query(gateway.store, "SELECT output_tokens, chunks FROM records") == [(50, 50)] * 4
         gateway.requests += 1
         with pytest.raises(BrokenRun, match="5 requests left"):
             await gateway.settle(within_s=0)
 
 
-def test_a_program_s_cost_includes_its_children():
+async def test_a_program_s_cost_includes_its_children():
     busy = "import time\nwhile time.process_time() < 0.2: pass\nprint('done', flush=True)\ninput()"
     parent = f"import subprocess as s; s.Popen({[sys.executable, '-c', busy]}, stdin=s.PIPE).wait()"
     with Processes() as processes:
         program = processes.start("parent", sys.executable, "-c", parent)
-        program.wait_for_log("done")
+        await program.wait_for_log("done")
         assert program.cpu_s() > 0.2
         with pytest.raises(BrokenRun, match="did not start"):
-            processes.start("failing", sys.executable, "-c", "").wait_for_log("ready")
+            await processes.start("failing", sys.executable, "-c", "").wait_for_log("ready")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "last_goal"),
+    [
+        ("overhead --only quiet --runs 1 --peers", "Added TTFT when quiet"),
+        (
+            "overload --share 1 --capacity 20 --loads 0.5 --seconds 0.5 --peers",
+            "0.5x: recorded P99",
+        ),
+        ("timing --rate 10 --seconds 0.5", "Under the limit"),
+        ("routing TRACES --only mooncake --loads 0.7 --seeds 1", "mooncake, load 70%, gateways 3"),
+        ("diagnosis --trials 0 --healthy 1 --jobs 1", "98% healthy"),
+    ],
+)
+def test_a_tiny_run_reaches_its_verdicts(arguments, last_goal, tmp_path):
+    """Figures from so short a run mean nothing, so a target may be missed."""
+    request = {"input_length": 1200, "output_length": 5}
+    rows = (request | {"timestamp": 100 * n, "hash_ids": [0, n % 4 + 1, n + 5]} for n in range(40))
+    (tmp_path / MOONCAKE).write_text("\n".join(map(json.dumps, rows)))
+    words = [tmp_path if word == "TRACES" else word for word in arguments.split()]
+    command = [sys.executable, "-m", "benchmarks", *words]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert done.stdout.splitlines()[-1].startswith(last_goal), done.stderr
+    assert done.returncode == ("MISSED" in done.stdout)

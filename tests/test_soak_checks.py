@@ -5,15 +5,14 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.soak import __main__ as command
-from benchmarks.soak import answers, checks, dialects, kills, report
-from benchmarks.soak.answers import Received, Seen
+from benchmarks.__main__ import main
+from benchmarks.soak import checks, clients
+from benchmarks.soak.clients import Received, Seen
+from benchmarks.soak.command import failures
 from benchmarks.soak.faults import LANES, OVERFLOW, Fault
-from benchmarks.soak.kills import Kill, Killed
-from benchmarks.soak.plans import BY_NAME, DECK_SIZE, Plan
-from benchmarks.soak.resources import Held
-from benchmarks.soak.run import Observed, is_owed_a_record
-from benchmarks.soak.stores import Row
+from benchmarks.soak.plans import BY_NAME, DECK_SIZE, DIALECTS, STREAMED_DIALECTS, Plan
+from benchmarks.soak.runs import Held, Kill, Killed, Observed, is_owed_a_record
+from benchmarks.soak.stage import Row
 from tailgate.wire.dialect import Problem
 from tailgate.wire.request import recognise
 
@@ -157,32 +156,32 @@ def sound_kills():
 
 
 DOCTORED_KILLS = {
-    kills.the_store_opens: [lambda run: run.kills.append(Kill("malformed", 50, []))],
-    kills.at_most_the_last_second_is_missing: [
+    checks.the_store_opens: [lambda run: run.kills.append(Kill("malformed", 50, []))],
+    checks.at_most_the_last_second_is_missing: [
         lambda run: run.kills[0].lost_s.append(1.01),
         lambda run: run.kills.append(Kill("ok", 0, [])),
     ],
-    kills.a_restart_loses_and_doubles_nothing: [
+    checks.a_restart_loses_and_doubles_nothing: [
         lambda run: run.kept.add("lost"),
         lambda run: (run.file.append(run.file[0]), setting(None, postgres=None)(run)),
         lambda run: run.postgres.append(run.file[0]),
         lambda run: run.postgres.pop(),
     ],
     checks.no_wrong_byte: [client("stream", saw="wrong_bytes")],
-    kills.no_cut_stream_looks_complete: [client("stream", saw="hidden_break")],
+    checks.no_cut_stream_looks_complete: [client("stream", saw="hidden_break")],
 }
 
 
 @pytest.mark.parametrize(
     ("check", "sound", "doctored"),
     [(check, sound_run, DOCTORED) for check in checks.CHECKS]
-    + [(check, sound_kills, DOCTORED_KILLS) for check in kills.KILL_CHECKS],
+    + [(check, sound_kills, DOCTORED_KILLS) for check in checks.KILL_CHECKS],
 )
 def test_a_check_fails_by_name_on_each_doctored_run(check, sound, doctored):
-    assert list(report.failures([check], sound())) == []
+    assert list(failures([check], sound())) == []
     for doctor in doctored[check]:
         doctor(run := sound())
-        (failure,) = report.failures([check], run)
+        (failure,) = failures([check], run)
         assert failure.startswith(f"FAILED: {check.__name__.replace('_', ' ')} (")
 
 
@@ -209,7 +208,7 @@ def plans(kind, dialect):
 
 def saw(plan, body, end="complete", status=200, marker=None):
     headers = {b"x-request-id": (marker or plan.marker).encode()}
-    return answers.seen(plan, Received(end, status, headers, body), 0, 1).saw
+    return clients.seen(plan, Received(end, status, headers, body), 0, 1).saw
 
 
 def own_error(plan):
@@ -218,7 +217,7 @@ def own_error(plan):
     return call.error_body(problem), call.error_event(problem)
 
 
-@pytest.mark.parametrize("dialect", dialects.STREAMED)
+@pytest.mark.parametrize("dialect", STREAMED_DIALECTS)
 def test_every_byte_of_a_stream_counts(dialect):
     plan, other = next(pair := plans("stream", dialect)), next(pair)
     body, start = b"".join(plan.expected), b"".join(plan.expected[:2])
@@ -241,7 +240,7 @@ def test_every_byte_of_a_stream_counts(dialect):
     } == {"wrong_bytes"}
 
 
-@pytest.mark.parametrize("dialect", dialects.ALL)
+@pytest.mark.parametrize("dialect", DIALECTS)
 def test_an_unstreamed_answer_must_be_whole(dialect):
     plan = next(plans("unstreamed", dialect))
     (body,) = plan.expected
@@ -253,9 +252,7 @@ def test_an_unstreamed_answer_must_be_whole(dialect):
 
 
 def test_without_root_it_says_so_and_starts_nothing(monkeypatch, capsys):
-    monkeypatch.setattr("sys.argv", ["soak"])
     monkeypatch.setattr("shutil.which", lambda name: name)
     monkeypatch.setattr("os.geteuid", lambda: 1000)
-    with pytest.raises(SystemExit, match="2"):
-        command.main()
-    assert capsys.readouterr().err.startswith("The soak needs root")
+    assert main(["soak"]) == 2
+    assert "the soak needs root" in capsys.readouterr().err

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.vllm.scoring import Score
+from benchmarks.vllm import incidents
+from benchmarks.vllm.scoring import Score, place_known_to
 from benchmarks.vllm.trials import Trial
 from benchmarks.vllm.truth import Outcome, judge
 
@@ -47,3 +48,39 @@ def test_a_run_is_a_fault_if_clients_were_slowed_and_healthy_if_not(slowdown, ha
     assert judge(trial, fault, {}, outcomes, CALM, host_lag_s=0)["counts"] is harms
     assert judge(trial, None, {}, outcomes, CALM, host_lag_s=0)["counts"] is not harms
     assert not judge(trial, fault, {}, outcomes, CALM, host_lag_s=1)["counts"]
+
+
+def test_spans_are_asked_for_the_server_but_not_for_the_rank_or_the_app():
+    place = {"replica": "a:1/0", "app": "search"}
+    assert place_known_to("gateway", place) == place
+    assert place_known_to("spans", place) == {"replica": "a:1"}
+
+
+@pytest.mark.parametrize(
+    ("cause", "replica", "opened_s", "closed_s", "met"),
+    [
+        ("stall", "a", 160, 280, [True, True, True]),
+        ("stall", "a", 161, 280, [False, True, True]),
+        ("stall", "a", 110, 281, [True, False, True]),
+        ("stall", "a", 110, 150, [True, False, True]),
+        ("stall", "a", 110, None, [True, False, True]),
+        ("stall", "a", 99, 200, [False, False, False]),
+        ("stall", "b", 110, 200, [False, False, False]),
+        ("retry", "a", 110, 200, [False, False, False]),
+    ],
+)
+def test_an_incident_must_be_right_and_open_and_close_in_time(
+    cause, replica, opened_s, closed_s, met
+):
+    fault = {"causes": ["stall"], "place": {"replica": "a"}, "onset_s": 100, "end_s": 160}
+    seen = incidents.Sighting({"cause": cause, "replica": replica, "app": ""}, opened_s, closed_s)
+    _, targets = incidents.judge("gateway", [fault], [seen])
+    assert [judged["met"] for judged in targets] == met
+
+
+def test_the_faults_of_a_shift_follow_each_other_with_healthy_time_between():
+    shift = incidents.Shift(0, incidents.FAULTS)
+    assert [fault.causes[0] for fault in shift.faults] == list(incidents.FAULTS)
+    onsets = [fault.onset_s for fault in shift.faults[1:]] + [shift.duration_s]
+    for fault, next_onset_s in zip(shift.faults, onsets, strict=True):
+        assert next_onset_s - fault.end_s > incidents.CLOSES_WITHIN_S

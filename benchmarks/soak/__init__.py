@@ -1,1 +1,1 @@
-"""Traffic through a real gateway while everything around it fails. See docs/soak.md."""
+"""Traffic through a real gateway while everything around it fails. `command` runs it."""

@@ -4,13 +4,16 @@ import re
 from collections import Counter
 
 from benchmarks.soak.faults import LANES, OVERFLOW
-from benchmarks.soak.outcomes import PHASES, agrees
 from benchmarks.soak.plans import BY_NAME
-from benchmarks.soak.run import is_owed_a_record
+from benchmarks.soak.runs import is_owed_a_record
 
 # One object kept for every tenth request is a leak. Resident memory also moves with the allocator.
 MOST_BLOCKS_PER_REQUEST = 0.1
 MOST_BYTES_PER_REQUEST = 100
+MOST_LOST_S = 1.0  # of records, when a gateway is killed
+_BREAKS = ("truncated", "first_token_timeout", "idle_timeout", "response_timeout")
+_NOTICED_WITHIN_S = 1.0
+_TURNS_TO_NOTICE = 4  # of the gateway's event loop, which are long on a starved machine
 
 
 def _saw(observed, what):
@@ -151,3 +154,85 @@ CHECKS = (
     memory_is_flat,
     the_gateway_stays_calm,
 )
+
+
+def the_store_opens(killed):
+    return (kill.integrity for kill in killed.kills if kill.integrity != "ok")
+
+
+def at_most_the_last_second_is_missing(killed):
+    for number, kill in enumerate(killed.kills, 1):
+        if (oldest := max(kill.lost_s, default=0)) > MOST_LOST_S:
+            yield f"kill {number} lost a record of {oldest:.2f} s before"
+        if kill.answered == len(kill.lost_s):
+            yield f"kill {number} came before any record was stored"
+
+
+def a_restart_loses_and_doubles_nothing(killed):
+    counts = Counter(row.request_id for row in killed.file)
+    yield from (f"{marker} is there {count} times" for marker, count in counts.items() if count > 1)
+    yield from (f"{marker} is gone" for marker in killed.kept - counts.keys())
+    if killed.postgres is not None:
+        yield from differences(killed.file, killed.postgres)
+
+
+def no_cut_stream_looks_complete(killed):
+    return (seen.marker for seen in killed.seen if seen.saw == "hidden_break")
+
+
+KILL_CHECKS = (
+    the_store_opens,
+    at_most_the_last_second_is_missing,
+    a_restart_loses_and_doubles_nothing,
+    no_wrong_byte,
+    no_cut_stream_looks_complete,
+)
+
+
+def _is_cancelled(row, why="client_left"):
+    return (row.outcome, row.error_reason) == ("cancelled", why)
+
+
+# How the record of each misbehaving client shows that it got to the phase that it aimed at.
+PHASES = {
+    "leaves_in_upload": lambda row: _is_cancelled(row) and row.upload_ms is None,
+    "leaves_queued": lambda row: _is_cancelled(row) and not row.attempts and row.wait_ms,
+    "leaves_connecting": lambda row: _is_cancelled(row) and row.attempts and not row.connect_ms,
+    "leaves_before_head": lambda row: _is_cancelled(row) and row.connect_ms and not row.status,
+    "leaves_unstreamed": lambda row: _is_cancelled(row) and row.connect_ms and not row.stream,
+    "leaves_before_token": lambda row: _is_cancelled(row) and row.status and not row.chunks,
+    "leaves_mid_stream": lambda row: _is_cancelled(row) and row.chunks,
+    "leaves_after_finish": lambda row: row.outcome == "ok",
+    "stops_uploading": lambda row: row.error_reason == "upload_timeout",
+    "stops_reading": lambda row: _is_cancelled(row, "client_not_reading"),
+    "reads_slowly": lambda row: row.outcome == "ok" and row.client_blocked_ms,
+    "queues": lambda row: row.outcome == "ok" and row.wait_ms,
+}
+
+
+def agrees(seen, row):
+    if seen.status is not None and (seen.status, seen.replica) != (row.status, row.replica):
+        return False
+    if seen.code is not None and seen.code != row.error_reason:
+        return False
+    match seen.saw:
+        case "whole":
+            return row.outcome == "ok"
+        case "replica_error":
+            return row.outcome == ("client_error" if seen.status == 400 else "upstream_error")
+        case "gateway_error":
+            own_doing = seen.replica is None
+            return row.outcome in (("rejected",) if own_doing else ("upstream_error", *_BREAKS))
+        case "broken":
+            return row.outcome in _BREAKS or _is_cancelled(row, "client_not_reading")
+        case "left":
+            return _agrees_with_leaving(seen, row)
+    return True  # what it saw is a failure of its own
+
+
+def _agrees_with_leaving(seen, row):
+    """Something else may have ended it first, but nothing may end it long after."""
+    ended = row.started_at + (row.total_ms - _TURNS_TO_NOTICE * row.loop_lag_ms) / 1000
+    if ended > max(seen.ended, row.started_at) + _NOTICED_WITHIN_S:
+        return False
+    return (row.outcome == "ok") == seen.finished

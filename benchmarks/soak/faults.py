@@ -8,9 +8,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.soak.processes import comes_true
-from benchmarks.soak.stage import FAILING
-from benchmarks.soak.stores import count_in_file
+from benchmarks.processes import comes_true
+from benchmarks.soak.stage import FAILING, count_in_file
 
 # The faults of one lane follow each other, and the lanes run side by side.
 LANES = (
@@ -87,13 +86,14 @@ class Faults:
         if not (name := await comes_true(victim)):
             return 0
         replica, fault.replica, fault.began = self._stage.replicas[name], name, time.time()
-        replica.signal(begin)
+        replica.process.send_signal(begin)
         await comes_true(harmed, 6)
         if begin == signal.SIGKILL:
             replica.kill()
-            await replica.start()
+            replica.launch()
+            await replica.wait_for_port(self._stage.ports[name])
         elif undo:
-            replica.signal(undo)
+            replica.process.send_signal(undo)
         await asyncio.sleep(0.5)  # for a verdict on it that was under way
         return harmed() if await comes_true(serves_again) else 0
 
@@ -215,4 +215,4 @@ class Faults:
         return hit if await self._reload(self._write_settings) else 0
 
     async def _sighup(self, _):
-        return await self._reload(lambda: self._gateway.signal(signal.SIGHUP))
+        return await self._reload(lambda: self._gateway.program.process.send_signal(signal.SIGHUP))

@@ -1,22 +1,36 @@
-"""What each request is, from the seed and its number alone. Client and replica both work it out."""
+"""What each request and its answer are, in every dialect, from the seed and its number alone.
 
+The client and the replica both work this out, so each can check every byte that it gets.
+"""
+
+import json
 import random
 from dataclasses import dataclass
 from functools import cache, cached_property
-
-from benchmarks.soak import dialects
+from typing import NamedTuple
 
 MODEL, NARROW_MODEL, UNREACHABLE_MODEL = "main", "narrow", "unreachable"
 _SYSTEMS = [f"You work in {team}. Answer from the file. " * 8 for team in ("loans", "cards", "tax")]
 # The gateway remembers 100,000 IDs of Responses, which would take the whole run to fill.
 _ANSWER_IDS = 4000
+DONE = b"data: [DONE]\n\n"
+STREAMED_DIALECTS = ("chat", "completions", "responses", "anthropic", "gemini")
+DIALECTS = (*STREAMED_DIALECTS, "embeddings")
+_PATHS = {
+    "chat": "/v1/chat/completions",
+    "completions": "/v1/completions",
+    "responses": "/v1/responses",
+    "anthropic": "/v1/messages",
+    "embeddings": "/v1/embeddings",
+}
+_INPUT_TOKENS = 90
 
 
 @dataclass(frozen=True)
 class Kind:
     name: str
     per_deck: int
-    sees: str  # what its client sees, unless a replica is made to fail: see `answers.Seen`
+    sees: str  # what its client sees, unless a replica is made to fail: see `clients.Seen`
     replica: str = "answers"
     client: str = "reads"
     stream: bool = True
@@ -80,7 +94,7 @@ class Plan:
         self.kind = kind = _deck(seed)[number % DECK_SIZE]
         chance = random.Random(f"{seed}/{number}")
         self.marker = f"{number + 1:012x}{chance.getrandbits(80):020x}"  # also its trace ID
-        self.dialect = chance.choice(dialects.STREAMED if kind.stream else dialects.ALL)
+        self.dialect = chance.choice(STREAMED_DIALECTS if kind.stream else DIALECTS)
         self.model = kind.model or f"unknown-{number}"
         self.asks_usage = chance.random() < 0.3
         self.resets = chance.random() < 0.5  # if its client leaves
@@ -95,7 +109,7 @@ class Plan:
 
     @property
     def path(self):
-        return dialects.path(self.dialect, self.model, self.kind.stream)
+        return _path(self.dialect, self.model, self.kind.stream)
 
     @cached_property
     def body(self):
@@ -103,22 +117,20 @@ class Plan:
         # One prompt for the small pools, whose prefix indexes would take the whole run to fill.
         question = f"What of claim {self.marker}, señor?" if kind.model == MODEL else "Hello"
         question *= 4000 if kind.client == "uploads_much" else 1
-        fields = dialects.request(self.dialect, self.model, kind.stream, self._system, question)
+        fields = _request(self.dialect, self.model, kind.stream, self._system, question)
         if self.asks_usage and kind.stream and self.dialect in ("chat", "completions"):
             fields["stream_options"] = {"include_usage": True}
-        return dialects.encode(fields | {"soak": self.marker})
+        return encode(fields | {"soak": self.marker})
 
     def parts(self, with_usage):
         """What the replica sends, event by event, before it ends, hangs or resets."""
         kind, answer_id = self.kind, f"answer-{self.number % _ANSWER_IDS}"
         if kind.replica == "refuses":
-            return [dialects.encode(dialects.error(kind.status, self.marker))]
+            return [encode(_error(kind.status, self.marker))]
         words = [f" {self.marker}·{n}{'.' * kind.padding}" for n in range(self._tokens)]
         if not kind.stream:
-            return [dialects.unstreamed(self.dialect, answer_id, words)]
-        opening, tokens, finish, closing = dialects.streamed(
-            self.dialect, answer_id, words, with_usage
-        )
+            return [_unstreamed(self.dialect, answer_id, words)]
+        opening, tokens, finish, closing = _streamed(self.dialect, answer_id, words, with_usage)
         match kind.replica:
             case "hangs_before_head":
                 return []
@@ -127,10 +139,130 @@ class Plan:
             case "hangs_mid_stream" | "ends_early" | "resets":
                 return [opening, *tokens]
             case "sends_error_event":
-                return [opening, *tokens, dialects.error_event(self.dialect, self.marker)]
+                return [opening, *tokens, _error_event(self.dialect, self.marker)]
         return [opening, *tokens, finish, closing]
 
     @cached_property
     def expected(self):
         """The same as the client should get it: without usage that it didn't ask for."""
         return self.parts(self.asks_usage)
+
+
+class Stream(NamedTuple):
+    opening: bytes
+    tokens: list[bytes]
+    finish: bytes  # once this has arrived, nothing of the answer is missing
+    closing: bytes
+
+
+def encode(value):
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
+
+
+def _event(value):
+    return b"data: %b\n\n" % encode(value)
+
+
+def _typed(name, **fields):
+    return b"event: %b\n%b" % (name.encode(), _event({"type": name, **fields}))
+
+
+def _path(dialect, model, stream):
+    action = "streamGenerateContent?alt=sse" if stream else "generateContent"
+    return _PATHS.get(dialect) or f"/v1beta/models/{model}:{action}"
+
+
+def _request(dialect, model, stream, system, question):
+    user = {"role": "user", "content": question}
+    common = {"model": model, "stream": stream}
+    match dialect:
+        case "chat":
+            return common | {"messages": [{"role": "system", "content": system}, user]}
+        case "completions":
+            return common | {"prompt": system + question}
+        case "responses":
+            return common | {"instructions": system, "input": question}
+        case "anthropic":
+            return common | {"system": system, "messages": [user], "max_tokens": 500}
+        case "gemini":
+            contents = [{"role": "user", "parts": [{"text": question}]}]
+            return {"systemInstruction": {"parts": [{"text": system}]}, "contents": contents}
+    return {"model": model, "input": question}
+
+
+def _choice(dialect, text, finish=None, key="delta"):
+    said = {"text": text} if dialect == "completions" else {key: {"content": text}}
+    return [{"index": 0, **said, "finish_reason": finish}]
+
+
+def _usage(dialect, count):
+    names = {
+        "responses": ("input_tokens", "output_tokens"),
+        "anthropic": ("input_tokens", "output_tokens"),
+        "gemini": ("promptTokenCount", "candidatesTokenCount"),
+    }.get(dialect, ("prompt_tokens", "completion_tokens"))
+    return dict(zip(names, (_INPUT_TOKENS, count), strict=True))
+
+
+def _gemini(answer_id, text, count=None):
+    candidate = {"content": {"role": "model", "parts": [{"text": text}]}}
+    if count is None:
+        return {"candidates": [candidate], "responseId": answer_id}
+    ended = {"candidates": [candidate | {"finishReason": "STOP"}], "responseId": answer_id}
+    return ended | {"usageMetadata": _usage("gemini", count)}
+
+
+def _streamed(dialect, answer_id, words, with_usage):
+    usage, named = _usage(dialect, len(words)), {"id": answer_id}
+    match dialect:
+        case "responses":
+            ended = named | {"status": "completed", "usage": usage}
+            return Stream(
+                _typed("response.created", response=named | {"status": "in_progress"}),
+                [_typed("response.output_text.delta", delta=word) for word in words],
+                _typed("response.completed", response=ended),
+                b"",
+            )
+        case "anthropic":
+            deltas = [{"type": "text_delta", "text": word} for word in words]
+            return Stream(
+                _typed("message_start", message=named | {"usage": usage}),
+                [_typed("content_block_delta", index=0, delta=delta) for delta in deltas],
+                _typed("message_delta", delta={"stop_reason": "end_turn"}, usage=usage),
+                _typed("message_stop"),
+            )
+        case "gemini":
+            tokens = [_event(_gemini(answer_id, word)) for word in words]
+            opening = _event(_gemini(answer_id, ""))
+            return Stream(opening, tokens, _event(_gemini(answer_id, "", len(words))), b"")
+    return Stream(
+        _event(named | {"choices": _choice(dialect, "")}),
+        [_event(named | {"choices": _choice(dialect, word)}) for word in words],
+        _event(named | {"choices": _choice(dialect, "", "stop")}),
+        (_event(named | {"choices": [], "usage": usage}) if with_usage else b"") + DONE,
+    )
+
+
+def _unstreamed(dialect, answer_id, words):
+    text, common = "".join(words), {"id": answer_id, "usage": _usage(dialect, len(words))}
+    match dialect:
+        case "responses":
+            output = [{"type": "message", "content": [{"type": "output_text", "text": text}]}]
+            return encode(common | {"status": "completed", "output": output})
+        case "anthropic":
+            content = [{"type": "text", "text": text}]
+            return encode(common | {"content": content, "stop_reason": "end_turn"})
+        case "gemini":
+            return encode(_gemini(answer_id, text, len(words)))
+        case "embeddings":
+            return encode(common | {"data": [{"index": 0, "embedding": text}]})
+    return encode(common | {"choices": _choice(dialect, text, "stop", "message")})
+
+
+def _error(status, message):
+    return {"error": {"code": status, "message": message, "type": "replica_error"}}
+
+
+def _error_event(dialect, message):
+    body = _error(500, message)
+    return _typed("error", **body) if dialect in ("responses", "anthropic") else _event(body)

@@ -14,8 +14,7 @@ import time
 import httptools
 import uvloop
 
-from benchmarks.soak.dialects import encode
-from benchmarks.soak.plans import MODEL, NARROW_MODEL, Plan
+from benchmarks.soak.plans import MODEL, NARROW_MODEL, Plan, encode
 
 WRONG_REQUEST = 418
 _USAGE_OPTION = b',"stream_options":{"include_usage":true}'

@@ -1,1 +1,1 @@
-"""Blind trials of the diagnosis on real vLLM."""
+"""Trials of the diagnosis and of `watch` on real vLLM. `command` runs them."""

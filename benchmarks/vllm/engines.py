@@ -1,12 +1,16 @@
-"""The vLLM servers that trials borrow. They are slow to start, so each serves many trials."""
+"""The vLLM servers that trials borrow, and the proxy that stands on the ways to and from them.
 
+A server is slow to start, so each serves many trials.
+"""
+
+import asyncio
 import json
+import re
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from prometheus_client.parser import text_string_to_metric_families
-
-from benchmarks.processes import HOST, free_ports
+from benchmarks.processes import HOST, free_ports, metric_samples
 
 VLLM_PYTHON = Path(__file__).parents[2] / ".parts/vllm/bin/python"
 PACED_VLLM = Path(__file__).with_name("paced_vllm.py")
@@ -17,6 +21,11 @@ _SIGNALS = {
     "vllm:kv_cache_usage_perc": "kv_usage",
     "vllm:num_preemptions_total": "preemptions",
 }
+_ORDER = re.compile(rb"\r\nx-hop: (\w+) ([\d.]+)\r\n", re.IGNORECASE)
+_BAD_GATEWAY = b"HTTP/1.1 502 Bad Gateway\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
+_LAST_CHUNK = b"0\r\n\r\n"
+_READ_BYTES = 1 << 16
+_DRIPS = 8
 
 
 @dataclass(frozen=True)
@@ -46,37 +55,106 @@ BUILDS = {
 }
 
 
+class Hop:
+    """A TCP proxy to the port `to`. It obeys a call's header `x-hop: ORDER SECONDS`.
+
+    `502` and `reset` lose the call after that time, `drip` uploads its body over that time, and
+    `buffer` holds its answer back until it is whole.
+    """
+
+    @classmethod
+    async def open(cls, processes, to=None):
+        self = cls()
+        server = await asyncio.start_server(self._connect, HOST, 0)
+        processes.callback(server.close)
+        self.to, self.port = to, server.sockets[0].getsockname()[1]
+        return self
+
+    async def _connect(self, from_caller, to_caller):
+        buffers = False
+
+        async def calls():
+            nonlocal buffers
+            with closing(to_server), closing(to_caller), suppress(OSError):
+                while data := await from_caller.read(_READ_BYTES):
+                    found = _ORDER.search(data)
+                    order, seconds = (found[1], float(found[2])) if found else (None, 0)
+                    if order in (b"502", b"reset"):
+                        await asyncio.sleep(seconds)
+                        _write(to_caller, _BAD_GATEWAY if order == b"502" else b"")
+                        return
+                    buffers |= order == b"buffer"
+                    if order == b"drip":
+                        await _drip(to_server, data, seconds)
+                    else:
+                        _write(to_server, data)
+
+        async def answers():
+            nonlocal buffers
+            held = b""
+            with closing(to_caller), suppress(OSError):
+                while data := await from_server.read(_READ_BYTES):
+                    held += data
+                    if not buffers or held.endswith(_LAST_CHUNK):
+                        _write(to_caller, held)
+                        held = b""
+                        buffers &= not data.endswith(_LAST_CHUNK)
+
+        with closing(to_caller), suppress(OSError):
+            if self.to:
+                from_server, to_server = await asyncio.open_connection(HOST, self.to)
+                await asyncio.gather(calls(), answers())
+
+
+def _write(writer, data):
+    if not writer.is_closing():
+        writer.write(data)
+
+
+async def _drip(writer, call, seconds):
+    head, blank_line, body = call.partition(b"\r\n\r\n")
+    _write(writer, head + blank_line)
+    for number in range(_DRIPS):
+        await asyncio.sleep(seconds / _DRIPS)
+        _write(writer, body[len(body) * number // _DRIPS : len(body) * (number + 1) // _DRIPS])
+
+
 @dataclass(frozen=True)
 class Server:
     build: str
     port: int
     folder: Path
+    spans: Hop  # vLLM sends its spans here, and each trial points it at an intake of its own
 
     @property
-    def url(self):
-        return f"http://{HOST}:{self.port}"
+    def name(self):
+        return f"{HOST}:{self.port}"
 
     def set_pace(self, rank, **pace):
         (self.folder / f"{self.port}-{rank}.json").write_text(json.dumps(pace))
 
-    async def signals(self, session):
+    async def signals(self):
         """What the engine says of itself, for each rank."""
-        async with session.get(f"{self.url}/metrics") as response:
-            lines = (await response.text()).splitlines(keepends=True)
-        wanted = "".join(line for line in lines if line.partition("{")[0] in _SIGNALS)
         ranks = [{} for _ in range(BUILDS[self.build].ranks)]
-        for family in text_string_to_metric_families(wanted):
-            for sample in family.samples:
-                ranks[int(sample.labels["engine"])][_SIGNALS[sample.name]] = sample.value
+        for sample in await metric_samples(self.port, tuple(f"{name}{{" for name in _SIGNALS)):
+            ranks[int(sample.labels["engine"])][_SIGNALS[sample.name]] = sample.value
         return ranks
 
 
-def start_servers(processes, builds):
-    """One server for each name in `builds`, started one after another to spare the processor."""
+async def start_servers(processes, build, count):
+    """One after another, to spare the processor."""
     servers = []
-    for build in builds:
-        (port,) = free_ports(1)
-        command = (VLLM_PYTHON, PACED_VLLM, processes.folder, port, *BUILDS[build].flags())
-        processes.start(f"vllm-{port}", *command).wait_for_port(port)
-        servers.append(Server(build, port, processes.folder))
+    for _ in range(count):
+        server = Server(build, *free_ports(1), processes.folder, await Hop.open(processes))
+        program = processes.start(
+            *(f"vllm-{server.port}", VLLM_PYTHON, PACED_VLLM, processes.folder, server.port),
+            *BUILDS[build].flags(),
+            *("--otlp-traces-endpoint", f"http://{HOST}:{server.spans.port}/v1/traces"),
+            env={
+                "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf",
+                "OTEL_RESOURCE_ATTRIBUTES": f"service.instance.id={server.name}",
+            },
+        )
+        await program.wait_for_port(server.port)
+        servers.append(server)
     return servers

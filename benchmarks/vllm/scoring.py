@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import subprocess
 import tempfile
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -10,10 +9,11 @@ from datetime import datetime
 from pathlib import Path
 from statistics import median
 
-from benchmarks.processes import TAILGATE_COMMAND, BrokenRun, clean_environment
-from benchmarks.results import print_table, target, verdict
-from benchmarks.vllm.recording import STORE, TRUTH
+from benchmarks.processes import report_on
+from benchmarks.results import print_table, target
+from benchmarks.vllm.recording import SOURCES, TRUTH
 
+LEAST_RIGHT = {"gateway": 0.9, "spans": 0.8}
 ONSET_WITHIN_S = 10
 _LEAST_GAIN = 0.1  # of the P95. Two runs of the same traffic differ by a few percent.
 
@@ -61,20 +61,21 @@ class Score:
         return abs(predicted_ms - true_ms) / true_ms
 
 
-def score(folder):
+def score(folder, source="gateway"):
     """None if the trial doesn't count. The report reads a copy, since it may migrate the store."""
     if not (truth := _counted_truth(folder)):
         return None
     with tempfile.TemporaryDirectory() as scratch:
-        command = (*TAILGATE_COMMAND, "report", "--json", "--records")
-        store = shutil.copy(folder / STORE, scratch)
-        done = subprocess.run([*command, store], capture_output=True, env=clean_environment())
-    if done.returncode:
-        raise BrokenRun(f"the report on {folder} failed: {done.stderr.decode()[-2000:]}")
-    findings = json.loads(done.stdout)["findings"]
-    return Score(
-        folder, truth, findings[0] if findings and findings[0]["kind"] == "system" else None
-    )
+        findings = report_on(shutil.copy(folder / SOURCES[source], scratch))["findings"]
+    top = findings[0] if findings and findings[0]["kind"] == "system" else None
+    return Score(folder, truth | {"place": place_known_to(source, truth["place"])}, top)
+
+
+def place_known_to(source, place):
+    """vLLM's spans name neither the app nor the data-parallel rank."""
+    if source == "gateway":
+        return place
+    return {"replica": place["replica"].partition("/")[0]} if "replica" in place else {}
 
 
 def _counted_truth(folder):
@@ -82,7 +83,7 @@ def _counted_truth(folder):
     return truth if truth and truth["counts"] else None
 
 
-def print_scores(scores):
+def print_scores(scores, source):
     """Prints the confusion table, and returns the targets."""
     by_kind = defaultdict(list)
     for one in scores:
@@ -94,18 +95,19 @@ def print_scores(scores):
         seeds = " ".join(str(one.truth["seed"]) for one in wrong)
         rows.append((kind, f"{len(group) - len(wrong)} of {len(group)}", instead, seeds))
     print_table(("staged", "right", "called instead", "seeds"), rows)
-    targets = list(_targets(scores))
-    print("", *map(verdict, targets), sep="\n")
-    return targets
+    targets = _targets(scores, LEAST_RIGHT[source])
+    return [judged | {"goal": f"{source}: {judged['goal']}"} for judged in targets]
 
 
-def _targets(scores):
+def _targets(scores, least_right):
     healthy = [one for one in scores if not one.truth["causes"]]
     faults = [one for one in scores if one.truth["causes"]]
     right = [one for one in faults if one.is_right]
     if faults:
-        met = len(right) >= 0.9 * len(faults)
-        yield target("cause and place right in 90%", f"{len(right)} of {len(faults)}", met)
+        met = len(right) >= least_right * len(faults)
+        yield target(
+            f"cause and place right in {least_right:.0%}", f"{len(right)} of {len(faults)}", met
+        )
     if errors_s := [one.onset_error_s for one in right]:
         timely = sum(error_s <= ONSET_WITHIN_S for error_s in errors_s)
         value = f"{timely} of {len(right)}, median error {median(errors_s):.1f} s"

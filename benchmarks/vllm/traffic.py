@@ -24,7 +24,6 @@ class Call:
     # The rest is set by faults.
     direct_to: int | None = None  # a replica, bypassing the gateway
     pinned_to: int | None = None
-    upload_s: float = 0
 
 
 @dataclass(frozen=True)

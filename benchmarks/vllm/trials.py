@@ -50,6 +50,11 @@ class Trial:
     def servers(self):
         return self.replicas // BUILDS[self.build].ranks
 
+    @property
+    def shows_in_spans(self):
+        """The other faults lie between the client and the engine, where vLLM sees nothing."""
+        return self.staged not in ("retry", "buffering", "slow_client")
+
     def traffic(self, rate, start_s, end_s):
         if not self.trace:
             times = arrivals(self.random, rate, start_s, end_s)
@@ -269,12 +274,13 @@ def buffering(trial, random):
 def slow_client(trial, random):
     onset_s, end_s = trial.window(15, 38)
     app, upload_s = trial.apps[0].name, random.uniform(1.5, 5)
-    calls, first_s = _struck(trial, random.uniform(0.5, 1), onset_s, end_s, app, upload_s=upload_s)
+    order = {"x-hop": f"drip {upload_s:.2f}"}
+    calls, first_s = _struck(trial, random.uniform(0.5, 1), onset_s, end_s, order, app)
     return Fault(["slow_client"], first_s, end_s, {"upload_s": upload_s}, app=app, calls=calls)
 
 
-def _struck(trial, share, onset_s, end_s, app=None, headers=None, **changes):
-    """The calls, with a share of those in the window changed, and the time of the first of them."""
+def _struck(trial, share, onset_s, end_s, headers, app=None):
+    """The calls, with `headers` on a share of those in the window, and the first such time."""
     open_to_it = [
         call.at_s
         for call in trial.calls
@@ -282,9 +288,7 @@ def _struck(trial, share, onset_s, end_s, app=None, headers=None, **changes):
     ]
     struck = set(trial.random.sample(open_to_it, math.ceil(share * len(open_to_it))))
     calls = [
-        replace(call, headers=call.headers | (headers or {}), **changes)
-        if call.at_s in struck
-        else call
+        replace(call, headers=call.headers | headers) if call.at_s in struck else call
         for call in trial.calls
     ]
     return calls, min(struck, default=onset_s)

@@ -9,25 +9,24 @@ from benchmarks.vllm.scoring import ONSET_WITHIN_S, score
 from benchmarks.vllm.trials import Trial
 from tests.real.parts import program
 
-pytestmark = [pytest.mark.real, pytest.mark.only_on("vllm"), pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.real, pytest.mark.only_on("vllm"), pytest.mark.timeout(1200)]
 
 # Tuning seeds whose fleets are one or two servers on stock flags.
 SEEDS = {"slow_replica": 19, "cache_miss": 23, "fleet_overload": 25}
 
 
-@pytest.fixture(scope="module")
-def servers():
+async def test_each_fault_is_named_with_its_place_and_onset(tmp_path):
     program("vllm", "scripts/install-part.sh vllm")
     with Processes() as processes:
-        yield start_servers(processes, ["stock", "stock"])
+        servers = await start_servers(processes, "stock", 2)
+        for fault, seed in SEEDS.items():
+            trial = Trial(seed)
+            truth = await record(trial, trial.fault, servers[: trial.servers], tmp_path / fault)
+            assert (truth["staged"], truth["counts"]) == (fault, True), truth
 
-
-@pytest.mark.parametrize("fault", SEEDS)
-async def test_a_fault_is_named_with_its_place_and_onset(fault, servers, tmp_path):
-    trial = Trial(SEEDS[fault])
-    truth = await record(trial, trial.fault, servers[: trial.servers], tmp_path / "trial")
-    assert (truth["staged"], truth["counts"]) == (fault, True), truth
-
-    scored = score(tmp_path / "trial")
+    for fault in SEEDS:
+        scored = score(tmp_path / fault)
+        assert scored.is_right, scored.finding
+        assert scored.onset_error_s <= ONSET_WITHIN_S, scored.finding
+    scored = score(tmp_path / "slow_replica", "spans")
     assert scored.is_right, scored.finding
-    assert scored.onset_error_s <= ONSET_WITHIN_S, scored.finding

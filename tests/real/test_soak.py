@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.soak.__main__ import lacking
+from benchmarks.soak.command import lacking
 
 pytestmark = pytest.mark.real
 
@@ -16,11 +16,11 @@ def test_the_gateway_comes_through_every_fault():
     if needed := lacking():
         pytest.skip(f"needs {needed}")
     short = ("--requests", "1000", "--rate", "200", "--kills", "1")
-    command = [sys.executable, "-m", "benchmarks.soak", *short]
+    command = [sys.executable, "-m", "benchmarks", "soak", *short]
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, cwd=Path(__file__).parents[2], **output) as soak:
         try:
             said = soak.communicate()[0]
         finally:
             soak.terminate()  # and not kill, so that it ends what it started
-    assert (soak.returncode, said.endswith("all checks passed\n")) == (0, True), said
+    assert (soak.returncode, said.endswith("no check fails: 0, met\n")) == (0, True), said

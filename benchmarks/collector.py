@@ -8,23 +8,23 @@ from collections import Counter
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
-from benchmarks.soak.processes import new_port
+from benchmarks.processes import HOST
 
 
 class Collector:
-    def __init__(self):
-        self.port = new_port()
+    def __init__(self, port):
+        self.port = port
         self.traces = Counter()  # of SERVER spans
         self.hangs = False
         self._writers = set()
 
     @property
     def env(self):
-        url = f"http://127.0.0.1:{self.port}"
+        url = f"http://{HOST}:{self.port}"
         return {"OTEL_EXPORTER_OTLP_ENDPOINT": url, "OTEL_EXPORTER_OTLP_TIMEOUT": "3"}
 
     async def start(self):
-        self._server = await asyncio.start_server(self._serve, "127.0.0.1", self.port)
+        self._server = await asyncio.start_server(self._serve, HOST, self.port)
 
     def stop(self):
         self._server.close()

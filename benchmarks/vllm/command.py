@@ -1,0 +1,77 @@
+"""Trials on real vLLM, paced like a GPU.
+
+`record` plays one blind trial for each seed into a folder of its own, and keeps those that are
+there. `score` runs the report on each: on the gateway's records, and on vLLM's spans alone. Seeds
+below 1000 are for tuning. `watch` plays one fault after another, and times their incidents.
+"""
+
+from pathlib import Path
+
+from benchmarks.processes import BrokenRun, Processes
+from benchmarks.results import progress
+from benchmarks.vllm import incidents
+from benchmarks.vllm.engines import BUILDS, start_servers
+from benchmarks.vllm.recording import SOURCES, TRUTH, record_all
+from benchmarks.vllm.scoring import print_scores, score
+from benchmarks.vllm.trials import NeedsTraces, Trial
+
+
+def add_arguments(parser):
+    steps = parser.add_subparsers(required=True)
+    recording, scoring, watching = map(steps.add_parser, ("record", "score", "watch"))
+    for step, action in ((recording, _record), (scoring, _score), (watching, incidents.run)):
+        step.add_argument("folder", type=Path)
+        step.set_defaults(action=action)
+    recording.add_argument("--first-seed", type=int, default=1000)
+    recording.add_argument("--trials", type=int, default=108)
+    recording.add_argument("--at-once", type=int, default=3, help="fleets side by side")
+    recording.add_argument("--traces", type=Path, help="a folder with the public traces")
+    recording.add_argument("--builds", nargs="+", choices=BUILDS, default=BUILDS)
+    recording.add_argument(
+        "--for-spans", action="store_true", help="only faults in the engines, and no twins"
+    )
+    watching.add_argument("--seed", type=int, default=1000)
+    watching.add_argument("--faults", nargs="+", choices=incidents.FAULTS, default=incidents.FAULTS)
+
+
+async def run(options):
+    return await options.action(options)
+
+
+async def _record(options):
+    """One build after another, since each server takes more than a gigabyte."""
+    trials = list(_unrecorded(options))
+    for build in options.builds:
+        of_build = [trial for trial in trials if trial.build == build]
+        count = min(BUILDS[build].servers, sum(trial.servers for trial in of_build))
+        with Processes() as processes:
+            servers = await start_servers(processes, build, count)
+            await record_all(of_build, servers, options.folder.resolve(), options.at_once)
+    return []
+
+
+def _unrecorded(options):
+    for seed in range(options.first_seed, options.first_seed + options.trials):
+        if (options.folder / f"{seed:04}" / TRUTH).exists():
+            continue
+        try:
+            trial = Trial(seed, options.traces)
+        except NeedsTraces as reason:
+            progress(f"Skipped without --traces: {reason}")
+            continue
+        trial.has_twin &= not options.for_spans
+        if trial.shows_in_spans or not options.for_spans:
+            yield trial
+
+
+async def _score(options):
+    folders = [truth.parent for truth in sorted(options.folder.glob(f"*/{TRUTH}"))]
+    if not folders:
+        raise BrokenRun(f"{options.folder} holds no recorded trials")
+    targets = []
+    for source, store in SOURCES.items():
+        recorded = [folder for folder in folders if (folder / store).exists()]
+        scores = list(filter(None, (score(folder, source) for folder in recorded)))
+        print(f"\nFrom the {source}: {len(scores)} of {len(recorded)} recorded trials count.\n")
+        targets += print_scores(scores, source)
+    return targets
