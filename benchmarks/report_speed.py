@@ -21,8 +21,7 @@ import uvloop
 from benchmarks.gaps import lengths_ms, streams_during, window_of
 from benchmarks.large_store import cut_back, last_row, slow_request_in, store_in
 from benchmarks.processes import TAILGATE_COMMAND, BrokenRun
-from benchmarks.routes import TAILGATE
-from benchmarks.stack import Stack
+from benchmarks.routes import TAILGATE, Stack
 
 REPORT_UNDER_S = 15
 REPORT_UNDER_MB = 2000

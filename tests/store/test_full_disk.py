@@ -7,7 +7,7 @@ from secrets import token_hex
 
 import pytest
 
-from benchmarks.soak.disk import Disk
+from benchmarks.soak.stage import Disk
 from tailgate.errors import StoreError
 from tailgate.store.forwarder import Forwarder
 from tailgate.store.location import fingerprint_key_beside
