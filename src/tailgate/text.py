@@ -1,9 +1,12 @@
 """Numbers and users' words for a terminal and a page."""
 
+# Persian words and joined emoji need the two joiners, and some flags need the tag characters.
+_JOINERS = frozenset(map(chr, (0x200C, 0x200D, *range(0xE0020, 0xE0080))))
+
 
 def plain(value: object) -> str:
     """With control characters spelled out, so that a name cannot steer the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
+    return "".join(c if c.isprintable() or c in _JOINERS else ascii(c)[1:-1] for c in str(value))
 
 
 def duration_or_dash(ms: float | None) -> str:

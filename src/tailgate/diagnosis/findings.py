@@ -262,12 +262,17 @@ def _at(features: Features, where: Where) -> Flags:
 
 def _gains(attribution: Attribution, lost_ms: Floats, among: Flags) -> dict[str, Gain] | None:
     features, ledger = attribution.features, attribution.ledger
-    if among.sum() < policy.FEWEST_REQUESTS:
-        return None
     # A first token that was only held back doesn't make the whole answer come sooner.
     fastest = np.minimum(features.total, ledger.expected_ms)
     now, without = features.total[among], np.maximum(features.total - lost_ms, fastest)[among]
-    independent = len(now) / np.sqrt(1 + median(ledger.baseline.load.others))
+    return gains(now, without, batch=1 + median(ledger.baseline.load.others))
+
+
+def gains(now: Floats, without: Floats, batch: float = 1) -> dict[str, Gain] | None:
+    """From each request's time with and without a cause. A `batch` of them share their luck."""
+    if len(now) < policy.FEWEST_REQUESTS:
+        return None
+    independent = len(now) / np.sqrt(batch)
 
     def gain(share: float) -> Gain:
         error = _NORMAL_90 * np.sqrt(share * (1 - share) / independent)
