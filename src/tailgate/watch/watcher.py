@@ -48,6 +48,7 @@ class Watcher:
     def __init__(self, store: RecordStore) -> None:
         self.incidents: list[Incident] = []  # of the last days, as the store has them
         self.models: list[str | None] = []  # that have had requests lately
+        self.sightings: list[Sighting] = []  # of the last look
         self.has_lease = self.is_behind = False
         self._store, self._name, self._tracker = store, secrets.token_hex(8), Tracker()
         self._step = _LONGEST_STEP
@@ -69,12 +70,12 @@ class Watcher:
         self.models = [model for model, _ in _models(recent)]
         frame = self._with_past(recent, since, until)
         events = self._store.events(since - _EVENTS_BEFORE, until)
-        sightings = list(_sightings(frame, events, until))
+        self.sightings = list(_sightings(frame, events, until))
         if recent.height >= MOST_IN_WINDOW:
             since = recent["started_at"][-MOST_IN_WINDOW]
         self._step = min(_LONGEST_STEP, (until - since) / 2)
 
-        changed = self._tracker.update(self.incidents, Look(since, until, sightings))
+        changed = self._tracker.update(self.incidents, Look(since, until, self.sightings))
         if not all(each.nameless for each in changed):
             changed = _with_nameless(changed, frame, events, until)
         before = {each.incident_id: each for each in self.incidents}
