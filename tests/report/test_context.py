@@ -6,8 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from tailgate.config import Settings
-from tailgate.report.hours import SHOWN, Reader
 from tailgate.report.find import history_before
+from tailgate.report.hours import SHOWN, Reader
 from tailgate.store.query import Selection
 from tailgate.store.records import RecordStore
 from tests.report.command import as_json

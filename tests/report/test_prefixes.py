@@ -5,8 +5,8 @@ from msgspec.structs import replace
 
 from tailgate.config import Settings
 from tailgate.report import find
-from tailgate.report.hours import Reader
 from tailgate.report.find import frame_around
+from tailgate.report.hours import Reader
 from tailgate.store.query import Selection
 from tailgate.store.records import RecordStore
 from tests.report.command import run

@@ -3,9 +3,9 @@
 import numpy as np
 import polars as pl
 
-from tailgate.report.contents import model_sections
+from tailgate.report.build import model_sections
 from tailgate.report.latency import MixRow, compare_stages, replicas, scatter
-from tailgate.report.measures import spread
+from tailgate.report.measures import spread, tally
 from tailgate.views import wording
 from tests.report.tables import LINE, table, traffic
 
@@ -53,7 +53,8 @@ def test_replicas_stand_side_by_side_with_the_worst_first():
 def test_two_models_are_not_two_groups():
     rng = np.random.default_rng(0)
     both = pl.concat([traffic(rng, 900, model="small", tpot_ms=2), traffic(rng, 400, tpot_ms=200)])
-    sections = model_sections(both.sort("started_at"), [LINE], None, 1)
+    counts = tally(both, {}).with_columns(slow=0, system_slow=0)
+    sections = model_sections(both.sort("started_at"), counts, [LINE], None, 1)
     assert [(s.model, round(s.tpot_ms.p50, -1), s.details.histogram.shape) for s in sections] == [
         ("small", 0, "smooth"),
         ("m", 200, "smooth"),

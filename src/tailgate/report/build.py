@@ -1,7 +1,7 @@
 """From a store to a Report.
 
 A small period is diagnosed whole, and a large one comes as the sum of its hours' digests. Either
-way the sections get a diagnosis, whose table has all of the requests or a random sample, and a tally
+way the sections get a diagnosis, whose table has all the requests or a random sample, and a tally
 that counts all of them.
 """
 
@@ -290,7 +290,9 @@ def _scaled(section: _Section, sample: Sample | None) -> _Section:
         if isinstance(part, Shift) and part.measure == "requests_per_s":
             return replace(part, before=part.before / sample.share, after=part.after / sample.share)
         if is_dataclass(part) and not isinstance(part, type):
-            return replace(part, **{f.name: scaled(getattr(part, f.name), f.type) for f in fields(part)})
+            return replace(
+                part, **{f.name: scaled(getattr(part, f.name), f.type) for f in fields(part)}
+            )
         return list(map(scaled, part)) if isinstance(part, list) else part
 
     estimated: _Section = scaled(section)
@@ -373,7 +375,7 @@ def _joined(digest: Digest, floor: int) -> Diagnosis:
 
 
 def _faults(parts: Sequence[Part], sizes: dict[str | None, int]) -> Iterator[list[Part]]:
-    """The parts of each fault that stands: its harm adds up over the whole period, or in one spell."""
+    """The parts of each fault whose harm adds up, over the whole period or in one spell."""
 
     def kind(part: Part) -> tuple[str, str | None, str | None]:
         cause, where = part.finding.cause, part.finding.where
@@ -430,7 +432,9 @@ def _fault(parts: Sequence[Part], digest: Digest, all_slow: int, floor: int) -> 
     is_part = ended - began < _WHOLE_PERIOD * (last - first)
     found = replace(
         worst,
-        where=replace(worst.where, since=began if is_part else None, until=ended if is_part else None),
+        where=replace(
+            worst.where, since=began if is_part else None, until=ended if is_part else None
+        ),
         share=sum(part.slow for part in parts) / all_slow,
         requests=sum(part.finding.requests for part in parts),
         evidence=evidence,
@@ -456,7 +460,9 @@ def _gains(finding: Finding, digest: Digest) -> dict[str, Gain] | None:
     # A first token that was only held back doesn't make the whole answer come sooner.
     fixed = pl.max_horizontal(total - pl.col("lost_ms"), pl.min_horizontal(total, "expected_ms"))
     done = digest.sample.lazy().filter(same, OK, total > 0)
-    now, without = done.select(total, fixed=pl.when(is_victim).then(fixed).otherwise(total)).collect()
+    now, without = done.select(
+        total, fixed=pl.when(is_victim).then(fixed).otherwise(total)
+    ).collect()
     times = tallied_spread(digest.tally.filter(same), "total_ms", 1)
     if len(now) < policy.FEWEST_REQUESTS or not (times and times.p95 and times.p99):
         return None

@@ -248,7 +248,9 @@ def _with_losses(known: pl.DataFrame, lines: Sequence[HealthyLine], prices: Pric
     lost = pl.col("lost_tokens")
     written = pl.min_horizontal(pl.col("cache_write_tokens").fill_null(0), lost)
     return known.with_columns(lost_tokens=lost_tokens).with_columns(
-        lost_ms=pl.when(~_HIT).then(pl.coalesce(ENGINE_TTFT - of_hits(ENGINE_TTFT), lost * prefill)),
+        lost_ms=pl.when(~_HIT).then(
+            pl.coalesce(ENGINE_TTFT - of_hits(ENGINE_TTFT), lost * prefill)
+        ),
         lost_money=pl.when(~_HIT).then(lost * discount + written * premium),
     )
 
@@ -330,7 +332,9 @@ def _templates(known: pl.DataFrame, earlier: pl.DataFrame | None, floor: int) ->
 
 
 def _template(own: pl.DataFrame, earlier: pl.DataFrame | None, floor: int) -> Template:
-    history = pl.concat(part.select(_HISTORY_COLUMNS) for part in (earlier, own) if part is not None)
+    history = pl.concat(
+        part.select(_HISTORY_COLUMNS) for part in (earlier, own) if part is not None
+    )
     step = bucket_seconds(own, _MOST_BUCKETS)
     series = own.group_by(at=SECONDS // step * step).agg(pl.len(), rate=HIT_RATE)
     series = series.filter(pl.col("len") >= floor).sort("at").select("at", "rate")
@@ -439,7 +443,9 @@ def _top_reason(own: pl.DataFrame, during: slice, floor: int) -> Why | None:
     reasons = misses["miss_reason"].drop_nulls().value_counts().filter(pl.col("count") >= floor)
     if reasons.is_empty():
         return None
-    weight = pl.when(pl.col("miss_reason").is_in(UNAVOIDABLE)).then(_UNAVOIDABLE_WEIGHT).otherwise(1)
+    weight = (
+        pl.when(pl.col("miss_reason").is_in(UNAVOIDABLE)).then(_UNAVOIDABLE_WEIGHT).otherwise(1)
+    )
     reason, count = reasons.sort(-weight * pl.col("count"), "miss_reason").row(0)
     if reason != "prefix_changed":
         return Why(reason=reason, share=count / misses.height)

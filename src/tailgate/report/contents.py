@@ -117,7 +117,7 @@ class Sample:
 
     Findings, the timeline, cost, and the counts of requests by model, replica, app and template are
     of all requests. So are each model's percentiles, within `percentile_error`. The rest comes from
-    a random `share` of the requests, and its counts are scaled up. Such a count N is right to within
+    a random `share` of the requests, and its counts are scaled up. Such a count N is right within
     2 * sqrt(N / share), nineteen times in twenty.
     """
 

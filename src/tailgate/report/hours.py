@@ -28,7 +28,7 @@ from tailgate.diagnosis import policy
 from tailgate.diagnosis.attribution import CAUSES
 from tailgate.diagnosis.causes.slowness import SLOWDOWNS
 from tailgate.diagnosis.features import MOST_PREFIXES
-from tailgate.diagnosis.ledger import Felt
+from tailgate.diagnosis.ledger import Symptom
 from tailgate.diagnosis.results import BlindSpot, Diagnosis, Finding, HealthyLine
 from tailgate.diagnosis.statistics import best_run
 from tailgate.diagnosis.tail import NEEDED_COLUMNS, diagnose
@@ -124,7 +124,9 @@ class Material:
 
     def diagnosis(self) -> Diagnosis:
         """Its table has just the columns that the sections read."""
-        found = diagnose(self.frame, self.events, None if self.frame[SHOWN].all() else pl.col(SHOWN))
+        found = diagnose(
+            self.frame, self.events, None if self.frame[SHOWN].all() else pl.col(SHOWN)
+        )
         table = found.table.select(
             *_SECTION_COLUMNS,
             *("prefix", "estimated_cached_tokens", "expected_ms", "lost_ms", "harm"),
@@ -135,7 +137,7 @@ class Material:
 
 
 class Part(msgspec.Struct, frozen=True):
-    """A finding, with the counts and times of one hour or slice alone. It always names its model."""
+    """A finding, with the counts and times of one hour or slice alone. It names its model."""
 
     finding: Finding
     read_until: datetime  # when the last request of its slice came
@@ -225,7 +227,9 @@ class Reader:
         if digest.limits == limits or not limits:
             return msgspec.structs.replace(digest, limits=limits)
         estimates = slo_tally(digest.sample, limits)
-        estimates = estimates.with_columns((pl.col("requests") / digest.share).round().cast(pl.Int64))
+        estimates = estimates.with_columns(
+            (pl.col("requests") / digest.share).round().cast(pl.Int64)
+        )
         counts = added([digest.tally.filter(pl.col("of") != "slo"), estimates.drop("hour")])
         return msgspec.structs.replace(digest, limits=None, tally=counts)
 
@@ -243,7 +247,9 @@ class Reader:
             nonlocal slowed_since
             for piece in self._slices(period, hours):
                 assert piece.since and piece.until
-                found = self._read(piece, piece.until + _AFTER_A_SLICE, _SLICE_HISTORY, slowed_since)
+                found = self._read(
+                    piece, piece.until + _AFTER_A_SLICE, _SLICE_HISTORY, slowed_since
+                )
                 found = found if with_tests else found.without_tests()
                 own = [h for h in sorted(hours) if piece.since - AN_HOUR < h < piece.until]
                 for hour, digest in _by_hour(found, own, share, limits, slowed_since):
@@ -292,7 +298,9 @@ class Reader:
             past = history_before(store, period.since, models, _COLUMNS, history)
             if slowed_since:  # A slowdown that outlasts the history would pass for healthy.
                 healthy = history_before(store, slowed_since, models, _COLUMNS, history)
-                past = pl.concat([healthy, past]).unique("record_id").sort("started_at", "record_id")
+                past = (
+                    pl.concat([healthy, past]).unique("record_id").sort("started_at", "record_id")
+                )
             frame = pl.concat([past, frame], rechunk=True)
         if templates := self.settings.templates:
             frame = frame.with_columns(pl.col("template").replace(templates))
@@ -423,7 +431,9 @@ def _by_hour(
     diagnosis = material.diagnosis()
     counts = added([tally(diagnosis.table, limits), material.tests])
     seed = diagnosis.table["started_at"].head(1).dt.epoch("us").abs().to_list()
-    table = diagnosis.table.with_columns(draw=np.random.default_rng(seed).random(diagnosis.requests))
+    table = diagnosis.table.with_columns(
+        draw=np.random.default_rng(seed).random(diagnosis.requests)
+    )
     parts = defaultdict[datetime, list[Part]](list)
     for finding, victims in zip(diagnosis.findings, diagnosis.victims, strict=True):
         for hour, part in _parts(finding, victims, table):
@@ -461,15 +471,20 @@ def _parts(
             is_first, is_last = number == 0, number == len(by_hour) - 1
             # The diagnosis may date a cause from samples of the history that lie hours back.
             has_onset = is_first and finding.began and finding.began >= first - AN_HOUR
-            last_end = value(own, (pl.col("started_at") + pl.duration(milliseconds="total_ms")).max())
+            last_end = value(
+                own, (pl.col("started_at") + pl.duration(milliseconds="total_ms")).max()
+            )
             part = replace(
                 part,
                 began=finding.began if has_onset else own["started_at"][0],
                 ended=finding.ended if is_last and finding.ended else last_end,
                 ongoing=is_last and finding.ongoing,
-                lost_s=(finding.lost_s or 0) * (own["lost_ms"].sum() / lost_ms if lost_ms else share),
+                lost_s=(finding.lost_s or 0)
+                * (own["lost_ms"].sum() / lost_ms if lost_ms else share),
             )
-            strength = _strength(finding, own, table.filter(HOUR.eq(hour), pl.col("model").eq_missing(model)))
+            strength = _strength(
+                finding, own, table.filter(HOUR.eq(hour), pl.col("model").eq_missing(model))
+            )
         harm = own["harm"].sum() if finding.kind == "system" else own.height
         yield hour, Part(part, last, float(slow * share), float(harm), strength)
 
@@ -483,13 +498,15 @@ def _strength(finding: Finding, victims: pl.DataFrame, requests: pl.DataFrame) -
     if finding.cause in SLOWDOWNS:  # It has passed a test of its own, which allows for the tries.
         return float(victims["harm"].sum() / policy.FAULT_HARM)
     harms = victims.select("record_id", "harm")
-    rows = requests.select("record_id", *_SCOPES).join(harms, "record_id", "left", maintain_order="left")
+    rows = requests.select("record_id", *_SCOPES).join(
+        harms, "record_id", "left", maintain_order="left"
+    )
     scores = rows["harm"].fill_null(0).to_numpy() - policy.INCIDENT_HARM_PER_REQUEST
     scopes = [scores]
     for key in _SCOPES:
         worst = rows.group_by(key, maintain_order=True).agg(pl.sum("harm")).top_k(1, by="harm")
         scopes.append(scores[rows[key].eq_missing(worst[key]).to_numpy()])
-    is_silence = CAUSES[finding.cause].felt is Felt.AS_A_SILENCE
+    is_silence = CAUSES[finding.cause].symptom is Symptom.SILENCE
     least = policy.FAULT_HARM / 2 if is_silence else policy.INCIDENT_HARM
     return max(float(scope[best_run(scope)].sum()) for scope in scopes) / least
 
@@ -543,7 +560,9 @@ def _coarsened(counts: pl.DataFrame) -> pl.DataFrame:
     """Without the detail that would grow with the period, and that no report of it shows."""
     at, is_template = pl.col("at"), pl.col("of") == "template"
     is_long = at.max() - at.min() > _BY_THE_MINUTE_S
-    is_rare = is_template & (pl.col("requests").rank("ordinal", descending=True).over("of") > _MOST_NAMES)
+    is_rare = is_template & (
+        pl.col("requests").rank("ordinal", descending=True).over("of") > _MOST_NAMES
+    )
     return counts.with_columns(
         at=pl.when(is_long).then(at // 3600 * 3600).otherwise(at),
         name=pl.when(is_rare).then(pl.lit("rare ones")).otherwise("name"),
@@ -561,7 +580,9 @@ def _with_workloads_joined(parts: Iterable[Part]) -> list[Part]:
             largest = max(other, part, key=attrgetter("harm"))
             requests = other.finding.requests + part.finding.requests
             finding = replace(largest.finding, requests=requests)
-            workloads[key] = msgspec.structs.replace(largest, finding=finding, slow=other.slow + part.slow)
+            workloads[key] = msgspec.structs.replace(
+                largest, finding=finding, slow=other.slow + part.slow
+            )
     return [*faults, *workloads.values()]
 
 

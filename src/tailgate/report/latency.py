@@ -134,7 +134,9 @@ class MixRow:
     output_tokens_p50: float | None
 
 
-def replicas(table: pl.DataFrame, floor: int, counts: pl.DataFrame | None = None) -> list[ReplicaRow]:
+def replicas(
+    table: pl.DataFrame, floor: int, counts: pl.DataFrame | None = None
+) -> list[ReplicaRow]:
     """Those with the largest share of slow requests first. Give a sample its tally as `counts`."""
     busy_s = (SECONDS + pl.col("total_ms").fill_null(0) / 1000).max() - SECONDS.min()
     requests, tokens, tpot = pl.col("requests"), pl.col("output_tokens"), pl.col("tpot_p50_ms")
@@ -164,7 +166,9 @@ def replicas(table: pl.DataFrame, floor: int, counts: pl.DataFrame | None = None
     return [ReplicaRow(**row) for row in rows.iter_rows(named=True)]
 
 
-def mix(table: pl.DataFrame, floor: int, counts: pl.DataFrame | None = None) -> dict[str, list[MixRow]]:
+def mix(
+    table: pl.DataFrame, floor: int, counts: pl.DataFrame | None = None
+) -> dict[str, list[MixRow]]:
     """The most common apps, templates and thinking levels, where the records name any."""
     found = {}
     for name in MIX:
@@ -191,15 +195,24 @@ def mix(table: pl.DataFrame, floor: int, counts: pl.DataFrame | None = None) -> 
     return found
 
 
-def _counted_exactly(rows: pl.LazyFrame, counts: pl.DataFrame | None, of: str, **keys: str) -> pl.LazyFrame:
+def _counted_exactly(
+    rows: pl.LazyFrame, counts: pl.DataFrame | None, of: str, **keys: str
+) -> pl.LazyFrame:
     """A sample's rows with the tally's counts, or chance would make a small group stand out."""
     if counts is None:
         return rows
     requests = pl.sum("requests")
-    exact = counts.lazy().filter(of=of).group_by(**keys).agg(  # type: ignore[arg-type]
-        requests, slow_share=pl.sum("slow") / requests, failed_share=pl.sum("failed") / requests
+    exact = (
+        counts.lazy()
+        .filter(of=of)
+        .group_by(**keys)
+        .agg(  # type: ignore[arg-type]
+            requests, slow_share=pl.sum("slow") / requests, failed_share=pl.sum("failed") / requests
+        )
     )
-    return exact.join(rows, list(keys), "left", nulls_equal=True).select(rows.collect_schema().names())
+    return exact.join(rows, list(keys), "left", nulls_equal=True).select(
+        rows.collect_schema().names()
+    )
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What the sections have in common, and the figures that are plain sums.
 
 A tally counts requests by model and by a few other keys, with the column `of` naming which. Tallies
-add up, so what is read from one is exact for a period of any length: counts, cost, SLOs and engines.
+add up, so what is read from one is exact for any period: counts, cost, SLOs and engines.
 """
 
 import math
@@ -163,13 +163,18 @@ def tally(table: pl.DataFrame, limits: Limits) -> pl.DataFrame:
         *(_counted(calls, kind, name=kind, cause="cause") for kind in MIX),
     ]
     for name in TIMES:
-        place = pl.col(name).clip(_SHORTEST_MS).log(_BIN_FACTOR).round().cast(pl.Int32, strict=False)
+        place = (
+            pl.col(name).clip(_SHORTEST_MS).log(_BIN_FACTOR).round().cast(pl.Int32, strict=False)
+        )
         parts.append(_counted(calls.filter(OK), name, bin=place).drop_nulls("bin"))
     return pl.concat([*pl.collect_all(parts), slo_tally(table, limits)], how="diagonal_relaxed")
 
 
 def slo_tally(table: pl.DataFrame, limits: Limits) -> pl.DataFrame:
-    is_batch, timed = pl.col("request_class").eq_missing("batch"), _OUTCOME.is_in(["ok", "cancelled"])
+    is_batch, timed = (
+        pl.col("request_class").eq_missing("batch"),
+        _OUTCOME.is_in(["ok", "cancelled"]),
+    )
     parts = [pl.DataFrame(schema={"of": pl.String})]
     for name, limits_ms in limits.items():
         own = table.lazy().filter(MODEL_CALL, is_batch if name == "batch" else ~is_batch)
@@ -312,8 +317,6 @@ def limits_of(slos: Slos) -> Limits:
         name: {key: limit * 1000 for key in _TOOK if (limit := getattr(slo, key)) is not None}
         for name, slo in slos.by_class().items()
     }
-
-
 
 
 def met(limits_ms: Mapping[str, float]) -> pl.Expr:

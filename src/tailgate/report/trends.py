@@ -79,7 +79,9 @@ _LADDER_S = (0.1, 0.2, 0.5, 1, 2, 3, 5, 10, 15, 20, 30, 45, 60, 90, 120, 180, 30
 # Under these, a lost packet or a pause of the host would end healthy requests.
 _LEAST_S = {"first_token": 1, "stall": 0.2, "idle": 5, "response": 10}
 _COMPLETED = OK & ~SYNTHETIC & pl.col("total_ms").is_not_null()
-_SILENCE = pl.when(pl.col("max_gap_ms").is_not_null()).then(pl.max_horizontal("max_gap_ms", "held_ms"))
+_SILENCE = pl.when(pl.col("max_gap_ms").is_not_null()).then(
+    pl.max_horizontal("max_gap_ms", "held_ms")
+)
 
 Pattern = Literal["random", "clusters", "peak_hours", "unknown"]
 # `time` means that it changed, and that without token counts nothing says why.
@@ -125,7 +127,9 @@ def timeline(
 ) -> Timeline:
     """If the table is a sample, `minutes` has the exact counts."""
     step = max(bucket_seconds(table, _MOST_BUCKETS), 0 if minutes is None else 60)
-    counts = table.select("slow", "system_slow", at=SECONDS, requests=1) if minutes is None else minutes
+    counts = (
+        table.select("slow", "system_slow", at=SECONDS, requests=1) if minutes is None else minutes
+    )
     rows = (
         counts.group_by(pl.col("at") // step * step)
         .agg(pl.sum("requests", "slow", "system_slow"))
@@ -383,7 +387,9 @@ def _quantile(column: pl.Series, level: float, floor: int) -> _Estimate | None:
     if len(logs) < max(_FEWEST_REQUESTS / 2, round(max(_FEWEST_BEYOND, floor / 2) / (1 - level))):
         return None
     reach = 2 * math.sqrt(level * (1 - level) / len(logs))
-    levels = np.concatenate(([level - reach, level, level + reach], np.linspace(0, 1, _GRID_POINTS)))
+    levels = np.concatenate(
+        ([level - reach, level, level + reach], np.linspace(0, 1, _GRID_POINTS))
+    )
     values = np.interp(levels, np.linspace(0, 1, len(logs)), np.sort(logs))
     (low, middle, high), grid = values[:3], values[3:]
     blocks = np.array_split(logs, _BLOCKS)
