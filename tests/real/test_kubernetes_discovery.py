@@ -1,6 +1,7 @@
 import asyncio
 import logging
 import shutil
+from unittest.mock import create_autospec
 
 import pytest
 import trustme
@@ -62,12 +63,13 @@ async def test_a_pods_whole_life(cluster):
     assert heard.troubles == []
 
 
-async def test_a_watch_that_the_server_ends_is_resumed(cluster, monkeypatch, caplog):
+async def test_a_watch_that_the_server_ends_is_resumed(cluster, monkeypatch):
     monkeypatch.setattr(kubernetes, "WATCH_S", 1)
-    caplog.set_level(logging.INFO)
+    watch = create_autospec(kubernetes.Connection.watch, side_effect=kubernetes.Connection.watch)
+    monkeypatch.setattr(kubernetes.Connection, "watch", watch)
     cluster.add_service("resumed")
     async with following(source(cluster, "resumed")) as heard:
-        await heard.until(lambda: caplog.text.count("watch=true") >= 2)
+        await heard.until(lambda: watch.call_count >= 2)
         cluster.add_pod("resumed-a", "resumed", "192.0.2.11", "node-1")
         await heard.until_names("resumed-a")
     assert heard.troubles == []
