@@ -257,6 +257,10 @@ async def test_a_stream_that_ends_with_its_connection_and_its_time_per_token(loa
         ("sweep", "--rates 1 --up-to 4", "only one of"),
         ("sweep", "--rates 1e6", "a run may send 1,000,000 requests"),
         ("replay", "--rate nan", "--rate: nan is not a number above 0"),
+        *(
+            ("replay", f"--trace ok.jsonl --input-scale {scale}", "is not a number above 0")
+            for scale in ("0", "-1", "nan", "inf")
+        ),
         ("replay", "--rate 1e6 --duration 1h", "a run may send"),
         ("replay", "--since 1h", "--since is for --records, not for Zipf traffic"),
         ("replay", "--trace t --rate 9", "--rate is for --prompts or Zipf traffic"),

@@ -40,8 +40,7 @@ from tailgate.runtime.load import Choices, LoadTest, records_workload
 from tailgate.text import plain
 from tailgate.views.load import plan_in_words, print_results
 
-# Defaults.
-# Above the 1,024 tokens that providers need to cache, and within a context of 2,048.
+# Defaults. The prefix is above the 1,024 tokens that providers need, and fits a context of 2,048.
 _PREFIX_TOKENS = 1500
 _COLD_PREFIXES = 100
 _ZIPF_S = 30.0

@@ -112,7 +112,8 @@ class LoadRun:
 
     async def send_in_turn(self, arrivals: Iterable[Arrival], concurrency: int = 1) -> list[Result]:
         """A closed loop: each arrival is due `at_s` after a place came free. Returns only these."""
-        upcoming, sent = self._within_limits(arrivals), []
+        upcoming = self._within_limits(arrivals)
+        sent: list[Result] = []
 
         async def hold_a_place() -> None:
             for arrival in upcoming:

@@ -146,7 +146,13 @@ def random_times(count: int, per_s: float, random: Random) -> Iterator[float]:
 
 def made_up_text(passages: Iterable[tuple[str, int]]) -> str:
     """So many words from each seed, each word after a space. Fewer words begin like more."""
-    return _spelled(b"".join(_random_bytes(seed, words) for seed, words in passages))
+    # A shorter digest is a prefix of a longer one.
+    picks = b"".join(hashlib.shake_128(seed.encode()).digest(words) for seed, words in passages)
+    # It is filled a letter at a time, because joining 100,000 words would delay the next arrival.
+    text = bytearray(b" ") * (len(picks) * BYTES_PER_TOKEN)
+    for letter, table in enumerate(_LETTERS, 1):
+        text[letter::BYTES_PER_TOKEN] = picks.translate(table)
+    return text.decode()
 
 
 @dataclass(slots=True)
@@ -518,68 +524,3 @@ def shapes_from_trace(trace: Iterable[TraceRequest], scale: Scale) -> list[Shape
             shape.begin_like(earlier, round(blocks * BLOCK_TOKENS * scale.input))
         shapes.append(shape)
     return shapes
-
-
-def synthesize_prompt(request: TraceRequest, *, salt: str, index: int, scale: float = 1.0) -> str:
-    """A prompt of `input_tokens * scale` words, the same for the same arguments.
-
-    Requests with equal leading block ids get equal leading text. Text that has no block id is
-    unique to `index`, the request's place in the run. A new `salt` shares nothing with the last
-    run. `scale` shrinks the blocks too, so the shared fraction of each prompt stays as it was.
-    """
-    if not 0 < scale < math.inf:
-        raise ValueError(f"scale must be above 0, not {scale}")
-    tokens = max(1, round(request.input_tokens * scale))
-    picks = bytearray()
-    for position, block_id in enumerate(request.block_ids, 1):
-        end = min(tokens, round(position * BLOCK_TOKENS * scale))
-        picks += _random_bytes(f"{salt}/block/{block_id}", end - len(picks))
-    picks += _random_bytes(f"{salt}/request/{index}", tokens - len(picks))
-    return _spelled(picks)[1:]
-
-
-def _spelled(picks: bytes | bytearray) -> str:
-    # Filled a letter at a time, because joining 100,000 words would delay the next arrival.
-    text = bytearray(b" ") * (len(picks) * BYTES_PER_TOKEN)
-    for letter, table in enumerate(_LETTERS, 1):
-        text[letter::BYTES_PER_TOKEN] = picks.translate(table)
-    return text.decode()
-
-
-def _random_bytes(seed: str, count: int) -> bytes:
-    # A shorter digest is a prefix of a longer one, so a partial block begins like the full one.
-    return hashlib.shake_128(seed.encode()).digest(count)
-
-
-def chat_body(model: str, prompt: str, max_tokens: int, *, ignore_eos: bool = True) -> bytes:
-    """`ignore_eos` makes an engine write all `max_tokens`. Providers reject the field."""
-    body: dict[str, Any] = {
-        "model": model,
-        "messages": [{"role": "user", "content": prompt}],
-        "max_tokens": max_tokens,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
-    if ignore_eos:
-        body["ignore_eos"] = True
-    return msgspec.json.encode(body)
-
-
-def replay(
-    trace: Iterable[TraceRequest],
-    *,
-    model: str,
-    salt: str,
-    speed: float = 1.0,
-    input_scale: float = 1.0,
-    output_scale: float = 1.0,
-    ignore_eos: bool = True,
-) -> Iterator[Arrival]:
-    """Builds each body only when asked: an hour of long prompts takes hundreds of megabytes."""
-    if not min(speed, input_scale, output_scale) > 0:
-        raise ValueError("speed, input_scale and output_scale must be above 0")
-    for index, request in enumerate(trace):
-        prompt = synthesize_prompt(request, salt=salt, index=index, scale=input_scale)
-        max_tokens = max(1, round(request.output_tokens * output_scale))
-        body = chat_body(model, prompt, max_tokens, ignore_eos=ignore_eos)
-        yield Arrival(request.at_s / speed, body)

@@ -11,7 +11,7 @@ import json
 import re
 import sys
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import asdict, dataclass, replace
 from fnmatch import fnmatchcase
@@ -145,9 +145,7 @@ async def run_plan(plan: Plan) -> bool:
     direct = (plan.sources.upstreams or plan.sources.config) and not (plan.url or plan.admin_url)
     async with AsyncExitStack() as stack:
         try:
-            targets = await (
-                _direct(plan, timeout_s, stack) if direct else _through_gateway(plan, timeout_s)
-            )
+            targets = await (_direct if direct else _through_gateway)(plan, timeout_s, stack)
             if not targets:
                 raise WarmError("there is no replica to warm")
         except WarmError as error:
@@ -235,12 +233,9 @@ async def _warm(target: Target, requests: Sequence[FiledRequest]) -> Verdict:
     silent = all(answer.cached_tokens is None for answer in first)
     before = await target.link.counters() if silent else None
     repeat = [await _send(target, request) for request in requests]
-    after = await target.link.counters() if before else None
-    rise = (
-        Counters(after.hits - before.hits, after.queries - before.queries)
-        if before and after
-        else None
-    )
+    rise = None
+    if before and (after := await target.link.counters()):
+        rise = Counters(after.hits - before.hits, after.queries - before.queries)
     return judge(first, repeat, rise)
 
 
@@ -313,7 +308,7 @@ def _by_time(first_ms: float, repeat_ms: float) -> Verdict:
 # Through a gateway
 
 
-async def _through_gateway(plan: Plan, timeout_s: float) -> list[Target]:
+async def _through_gateway(plan: Plan, timeout_s: float, stack: AsyncExitStack) -> list[Target]:
     settings = load_settings(plan.sources, need_pools=False)
     url = _checked("--url", Url, plan.url).removesuffix("/v1") if plan.url else None
     admin_url = _checked("--admin-url", Url, plan.admin_url) if plan.admin_url else None
@@ -325,7 +320,9 @@ async def _through_gateway(plan: Plan, timeout_s: float) -> list[Target]:
     key = _secret(plan, "--api-key-env", plan.api_key_env)
     token = _secret(plan, "--admin-token-env", plan.admin_token_env or settings.admin_token_env)
     token = token or await local_token(admin_url)
-    return await _Gateway(url, admin_url, key, token, timeout_s).targets()
+    client = await stack.enter_async_context(Client(url))
+    admin_client = await stack.enter_async_context(Client(admin_url))
+    return await _Gateway(url, admin_url, key, token, timeout_s, client, admin_client).targets()
 
 
 def _reachable(host: str, port: int) -> str:
@@ -339,6 +336,8 @@ class _Gateway:
     key: str | None
     admin_token: str | None
     timeout_s: float
+    client: Client
+    admin_client: Client
 
     async def targets(self) -> list[Target]:
         try:
@@ -362,7 +361,8 @@ class _Gateway:
     async def pools(self) -> Any:
         where = f"{self.admin_url}/status"
         try:
-            answer = await _call("GET", where, b"", _bearer(self.admin_token), _PROBE_TIMEOUT_S)
+            asking = self.admin_client.fetch("GET", where, headers=_bearer(self.admin_token))
+            answer = await _answer_of(where, asking, _PROBE_TIMEOUT_S)
         except WarmError as error:
             fix = (
                 "pass --url and --admin-url, or warm replicas directly with --upstream or --config"
@@ -392,7 +392,8 @@ class _Pinned:
             headers["x-tailgate-admin-token"] = gateway.admin_token
         if route == "/v1/messages":
             headers["anthropic-version"] = ANTHROPIC_VERSION
-        answer = await _call("POST", gateway.url + route, body, headers, gateway.timeout_s)
+        posting = gateway.client.fetch("POST", gateway.url + route, body, headers)
+        answer = await _answer_of(gateway.url, posting, gateway.timeout_s)
         if answer.status == 200 and answer.headers.get("x-tailgate-replica") != self.replica:
             raise WarmError(f"{gateway.url} ignored x-tailgate-replica; is it the gateway?")
         return answer.status, answer.body
@@ -417,12 +418,10 @@ def _bearer(token: str | None) -> dict[str, str]:
     return {"authorization": f"Bearer {token}"} if token else {}
 
 
-async def _call(
-    method: str, url: str, body: bytes, headers: Mapping[str, str], timeout_s: float
-) -> Response:
+async def _answer_of(url: str, call: Awaitable[Response], timeout_s: float) -> Response:
     try:
-        async with Client(url) as client, asyncio.timeout(timeout_s):
-            return await client.fetch(method, url, body, headers)
+        async with asyncio.timeout(timeout_s):
+            return await call
     except TimeoutError:
         raise WarmError(f"{url}: no answer in time") from None
     except HttpError as error:
