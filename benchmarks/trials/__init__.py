@@ -74,7 +74,7 @@ def _healthy(quirk):
         world.signals = rng.random() < 0.8
         details = world.config.per_request_metrics or rng.random() < 0.5
         world.config = replace(world.config, prompt_tokens_details=details)
-        return _is_healthy(VirtualGateway(world, rough=True).run()) and (world, {}, quirk)
+        return is_healthy(VirtualGateway(world, rough=True).run()) and (world, {}, quirk)
 
     return stage
 
@@ -85,7 +85,7 @@ def _slightly_slow(rng):
     world.engine_faults.append(Fault("slow", replica, factor=1.3))
     gateway = VirtualGateway(world, rough=True).run()
     served = sum(passage.lease.replica.name == world.name(replica) for passage in gateway.passages)
-    usable = served >= 0.05 * len(world.calls) and _is_healthy(gateway)
+    usable = served >= 0.05 * len(world.calls) and is_healthy(gateway)
     return usable and (world, {"slow_replica": {"replica": world.name(replica)}}, "")
 
 
@@ -98,7 +98,7 @@ def _faulty(causes, signals=True, extent=None, reach=1.0):
             world.signals = False
             world.config = replace(world.config, per_request_metrics=False)
         before = VirtualGateway(world, rough=True).run()
-        if not _is_healthy(before):
+        if not is_healthy(before):
             return None
         truth = {}
         for cause in causes:
@@ -162,7 +162,7 @@ def _load_factors(gateway):
     return [_seconds(gateway, passage) / _alone(gateway, passage) for passage in served]
 
 
-def _is_healthy(gateway):
+def is_healthy(gateway):
     """Under 2% of requests take twice what their work usually does. By the engines' own truth."""
     factors = _load_factors(gateway)
     usual = median(factors)
@@ -189,7 +189,7 @@ def _is_as_labelled(cause, gateway, ratios):
         times = sorted(_seconds(gateway, passage) for passage in gateway.passages)
         tenth = len(times) // 10
         in_top_tenth = sum(_seconds(gateway, passage) >= times[-tenth] for passage in hit)
-        return _is_healthy(gateway) and in_top_tenth > 0.6 * tenth
+        return is_healthy(gateway) and in_top_tenth > 0.6 * tenth
     preempted = sum(bool(p.request and p.request.truth.preemptions) for p in hit) / len(hit)
     return preempted > 0.4 if cause == "preemption" else preempted < 0.05
 

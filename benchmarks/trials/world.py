@@ -94,7 +94,7 @@ class Shape:
     unstreamed: float = 0.3  # the chance that one app doesn't stream
 
 
-def draw_world(rng: Random, shape: Shape):
+def draw_world(rng: Random, shape: Shape, count=None):
     tpot = between(rng, 4, 80)
     prefill = tpot * between(rng, *shape.prefill)
     stock = rng.random() < 0.35
@@ -112,7 +112,7 @@ def draw_world(rng: Random, shape: Shape):
         per_request_metrics=not stock,
     )
     replicas = rng.randint(*shape.replicas)
-    count = round(between(rng, 300, 1000))
+    count = count or round(between(rng, 300, 1000))
     calls = _draw_calls(rng, shape, count)
     each_s = sum(alone_s(config, c.pieces[-1][1], c.answer) for c in calls) / count
     # A period must be many requests long, or nothing in it comes and goes.
