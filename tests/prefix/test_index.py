@@ -101,3 +101,8 @@ def test_real_memory_stays_within_the_bound(size, replicas, repeats):
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert 100_000 < held < 600_000
+
+
+def test_a_prompt_too_large_to_remember_is_still_served():
+    tracker = PrefixTracker(KEY, max_bytes=2000)
+    assert serve(tracker, completion(TEXT[:1000])).miss_reason == "first_seen"

@@ -10,7 +10,6 @@ import struct
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import suppress
 from functools import lru_cache
 from itertools import pairwise
 from operator import attrgetter, itemgetter
@@ -239,10 +238,11 @@ class Precedents:
         items = sum([len(section.item_sizes) for section in prints.sections])
         memory_bytes = _OUTLINE_BYTES + len(digests) + _ITEM_BYTES * items
         outline = Outline(prints.sections, digests, memory_bytes)
-        with suppress(ValueError):  # It is larger than the whole cache.
-            if body and sum(body.item_sizes[-2:]) >= _MIN_ANCHOR_BYTES:
-                self._by_conversation[_anchor(model, body, len(body.item_sizes) - 1)] = outline
-            self._by_template[hash((model, template))] = outline
+        if memory_bytes > self._by_template.maxsize:  # The cache would raise.
+            return
+        self._by_template[hash((model, template))] = outline
+        if body and sum(body.item_sizes[-2:]) >= _MIN_ANCHOR_BYTES:
+            self._by_conversation[_anchor(model, body, len(body.item_sizes) - 1)] = outline
 
 
 def _anchor(model: str, body: Section, position: int) -> int:
