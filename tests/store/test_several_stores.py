@@ -11,11 +11,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailgate.cli.flags import StoreFlags
-from tailgate.cli.load import records_workload
 from tailgate.frame import to_frame
 from tailgate.load.workloads import Bounds, Scale
 from tailgate.record import FleetEvent
+from tailgate.runtime.load import records_workload
 from tailgate.store.location import fingerprint_key_beside
 from tailgate.store.query import Selection
 from tailgate.store.records import RecordStore, merged_batches
@@ -67,9 +66,7 @@ def test_the_commands_read_them_all(urls, tmp_path):
     assert [tailgate("explain", name, *both).code for name in ("r0", "r5")] == [0, 0]
     assert tailgate("find", "--since", "2026-03-01", *both).words.count("--records") == 2
     assert "already uses that file" in tailgate("report", "--html", urls[1], *both).text
-    replayed = records_workload(
-        StoreFlags([*urls, str(export)]), Selection(), "m", Scale(1, 1, 1), Bounds()
-    )
+    replayed = records_workload([*urls, str(export)], Selection(), "m", Scale(1, 1, 1), Bounds())
     assert len(replayed.requests) == 6
 
 

@@ -468,10 +468,15 @@ def _partitions(db: Connection) -> list[_Partition]:
     ]
 
 
+def _keep_partitions(db: Connection) -> None:
+    """None is made or dropped until the transaction ends."""
+    db.execute("SELECT pg_advisory_xact_lock_shared(%s)", (_PARTITION_LOCK,))
+
+
 def _by_partition(db: Connection, rows: Sequence[Row]) -> Mapping[str, Sequence[Row]]:
     """The records that no table holds yet, by the table that each belongs in."""
     if not all(map(is_imported, rows)):  # An import may be long, and would hold up every change.
-        db.execute("SELECT pg_advisory_xact_lock_shared(%s)", (_PARTITION_LOCK,))
+        _keep_partitions(db)
     if not (partitions := _partitions(db)):
         return {"records": rows}
     times = [str(row[TIME_POSITION]) for row in rows]
@@ -498,6 +503,7 @@ def apply(db: Connection, retention: Retention, name: str) -> bool:
     with transaction(db):
         cutoff = retention.cutoff(partial(_execute, db))
     with transaction(db):
+        _keep_partitions(db)
         since = fits_since(db)
     if since and since > cutoff:
         retention.warn_of_size(name, cutoff := since)
@@ -542,7 +548,11 @@ def rotate(db: Connection, cutoff: datetime, now: datetime) -> None:
     What can't get its lock soon is left for the next time.
     """
     with contextlib.suppress(psycopg.errors.LockNotAvailable):
-        while _next_change(db, cutoff, now):
+        for _ in range(_PARTITIONS):
+            with transaction(db):
+                _keep_partitions(db)
+                if not _next_change(db, cutoff, now):
+                    return
             with transaction(db, _PARTITION_LOCK_WAIT):
                 db.execute("SELECT pg_advisory_xact_lock(%s)", (_PARTITION_LOCK,))
                 # Another gateway may have made the change while this one waited.
@@ -571,7 +581,7 @@ def _next_change(db: Connection, cutoff: datetime, now: datetime) -> str | None:
                 f"DROP TABLE {partition.name}"
             )
     if partitions and _file_bytes(db, "records") >= _SMALL_BYTES and not _newest(db, "records"):
-        # Its rows have expired, but its files are as large as they were. One may arrive yet.
+        # Its rows have expired, but its files haven't shrunk. A row may arrive before the lock.
         return (
             "LOCK ONLY records; DO $$ BEGIN IF (SELECT max(started_at) FROM ONLY records) IS NULL "
             "THEN TRUNCATE ONLY records; END IF; END $$"

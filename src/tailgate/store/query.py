@@ -102,8 +102,10 @@ class Retention:
     no one gateway decides it, and one without the setting takes the store's.
     """
 
-    def __init__(self, gateway: str, setting_s: float | None) -> None:
+    def __init__(self, gateway: str, setting_s: float | None, follows_others: bool = False) -> None:
+        """Without a setting it keeps what it kept before, or with `follows_others` what they do."""
         self.setting_s = setting_s
+        self._follows_others = follows_others
         self._gateway = gateway
         self._kept_s: float = _DEFAULT_RETENTION_S
         self._logged = (0.0, 0.0)
@@ -128,6 +130,8 @@ class Retention:
         # It stays None if a statement below fails, so the wait for the others begins again.
         since, self._asking_since = self._asking_since or clock, None
         asked = dict(map(tuple, execute("SELECT gateway, seconds FROM tailgate_retention", {})))
+        if self._follows_others and len(asked) > 1:
+            asked.pop(self._gateway, None)
         own_s = (
             self.setting_s
             or asked.get(self._gateway)

@@ -70,7 +70,6 @@ _FILL_ENGINE_TIMES = """
     FROM (VALUES {rows}) AS given WHERE record_id = column1 AND (
         queue_ms IS NULL AND column2 IS NOT NULL OR prefill_ms IS NULL AND column3 IS NOT NULL
     )
-    RETURNING started_at
 """
 
 # Goes before CSV text that a spreadsheet would run, before itself, and stands for empty text.
@@ -101,15 +100,17 @@ class RecordStore:
         found = (record for store in self._stores for record in store.by_id(any_id))
         return _once_each(found, "record_id", "started_at")
 
-    def by_traces(self, ids: Sequence[str]) -> list[Record]:
-        def read(db: Reading) -> Iterator[dict[str, Any]]:
-            for some in _in_statements(ids):
-                given = {f"id{n}": storable(trace_id) for n, trace_id in enumerate(some)}
-                where = f"trace_id IN (:{', :'.join(given)})"
-                yield from db.ask(f"SELECT * FROM records WHERE {where}", given)
+    def by_traces(self, ids: Sequence[str], other_than: str = "") -> list[Record]:
+        """The records of these traces, but for those with the `source` that is named."""
 
-        rows = self._gather(read)
-        return _once_each(map(from_row, rows), "record_id", "started_at")
+        def read(db: Reading) -> Iterator[dict[str, Any]]:
+            for listed, given in _in_lists(ids):
+                where = f"trace_id IN {listed} AND coalesce(source, '?') <> :source"
+                yield from db.ask(
+                    f"SELECT * FROM records WHERE {where}", given | {"source": other_than}
+                )
+
+        return _once_each(map(from_row, self._gather(read)), "record_id", "started_at")
 
     def frame(
         self, selection: Selection, columns: Sequence[str] = COLUMNS, latest: int | None = None
@@ -174,20 +175,23 @@ class RecordStore:
     def remove_import(self, imported_from: str) -> int:
         return self._stores[0].remove_import(imported_from)
 
+    def remove(self, record_ids: Sequence[str]) -> int:
+        lists = _in_lists(record_ids)
+        return self._change(
+            (f"DELETE FROM records WHERE record_id IN {ids}", v) for ids, v in lists
+        )
+
     def fill_engine_times(self, times: EngineTimes) -> int:
         """Sets null fields from (record_id, queue_ms, prefill_ms). Returns how many changed."""
-        changed: list[str] = []
-        with self._stores[0].writing() as execute:
-            for some in _in_statements(times):
-                rows, given = [], {}
-                for n, (record_id, queue, prefill) in enumerate(some):
-                    rows.append(f"(:id{n}, CAST(:q{n} AS float8), CAST(:p{n} AS float8))")
-                    given |= {f"id{n}": record_id, f"q{n}": queue, f"p{n}": prefill}
-                found = execute(_FILL_ENGINE_TIMES.format(rows=", ".join(rows)), given)
-                changed += [t if isinstance(t, str) else format_time(t) for (t,) in found]
-            if changed:
-                drop_digests(execute, min(changed), max(changed))
-        return len(changed)
+
+        def statement(some: EngineTimes) -> tuple[str, Mapping[str, Any]]:
+            rows, given = [], {}
+            for n, (record_id, queue_ms, prefill_ms) in enumerate(some):
+                rows.append(f"(:id{n}, CAST(:q{n} AS float8), CAST(:p{n} AS float8))")
+                given |= {f"id{n}": record_id, f"q{n}": queue_ms, f"p{n}": prefill_ms}
+            return _FILL_ENGINE_TIMES.format(rows=", ".join(rows)), given
+
+        return self._change(map(statement, _in_statements(times)))
 
     def expire(self, retention: Retention) -> None:
         """Applies retention, as a gateway does. Call it again whenever `retention.is_due`."""
@@ -281,6 +285,17 @@ class RecordStore:
         with self._stores[0].writing() as execute:
             return take_lease(execute, _WATCH, holder, seconds)
 
+    def _change(self, statements: Iterable[tuple[str, Mapping[str, Any]]]) -> int:
+        """Updates or deletes records, all or nothing. Returns how many."""
+        starts: list[str] = []
+        with self._stores[0].writing() as execute:
+            for statement, values in statements:
+                changed = execute(f"{statement} RETURNING started_at", values)
+                starts += [at if isinstance(at, str) else format_time(at) for (at,) in changed]
+            if starts:
+                drop_digests(execute, min(starts), max(starts))
+        return len(starts)
+
     def _gather(self, read: Callable[[Reading], Iterable[Found]]) -> list[Found]:
         found: list[Found] = []
         for store in self._stores:
@@ -334,6 +349,13 @@ def _counts_by_hour(
 
 def _in_statements(items: Sequence[Found]) -> Iterator[Sequence[Found]]:
     return (items[at : at + _IDS_A_STATEMENT] for at in range(0, len(items), _IDS_A_STATEMENT))
+
+
+def _in_lists(ids: Sequence[str]) -> Iterator[tuple[str, dict[str, str]]]:
+    """The SQL and the values that follow `IN`, for each statement that they take."""
+    for some in _in_statements(ids):
+        values = {f"id{n}": storable(one) for n, one in enumerate(some)}
+        yield f"(:{', :'.join(values)})", values
 
 
 def _once_each(items: Iterable[Item], key: str, time: str) -> list[Item]:
