@@ -1,88 +1,164 @@
-"""A store of any size: one blind trial, repeated back to back up to now."""
+"""A fleet's week in a store of any size, with nights, a weekend and one ten-minute incident.
 
-import itertools
-import multiprocessing
-import random
+The simulator would take hours for ten million requests, so they are drawn an hour at a time from
+a formula: a replica's pace depends on its batch, and a few requests fail or start late by chance.
+"""
+
+import math
 import sqlite3
-import sys
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
-from datetime import UTC, datetime
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 
-from msgspec.structs import replace
+import numpy as np
+import polars as pl
 
-from benchmarks.trials import run_trial
-from tailgate.store.sqlite import StoreWriter
+from tailgate.store.location import is_postgres
+from tailgate.store.records import RecordStore
 
-CAUSE = "slow_replica"
-_BATCH = 5000
-_LABELS = {"zone": "europe-west4-a", "gpu": "nvidia-h100-80gb", "engine_version": "0.32.0"}
-
-
-def store_in(folder, count):
-    """Built unless it is there already."""
-    store = folder / f"{count}.db"
-    if not store.exists():
-        print(f"building {store}", file=sys.stderr)
-        # In a process of its own, as a child's peak memory starts at its parent's.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as builder:
-            builder.submit(build_store, draft := store.with_suffix(".draft"), count).result()
-        draft.rename(store)
-    return store
+HOUR = timedelta(hours=1)
+SLOW_REPLICA = "qwen-1"
+_APPS = {"chat": (0.5, 900), "search": (0.3, 2400), "agent": (0.2, 4000)}  # share, system prompt
+_BATCH_AT_PEAK = 8
+_MEAN_S = 2.5
+_BY_CHANCE = 0.001  # of the requests fail, and as many start late
+_LABELS = '{"zone":"europe-west4-a","gpu":"nvidia-h100-80gb","engine_version":"0.32.0"}'
+_PREFIX = str([[256 << step, f"{step:016x}"] for step in range(8)]).replace("'", '"')
 
 
-def build_store(path, count, seed=0):
-    records = tiled(run_trial(CAUSE, seed).records, count, random.Random(seed))
-    with closing(StoreWriter(path)) as writer:
-        with writer.transaction() as db:
-            db.execute("PRAGMA cache_size = -200000")  # random IDs go all over their indexes
-        while batch := list(itertools.islice(records, _BATCH)):
-            writer.write(batch)
+@dataclass(frozen=True)
+class Slowdown:
+    """Its times are counted from the start of the week. Without a replica, all are slow."""
+
+    since: timedelta
+    until: timedelta
+    replica: str | None = SLOW_REPLICA
+    factor: float = 3
 
 
-def tiled(pattern, count, rng):
-    """With IDs, labels and prefixes of a real fleet's size, as they are most of a row's bytes."""
-    first = min(record.started_at for record in pattern)
-    length = (max(record.started_at for record in pattern) - first) * (1 + 1 / len(pattern))
-    shift = datetime.now(UTC) - first - length * -(-count // len(pattern))
-
-    def hexadecimal(digits):
-        return f"{rng.getrandbits(4 * digits):0{digits}x}"
-
-    users = [hexadecimal(16) for _ in range(2000)]
-    prefix = [(256 << step, hexadecimal(16)) for step in range(8)]
-    for number in range(count):
-        tile, place = divmod(number, len(pattern))
-        record = pattern[place]
-        yield replace(
-            record,
-            record_id=f"{number:012x}{hexadecimal(20)}",
-            request_id=hexadecimal(32),
-            upstream_request_id=f"chatcmpl-{hexadecimal(32)}",
-            trace_id=hexadecimal(32),
-            started_at=record.started_at + shift + length * tile,
-            user=record.user or rng.choice(users),
-            replica_labels=_LABELS | (record.replica_labels or {}),
-            prefix=record.prefix or prefix,
-        )
+INCIDENT = Slowdown(timedelta(hours=82, minutes=55), timedelta(hours=83, minutes=5))
 
 
-def slow_request_in(path):
-    """The ID of the slowest of a thousand requests from the middle."""
+def hours_of(count, start, hours=168, fault=INCIDENT, seed=0):
+    """A frame for each hour. Together they have exactly `count` records."""
+    rng, hour = np.random.default_rng(seed), np.arange(hours)
+    daylight = np.maximum(0, np.sin((hour % 24 - 6) / 14 * np.pi))
+    traffic = 0.1 + daylight * np.where(hour // 24 % 7 < 5, 1, 0.25)
+    sizes = rng.multinomial(count, traffic / traffic.sum())
+    replicas = max(4, math.ceil(sizes.max() / 3600 * _MEAN_S / _BATCH_AT_PEAK))
+    for number, (size, end) in enumerate(zip(sizes, sizes.cumsum(), strict=True)):
+        at = np.sort(rng.uniform(0, 3600, size)) + 3600 * number
+        yield _records(rng, start, at, np.arange(end - size, end), replicas, fault)
+
+
+def _records(rng, start, at, serial, replicas, fault):
+    size = len(at)
+    shares, system_prompts = zip(*_APPS.values(), strict=True)
+    app, replica = rng.choice(len(_APPS), size, p=shares), rng.integers(replicas, size=size)
+    names = pl.Series([f"qwen-{number}" for number in range(replicas)]).gather(replica)
+    system, hit = np.array(system_prompts)[app], rng.random(size) < 0.97
+    sent = system + rng.lognormal(5.5, 0.6, size).astype(int)
+    output = 2 + rng.lognormal(4.7, 0.7, size).astype(int)
+    ttft = (40 + 0.04 * (sent - hit * system)) * rng.lognormal(0, 0.1, size)
+    ttft += (rng.random(size) < _BY_CHANCE) * rng.uniform(1000, 4000, size)
+    alone = 14 * rng.lognormal(0, 0.03, size)
+    if fault:
+        is_struck = (names == fault.replica).to_numpy() if fault.replica else True
+        during = (at >= fault.since.total_seconds()) & (at < fault.until.total_seconds())
+        alone *= np.where(is_struck & during, fault.factor, 1)
+    # Each replica gets a stretch of one time axis, so that one search counts its open requests.
+    began = at + replica * 1e7
+    ended = began + (ttft + alone * output) / 1000
+    others = np.searchsorted(np.sort(began), began) - np.searchsorted(np.sort(ended), began)
+    tpot = alone * (1 + 0.01 * others)
+    decode, failed = tpot * (output - 1), rng.random(size) < _BY_CHANCE
+    drawn = pl.DataFrame(
+        {
+            "record_id": pl.Series(serial).cast(pl.String).str.zfill(32),
+            "started_at": ((start.timestamp() + at) * 1e6).astype(np.int64),
+            "replica": names,
+            "app": pl.Series(list(_APPS)).gather(app),
+            "user": rng.integers(2000, size=size),
+            "session": serial // 200 * 50 + rng.integers(50, size=size),
+            "outcome": pl.Series(["ok", "truncated"]).gather(failed.astype(int)),
+            "input_tokens": sent,
+            "cached_tokens": hit * system,
+            "output_tokens": output,
+            "cache": pl.Series(["miss", "hit"]).gather(hit.astype(int)),
+            "ttft_ms": ttft + 0.5,
+            "upstream_ttft_ms": ttft,
+            "decode_ms": decode,
+            "tpot_ms": tpot,
+            "max_gap_ms": tpot * rng.uniform(1.1, 2, size),
+            "loop_lag_ms": rng.exponential(0.5, size),
+            "total_ms": ttft + 0.5 + decode,
+            "inflight": others,
+            "kv_usage": others * 0.01,
+            "signals_age_ms": rng.uniform(0, 20, size),
+        }
+    )
+    texts = {"gateway": "g", "source": "gateway", "pool": "main", "model": "qwen", "engine": "vllm"}
+    texts |= {"operation": "chat", "dialect": "chat", "request_class": "interactive"}
+    texts |= {"finish_reason": "stop", "replica_labels": _LABELS, "prefix": _PREFIX}
+    numbers = {"stream": 1, "status": 200, "attempts": 1, "stalls": 0, "engine_waiting": 0}
+    numbers |= {"upload_ms": 0.1, "gateway_ms": 0.4, "wait_ms": 0.0, "finish_ms": 0.0}
+    return drawn.with_columns(pl.col(pl.Float64).round(3)).with_columns(
+        pl.col("started_at").cast(pl.Datetime("us")).dt.strftime("%Y-%m-%dT%H:%M:%S%.6fZ"),
+        pl.col("user", "session").cast(pl.String).str.zfill(16),
+        **{name: pl.lit(value) for name, value in (texts | numbers).items()},
+        **dict.fromkeys(("request_id", "trace_id"), "record_id"),
+        **dict.fromkeys(("chunks", "reads"), "output_tokens"),
+        upstream_request_id="chatcmpl-" + pl.col("record_id"),
+        template=pl.col("app") + "-v1",
+        miss_reason=pl.when(cache="miss").then(pl.lit("evicted")),
+        error_reason=pl.when(outcome="truncated").then(pl.lit("ended_early")),
+        median_gap_ms="tpot_ms",
+        engine_running="inflight",
+    )
+
+
+def fill(url, frames):
+    """It makes the store. Rows go straight to the database, as Records would take far longer."""
+    RecordStore(str(url)).add([])
+    (_fill_postgres if is_postgres(str(url)) else _fill_sqlite)(url, frames)
+
+
+def fill_with_a_week(url, count):
+    """It ends with the last hour but one, so that all of its hours are finished."""
+    now = datetime.now(UTC).replace(minute=0, second=0, microsecond=0)
+    fill(url, hours_of(count, now - 169 * HOUR))
+
+
+def _listed(frame):
+    return ", ".join(f'"{name}"' for name in frame.columns)
+
+
+def _fill_sqlite(path, frames):
     with closing(sqlite3.connect(path)) as db:
-        return db.execute(
-            "SELECT request_id FROM (SELECT * FROM records "
-            "WHERE rowid > (SELECT max(rowid) / 2 FROM records) LIMIT 1000) ORDER BY total_ms DESC"
-        ).fetchone()[0]
+        db.executescript("PRAGMA synchronous = OFF; PRAGMA cache_size = -200000")
+        for frame in frames:
+            places = ", ".join("?" * frame.width)
+            with db:
+                insert = f"INSERT INTO records ({_listed(frame)}) VALUES ({places})"
+                db.executemany(insert, frame.iter_rows())
 
 
-def last_row(path):
-    with closing(sqlite3.connect(path)) as db:
-        return db.execute("SELECT max(rowid) FROM records").fetchone()[0]
+def _fill_postgres(url, frames):
+    """In the partitions that a gateway with a week's retention would have made."""
+    import psycopg
 
+    from tailgate.store.postgres import rotate
 
-def cut_back(path, row):
-    """Removes what a gateway added, so that the store can be used again."""
-    with closing(sqlite3.connect(path)) as db, db:
-        db.execute("DELETE FROM records WHERE rowid > ?", (row,))
-        db.execute("DELETE FROM fleet_events")
+    newest = (
+        "SELECT coalesce(max(inhrelid::regclass::text), 'records') FROM pg_inherits "
+        "WHERE inhparent = 'records'::regclass"
+    )
+    with psycopg.connect(url, autocommit=True) as db:
+        for frame in (frame for frame in frames if frame.height):
+            now = datetime.fromisoformat(frame["started_at"][0])
+            rotate(db, now - 170 * HOUR, now)
+            ((table,),) = db.execute(newest)
+            statement = f"COPY {table} ({_listed(frame)}) FROM STDIN (FORMAT csv)"
+            with db.cursor() as cursor, cursor.copy(statement) as copy:
+                copy.write(frame.write_csv(include_header=False))
+        db.execute("VACUUM ANALYZE")  # as autovacuum would have done during the week

@@ -1,36 +1,40 @@
-"""How `report` and `explain` cope with a large store, and what they do to a gateway beside them.
+"""Can `report` cope with a fleet's week, and does it disturb a gateway on the same store?
 
-Run it as `python -m benchmarks.report_speed`. Exits 1 if a target is missed, and 2 if a run was
-broken.
+The week has one incident of ten minutes. The first report diagnoses every hour and leaves their
+digests in the store. The later ones find the hours known.
 """
 
-import argparse
 import asyncio
+import json
+import multiprocessing
 import os
-import platform
+import sqlite3
 import subprocess
-import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from pathlib import Path
-from statistics import median, quantiles
-
-import uvloop
+from statistics import median
 
 from benchmarks.gaps import lengths_ms, streams_during, window_of
-from benchmarks.large_store import cut_back, last_row, slow_request_in, store_in
-from benchmarks.processes import TAILGATE_COMMAND, BrokenRun
+from benchmarks.large_store import INCIDENT, fill_with_a_week
+from benchmarks.processes import TAILGATE_COMMAND, BrokenRun, comes_true, query
+from benchmarks.results import percentile, print_table, progress, target
 from benchmarks.routes import TAILGATE, Stack
+from tailgate.errors import StoreError
+from tailgate.store.query import Selection
+from tailgate.store.records import RecordStore
 
-REPORT_UNDER_S = 15
-REPORT_UNDER_MB = 2000
+REPORT_UNDER_S, REPORT_UNDER_MB = 10, 1000
 EXPLAIN_UNDER_S = 1.5
-MOST_GROWTH = 1.5  # of the time per record, from a tenth of the records to all
+DATED_WITHIN = timedelta(minutes=1)
 TOKEN_MS = 25
-ADDED_GAP_UNDER_MS = TOKEN_MS
 _STREAMS = 20
 _QUIET_S = 5
+_HOURS_BESIDE_A_GATEWAY = 4
 
 
 @dataclass
@@ -38,124 +42,125 @@ class Usage:
     wall_s: float
     cpu_s: float
     peak_mb: float
+    printed: str = ""
 
 
-@dataclass
-class Disturbance:
-    quiet_gaps_ms: list
-    busy_gaps_ms: list
-    lost: int
-    log_mb: float
+def add_arguments(parser):
+    parser.add_argument("--records", type=int, default=10_000_000, help="of about 1 kB each")
+    parser.add_argument("--runs", type=int, default=3, help="once the hours are known")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep and reuse the store")
+    parser.add_argument("--postgres", metavar="URL", help="a database to fill, or to reuse")
+
+
+async def run(options):
+    with tempfile.TemporaryDirectory() as scratch:
+        url = options.postgres or (options.keep or Path(scratch)) / f"{options.records}.db"
+        _fill_unless_filled(url, options.records)
+        report = ("report", "--records", url, "--json", "--html", Path(scratch, "report.html"))
+        usages = {}
+        if next(RecordStore(str(url)).digests(None, None), None) is None:
+            progress("the first report")
+            usages["first report"] = timed(*report)
+        usages["report"] = known = _repeated(options.runs, *report)
+        found = json.loads(known.printed)
+        explain = ("explain", found["slowest"][0]["record_id"], "--records", url)
+        usages["explain"] = _repeated(options.runs, *explain)
+        rows = [(name, u.wall_s, u.cpu_s, u.peak_mb) for name, u in usages.items()]
+        print_table((f"{options.records:,} records", "wall s", "CPU s", "peak MB"), rows)
+        targets = [*judge_usage(usages), *judge_report(found, options.records)]
+        return targets if options.postgres else [*targets, *await _beside(url, report, explain)]
+
+
+def _fill_unless_filled(url, count):
+    try:
+        RecordStore(str(url)).period(Selection())
+    except StoreError:
+        progress(f"filling the store with {count:,} records")
+        # It gets a process of its own, because a child's peak memory starts at its parent's.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as builder:
+            builder.submit(fill_with_a_week, url, count).result()
 
 
 def timed(*arguments):
-    with tempfile.TemporaryFile("w+") as output:
+    with tempfile.TemporaryFile("w+") as printed, tempfile.TemporaryFile("w+") as errors:
         began = time.perf_counter()
         command = [*TAILGATE_COMMAND, *map(str, arguments)]
-        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=output)
+        process = subprocess.Popen(command, stdout=printed, stderr=errors)
         _, status, usage = os.wait4(process.pid, 0)
         wall_s = time.perf_counter() - began
         process.returncode = os.waitstatus_to_exitcode(status)
+        printed.seek(0)
+        errors.seek(0)
         if process.returncode:
-            output.seek(0)
-            raise BrokenRun(f"{arguments[0]} exited {process.returncode}:\n{output.read()[-2000:]}")
-    peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Usage(wall_s, usage.ru_utime + usage.ru_stime, peak_bytes / 1e6)
+            raise BrokenRun(f"{arguments[0]} exited {process.returncode}:\n{errors.read()[-2000:]}")
+        peak_mb = usage.ru_maxrss * 1024 / 1e6
+        return Usage(wall_s, usage.ru_utime + usage.ru_stime, peak_mb, printed.read())
 
 
-def report(store):
-    return timed("report", "--records", store, "--html", store.with_suffix(".html"))
-
-
-def explain(store):
-    return timed("explain", slow_request_in(store), "--records", store)
-
-
-def repeated(command, store, runs):
+def _repeated(runs, *arguments):
     """The median of the times, and the highest peak."""
-    usages = [command(store) for _ in range(runs)]
+    usages = [timed(*arguments) for _ in range(runs)]
     wall_s, cpu_s = median(u.wall_s for u in usages), median(u.cpu_s for u in usages)
-    return Usage(wall_s, cpu_s, max(u.peak_mb for u in usages))
+    return Usage(wall_s, cpu_s, max(u.peak_mb for u in usages), usages[0].printed)
 
 
-async def gaps_ms_during(gateway, work):
-    gaps, window = await streams_during(gateway, _STREAMS, window_of(work))
-    return lengths_ms(gaps, [window])
+def judge_usage(usages):
+    peak_mb = max(usage.peak_mb for usage in usages.values())
+    report_s, explain_s = usages["report"].wall_s, usages["explain"].wall_s
+    yield target(f"peak memory under {REPORT_UNDER_MB} MB", peak_mb, peak_mb < REPORT_UNDER_MB)
+    yield target(
+        f"report of known hours under {REPORT_UNDER_S} s", report_s, report_s < REPORT_UNDER_S
+    )
+    yield target(f"explain under {EXPLAIN_UNDER_S} s", explain_s, explain_s < EXPLAIN_UNDER_S)
 
 
-async def disturbance(store):
-    with Stack() as stack:
-        gateway = stack.route(TAILGATE, stack.replay(TOKEN_MS, TOKEN_MS), store=store)
-        before = last_row(store)
-        quiet = await gaps_ms_during(gateway, asyncio.sleep(_QUIET_S))
-        commands = asyncio.to_thread(lambda: (report(store), explain(store)))
-        busy = await gaps_ms_during(gateway, commands)
-        await asyncio.sleep(2)  # within which a record must be visible
-        lost = gateway.requests - (last_row(store) - before)
-        log_mb = Path(f"{store}-wal").stat().st_size / 1e6
-        return Disturbance(quiet, busy, lost, log_mb)
+def judge_report(found, count):
+    yield target("requests counted", found["requests"], found["requests"] == count)
+    faults = [finding for finding in found["findings"] if finding["kind"] == "system"]
+    places = [(fault["cause"], fault["where"].get("replica")) for fault in faults]
+    yield target(
+        "the incident alone is found", places, places == [("slow_replica", INCIDENT.replica)]
+    )
+    start = datetime.fromisoformat(found["from"]).replace(minute=0, second=0, microsecond=0)
+    for key, truth in (("began", INCIDENT.since), ("ended", INCIDENT.until)):
+        if faults:
+            error = abs(datetime.fromisoformat(faults[0][key] or found["to"]) - start - truth)
+            goal = f"when it {key}, off by under {DATED_WITHIN.seconds} s"
+            yield target(goal, error.total_seconds(), error < DATED_WITHIN)
 
 
-def p99(values):
-    return quantiles(values, n=100)[-1]
+def judge_gateway(quiet_gaps_ms, busy_gaps_ms, lost):
+    added_ms = percentile(busy_gaps_ms, 99) - percentile(quiet_gaps_ms, 99)
+    yield target("records that the gateway lost", lost, not lost)
+    yield target(f"added to its P99 token gap, under {TOKEN_MS} ms", added_ms, added_ms < TOKEN_MS)
 
 
-def judge(small, large, explained, beside):
-    """Each target as (what, value, the limit that it must stay under)."""
-    added_ms = p99(beside.busy_gaps_ms) - p99(beside.quiet_gaps_ms)
-    return [
-        ("report: time (s)", large.wall_s, REPORT_UNDER_S),
-        ("report: peak memory (MB)", large.peak_mb, REPORT_UNDER_MB),
-        ("report: growth of the time per record", large.wall_s / small.wall_s / 10, MOST_GROWTH),
-        ("explain: time (s)", explained.wall_s, EXPLAIN_UNDER_S),
-        ("gateway: records lost or late", beside.lost, 1),
-        ("gateway: added P99 token gap (ms)", added_ms, ADDED_GAP_UNDER_MS),
-    ]
+async def _beside(store, *commands):
+    """A few digests are deleted first, so that the report writes to the gateway's store too."""
 
+    async def gaps_ms_during(work):
+        gaps, window = await streams_during(gateway, _STREAMS, window_of(work))
+        return lengths_ms(gaps, [window])
 
-def measure(folder, count, runs):
-    usages = []
-    for size in (count // 10, count):
-        store = store_in(folder, size)
-        for command in (report, explain):
-            usages.append(usage := repeated(command, store, runs))
-            print(
-                f"{command.__name__:8}{size:>10,} records {usage.wall_s:6.2f} s, "
-                f"CPU {usage.cpu_s:6.2f} s, peak {usage.peak_mb:5,.0f} MB, "
-                f"load average {os.getloadavg()[0]:.1f}",
-                flush=True,
+    def lost():
+        return gateway.requests - len(query(store, "SELECT 1 FROM records WHERE rowid > ?", kept))
+
+    ((kept,),) = query(store, "SELECT max(rowid) FROM records")
+    latest = f"SELECT hour FROM tailgate_digests ORDER BY hour DESC LIMIT {_HOURS_BESIDE_A_GATEWAY}"
+    _change(store, f"DELETE FROM tailgate_digests WHERE hour IN ({latest})")
+    try:
+        with Stack() as stack:
+            gateway = await stack.route(
+                TAILGATE, await stack.replay(TOKEN_MS, TOKEN_MS), store=store
             )
-    kept = last_row(store)
-    try:
-        beside = uvloop.run(disturbance(store))
-    finally:
-        cut_back(store, kept)
-    for name, gaps in (("alone", beside.quiet_gaps_ms), ("beside both", beside.busy_gaps_ms)):
-        print(f"token gaps {name}: P99 {p99(gaps):.1f} ms, longest {max(gaps):.1f} ms")
-    print(f"the store's log grew to {beside.log_mb:.1f} MB\n")
-    small, _, large, explained = usages
-    return judge(small, large, explained, beside)
+            quiet = await gaps_ms_during(asyncio.sleep(_QUIET_S))
+            busy = await gaps_ms_during(asyncio.to_thread(lambda: [timed(*c) for c in commands]))
+            await comes_true(lambda: not lost())
+            return list(judge_gateway(quiet, busy, lost()))
+    finally:  # The store may be used again.
+        _change(store, f"DELETE FROM records WHERE rowid > {kept}; DELETE FROM fleet_events")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--records", type=int, default=1_000_000, help="in the larger store")
-    parser.add_argument("--runs", type=int, default=3, help="of each command")
-    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep and reuse the stores")
-    arguments = parser.parse_args()
-    if arguments.records < 10_000 or arguments.runs < 1:
-        parser.error("needs at least 10,000 records and one run")
-    print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}\n")
-    try:
-        with tempfile.TemporaryDirectory() as scratch:
-            targets = measure(arguments.keep or Path(scratch), arguments.records, arguments.runs)
-    except BrokenRun as error:
-        print(f"broken run: {error}", file=sys.stderr)
-        return 2
-    for what, value, limit in targets:
-        print(f"{what:40}{value:9,.2f}  under {limit:<6,} {'met' if value < limit else 'MISSED'}")
-    return 0 if all(value < limit for _, value, limit in targets) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+def _change(store, script):
+    with closing(sqlite3.connect(store)) as db:
+        db.executescript(script)
