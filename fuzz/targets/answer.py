@@ -1,4 +1,4 @@
-"""A response through `Answer`, against one that is split by the standard and parsed in full."""
+"""An `UpstreamResponse`, against one that is split by the standard and parsed in full."""
 
 import gzip
 import json

@@ -11,6 +11,7 @@ from fuzz.case import Case
 from tailgate.config import Timeouts
 from tailgate.fleet.replica import Health
 from tailgate.gateway.attempt import Attempt
+from tailgate.gateway.phases import Phase, Timeline
 from tailgate.net.plain_client import PlainTransport
 from tailgate.net.transport import Origin, UpstreamRequest
 from tailgate.wire.request import recognise
@@ -40,9 +41,9 @@ def check(case):
 
     attempt, written = fake_network.run(_relay(call, injected, reads))
     assert attempt.failure in (None, "ended_early")
-    unsent = (attempt.held_body or b"") + attempt.answer.unfinished_bytes()
+    unsent = attempt.held_body + attempt.response.unfinished_bytes()
     assert oracles.unchunked(written) + unsent == kept
-    assert full_reading.findings(attempt.answer.reader, attempt.timer) == expected
+    assert full_reading.findings(attempt.response.reader, attempt.timer) == expected
 
 
 def _as_they_are(pieces, rng):
@@ -73,19 +74,17 @@ _WAYS = (_as_they_are, _some_cut, _some_joined, _cut_after_blank_lines)
 
 class _Client:
     blocked_since = None
-    takes_chunks = False
+    chunk_socket = None
 
     def __init__(self):
-        self.connection = SimpleNamespace(transport=fake_network.FakeSocket(None))
+        self.socket = fake_network.FakeSocket(None)
 
     def start(self, attempt, first):
-        self.takes_chunks = True
+        self.chunk_socket = self.socket
         self.write(first)
 
-    def write(self, data):
-        self.connection.transport.write(oracles.chunk(data) if data else b"")
-
-    write_before_end = write
+    def write(self, data, last=False):
+        self.socket.write(oracles.chunk(data) if data else b"")
 
     def blocked_s(self, now):
         return 0.0
@@ -93,9 +92,11 @@ class _Client:
 
 async def _relay(call, injected, reads):
     client, identity = _Client(), SimpleNamespace(upstream_request_id=bytes, attempt_span_id=str)
-    inbound = SimpleNamespace(call=call, at=time.monotonic(), identity=identity)
+    timeline = Timeline(time.monotonic())
+    timeline.enter(Phase.ROUTING, timeline.came_at)
+    request = SimpleNamespace(call=call, timeline=timeline, identity=identity)
     lease = SimpleNamespace(replica=SimpleNamespace(health=Health()), first_token=lambda: None)
-    attempt = Attempt(inbound, client, lease, _TIMEOUTS, 1, injected, client.start)
+    attempt = Attempt(request, client, lease, _TIMEOUTS, 1, injected, client.start)
     transport = PlainTransport(Origin.parse("http://replica"))
     done = attempt.start(transport, UpstreamRequest("POST", b"/", [], b""))
     await asyncio.sleep(0)
@@ -104,4 +105,4 @@ async def _relay(call, injected, reads):
     assert done.done()
     await transport.aclose()
     await asyncio.sleep(0)
-    return attempt, client.connection.transport.written
+    return attempt, client.socket.written

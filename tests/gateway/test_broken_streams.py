@@ -81,6 +81,7 @@ DIALECTS = {
         ("hang", b"", "idle_timeout"),
     ],
 )
+@pytest.mark.usefixtures("both_ways")
 async def test_the_sdk_raises_our_error(harness, dialect, then, unfinished, outcome):
     client, start, _, error = DIALECTS[dialect]
     timeouts = {"idle": "100ms"} if then == "hang" else {}
@@ -93,6 +94,7 @@ async def test_the_sdk_raises_our_error(harness, dialect, then, unfinished, outc
 
 
 @pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.usefixtures("both_ways")
 async def test_a_whole_stream_is_what_the_sdk_gets_directly(harness, dialect):
     client, start, end, _ = DIALECTS[dialect]
     upstream, gateway = await harness.pair(streams(start, end))
@@ -121,6 +123,7 @@ async def test_one_finished_choice_of_two_is_not_a_whole_answer(harness):
 
 
 @pytest.mark.parametrize("whole", [True, False])
+@pytest.mark.usefixtures("both_ways")
 async def test_geminis_array_form(harness, whole):
     first = json.dumps(events.gemini({"text": 'a}"]'})).encode()
     counts = {"promptTokenCount": 4, "candidatesTokenCount": 6}
@@ -136,6 +139,7 @@ async def test_geminis_array_form(harness, whole):
         assert json.loads(received.body + b"]")[1]["error"]["code"] == 502
 
 
+@pytest.mark.usefixtures("both_ways")
 async def test_a_body_cut_short_is_broken_for_the_client_too(harness):
     async def cut(call):
         await call.start(200, [("content-type", "application/json")])

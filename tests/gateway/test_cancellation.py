@@ -1,6 +1,5 @@
 """A client leaves in each phase: no upstream connection, slot or task is left, and one record."""
 
-import asyncio
 import socket
 
 import pytest
@@ -74,6 +73,7 @@ async def test_while_connecting(harness, scheme):
     assert (await assert_one_clean_cancel(gateway)).connect_ms is None
 
 
+@pytest.mark.usefixtures("both_ways")
 async def test_during_a_retry(harness):
     async def busy_then_silent(call):
         first_call = len(first.calls) + len(second.calls) == 1
@@ -88,6 +88,7 @@ async def test_during_a_retry(harness):
     assert (await assert_one_clean_cancel(gateway, first, second)).attempts == 2
 
 
+@pytest.mark.usefixtures("both_ways")
 async def test_while_blocked(harness):
     async def endless(call):
         await call.start()
@@ -96,12 +97,12 @@ async def test_while_blocked(harness):
 
     upstream, gateway = await harness.pair(endless)
     _, writer = await gateway.open(small_window=True)
-    await eventually(lambda: any(c.blocked for c in gateway.client_connections))
-    await asyncio.sleep(0.05)
+    await eventually(gateway.is_blocked)
     writer.transport.abort()
     assert (await assert_one_clean_cancel(gateway, upstream)).client_blocked_ms >= 40
 
 
+@pytest.mark.usefixtures("both_ways")
 async def test_after_the_terminal_event_is_no_cancel(harness):
     upstream, gateway = await harness.pair(streams(token(), chunk("stop"), DONE, then="hang"))
     reader, writer = await gateway.open()

@@ -54,9 +54,7 @@ async def test_18_a_frozen_replica_is_named_and_only_a_token_readmits_it(harness
     begun = asyncio.create_task(
         gateway.send(ask("long", tokens=100_000), headers={"x-tailgate-replica": frozen.name})
     )
-    await eventually(
-        lambda: any(a.timer.chunks for a in gateway.gateway.relay.attempts_under_way())
-    )
+    await eventually(lambda: any(a.timer.chunks for a in gateway.relay.attempts_under_way()))
     freeze = frozen.inject("freeze")
     async with traffic(gateway) as load:
         await gateway.until_replicas("state", {frozen.name: "ejected", well.name: "healthy"})

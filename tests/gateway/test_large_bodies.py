@@ -68,7 +68,7 @@ async def test_a_client_that_leaves_while_it_is_read_leaves_nothing(harness):
     upstream, gateway = await harness.pair()
     async with gateway.services.large_bodies._by_size[7]:
         _, writer = await gateway.open(LARGE)
-        await eventually(lambda: any(e.inbound.is_large for e in gateway.gateway.relay._open))
+        await eventually(lambda: any(e.request.is_large for e in gateway.relay.exchanges))
         writer.close()
         assert ((await gateway.record()).outcome, upstream.calls) == ("cancelled", [])
     await gateway.assert_nothing_left()

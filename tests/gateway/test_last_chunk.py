@@ -34,6 +34,7 @@ async def test_the_client_gets_what_it_would_have_got_directly(harness, engine, 
     assert (await gateway.record()).output_tokens == 1
 
 
+@pytest.mark.usefixtures("both_ways")
 async def test_the_finishing_chunk_does_not_wait_for_late_usage(harness):
     seen = asyncio.Event()
     last = sse({"choices": [], "usage": COUNTS})
@@ -49,6 +50,7 @@ async def test_the_finishing_chunk_does_not_wait_for_late_usage(harness):
 
 @pytest.mark.parametrize("then", ["end", "close"])
 @pytest.mark.parametrize("tokens", [0, 1])
+@pytest.mark.usefixtures("both_ways")
 async def test_the_finishing_chunk_is_not_lost_if_nothing_follows(harness, then, tokens):
     sent = token() * tokens + chunk("stop", content="!")
     upstream, gateway = await harness.pair(streams(sent, then=then), engine="vllm")

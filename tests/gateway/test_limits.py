@@ -13,6 +13,7 @@ MEGABYTE = 1 << 20
 
 
 @pytest.mark.parametrize("headers", [[], ["expect: 100-continue"]])
+@pytest.mark.usefixtures("both_ways")
 async def test_a_declared_length_past_the_limit_gets_413_before_the_body(harness, headers):
     upstream, gateway = await harness.pair()
     reader, writer = await gateway.open(b"", headers=headers, length=64 * MEGABYTE + 1)
@@ -22,6 +23,7 @@ async def test_a_declared_length_past_the_limit_gets_413_before_the_body(harness
     writer.close()
 
 
+@pytest.mark.usefixtures("both_ways")
 async def test_a_chunked_body_gets_413_as_it_passes_the_limit(harness):
     _, gateway = await harness.pair(limits={"body": "1KiB"})
     reader, writer = await gateway.open(b"401\r\n" + b"x" * 1025, length="chunked")
@@ -30,6 +32,7 @@ async def test_a_chunked_body_gets_413_as_it_passes_the_limit(harness):
     writer.close()
 
 
+@pytest.mark.usefixtures("both_ways")
 async def test_a_client_that_sends_it_all_anyway_reads_the_413_and_can_go_on(harness):
     _, gateway = await harness.pair(limits={"body": "1KiB"})
     assert (await gateway.send(b"x" * 8 * MEGABYTE)).status == 413
@@ -48,6 +51,7 @@ async def test_held_bodies_together_are_limited_and_freed_at_the_first_byte(harn
     waiting.close()
 
 
+@pytest.mark.usefixtures("both_ways")
 async def test_a_huge_final_event_still_ends_the_stream_and_gives_its_usage(harness):
     response = {"id": "r", "output": "x" * 3 * MEGABYTE, "usage": {"output_tokens": 7}}
     last = typed("response.completed", response=response)

@@ -24,7 +24,7 @@ TWO_REQUESTS = ("load", "cold", "--model", "m", "--requests", "2", "--interval",
 async def test_only_health_and_metrics_are_open_to_all(harness, settings, host, status):
     _, gateway = await harness.pair(**settings)
     gateway.admin_url = gateway.admin_url.replace("0.0.0.0", "127.0.0.1")
-    routes = set(gateway.gateway._admin_app.openapi()["paths"])
+    routes = set(gateway.gateway.app.admin.openapi()["paths"])
     assert routes > OPEN_ROUTES | {"/status", "/token"}
     for route in routes:
         answer = await gateway.admin(route, headers={"host": host})

@@ -8,7 +8,8 @@ from tailgate.config import ConfigError, PoolSettings
 from tailgate.fleet.discovery import Endpoint
 from tailgate.fleet.fleet import is_meant_for
 from tailgate.fleet.replica import Server
-from tailgate.net.transport import Origin, proxy_for, proxy_of
+from tailgate.gateway.upstreams import proxy_of
+from tailgate.net.transport import Origin, proxy_for
 from tests.gateway.test_pools import pool
 from tests.support.events import CHAT, chat_body
 from tests.support.tls import Authority

@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from tailgate.gateway import overload
-from tailgate.gateway.overload import Overload
+from tailgate.gateway import timing
+from tailgate.gateway.timing import Overload
 from tests.support.events import CHAT, DONE, chat_body, chat_stream
 from tests.support.tls import Authority
 from tests.support.upstream import streams
@@ -63,7 +63,7 @@ def test_past_capacity_waits_stay_short_and_the_refusals_end_with_the_overload(p
     fates = worked_off(arrivals(per_s, 0, 20), arrivals(250, 20, 40), pauses=[(35, 35.2)])
     served = [wait for came_at, wait, refused in fates if 10 < came_at < 20 and not refused]
     what_is_left = (1 - per_s * REFUSE_S) / (SERVE_S - REFUSE_S)
-    assert max(served) <= overload.SHORT_WAIT_S and len(served) / 10 > 0.95 * what_is_left
+    assert max(served) <= timing.SHORT_WAIT_S and len(served) / 10 > 0.95 * what_is_left
     assert not any(refused for came_at, _, refused in fates if came_at > 21)
 
 
@@ -87,7 +87,7 @@ async def test_the_wait_in_the_kernel_is_the_gateways(harness, before):
     with connected(gateway) as client:
         client.sendall(before)
         if in_body:
-            await eventually(lambda: gateway.gateway.relay.open_requests)
+            await eventually(lambda: gateway.relay.open_requests)
         elif before:
             await gateway.record()
         time.sleep(PAUSE_S if not in_body else 0)  # an idle connection waits for nobody

@@ -55,6 +55,17 @@ async def test_a_full_queue_answers_503_with_both_limits(harness, path):
     assert (record.outcome, record.error_reason, record.wait_ms) == ("rejected", "queue_full", 0)
 
 
+async def test_calling_itself_batch_costs_a_request_its_place_in_the_queue(harness):
+    _, gateway, finish = await occupied(harness)
+    (pool,), waiting = gateway.services.fleet.pools, []
+    for told in ("batch", "interactive", "interactive"):
+        waiting.append(asyncio.create_task(gateway.send(headers={"x-tailgate-class": told})))
+        await eventually(lambda: len(pool.queue) == len(waiting))
+    await asyncio.gather(finish(), *waiting)
+    served = [(await gateway.record()).request_class for _ in range(4)]
+    assert served == ["interactive"] * 3 + ["batch"]
+
+
 async def test_a_wait_past_the_queue_timeout_is_a_503(harness):
     _, gateway, _ = await occupied(harness, queue_timeout="50ms")
     assert (await gateway.send()).json()["error"]["code"] == "queue_timeout"

@@ -18,6 +18,7 @@ ODD_BODY = (
 )
 
 
+@pytest.mark.usefixtures("both_ways")
 async def test_the_stages_of_a_stream_add_up(harness):
     upstream, gateway = await harness.pair(streams(0.05, token(), 0.05, token(), 0.05, DONE))
     received = await gateway.send()
@@ -35,6 +36,7 @@ async def test_the_stages_of_a_stream_add_up(harness):
     assert f"connect;dur={r.connect_ms}," in received.headers["server-timing"]
 
 
+@pytest.mark.usefixtures("both_ways")
 async def test_an_answer_that_is_not_streamed_has_no_first_token(harness):
     _, gateway = await harness.pair()
     assert (await gateway.send(chat_body(False))).json() == completion()
@@ -52,6 +54,7 @@ async def test_malformed_json_goes_upstream_untouched(harness, body):
     assert (record.outcome, record.model, record.prompt_bytes) == ("client_error", None, len(body))
 
 
+@pytest.mark.usefixtures("both_ways")
 async def test_path_query_body_and_headers_arrive_as_sent(harness):
     answer_headers = [*SSE, ("set-cookie", "a=1"), ("set-cookie", "b=2"), ("keep-alive", "max=1")]
     upstream, gateway = await harness.pair(
@@ -93,6 +96,7 @@ async def test_a_url_works_with_or_without_v1(harness, base, asked, sent):
     assert upstream.calls[0].target == sent
 
 
+@pytest.mark.usefixtures("both_ways")
 async def test_request_ids_are_kept_replaced_or_made_unique(harness):
     upstream, gateway = await harness.pair()
     for given in ("a/b c", "a/b c", "x" * 129, b"caf\xe9"):
@@ -123,6 +127,7 @@ async def test_labels_are_recorded_and_people_are_fingerprints(harness):
     assert re.fullmatch("[0-9a-f]{48}", first.user + first.session)
 
 
+@pytest.mark.usefixtures("both_ways")
 async def test_usage_is_injected_without_disturbing_the_body(harness):
     upstream, gateway = await harness.pair(engine="vllm")
     received = await gateway.send(ODD_BODY)
@@ -179,6 +184,7 @@ def compressed_events(encoding):
 
 
 @pytest.mark.parametrize("encoding", ["gzip", "deflate", "bare deflate"])
+@pytest.mark.usefixtures("both_ways")
 async def test_a_compressed_stream_is_relayed_raw_and_measured(harness, encoding):
     pieces, encoding = compressed_events(encoding), encoding.removeprefix("bare ")
     handler = streams(*pieces, headers=[*SSE, ("content-encoding", encoding)])
@@ -190,6 +196,7 @@ async def test_a_compressed_stream_is_relayed_raw_and_measured(harness, encoding
     assert (record.outcome, record.chunks, record.output_tokens) == ("ok", 3, 3)
 
 
+@pytest.mark.usefixtures("both_ways")
 async def test_a_compressed_stream_loses_the_injected_chunk_too(harness):
     handler = streams(*compressed_events("gzip"), headers=[*SSE, ("content-encoding", "gzip")])
     _, gateway = await harness.pair(handler, engine="vllm")
@@ -198,6 +205,7 @@ async def test_a_compressed_stream_loses_the_injected_chunk_too(harness):
     assert "content-encoding" not in received.headers
 
 
+@pytest.mark.usefixtures("both_ways")
 async def test_a_compressed_body_is_relayed_raw_and_measured(harness):
     packed = gzip.compress(json.dumps(completion()).encode())
     _, gateway = await harness.pair(replies(packed, headers=[("content-encoding", "gzip")]))
@@ -228,6 +236,7 @@ async def test_a_fault_in_measuring_does_not_harm_the_stream(harness, monkeypatc
     assert "SECRET" not in caplog.text
 
 
+@pytest.mark.usefixtures("both_ways")
 async def test_a_websocket_upgrade_gets_501(harness):
     upstream, gateway = await harness.pair()
     headers = {"connection": "Upgrade", "upgrade": "websocket", "sec-websocket-version": "13"}
@@ -236,6 +245,7 @@ async def test_a_websocket_upgrade_gets_501(harness):
     assert "WebSocket" in received.json()["error"]["message"]
 
 
+@pytest.mark.usefixtures("both_ways")
 async def test_a_chunked_upload_and_100_continue(harness):
     upstream, gateway = await harness.pair()
     reader, writer = await gateway.open(b"", headers=["expect: 100-continue"], length="chunked")
@@ -247,10 +257,11 @@ async def test_a_chunked_upload_and_100_continue(harness):
     writer.close()
 
 
+@pytest.mark.usefixtures("both_ways")
 async def test_a_redirect_to_the_replica_leads_back_through_the_gateway(harness):
     upstream, gateway = await harness.pair()
     upstream.handler = replies(b"", 307, [("location", upstream.url + CHAT)])
-    assert (await gateway.send(path=f"{CHAT}/")).headers["location"] == CHAT
+    assert (await gateway.send(path=f"{CHAT}/")).headers["location"] == gateway.prefix + CHAT
     await gateway.record()
     assert await gateway.metric("gen_ai_server_request_duration_seconds_count") == 0
 

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from tailgate.gateway import overload
+from tailgate.gateway import timing
 from tests.support.events import DONE, chat_body, chat_stream, chunk, completion, token, usage
 from tests.support.upstream import streams
 from tests.support.waiting import eventually
@@ -21,7 +21,7 @@ async def test_a_stall_is_counted_and_the_stream_goes_on(harness):
 
 async def test_our_own_lag_does_not_time_a_replica_out(harness):
     _, gateway = await harness.pair(timeouts={"connect": "100ms"})
-    relay = gateway.gateway.relay
+    relay = gateway.relay
 
     async def hog_the_loop_while_connecting():
         while not any(relay.attempts_under_way()):
@@ -46,7 +46,7 @@ async def test_our_own_lag_runs_out_no_other_timeout(harness, wait):
 
     async def upload():
         _, writer = await gateway.open(b"{", length=2)
-        while not gateway.gateway.relay.open_requests:
+        while not gateway.relay.open_requests:
             await asyncio.sleep(0)
         for _ in range(2):
             await asyncio.sleep(0)
@@ -65,12 +65,13 @@ async def test_one_long_pause_does_not_put_a_timeout_off(monkeypatch):
     later = loop.call_later
     monkeypatch.setattr(loop, "call_later", lambda *at: waited.append(at[0]) or later(*at))
     with pytest.raises(TimeoutError):
-        async with overload.timeout(0.01, turns=3):
+        async with timing.timeout(0.01, turns=3):
             time.sleep(0.2)
             await asyncio.Future()
     assert waited == [0.01, 0.001, 0.001, 0.001]
 
 
+@pytest.mark.usefixtures("both_ways")
 async def test_a_first_token_timeout_after_the_role_chunk_breaks_the_stream(harness):
     handler = streams(chunk(role="assistant"), then="hang")
     upstream, gateway = await harness.pair(handler, timeouts={"first_token": "500ms"})
@@ -116,11 +117,12 @@ class Firehose:
         await call.end()
 
 
+@pytest.mark.usefixtures("both_ways")
 async def test_a_slow_client_slows_the_upstream_and_is_not_blamed_on_it(harness):
     firehose = Firehose()
     _, gateway = await harness.pair(firehose, timeouts={"stall": "700ms", "idle": "1s"})
     reader, writer = await gateway.open(small_window=True)
-    await eventually(lambda: any(c.blocked for c in gateway.client_connections))
+    await eventually(gateway.is_blocked)
     await asyncio.sleep(1.3)
     assert firehose.sent < Firehose.EVENTS / 2
     received = bytearray()
@@ -134,15 +136,21 @@ async def test_a_slow_client_slows_the_upstream_and_is_not_blamed_on_it(harness)
     writer.close()
 
 
+@pytest.mark.usefixtures("both_ways")
 async def test_a_client_that_reads_nothing_is_cancelled(harness):
     upstream, gateway = await harness.pair(Firehose(), timeouts={"client": "200ms"})
-    _, writer = await gateway.open(small_window=True)
+    reader, writer = await gateway.open(small_window=True)
     record = await gateway.record()
     assert (record.outcome, record.error_reason) == ("cancelled", "client_not_reading")
-    await eventually(lambda: not upstream.open and not gateway.client_connections)
+    await eventually(lambda: not upstream.open)
+    if harness.way == "serve":
+        await eventually(lambda: not gateway.client_connections)
+    else:  # a stock server closes only once its last bytes have been taken
+        assert not (await reader.read()).endswith(b"\r\n0\r\n\r\n")
     writer.close()
 
 
+@pytest.mark.usefixtures("both_ways")
 async def test_an_upload_that_stops_gets_408(harness):
     _, gateway = await harness.pair(timeouts={"client": "100ms"})
     reader, writer = await gateway.open(b"{", length=100)
@@ -158,7 +166,7 @@ async def test_the_drain_limit_ends_streams_visibly(harness):
     )
     request = asyncio.create_task(gateway.send())
     _, uploading = await gateway.open(b"{", length=100)
-    await eventually(lambda: upstream.calls and gateway.gateway.relay.open_requests == 2)
+    await eventually(lambda: upstream.calls and gateway.relay.open_requests == 2)
     await gateway.gateway.drain()
     received = await request
     assert received.broken

@@ -8,8 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tailgate.gateway.overload import LoopLag
-from tailgate.gateway.timing import StreamTimer
+from tailgate.gateway.timing import LoopLag, StreamTimer
 from tailgate.record import GAP_BOUNDS_S
 from tailgate.wire.dialect import Event
 

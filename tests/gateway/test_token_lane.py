@@ -1,6 +1,5 @@
 """Reads that skip the HTTP parser must reach the client and the record as parsed ones do."""
 
-import asyncio
 from random import Random
 
 import pytest
@@ -83,7 +82,7 @@ async def test_a_stall_in_the_lane_is_counted(harness, taken):
         await call.start()
         for number in range(8):
             await call.send(token(str(number)))
-            await asyncio.sleep(0.5 if number == 5 else 0.01)
+            await call.pause(0.5 if number == 5 else 0.01)
         await call.send(b"".join(chat_stream()[-2:]))
         await call.end()
 

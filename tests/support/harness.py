@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import socket
+import time
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -11,10 +12,12 @@ import httpx2
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from tailgate import create_app
 from tailgate.config import Sources
-from tailgate.runtime.wiring import Wiring
+from tailgate.runtime.process import Gateway
 from tailgate.sim import EngineConfig
 from tailgate.sim.http import running_fleet
+from tests.support.embedded import PREFIX, StockServer, host_of
 from tests.support.events import CHAT, chat_body
 from tests.support.upstream import Upstream
 from tests.support.waiting import eventually
@@ -42,6 +45,8 @@ def samples(text, name, **labels):
 
 class GatewayClient:
     """What a user can do with a gateway, wherever it runs."""
+
+    prefix = ""  # of the paths, where the gateway is mounted
 
     def connect(self, url, admin_url, verify=True):
         self.url, self.admin_url = url, admin_url
@@ -74,7 +79,7 @@ class GatewayClient:
         reader, writer = await asyncio.open_connection(sock=sock)
         framing = "transfer-encoding: chunked" if length == "chunked" else None
         framing = framing or f"content-length: {length or len(body)}"
-        lines = [f"POST {path} HTTP/1.1", "host: gateway", framing, *headers, "", ""]
+        lines = [f"POST {self.prefix}{path} HTTP/1.1", "host: gateway", framing, *headers, "", ""]
         writer.write("\r\n".join(lines).encode() + body)
         return reader, writer
 
@@ -115,17 +120,11 @@ class GatewayClient:
 
 
 class InProcess(GatewayClient):
-    def __init__(self, config, environ):
-        self.config = config
-        self.wiring = Wiring(Sources(config, environ=environ))
-        self.gateway = self.wiring.gateway
-        self.services = self.gateway.services
+    def watch(self, relay):
+        self.relay, self.services = relay, relay.services
         self.records = []
         self._taken = 0
-        self.events = []
-        emit, outputs = self.services.emit, self.wiring.outputs
-        report = outputs.emit_event
-        outputs.emit_event = lambda event: (self.events.append(event), report(event))
+        emit = self.services.emit
         self.services.emit = lambda record: (self.records.append(record), emit(record))
 
     async def record(self):
@@ -133,6 +132,37 @@ class InProcess(GatewayClient):
         await eventually(lambda: len(self.records) > self._taken)
         self._taken += 1
         return self.records[self._taken - 1]
+
+    @property
+    def inflight(self):
+        return sum(r.inflight for pool in self.services.fleet.pools for r in pool.replicas)
+
+    def is_blocked(self):
+        """Whether a client has held its response up for longer than a burst takes to pass."""
+        since = [exchange.client.blocked_since for exchange in self.relay.exchanges]
+        return any(at and time.monotonic() - at > 0.05 for at in since)
+
+    async def assert_nothing_left(self):
+        await eventually(lambda: not self.relay.open_requests)
+        assert self.inflight == 0
+        assert not any(pool.queue for pool in self.services.fleet.pools)
+        assert self.services.body_memory.used == 0
+        await eventually(lambda: not _request_tasks())
+
+
+class OnItsPorts(InProcess):
+    """As `tailgate serve` runs it."""
+
+    async def start(self, config, environ, verify):
+        self.config = config
+        self.gateway = Gateway(Sources(config, environ=environ))
+        self.wiring = self.gateway.wiring
+        self.watch(self.gateway.relay)
+        self.events, outputs = [], self.wiring.outputs
+        report = outputs.emit_event
+        outputs.emit_event = lambda event: (self.events.append(event), report(event))
+        await self.gateway.start()
+        self.connect(self.gateway.data.url, self.gateway.admin.url, verify)
 
     def as_source(self, source):
         """The headers of test traffic."""
@@ -142,30 +172,52 @@ class InProcess(GatewayClient):
         return [(e.kind, e.replica, e.reason) for e in self.events if e.kind in kinds]
 
     @property
-    def inflight(self):
-        return sum(r.inflight for pool in self.services.fleet.pools for r in pool.replicas)
-
-    @property
     def client_connections(self):
         return self.gateway.data._state.connections
-
-    async def assert_nothing_left(self):
-        await eventually(lambda: not self.gateway.relay.open_requests)
-        assert self.inflight == 0
-        assert not any(pool.queue for pool in self.services.fleet.pools)
-        assert self.services.body_memory.used == 0
-        await eventually(lambda: not _request_tasks())
 
     async def stop(self):
         await self.http.aclose()
         self.gateway.hurry()
         await self.gateway.drain()
-        await asyncio.to_thread(self.wiring.outputs.flush_and_close)
+
+
+class Mounted(InProcess):
+    prefix = PREFIX
+
+    async def start(self, config, environ, verify):
+        environ = {"TAILGATE_ADMIN_TOKEN_ENV": "ADMIN", "ADMIN": "t0ken", **environ}
+        self.app = create_app(config, environ=environ)
+        self.server = await StockServer().start(self.within(self.app))
+        self.watch(self.app._relay)
+        self.client_connections = self.server.connections
+        self.connect(self.server.url + self.prefix, f"{self.server.url}/tailgate")
+
+    def within(self, relay):
+        return host_of(relay)
+
+    async def admin(self, path):
+        return await super().admin(path, headers={"authorization": "Bearer t0ken"})
+
+    async def stop(self):
+        await self.http.aclose()
+        await self.server.stop()
+
+
+class Alone(Mounted):
+    prefix = ""
+
+    def within(self, relay):
+        relay.mount("/tailgate", relay.admin)
+        return relay
+
+
+WAYS = {"serve": OnItsPorts, "mounted": Mounted, "alone": Alone}
 
 
 def _request_tasks():
-    """Probes of replicas use the last two as well, but only for moments."""
-    names = ("RequestResponseCycle.run_asgi", "PlainTransport._connect", "_Transfer._run")
+    """Probes of replicas use the transports' tasks as well, but only for moments."""
+    names = ("RequestResponseCycle.run_asgi", "AsgiClient._send_all", "AsgiClient._watch")
+    names += ("PlainTransport._send_anew", "_Transfer._run")
     return [task for task in asyncio.all_tasks() if task.get_coro().__qualname__ in names]
 
 
@@ -191,6 +243,7 @@ class Harness(contextlib.AsyncExitStack):
     def __init__(self, folder):
         super().__init__()
         self.folder = folder
+        self.way = "serve"
 
     async def upstream(self, *args, **options):
         upstream = await Upstream(*args, **options).start()
@@ -198,9 +251,10 @@ class Harness(contextlib.AsyncExitStack):
         return upstream
 
     async def gateway(self, *upstreams, environ=None, verify=True, **settings):
-        running = InProcess(write_settings(self.folder, upstreams, **settings), environ or {})
-        await running.gateway.start()
-        running.connect(running.gateway.data.url, running.gateway.admin.url, verify)
+        running = WAYS[self.way]()
+        await running.start(
+            write_settings(self.folder, upstreams, **settings), environ or {}, verify
+        )
         self.push_async_callback(running.stop)
         return running
 

@@ -1,190 +1,281 @@
-"""One request of a pool's warm-up. It takes a slot and ends in a Record, like a client's.
+"""The gateway as FastAPI apps: the relay, and beside it the metrics, probes and records.
 
-The gateway from its first probe to its last stream.
+`tailgate serve` gives each a port. Another app may mount them instead.
 """
 
 import asyncio
-import contextlib
-import logging
-from collections.abc import Coroutine
-from datetime import UTC, datetime
-from functools import partial
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from itertools import islice
 from time import monotonic
 from typing import Any
+from urllib.parse import quote, unquote
 
-from tailgate.config.files import FiledRequest
-from tailgate.fleet.monitor import Unreachable
-from tailgate.fleet.pool import Pool
-from tailgate.fleet.replica import Lease, Replica, Result, RoutingRequest
-from tailgate.gateway.admin import Exposition, Lookup, admin_app
-from tailgate.gateway.attempt import note_cache_request, served
-from tailgate.gateway.dispatch import Admission
-from tailgate.gateway.exchange import Relay
-from tailgate.gateway.recording import account_for, add_replica, add_usage, ms
-from tailgate.gateway.request import Refusal
-from tailgate.gateway.services import Services
-from tailgate.net.limits import ConnectionLimiter
-from tailgate.net.server import AdminConnection, ClientConnection, Port, bind, server_tls
-from tailgate.record import Record, Transient
-from tailgate.wire.prompt import prompt_parts
-from tailgate.wire.request import Call, recognise, warming_body
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request
+from fastapi.responses import JSONResponse, Response, StreamingResponse
+from fastapi.telemetry import TelemetryConfig
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from tailgate import __version__
+from tailgate.config.units import names_loopback
+from tailgate.fleet.replica import Replica
+from tailgate.fleet.signals import Signals
+from tailgate.fleet.supervisor import PoolSupervisor
+from tailgate.gateway.attempt import Attempt
+from tailgate.gateway.client import AsgiClient, Client, DirectClient
+from tailgate.gateway.exchange import Exchange
+from tailgate.gateway.timing import Overload
+from tailgate.gateway.upstreams import Services
+from tailgate.net.server import CONNECTION
+from tailgate.record import Reason
 
-async def send_warmup(
-    services: Services, pool: Pool, replica: Replica, request: FiledRequest
-) -> str | None:
-    """None, or why it failed."""
-    began, server = monotonic(), replica.server
-    model = next(iter(server.models or pool.settings.named_models), None)
-    body = warming_body(request.route, request.body, model)
-    call = recognise("POST", request.route)
-    call.read_body(body)
-    assert call.dialect is not None
-    parts = prompt_parts(call.dialect.name, call.fields or {})
-    prompt = pool.tracker.read(call.asked.model or "", parts)
-    demand = RoutingRequest(call.asked.model, prompt, stream=False, only=replica)
-    record = _new_record(services, pool, call, len(body))
-    record.template, record.prefix = prompt.template, prompt.stored()
-    timeout_s = min(pool.timeouts.first_token, pool.timeouts.response)
-    admission, result = Admission(), Result()
-    try:
-        lease = await admission.acquire(pool, demand, began + timeout_s)
-        reply = await services.upstreams.fetch(server, request.route, timeout_s, body, replica.rank)
-        note_cache_request(pool, lease, call)
-        result = _read_reply(record, call, replica, reply.status, reply.body)
-        return None if record.outcome == "ok" else f"status {record.error_status}"
-    except Refusal as refusal:
-        record.outcome, record.error_reason = "rejected", refusal.reason.value
-        return refusal.message
-    except Unreachable as error:
-        record.outcome = "response_timeout" if error.timed_out else "upstream_error"
-        return str(error)
-    except asyncio.CancelledError:
-        record.outcome = "cancelled"
-        raise
-    finally:
-        record.wait_ms, record.total_ms = ms(admission.wait_s), ms(monotonic() - began)
-        if admission.lease is not None:
-            _release(pool, admission.lease, result, record)
-        account_for(record, services.settings)
-        services.emit(record)
+_MODELS_SHOWN = 100
+_IDLE_POLL_S = 0.02
+# Our spans and metrics come from records. FastAPI's own would hold query strings, and so keys.
+_NO_TELEMETRY = TelemetryConfig(tracing=False, metrics=False, logs=False, auto_configure=False)
+_NOT_STARTED = (
+    "tailgate has not been started, and a mounted app gets no lifespan from its host. Create the "
+    "host with FastAPI(lifespan=relay.lifespan), or put `async with relay.lifespan():` around the "
+    "`yield` of its own lifespan"
+)
 
 
-def _new_record(services: Services, pool: Pool, call: Call, body_bytes: int) -> Record:
-    assert call.dialect is not None
-    identity, asked = services.identities.assign({}), call.asked
-    return Record(
-        record_id=identity.record_id,
-        request_id=identity.request_id,
-        started_at=datetime.now(UTC),
-        gateway=services.name,
-        source="warmup",
-        pool=pool.name,
-        mode=pool.settings.routing.mode,
-        model=asked.model,
-        operation=call.dialect.operation,
-        dialect=call.dialect.name,
-        stream=False,
-        thinking=asked.thinking,
-        max_tokens=asked.max_tokens,
-        has_tools=asked.has_tools,
-        prompt_bytes=body_bytes,
-        attempts=0,
-        failed_attempts=[],
-        outcome="upstream_error",
-        cache="unknown",
-        transient=Transient(method="POST", span_id=identity.span_id, sampled=False),
-    )
+class Relay:
+    """The requests that a running gateway has open."""
 
-
-def _read_reply(record: Record, call: Call, replica: Replica, status: int, body: bytes) -> Result:
-    assert call.dialect is not None
-    record.status, reader = status, call.dialect.reader(call.asked)
-    reader.read_body(body)
-    if status != 200 or reader.failed:
-        record.error_status = status if status != 200 else reader.error_status or 500
-        if 400 <= status < 500 and status != 429:
-            record.outcome = "client_error"
-        return Result("declined")
-    record.outcome = "ok"
-    replica.health.last_token_at = monotonic()
-    cached = replica.server.cached_count(
-        call.dialect.name, reader.input_tokens, reader.cached_tokens
-    )
-    add_usage(record, reader, cached)
-    return served(reader, cached)
-
-
-def _release(pool: Pool, lease: Lease, result: Result, record: Record) -> None:
-    assert record.transient is not None
-    pool.release(lease, result, monotonic())
-    record.attempts, record.limit = 1, lease.limit
-    add_replica(record, record.transient, lease)
-
-
-log = logging.getLogger(__name__)
-ADMIN_CONNECTIONS = 128
-_LAST_BYTES_S = 1.0
-
-
-class Gateway:
-    def __init__(self, services: Services, exposition: Exposition, lookup: Lookup) -> None:
-        settings = services.settings
+    def __init__(self, services: Services) -> None:
         self.services = services
-        services.fleet.send_warmup = partial(send_warmup, services)
-        tls = server_tls(settings)
-        clients = ConnectionLimiter(lambda: services.settings.limits.connections)
-        if clients.limit < settings.limits.connections:
-            why = "limits.connections is %d, but the limit on open files (ulimit -n) allows only %d"
-            log.warning(why, settings.limits.connections, clients.limit)
-        data, admin = bind(settings.listen, "listen"), bind(settings.admin_listen, "admin_listen")
-        self.relay = Relay(services, admin_port=admin.getsockname()[1])
-        self._admin_app = admin_app(self.relay, exposition, lookup)
-        self.data = Port(data, ClientConnection, clients, self._patience_s, tls)
-        operators = ConnectionLimiter(lambda: ADMIN_CONNECTIONS)
-        operators.most_without_a_place = min(operators.most_without_a_place, ADMIN_CONNECTIONS)
-        self.admin = Port(admin, AdminConnection, operators, self._patience_s)
-        self._hurry = asyncio.Event()
+        self.admin_port: int | None = None  # only `serve` has one
+        self.draining = False
+        self.exchanges: set[Exchange] = set()
+        self._overload = Overload()
 
-    def _patience_s(self) -> float:
-        return self.services.settings.timeouts.client
+    async def serve(self, scope: Scope, client: Client) -> None:
+        if scope["path"] == "/health" and scope["method"] in ("GET", "HEAD"):
+            self._answer_health(client)
+            return
+        exchange = Exchange(self.services, scope, client)
+        waited_s = exchange.request.waited_s
+        overloaded = self._overload.refuses(waited_s, monotonic(), len(self.exchanges))
+        self.exchanges.add(exchange)
+        try:
+            await exchange.run(overloaded)
+        finally:
+            self.exchanges.discard(exchange)
 
-    async def start(self) -> None:
-        await self.services.fleet.start(self.services.settings)
-        self.services.loop_lag.start()
-        await self.data.open(self.relay)
-        await self.admin.open(self._admin_app)
+    def _answer_health(self, client: Client) -> None:
+        status, state = (503, b"draining") if self.draining else (200, b"ok")
+        # By this header `tailgate load` knows a gateway, and where to ask for the local token.
+        headers = [(b"x-tailgate-admin-port", b"%d" % self.admin_port)] if self.admin_port else []
+        client.answer(status, b'{"status":"%b"}' % state, headers)
 
-    def hurry(self) -> None:
-        """Cut `drain` short."""
-        self._hurry.set()
+    @property
+    def open_requests(self) -> int:
+        return len(self.exchanges)
 
-    async def drain(self) -> None:
-        shutdown = self.services.settings.shutdown
-        self.relay.draining = True
-        self.data.retire_connections(shutdown.delay)
-        await self._wait(asyncio.sleep(shutdown.delay), None)
-        self.data.stop_accepting()
-        await self._wait(self._until_served(), shutdown.drain)
-        if self.relay.open_requests:
-            log.warning("ending %d open requests", self.relay.open_requests)
-            self.relay.stop_all()
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._until_served(), _LAST_BYTES_S)
-        self.admin.stop_accepting()
-        for port in (self.data, self.admin):
-            port.abort_connections()
-        await self.relay.until_idle()
-        self.services.loop_lag.stop()
-        await self.services.fleet.stop()
-        await self.services.upstreams.aclose()
+    def attempts_under_way(self) -> Iterator[Attempt]:
+        return filter(None, (exchange.attempt for exchange in self.exchanges))
 
-    async def _until_served(self) -> None:
-        await self.data.until_closed()
-        await self.relay.until_idle()
+    async def until_idle(self) -> None:
+        while self.exchanges:
+            await asyncio.sleep(_IDLE_POLL_S)
 
-    async def _wait(self, work: Coroutine[Any, Any, None], timeout_s: float | None) -> None:
-        tasks = [asyncio.create_task(work), asyncio.create_task(self._hurry.wait())]
-        await asyncio.wait(tasks, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
-        for task in tasks:
-            task.cancel()
+    def stop_all(self) -> None:
+        for exchange in list(self.exchanges):
+            exchange.stop(Reason.SHUTDOWN)
+
+
+class RelayApp(FastAPI):
+    """Relays every request that no route of its own takes. `admin` is the other app."""
+
+    def __init__(self, running: Callable[[], AbstractAsyncContextManager[Relay]]) -> None:
+        super().__init__(
+            lifespan=self.lifespan,
+            openapi_url=None,
+            redirect_slashes=False,
+            telemetry=_NO_TELEMETRY,
+        )
+        self._running = running
+        self._relay: Relay | None = None
+        self.router.default = self._relay_request
+        self.admin = _admin_app(self._started)
+
+    @asynccontextmanager
+    async def lifespan(self, _app: object = None) -> AsyncIterator[None]:
+        """Opens the store and watches the replicas. At its end, the last records are written."""
+        if self._relay is not None:
+            raise RuntimeError("tailgate is running already; enter its lifespan once")
+        async with self._running() as self._relay:
+            try:
+                yield
+            finally:
+                self._relay = None
+
+    def build_middleware_stack(self) -> ASGIApp:
+        """The relay handles its own errors, so FastAPI's layers are needed only for additions."""
+        is_bare = not (self.routes or self.user_middleware)
+        return self.router if is_bare else super().build_middleware_stack()
+
+    def _started(self) -> Relay:
+        if self._relay is None:
+            raise RuntimeError(_NOT_STARTED)
+        return self._relay
+
+    async def _relay_request(self, scope: Scope, receive: Receive, send: Send) -> None:
+        relay = self._started()
+        # It is taken out, or the connection and its last request would keep each other alive.
+        if connection := scope.get("state", {}).pop(CONNECTION, None):
+            await relay.serve(scope, DirectClient(receive, connection))
+        elif scope["type"] == "http":
+            async with AsgiClient(scope, receive, send) as client:
+                await relay.serve(_without_prefix(scope), client)
+        else:
+            await send({"type": "websocket.close"})
+
+
+def _without_prefix(scope: Scope) -> Scope:
+    """The raw path goes upstream, so it must say the same as the path that is checked."""
+    prefix, path = scope.get("root_path", ""), scope["path"]
+    path = path.removeprefix(prefix) if path.startswith(f"{prefix}/") else path
+    raw_path = (scope.get("raw_path") or b"").removeprefix(prefix.encode())
+    if not raw_path.startswith(b"/") or unquote(raw_path) != path:
+        raw_path = quote(path, safe="/:@").encode()
+    return {**scope, "path": path, "raw_path": raw_path}
+
+
+def _admin_app(started: Callable[[], Relay]) -> FastAPI:
+    app = FastAPI(openapi_url=None, telemetry=_NO_TELEMETRY)
+
+    async def require_operator(request: Request) -> None:
+        _check_operator(request, started())
+
+    operators = APIRouter(dependencies=[Depends(require_operator)])
+
+    @app.get("/healthz")
+    async def healthz() -> Response:
+        return JSONResponse({"status": "ok"})
+
+    @app.get("/readyz")
+    async def readyz() -> Response:
+        relay = started()
+        if relay.draining:
+            return JSONResponse({"status": "draining"}, 503)
+        if not relay.services.fleet.is_ready():  # or a rollout would replace working gateways
+            return JSONResponse({"status": "waiting for discovery"}, 503)
+        return JSONResponse({"status": "ok"})
+
+    @app.get("/metrics")
+    async def metrics(request: Request) -> Response:
+        content_type, text = started().services.exposition(request.headers.get("accept", ""))
+        headers = {"content-type": content_type}
+        if request.scope["http_version"] == "1.0":  # it has no chunks
+            return Response(b"".join([piece async for piece in text]), headers=headers)
+        return StreamingResponse(text, headers=headers)
+
+    @operators.get("/token")
+    async def token() -> Response:
+        services = started().services
+        if services.secrets.admin_token is not None:
+            raise HTTPException(404, "the token is the one that admin_token_env names")
+        return JSONResponse({"token": services.local_token.decode()})
+
+    @operators.get("/status")
+    async def status() -> Response:
+        return JSONResponse(_status_of(started()))
+
+    @operators.get("/requests/{any_id:path}")
+    async def requests(any_id: str) -> Response:
+        try:
+            return await asyncio.to_thread(_records_with, any_id, started().services)
+        except OSError as error:
+            raise HTTPException(503, str(error)) from None
+
+    app.include_router(operators)
+    return app
+
+
+def _check_operator(request: Request, relay: Relay) -> None:
+    """The caller's address says nothing: behind a sidecar's proxy, every caller is on loopback."""
+    services = relay.services
+    if services.secrets.admin_token is not None:
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        if services.is_admin_token(given.strip().encode("latin-1")) and scheme.lower() == "bearer":
+            return
+        why = "send the admin token as `Authorization: Bearer TOKEN`"
+    elif relay.admin_port is None:
+        why = "an embedded gateway can't know who reaches it, so this needs admin_token_env"
+    elif not (address := services.settings.admin_listen).is_loopback:
+        why = f"admin_listen {address} is not loopback, so this needs a token; set admin_token_env"
+    elif names_loopback(request.headers.get("host", "")):
+        return
+    else:
+        raise HTTPException(403, "the admin port is on loopback, so call it localhost or 127.0.0.1")
+    raise HTTPException(401, why, {"www-authenticate": "Bearer"})
+
+
+def _records_with(any_id: str, services: Services) -> Response:
+    if records := [record.to_json() for record in services.lookup(any_id)]:
+        return JSONResponse({"records": records})
+    why = "no record has this ID; one appears within 2 s of its request's end"
+    return JSONResponse({"records": [], "detail": why}, 404)
+
+
+def _status_of(relay: Relay) -> dict[str, Any]:
+    services, now = relay.services, monotonic()
+    return {
+        "gateway": services.name,
+        "version": __version__,
+        "draining": relay.draining,
+        "open_requests": relay.open_requests,
+        "settings_error": services.settings_error,
+        "pools": [_pool_status(supervisor, now) for supervisor in services.fleet.keepers.values()],
+    }
+
+
+def _pool_status(supervisor: PoolSupervisor, now: float) -> dict[str, Any]:
+    pool, routing = supervisor.pool, supervisor.pool.settings.routing
+    return {
+        "name": pool.name,
+        "models": pool.settings.models or sorted(supervisor.listed_models),
+        "policy": "observe" if pool.settings.observe else routing.policy,
+        "mode": routing.mode,
+        "effective_limit": pool.effective_limit,
+        "configured_limit": routing.max_concurrency,
+        "queued": len(pool.queue),
+        "discovery_error": supervisor.trouble,
+        "replicas": [_replica_status(replica, now) for replica in pool.replicas],
+    }
+
+
+def _replica_status(replica: Replica, now: float) -> dict[str, Any]:
+    server, signals, state = replica.server, replica.signals or Signals(), replica.state
+    reason = server.down or replica.health.ejected or replica.health.verdict
+    return {
+        "name": replica.name,
+        "url": str(server.origin),
+        "engine": server.engine,
+        "external": server.is_external,
+        "ours": server.is_ours,
+        "models": list(islice(server.models or server.pool.named_models, _MODELS_SHOWN)),
+        "state": state,
+        "healthy": state == "healthy",
+        "reason": reason or (server.why_unreachable if server.tls_error else None),
+        "tls_error": server.tls_error,
+        "stalled": replica.health.stalled_since is not None,
+        "warmup": replica.warmup,
+        "labels": replica.labels,
+        "inflight": replica.inflight,
+        "limit": replica.limit,
+        "slots": server.stated_slots or replica.slot_detector.slots,
+        "avoided_for_s": round(max(0.0, replica.avoid_until - now), 1),
+        "engine_running": signals.running,
+        "engine_waiting": signals.waiting,
+        "engine_deferred": signals.deferred,
+        "advice": replica.deferrals.advice,
+        "kv_usage": signals.kv_usage,
+        "prefix_cache_hits": signals.prefix_hits,
+        "prefix_cache_queries": signals.prefix_queries,
+        "gpu_usage": replica.gpu_usage,
+        "replica_age_s": None if server.is_opaque else round(now - replica.born_at, 1),
+        "signals_age_ms": round((now - replica.signals_at) * 1000) if replica.signals else None,
+    }

@@ -1,183 +1,86 @@
-"""Writing to the client straight from the upstream's read callback.
+"""One call to one replica, from connecting to the last byte, and what its end means.
 
-One call to one replica, from connecting to the last byte.
-
-What an attempt's end means for the replica's standing.
+The transport pushes each read to the attempt, which times it and writes it to the client within
+the same callback. A token costs no task switch, timer or log call.
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from math import inf
 from time import monotonic
-from typing import Any, cast
-
-from starlette.types import Message, Send
 
 from tailgate.config import Timeouts
 from tailgate.fleet.admission import may_say_not_here, says_not_here
 from tailgate.fleet.pool import Pool
 from tailgate.fleet.replica import Lease, Result
+from tailgate.gateway.client import Client
 from tailgate.gateway.headers import retry_after_s
-from tailgate.gateway.overload import TURN_S, TURNS_TO_CONNECT, TURNS_TO_READ
+from tailgate.gateway.phases import OK, STOPS, Ending, Phase
 from tailgate.gateway.request import ClientRequest
 from tailgate.gateway.response import UpstreamResponse
-from tailgate.gateway.timing import StreamTimer, TokenLane
-from tailgate.net.server import ClientConnection
-from tailgate.net.transport import Headers, Transfer, Transport, UpstreamRequest
-from tailgate.record import REASONS, Reason, Retry
+from tailgate.gateway.timing import TURN_S, TURNS_TO_CONNECT, TURNS_TO_READ, StreamTimer, TokenLane
+from tailgate.net.transport import FAILURES, Headers, Transfer, Transport, UpstreamRequest
+from tailgate.record import REASONS, Outcome, Reason, Retry
 from tailgate.wire.dialect import Reader
 from tailgate.wire.framing import InflateError
 from tailgate.wire.request import Call, blames_injection, read_cache_request
 
-_CHUNK = b"%x\r\n%b\r\n"
-
-
-class Client:
-    def __init__(self, send: Send, connection: ClientConnection) -> None:
-        self._send = send
-        self.connection = connection
-        self.status: int | None = None
-        self.over = False
-        self._chunked = False
-        self._last_bytes = b""
-        self.blocked_since: float | None = None
-        self._blocked_s = 0.0
-
-    def start(self, status: int, headers: Headers, first: bytes = b"") -> None:
-        """The head and a stream's first bytes leave together, and so wake the client once."""
-        socket = self.connection.transport
-        if socket.is_closing():
-            self.abort()
-        if self.over:
-            return
-        head = self.connection.begin_response(status, headers)
-        self.status, self._chunked = status, self.connection.sends_chunks
-        if self._chunked and first:
-            socket.write(head + _CHUNK % (len(first), first))
-        else:
-            socket.write(head)
-            self.write(first)
-
-    def write_before_end(self, data: bytes) -> None:
-        """A stream's last bytes leave with whatever ends it, and so wake the client once."""
-        if self._chunked:
-            self._last_bytes = data
-        else:
-            self.write(data)
-
-    def write(self, data: bytes) -> None:
-        data, self._last_bytes = self._last_bytes + data, b""
-        if not data:
-            return
-        if not (self._chunked or self.connection.ends_by_closing):
-            self._push({"type": "http.response.body", "body": data, "more_body": True})
-        elif not self.over and not (socket := self.connection.transport).is_closing():
-            socket.write(_CHUNK % (len(data), data) if self._chunked else data)  # cheaper than send
-
-    @property
-    def takes_chunks(self) -> bool:
-        """Whether a whole chunk may be written straight to the connection."""
-        return self._chunked and not self.over and self.blocked_since is None
-
-    def end(self, data: bytes = b"") -> None:
-        if self.connection.ends_by_closing:  # `send` takes only chunks, or bytes that were declared
-            self.write(data)
-            data = b""
-        self._push({"type": "http.response.body", "body": self._last_bytes + data})
-        self.over, self._last_bytes = True, b""
-
-    def answer(self, status: int, body: bytes, headers: Headers) -> None:
-        framing = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-        self.start(status, framing + headers)
-        self.end(body)
-
-    def abort(self) -> None:
-        """Leave the body unfinished, which every HTTP client reports as an error."""
-        if not self.over:
-            self.write(b"")
-            self.over = True
-            self.connection.hang_up()
-
-    def block(self, now: float) -> None:
-        self.blocked_since = now
-
-    def unblock(self, now: float) -> None:
-        self._blocked_s = self.blocked_s(now)
-        self.blocked_since = None
-
-    def blocked_s(self, now: float) -> float:
-        since = self.blocked_since
-        return self._blocked_s if since is None else self._blocked_s + now - since
-
-    def _push(self, message: Message) -> None:
-        if self.connection.transport.is_closing():
-            self.abort()
-        if self.over:
-            return
-        # On a ClientConnection `send` never suspends, so one step runs it to its end.
-        try:
-            cast(Coroutine[Any, Any, None], self._send(message)).send(None)
-        except StopIteration:
-            return
-        raise RuntimeError("the server's send suspended")
-
-
-RETRIED_STATUSES = {int(code[-3:]): REASONS[code] for code in REASONS if code.startswith("status_")}
-REJECTING_STATUSES = (400, 422)
-
-_LARGEST_HELD_ANSWER = 256 * 1024
+_RETRIED_STATUSES = {
+    int(code[-3:]): REASONS[code] for code in REASONS if code.startswith("status_")
+}
+_REJECTING_STATUSES = (400, 422)
+_CUTS = (Reason.RESET, Reason.ENDED_EARLY, Reason.BAD_RESPONSE)
+_LARGEST_HELD_BODY = 256 * 1024
 _LAST_BYTES_WAIT_S = 2.0  # for usage after the finish reason, or for an error's body
-_STALE_WITHIN_S = 0.5
+_STALE_WITHIN_S = 0.5  # a kept connection that breaks this soon had been closed before we wrote
 _USAGE_WAIT_S = 0.05  # an engine writes its usage chunk right behind the finishing one
+_LONGEST_RETRY_AFTER_S = 600.0
+
+OnFirstBytes = Callable[["Attempt", bytes], None]  # starts the client's response with them
 
 
 class Attempt:
-    """Forwards the response as it comes, unless it is an error that a retry might spare the client.
-
-    `on_first_bytes` starts the client's response with them.
-    """
+    """Moves its request from CONNECTING on. Once it has ended, `phase` says how far it got."""
 
     def __init__(
         self,
-        inbound: ClientRequest,
+        request: ClientRequest,
         client: Client,
         lease: Lease,
         timeouts: Timeouts,
         number: int,
         injected: bool,
-        on_first_bytes: "OnFirstBytes",
+        on_first_bytes: OnFirstBytes,
         is_fallback: bool = False,
     ) -> None:
-        self._inbound = inbound
+        self._request = request
         self._client = client
         self._timeouts = timeouts
         self._on_first_bytes: OnFirstBytes | None = on_first_bytes
         self.lease = lease
         self.replica = lease.replica
-        self.injected = injected
+        self.injected = injected  # we asked for usage, and the client didn't
         self.is_fallback = is_fallback
-        self.request_id = inbound.identity.upstream_request_id(number)
-        self.span_id = inbound.identity.attempt_span_id(number)
-        self.timer = StreamTimer(timeouts.stall)
-        self.started_at = monotonic()
-        self.sent_at: float | None = None
-        self.head_at: float | None = None
+        self.request_id = request.identity.upstream_request_id(number)
+        self.span_id = request.identity.attempt_span_id(number)
+        self.phase = Phase.ROUTING
+        self.entered: dict[Phase, float] = {}
         self.ended_at: float | None = None
-        self.answer: UpstreamResponse | None = None
-        self.held_body: bytearray | None = None
-        self.forwarding = False
+        self.timer = StreamTimer(timeouts.stall)
+        self.response: UpstreamResponse | None = None
         self.failure: Reason | None = None  # why the body didn't reach its end
         self.result = Result()
+        self._held: bytearray | None = None
         self._reused = False
         self._transfer: Transfer | None = None
         self._watchdog: asyncio.TimerHandle | None = None
         self._watchdog_due = inf
         self._turns_overdue = 0
-        self._phase_watched: object = None
+        self._milestone: float | None = None
         self._done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def start(self, transport: Transport, request: UpstreamRequest) -> asyncio.Future[None]:
-        self.started_at = monotonic()
+        self._enter(Phase.CONNECTING)
         self._transfer = transport.send(request, self)
         self._watch()
         return self._done
@@ -188,12 +91,14 @@ class Attempt:
         self._pass_on_finish()
         self.ended_at = now = monotonic()
         self.failure = failure
+        following = Phase.FINISHING if self.phase is Phase.FORWARDING else Phase.ROUTING
+        self._request.timeline.enter(following, now)
         if self._watchdog is not None:
             self._watchdog.cancel()
         if self._transfer is not None:
             self._transfer.close()
         self._transfer = self._watchdog = self._on_first_bytes = None
-        if self.answer and self.answer.stream and self.answer.stream.over_at is None:
+        if self.response and self.response.stream and self.response.stream.over_at is None:
             self.timer.end_of_output(now, self._client.blocked_s(now))
         if not self._done.done():
             self._done.set_result(None)
@@ -207,79 +112,46 @@ class Attempt:
             self._transfer.resume()
             self._watch()
 
-    @property
-    def length_s(self) -> float:
-        return (self.ended_at or monotonic()) - self.started_at
+    def _enter(self, phase: Phase) -> None:
+        self.entered[phase] = now = monotonic()
+        self._request.timeline.enter(phase, now)
+        self.phase = phase
 
-    @property
-    def is_not_here(self) -> bool:
-        if self.answer is None or self.held_body is None or self.is_fallback:
-            return False
-        return says_not_here(self.lease, self.answer.status, bytes(self.held_body))
-
-    def is_stalled(self, now: float) -> bool:
-        stream = self.answer.stream if self.answer else None
-        if stream is None or stream.blind or stream.over_at is not None:
-            return False
-        return self.timer.is_stalled(now, self._client.blocked_s(now))
-
-    def why_failed(self) -> Reason | None:
-        """None unless the client has nothing yet and another attempt could do better."""
-        answer, failure = self.answer, self.failure
-        if self.forwarding:
-            return None
-        if answer is None or self.held_body is None:
-            failure = Reason.RESET if failure is Reason.ENDED_EARLY else failure
-            return None if failure is None or failure.retry is Retry.NEVER else failure
-        if self.is_not_here:
-            return Reason.NOT_HERE
-        # Until a server has taken the usage option once, any rejection may be about that.
-        doubtful = (
-            answer.status in REJECTING_STATUSES and not self.replica.server.takes_usage_option
-        )
-        if self.injected and (doubtful or blames_injection(bytes(self.held_body))):
-            return Reason.USAGE_REJECTED
-        if answer.reported_error:
-            return Reason.ERROR_EVENT
-        otherwise = Reason.FALLBACK_REFUSED if self.is_fallback else None
-        return RETRIED_STATUSES.get(answer.status, otherwise)
+    # What the transport tells us.
 
     def on_sending(self, reused: bool) -> None:
-        self.sent_at = monotonic()
+        self._enter(Phase.AWAITING_HEAD)
         self._reused = reused
 
     def on_head(self, status: int, headers: Headers) -> None:
-        self.head_at = monotonic()
         if not 200 <= status <= 599:
             self.stop(Reason.BAD_RESPONSE)
             return
-        self.answer = UpstreamResponse(
-            self._inbound.call, status, headers, self.timer, self.injected
-        )
+        self._enter(Phase.AWAITING_BODY)
+        call = self._request.call
+        self.response = UpstreamResponse(call, status, headers, self.timer, self.injected)
         if status >= 400 and self._may_be_spared(status):
-            self.held_body = bytearray()
+            self._hold()
         if self._client.blocked_since is not None:  # by the response before, on this connection
             self.pause()
-        if self.held_body is not None or not self._inbound.call.asked.stream:
+        if self.phase is Phase.HOLDING or not call.asked.stream:
             self._watch()  # otherwise no deadline has come nearer
 
     def on_body(self, data: bytes, last: bool = False) -> TokenLane | None:
         now = monotonic()
-        answer, client = self.answer, self._client
-        assert answer is not None
+        response, client = self.response, self._client
+        assert response is not None
         blocked = client.blocked_s(now)
         try:
-            data = answer.feed(data, now, blocked)
+            data = response.feed(data, now, blocked)
         except InflateError:
             self.stop(Reason.BAD_RESPONSE)
             return None
-        if not self.forwarding:
-            self._hold_or_begin(answer, data)
-        elif last:
-            client.write_before_end(data)
+        if self.phase is Phase.FORWARDING:
+            client.write(data, last)
         else:
-            client.write(data)
-        if (stream := answer.stream) is None:
+            self._hold_or_begin(response, data)
+        if (stream := response.stream) is None:
             return None
         if stream.withheld:
             self._done.get_loop().call_later(_USAGE_WAIT_S, self._pass_on_finish)
@@ -287,70 +159,76 @@ class Attempt:
         if self.timer.last_at == now:
             health.last_token_at = now
         # A deadline comes nearer only at the first token and at the end of the output.
-        phase = stream.over_at or self.timer.first_at
-        if phase != self._phase_watched:
-            self._phase_watched = phase
+        if (milestone := stream.over_at or self.timer.first_at) != self._milestone:
+            self._milestone = milestone
             self.lease.first_token()
             if not last:
                 self._watch()
-        if (shape := stream.next_shape) and client.takes_chunks and not answer.is_compressed:
-            socket = client.connection.transport
+        shape = stream.next_shape
+        if shape and not response.is_compressed and (socket := client.chunk_socket):
             return TokenLane(shape, stream.last_kind, self.timer, blocked, health, socket)
         return None
 
     def on_end(self) -> None:
         now = monotonic()
-        answer = self.answer
-        assert answer is not None
-        answer.at_end_of_body(now, self._client.blocked_s(now))
-        if answer.is_measured_stream and not (answer.is_complete or answer.reported_error):
+        response = self.response
+        assert response is not None
+        response.at_end_of_body(now, self._client.blocked_s(now))
+        if response.is_measured_stream and not (response.is_complete or response.reported_error):
             self.stop(Reason.ENDED_EARLY)
             return
-        if answer.status == 200 and self._inbound.call.dialect and not answer.is_stream:
+        if response.status == 200 and self._request.call.dialect and not response.is_stream:
             self.replica.health.last_token_at = now
         self.stop(None)
 
     def on_error(self, reason: Reason) -> None:
-        at_once = self.sent_at is not None and monotonic() - self.sent_at < _STALE_WITHIN_S
-        stale = reason is Reason.RESET and self._reused and self.head_at is None and at_once
-        self.stop(Reason.STALE_CONNECTION if stale else reason)
+        unanswered = self.phase is Phase.AWAITING_HEAD and reason is Reason.RESET
+        if unanswered and self._reused and monotonic() - self.entered[self.phase] < _STALE_WITHIN_S:
+            reason = Reason.STALE_CONNECTION
+        self.stop(reason)
+
+    # Whether to hold the response back.
 
     def _may_be_spared(self, status: int) -> bool:
         """Whether the client might get something better than this error."""
-        if self.is_fallback or status in RETRIED_STATUSES:
-            return True
-        if may_say_not_here(self.lease, status):
+        if self.is_fallback or status in _RETRIED_STATUSES or may_say_not_here(self.lease, status):
             return True
         is_untried = not self.replica.server.takes_usage_option
-        return self.injected and (is_untried or status in REJECTING_STATUSES)
+        return self.injected and (is_untried or status in _REJECTING_STATUSES)
 
-    def _pass_on_finish(self) -> None:
-        """The finishing event waits no longer for the usage chunk."""
-        answer = self.answer
-        if answer is None or answer.stream is None or not (event := answer.stream.release()):
-            return
-        if self.forwarding:
-            self._client.write(event)
-        else:
-            self._hold_or_begin(answer, event)
+    def _hold(self) -> None:
+        self._enter(Phase.HOLDING)
+        self._held = bytearray()
 
-    def _hold_or_begin(self, answer: UpstreamResponse, data: bytes) -> None:
+    def _hold_or_begin(self, response: UpstreamResponse, data: bytes) -> None:
         # A dying vLLM tells the streams in its queue with an error event, under status 200.
-        opens_with_error = answer.reported_error and not self.timer.chunks
-        if (self.held_body is None and opens_with_error) and (
-            answer.began_with_server_error
+        opens_with_error = response.reported_error and not self.timer.chunks
+        if (self.phase is Phase.AWAITING_BODY and opens_with_error) and (
+            response.began_with_server_error
             or self.is_fallback
             or (self.injected and blames_injection(data))
         ):
-            self.held_body = bytearray()
-        if self.held_body is not None:
-            self.held_body += data
-            if len(self.held_body) <= _LARGEST_HELD_ANSWER:
+            self._hold()
+        if self._held is not None:
+            self._held += data
+            if len(self._held) <= _LARGEST_HELD_BODY:
                 return
-            data, self.held_body = bytes(self.held_body), None
+            data, self._held = bytes(self._held), None
         if data and self._on_first_bytes is not None:
-            self.forwarding = True
+            self._enter(Phase.FORWARDING)
             self._on_first_bytes(self, data)
+
+    def _pass_on_finish(self) -> None:
+        """The finishing event waits no longer for the usage chunk."""
+        response = self.response
+        if response is None or response.stream is None or not (event := response.stream.release()):
+            return
+        if self.phase is Phase.FORWARDING:
+            self._client.write(event)
+        else:
+            self._hold_or_begin(response, event)
+
+    # Timeouts.
 
     def _watch(self) -> None:
         """One timer, due by the nearest deadline. Tokens move deadlines without touching it."""
@@ -359,7 +237,8 @@ class Attempt:
         now = monotonic()
         left_s, reason = self._nearest_deadline(now)
         self._turns_overdue = self._turns_overdue + 1 if left_s <= 0 else 0
-        if self._turns_overdue > (TURNS_TO_CONNECT if self.sent_at is None else TURNS_TO_READ):
+        turns_allowed = TURNS_TO_CONNECT if self.phase is Phase.CONNECTING else TURNS_TO_READ
+        if self._turns_overdue > turns_allowed:
             self.stop(reason)
         elif now + left_s < self._watchdog_due - TURN_S:
             if self._watchdog is not None:
@@ -373,57 +252,143 @@ class Attempt:
         self._watch()
 
     def _nearest_deadline(self, now: float) -> tuple[float, Reason]:
-        limits, answer = self._timeouts, self.answer
+        """The seconds that are left. Those that the client held us up for don't count."""
+        limits, response, request = self._timeouts, self.response, self._request
         blocked = self._client.blocked_s(now)
-        stream = answer.stream if answer and answer.is_measured_stream else None
-        deadlines = [(self._inbound.at + limits.response + blocked - now, Reason.RESPONSE_TIMEOUT)]
-        if self.sent_at is None:
-            deadlines.append((self.started_at + limits.connect - now, Reason.CONNECT_TIMEOUT))
+        stream = response.stream if response and response.is_measured_stream else None
+        due = [(request.timeline.came_at + limits.response + blocked, Reason.RESPONSE_TIMEOUT)]
+        if self.phase is Phase.CONNECTING:
+            due.append((self.started_at + limits.connect, Reason.CONNECT_TIMEOUT))
         if stream and stream.over_at is not None:
             wait_s = min(_LAST_BYTES_WAIT_S, limits.idle)
-            deadlines.append((stream.over_at + blocked + wait_s - now, Reason.IDLE_TIMEOUT))
-        elif self.held_body is not None and self.head_at is not None:
-            deadlines.append((self.head_at + _LAST_BYTES_WAIT_S - now, Reason.IDLE_TIMEOUT))
+            due.append((stream.over_at + blocked + wait_s, Reason.IDLE_TIMEOUT))
+        elif self.phase is Phase.HOLDING:
+            head_at = self.entered[Phase.AWAITING_BODY]
+            due.append((head_at + _LAST_BYTES_WAIT_S, Reason.IDLE_TIMEOUT))
         elif stream and self.timer.first_at is not None:
-            deadlines.append(
-                (limits.idle - self.timer.silence_s(now, blocked), Reason.IDLE_TIMEOUT)
-            )
-        elif stream or (answer is None and self._inbound.call.asked.stream):
-            left_s = self.started_at + limits.first_token + blocked - now
-            deadlines.append((left_s, Reason.FIRST_TOKEN_TIMEOUT))
-        return min(deadlines)
+            silence_s = self.timer.silence_s(now, blocked)
+            due.append((now - silence_s + limits.idle, Reason.IDLE_TIMEOUT))
+        elif stream or (response is None and request.call.asked.stream):
+            due.append((self.started_at + limits.first_token + blocked, Reason.FIRST_TOKEN_TIMEOUT))
+        deadline, reason = min(due)
+        return deadline - now, reason
+
+    # What others ask of it.
+
+    @property
+    def started_at(self) -> float:
+        return self.entered[Phase.CONNECTING]
+
+    @property
+    def sent_at(self) -> float | None:
+        return self.entered.get(Phase.AWAITING_HEAD)
+
+    @property
+    def length_s(self) -> float:
+        return (self.ended_at or monotonic()) - self.started_at
+
+    @property
+    def held_body(self) -> bytes:
+        return bytes(self._held or b"")
+
+    @property
+    def upstream_request_id(self) -> str | None:
+        return self.response.upstream_request_id(self.request_id) if self.response else None
+
+    @property
+    def is_not_here(self) -> bool:
+        """The replica says that it lacks what the request names, which another may have."""
+        if self.phase is not Phase.HOLDING or self.response is None or self.is_fallback:
+            return False
+        return says_not_here(self.lease, self.response.status, self.held_body)
+
+    def is_stalled(self, now: float) -> bool:
+        stream = self.response.stream if self.response else None
+        if stream is None or stream.blind or stream.over_at is not None:
+            return False
+        return self.timer.is_stalled(now, self._client.blocked_s(now))
+
+    def why_failed(self) -> Reason | None:
+        """For the retry rules. None unless the client has nothing yet, and could do better."""
+        response, failure = self.response, self.failure
+        if self.phase is Phase.FORWARDING:
+            return None
+        if self.phase is not Phase.HOLDING or response is None:
+            failure = Reason.RESET if failure is Reason.ENDED_EARLY else failure
+            return None if failure is None or failure.retry is Retry.NEVER else failure
+        if self.is_not_here:
+            return Reason.NOT_HERE
+        # Until a server has taken the usage option once, any rejection may be about that.
+        is_untried = not self.replica.server.takes_usage_option
+        doubtful = is_untried and response.status in _REJECTING_STATUSES
+        if self.injected and (doubtful or blames_injection(self.held_body)):
+            return Reason.USAGE_REJECTED
+        if response.reported_error:
+            return Reason.ERROR_EVENT
+        otherwise = Reason.FALLBACK_REFUSED if self.is_fallback else None
+        return _RETRIED_STATUSES.get(response.status, otherwise)
+
+    def ending(self) -> Ending:
+        """For the record and the client, if this attempt is the final one."""
+        response, failure = self.response, self.failure
+        if response is not None:
+            speaks = self.phase is not Phase.AWAITING_BODY or failure is None
+            if response.status >= 400 and speaks:
+                is_callers = is_callers_fault(response.status)
+                return Ending("client_error" if is_callers else "upstream_error")
+            if response.reported_error:
+                return Ending("upstream_error", Reason.ERROR_EVENT)
+            if response.is_complete and speaks:
+                return OK
+        if failure is None:
+            return OK
+        if failure is Reason.REPLICA_FROZEN:  # the timeout that it was heading for, reached early
+            outcome: Outcome = "idle_timeout" if self.timer.chunks else "first_token_timeout"
+            outcome = outcome if self.lease.demand.stream else "response_timeout"
+            return Ending(outcome, failure, f"replica {self.replica.name} is frozen")
+        if failure in STOPS:
+            return STOPS[failure]
+        if self.phase is Phase.FORWARDING:
+            return Ending("truncated", failure, "the upstream ended the response early")
+        why = FAILURES.get(failure, FAILURES[Reason.RESET])
+        return Ending("upstream_error", failure, f"no answer from the upstream: {why}")
+
+    def result_for_pool(self) -> Result:
+        """For the replica's standing, and for what the pool believes it has cached."""
+        response, failure, dialect = self.response, self.failure, self._request.call.dialect
+        reader = response.reader if response else None
+        if failure and failure.retry is Retry.UNSENT:
+            return Result("unreachable")
+        if self.is_not_here:
+            return Result("not_here")
+        if failure is Reason.FIRST_TOKEN_TIMEOUT:
+            return Result("timed_out")
+        if response is not None and response.status >= 400:
+            return self._refused(response.status, retry_after_s(response.headers))
+        if reader and dialect and (self.timer.chunks or (failure is None and not reader.failed)):
+            cached = reader.cached_tokens
+            # A count that is missing from a stream that broke off may have been yet to come.
+            if (reader.terminal or failure is None) and not reader.failed:
+                cached = self.replica.server.cached_count(dialect.name, reader.input_tokens, cached)
+            return served(reader, cached)
+        if reader and reader.failed:
+            return self._refused(reader.error_status or 500, None)
+        if failure in _CUTS:
+            return Result("error")
+        return Result("declined" if failure is None else "abandoned")
+
+    def _refused(self, status: int, wait_s: float | None) -> Result:
+        # llama.cpp answers a body that isn't JSON with a 500, and that is the caller's mistake.
+        understood = self.lease.demand.prompt is not None
+        result = Result("error" if understood and status >= 500 and status != 529 else "declined")
+        if status in _RETRIED_STATUSES:
+            result.busy = True
+            result.retry_after_s = min(wait_s, _LONGEST_RETRY_AFTER_S) if wait_s else None
+        return result
 
 
-OnFirstBytes = Callable[[Attempt, bytes], None]
-
-
-_CUTS = (Reason.RESET, Reason.ENDED_EARLY, Reason.BAD_RESPONSE)
-_LONGEST_RETRY_AFTER_S = 600.0
-
-
-def result_of(attempt: Attempt, dialect: str | None) -> Result:
-    answer, failure = attempt.answer, attempt.failure
-    reader = answer.reader if answer else None
-    if failure and failure.retry is Retry.UNSENT:
-        return Result("unreachable")
-    if attempt.is_not_here:
-        return Result("not_here")
-    if failure is Reason.FIRST_TOKEN_TIMEOUT:
-        return Result("timed_out")
-    if answer is not None and answer.status >= 400:
-        return _refused(attempt, answer.status, retry_after_s(answer.headers))
-    if reader and dialect and (attempt.timer.chunks or (failure is None and not reader.failed)):
-        cached = reader.cached_tokens
-        if (
-            reader.terminal or failure is None
-        ) and not reader.failed:  # until then, the count may be yet to come
-            cached = attempt.replica.server.cached_count(dialect, reader.input_tokens, cached)
-        return served(reader, cached)
-    if reader and reader.failed:
-        return _refused(attempt, reader.error_status or 500, None)
-    if failure in _CUTS:
-        return Result("error")
-    return Result("declined" if failure is None else "abandoned")
+def is_callers_fault(status: int) -> bool:
+    return 400 <= status < 500 and status != 429
 
 
 def served(reader: Reader, cached_tokens: int | None) -> Result:
@@ -438,13 +403,3 @@ def note_cache_request(pool: Pool, lease: Lease, call: Call) -> None:
     if lease.replica.server.caches_like_a_provider(call.dialect.name):
         asked = read_cache_request(call.dialect.name, call.fields)
         pool.tracker.provider_answers(lease.visit, asked, monotonic())
-
-
-def _refused(attempt: Attempt, status: int, wait_s: float | None) -> Result:
-    # llama.cpp answers a body that isn't JSON with a 500, and that is the caller's mistake.
-    understood = attempt.lease.demand.prompt is not None
-    result = Result("error" if understood and status >= 500 and status != 529 else "declined")
-    if status in RETRIED_STATUSES:
-        result.busy = True
-        result.retry_after_s = min(wait_s, _LONGEST_RETRY_AFTER_S) if wait_s else None
-    return result

@@ -1,6 +1,8 @@
-"""Waiting for a slot.
+"""A request's attempts: waiting for a slot, where each attempt goes, and whether another follows.
 
-A request's attempts: where each goes, and whether another follows.
+A failed attempt is made again only if the client has nothing yet and repeating it does no harm.
+Its `Reason` says where, and at what cost. When the pool has nothing more to offer, its fallback is
+tried once.
 """
 
 import asyncio
@@ -12,78 +14,15 @@ from time import monotonic
 from tailgate.fleet.fleet import is_ours
 from tailgate.fleet.pool import NoReplica, Pool, QueueFull
 from tailgate.fleet.replica import Lease, Result, RoutingRequest
-from tailgate.gateway.attempt import Attempt, Client, OnFirstBytes, note_cache_request, result_of
+from tailgate.gateway.attempt import Attempt, OnFirstBytes, note_cache_request
+from tailgate.gateway.client import Client
 from tailgate.gateway.destination import Destination, ambiguous_pool, demand_on
-from tailgate.gateway.request import ClientRequest, Refusal, Route
-from tailgate.gateway.services import Services
-from tailgate.gateway.upstreams import upstream_request
+from tailgate.gateway.phases import Phase, Timeline
+from tailgate.gateway.request import TRY_AGAIN, ClientRequest, Refusal, Route
+from tailgate.gateway.upstreams import Services, upstream_request
 from tailgate.record import Reason, Retry
 from tailgate.wire.openai import CHAT, RESPONSES
 from tailgate.wire.request import fitted_to, may_have_effects, with_usage
-
-_TRY_AGAIN = [(b"retry-after", b"1")]
-
-
-class Admission:
-    """A lease is kept here from the moment it is granted, so no way of ending can lose it."""
-
-    def __init__(self) -> None:
-        self.lease: Lease | None = None
-        self.wait_s = 0.0
-        self._woken: asyncio.Future[None] | None = None
-
-    async def acquire(self, pool: Pool, demand: RoutingRequest, deadline: float) -> Lease:
-        self.lease = None
-        began = monotonic()
-        try:
-            waiter = pool.request(demand, began, self._wake)
-        except NoReplica:
-            raise _no_replica(pool, demand) from None
-        except QueueFull:
-            size = pool.settings.routing.queue_size
-            why = f"every replica is at its limit and {size} requests wait (routing.queue_size)"
-            raise _overloaded(pool, Reason.QUEUE_FULL, why) from None
-        if waiter is not None:
-            self._woken = asyncio.get_running_loop().create_future()
-            client_timeout_s = min(pool.settings.routing.queue_timeout, deadline - began)
-            try:
-                await asyncio.wait([self._woken], timeout=client_timeout_s)
-            finally:
-                pool.queue.remove(waiter)
-                self.wait_s += monotonic() - began
-            if self.lease is None and not self._woken.done():
-                why = f"no slot came free within {client_timeout_s:.3g} s (routing.queue_timeout)"
-                raise _overloaded(pool, Reason.QUEUE_TIMEOUT, why)
-        if self.lease is None:
-            raise _no_replica(pool, demand)
-        return self.lease
-
-    def interrupt(self) -> None:
-        if self._woken is not None and not self._woken.done():
-            self._woken.set_result(None)
-
-    def _wake(self, lease: Lease | None) -> None:
-        self.lease = lease
-        self.interrupt()
-
-
-def _no_replica(pool: Pool, demand: RoutingRequest) -> Refusal:
-    why = f"pool {pool.name} has no replica that takes requests; see /status on the admin port"
-    if demand.only is not None:
-        why = f"replica {demand.only.name} is terminating"
-    return Refusal(Reason.NO_REPLICA, why, _TRY_AGAIN)
-
-
-def _overloaded(pool: Pool, reason: Reason, why: str) -> Refusal:
-    routing = pool.settings.routing
-    details = {
-        "effective_limit": pool.effective_limit,
-        "configured_limit": routing.max_concurrency,
-        "mode": routing.mode,
-    }
-    limits = f"mode {routing.mode} allows {pool.effective_limit} per replica"
-    return Refusal(reason, f"{why}; {limits}", _TRY_AGAIN, details)
-
 
 log = logging.getLogger(__name__)
 
@@ -94,19 +33,18 @@ _TURNED_AWAY = (Reason.USAGE_REJECTED, Reason.STATUS_429, Reason.STATUS_529)
 
 class Dispatch:
     def __init__(
-        self, services: Services, inbound: ClientRequest, client: Client, destination: Destination
+        self, services: Services, request: ClientRequest, client: Client, destination: Destination
     ) -> None:
         self._services = services
-        self._inbound = inbound
+        self._request = request
         self._client = client
         self._aim_at(destination)
         self.was_warm_before_fallback = False
-        self.admission = Admission()
+        self._admission = Admission(request.timeline)
         self.attempts: list[Attempt] = []
         self.reasons: dict[Attempt, Reason] = {}  # of those that gave the client no byte
-        self.stopped: Reason | None = None
         self._pool_tried = destination.pool
-        self._may_leave = False  # a fallback's own permission
+        self._may_leave = False  # whether the fallback may send the prompt outside
         self._retries_made = 0
         self._usage_rejected = False
 
@@ -114,16 +52,16 @@ class Dispatch:
         """Raises Refusal if no attempt was made whose answer can stand for the request."""
         self.pool.budget.count_request(monotonic())
         try:
-            while await self._try(self.pool, self.demand, on_first_bytes):
+            while True:
+                if not await self._try(self.pool, self.demand, on_first_bytes):
+                    return
                 if not (self._may_retry(self.attempts[-1]) or self._search_next_pool()):
                     break
-            else:
-                return
         except Refusal as refusal:
             if not self.attempts:
                 if refusal.reason is Reason.NO_REPLICA:
                     await self._fall_back(on_first_bytes)
-                if self.final is None and not self.stopped:
+                if self.final is None and not self._stopped:
                     raise
                 return
         if (final := self.final) is None or not final.is_not_here:
@@ -131,12 +69,15 @@ class Dispatch:
         elif self._destination.may_be_outside:
             raise ambiguous_pool()
 
-    def stop(self, reason: Reason) -> None:
-        """End the wait or the attempt under way, and make no other."""
-        self.stopped = self.stopped or reason
-        self.admission.interrupt()
+    def interrupt(self) -> None:
+        """The request has been stopped, so this ends the wait or the attempt under way."""
+        self._admission.interrupt()
         if self.attempts:
-            self.attempts[-1].stop(reason)
+            self.attempts[-1].stop(self._stopped)
+
+    @property
+    def _stopped(self) -> Reason | None:
+        return self._request.timeline.stopped_by
 
     @property
     def final(self) -> Attempt | None:
@@ -146,7 +87,7 @@ class Dispatch:
         no news of their request.
         """
         attempts = self.attempts
-        if not attempts or attempts[-1] not in self.reasons or self.stopped:
+        if not attempts or attempts[-1] not in self.reasons or self._stopped:
             return attempts[-1] if attempts else None
         own = [attempt for attempt in attempts if not attempt.is_fallback]
         # A replica that failed may be the one that has what the others lack.
@@ -154,24 +95,25 @@ class Dispatch:
         answered = [
             attempt
             for attempt in own
-            if attempt.held_body is not None and self.reasons[attempt] is not Reason.USAGE_REJECTED
+            if attempt.phase is Phase.HOLDING and self.reasons[attempt] is not Reason.USAGE_REJECTED
         ]
         return (answered or own)[-1] if own else None
 
     def remember_response(self, attempt: Attempt) -> None:
-        reader = attempt.answer.reader if attempt.answer else None
-        stored = self._inbound.call.dialect is RESPONSES and attempt.lease.demand is self.demand
+        """So that a later request that names it goes to the replica that keeps it."""
+        reader = attempt.response.reader if attempt.response else None
+        stored = self._request.call.dialect is RESPONSES and attempt.lease.demand is self.demand
         if stored and reader and reader.response_id:
             self._services.fleet.remember_response(reader.response_id, attempt.replica)
 
     def answer_began(self, attempt: Attempt) -> None:
         """While the request's body is still held."""
-        note_cache_request(self._pool_tried, attempt.lease, self._inbound.call)
+        note_cache_request(self._pool_tried, attempt.lease, self._request.call)
 
     def _aim_at(self, destination: Destination) -> None:
         self._destination = destination
         self.pool = destination.pool
-        self.demand = demand = demand_on(self.pool, self._inbound)
+        self.demand = demand = demand_on(self.pool, self._request)
         demand.only, demand.likely = destination.only, destination.likely
         demand.stored = destination.is_stored
 
@@ -187,16 +129,15 @@ class Dispatch:
         result, reason = Result(), None
         self._pool_tried = pool
         try:
-            deadline = self._inbound.at + pool.timeouts.response
-            lease = await self.admission.acquire(pool, demand, deadline)
+            deadline = self._request.timeline.came_at + pool.timeouts.response
+            lease = await self._admission.acquire(pool, demand, deadline)
             if pool is not self.pool and not (self._may_leave or lease.replica.server.is_ours):
                 return False  # it joined while the request waited
-            while not self.stopped:
+            while not self._stopped:
                 attempt = await self._attempt(pool, lease, on_first_bytes)
-                dialect = self._inbound.call.dialect
-                attempt.result = result = result_of(attempt, dialect.name if dialect else None)
+                attempt.result = result = attempt.result_for_pool()
                 self._learn(attempt)
-                if self.stopped or (reason := attempt.why_failed()) is None:
+                if self._stopped or (reason := attempt.why_failed()) is None:
                     return False
                 self.reasons[attempt] = reason
                 if not self._is_repeatable(attempt):
@@ -206,12 +147,12 @@ class Dispatch:
                 elif reason.retry is not Retry.RESEND or not pool.retries:
                     break
         except Refusal:
-            if not self.stopped:
+            if not self._stopped:
                 raise
         finally:
-            if self.admission.lease is not None:
-                pool.release(self.admission.lease, result, monotonic())
-        if self.stopped:
+            if self._admission.lease is not None:
+                pool.release(self._admission.lease, result, monotonic())
+        if self._stopped:
             return False
         demand.tried.add(lease.replica)
         if reason is not Reason.FIRST_TOKEN_TIMEOUT:
@@ -221,12 +162,12 @@ class Dispatch:
         return is_silent or pool.has_one_starting_requests(demand, monotonic())
 
     async def _attempt(self, pool: Pool, lease: Lease, on_first_bytes: OnFirstBytes) -> Attempt:
-        inbound, server = self._inbound, lease.replica.server
-        inbound.call.asked.thinking_summarised |= server.is_provider
+        request, server = self._request, lease.replica.server
+        request.call.asked.thinking_summarised |= server.is_provider
         inject = server.wants_usage_injected and not self._usage_rejected
-        body = with_usage(inbound.call, inbound.body) if inject else None
+        body = with_usage(request.call, request.body) if inject else None
         attempt = Attempt(
-            inbound,
+            request,
             self._client,
             lease,
             pool.deadlines,
@@ -235,31 +176,32 @@ class Dispatch:
             on_first_bytes,
             is_fallback=pool is not self.pool,
         )
-        request = upstream_request(
-            inbound,
+        outgoing = upstream_request(
+            request,
             lease.replica,
-            body or inbound.body,
+            body or request.body,
             request_id=attempt.request_id,
             span_id=attempt.span_id,
             api_key=self._services.upstreams.key_for(server),
             client_keys=self._services.secrets.client_keys,
             with_credentials=pool is self.pool and self._destination.is_meant,
         )
-        request.fresh_connection = Reason.STALE_CONNECTION in self.reasons.values()
+        outgoing.fresh_connection = Reason.STALE_CONNECTION in self.reasons.values()
+        transport = self._services.upstreams.transport(server)
         self.attempts.append(attempt)
         lease.cut = partial(attempt.stop, Reason.REPLICA_FROZEN)
-        done = attempt.start(self._services.upstreams.transport(server), request)
-        del body, request  # a stream can last an hour
+        done = attempt.start(transport, outgoing)
+        del body, outgoing  # a stream can last an hour
         await done
         return attempt
 
     def _is_repeatable(self, failed: Attempt) -> bool:
-        inbound = self._inbound
-        if failed.sent_at is None or failed.is_not_here or inbound.method in ("GET", "HEAD"):
+        request = self._request
+        if failed.sent_at is None or failed.is_not_here or request.method in ("GET", "HEAD"):
             return True
-        if inbound.route is not Route.INFERENCE:
+        if request.route is not Route.INFERENCE:
             return False
-        return self.reasons[failed] in _TURNED_AWAY or not may_have_effects(inbound.call)
+        return self.reasons[failed] in _TURNED_AWAY or not may_have_effects(request.call)
 
     def _may_retry(self, failed: Attempt) -> bool:
         pool, now = self.pool, monotonic()
@@ -286,7 +228,7 @@ class Dispatch:
         if fallback is None or settings.observe or self.demand.only or self.demand.stored:
             return
         pool = self._services.fleet.pool_named(fallback.pool)
-        if pool is None or self.stopped or self.demand.prompt is None:
+        if pool is None or self._stopped or self.demand.prompt is None:
             return
         if not (fallback.allow_external or is_ours(pool)):
             _warn_once_of_unused_fallback(self.pool.name, pool.name)
@@ -294,27 +236,28 @@ class Dispatch:
         self._may_leave, self._usage_rejected = fallback.allow_external, False
         with contextlib.suppress(Refusal):
             demand = await self._redirect_to(pool, fallback.model)
-            if not self.stopped:
+            if not self._stopped:
                 await self._try(pool, demand, on_first_bytes)
 
     async def _redirect_to(self, pool: Pool, model: str | None) -> RoutingRequest:
-        call = self._inbound.call
+        call = self._request.call
         if model:
             if call.fields is not None and call.dialect in (CHAT, RESPONSES):
                 call.fields = fitted_to(model, call.fields)
-            self._inbound.rename_model(model)
-        if self._inbound.is_large:
-            await self._inbound.read_large_body(self._services.large_bodies)
+            self._request.rename_model(model)
+        if self._request.is_large:
+            await self._request.read_large_body(self._services.large_bodies)
         now, prompt = monotonic(), self.demand.prompt
         warm = max(self.pool.tracker.warm(prompt, now).values(), default=0) if prompt else 0
         self.was_warm_before_fallback = prompt is not None and 2 * warm >= prompt.size > 0
         pool.budget.count_request(now)
-        return demand_on(pool, self._inbound)
+        return demand_on(pool, self._request)
 
     def _learn(self, attempt: Attempt) -> None:
+        """Which response the server keeps, and whether it takes our request for usage."""
         self.remember_response(attempt)
         server = attempt.replica.server
-        if attempt.answer is None or attempt.answer.status != 200:
+        if attempt.response is None or attempt.response.status != 200:
             return
         if attempt.injected:
             server.takes_usage_option = True
@@ -322,6 +265,68 @@ class Dispatch:
             before = self.attempts[-2]
             if before.replica is attempt.replica and self.reasons[before] is Reason.USAGE_REJECTED:
                 server.takes_usage_option = False
+
+
+class Admission:
+    """Waits for a slot. A lease is kept here from when it is granted, so no ending can lose it."""
+
+    def __init__(self, timeline: Timeline) -> None:
+        self.lease: Lease | None = None
+        self._timeline = timeline
+        self._woken: asyncio.Future[None] | None = None
+
+    async def acquire(self, pool: Pool, demand: RoutingRequest, deadline: float) -> Lease:
+        self.lease = None
+        began = monotonic()
+        try:
+            waiter = pool.request(demand, began, self._wake)
+        except NoReplica:
+            raise _no_replica(pool, demand) from None
+        except QueueFull:
+            size = pool.settings.routing.queue_size
+            why = f"every replica is at its limit and {size} requests wait (routing.queue_size)"
+            raise _overloaded(pool, Reason.QUEUE_FULL, why) from None
+        if waiter is not None:
+            self._woken = asyncio.get_running_loop().create_future()
+            longest_s = min(pool.settings.routing.queue_timeout, deadline - began)
+            self._timeline.enter(Phase.QUEUED, began)
+            try:
+                await asyncio.wait([self._woken], timeout=longest_s)
+            finally:
+                pool.queue.remove(waiter)
+                self._timeline.enter(Phase.ROUTING, monotonic())
+            if self.lease is None and not self._woken.done():
+                why = f"no slot came free within {longest_s:.3g} s (routing.queue_timeout)"
+                raise _overloaded(pool, Reason.QUEUE_TIMEOUT, why)
+        if self.lease is None:
+            raise _no_replica(pool, demand)
+        return self.lease
+
+    def interrupt(self) -> None:
+        if self._woken is not None and not self._woken.done():
+            self._woken.set_result(None)
+
+    def _wake(self, lease: Lease | None) -> None:
+        self.lease = lease
+        self.interrupt()
+
+
+def _no_replica(pool: Pool, demand: RoutingRequest) -> Refusal:
+    why = f"pool {pool.name} has no replica that takes requests; see /status on the admin port"
+    if demand.only is not None:
+        why = f"replica {demand.only.name} is terminating"
+    return Refusal(Reason.NO_REPLICA, why, TRY_AGAIN)
+
+
+def _overloaded(pool: Pool, reason: Reason, why: str) -> Refusal:
+    routing = pool.settings.routing
+    details = {
+        "effective_limit": pool.effective_limit,
+        "configured_limit": routing.max_concurrency,
+        "mode": routing.mode,
+    }
+    limits = f"mode {routing.mode} allows {pool.effective_limit} per replica"
+    return Refusal(reason, f"{why}; {limits}", TRY_AGAIN, details)
 
 
 @cache

@@ -1,57 +1,56 @@
-"""One request's life: admit, receive, dispatch, answer, and the one step that ends them all.
+"""One request from its head to its record. `Exchange._serve` is the way that it takes.
 
-The data port: a plain ASGI callable.
+However that ends, `Exchange._finish` runs once: it frees what the request holds, tells the client
+what it is still owed, and emits the record. A pool's warm-up requests take a shorter way, below.
 """
 
 import asyncio
 import logging
 import traceback
-from collections.abc import Iterator
 from time import monotonic
 
-from starlette.types import Receive, Scope, Send
+from starlette.types import Scope
 
-from tailgate.gateway.attempt import Attempt, Client
-from tailgate.gateway.destination import (
-    check_head,
-    check_pin,
-    choose_destination,
-    merged_model_list,
-)
-from tailgate.gateway.dispatch import Dispatch
-from tailgate.gateway.overload import Overload
+from tailgate.config.files import FiledRequest
+from tailgate.fleet.monitor import Reply, Unreachable
+from tailgate.fleet.pool import Pool
+from tailgate.fleet.replica import Replica, Result, RoutingRequest
+from tailgate.gateway.attempt import Attempt, is_callers_fault, note_cache_request, served
+from tailgate.gateway.client import Client
+from tailgate.gateway.destination import check_head, choose_destination, merged_model_list
+from tailgate.gateway.dispatch import Admission, Dispatch
+from tailgate.gateway.phases import INTERNAL_ERROR, OK, STOPS, Ending, Phase, Timeline
 from tailgate.gateway.recording import (
-    INTERNAL_ERROR,
-    OK,
-    STOPS,
-    Ending,
+    account_for,
+    add_replica,
+    add_usage,
     build_record,
     early_stages,
-    ending_of,
     ms,
     server_timing,
+    warmup_record,
 )
-from tailgate.gateway.request import ClientLeft, ClientRequest, Refusal, Upload
-from tailgate.gateway.services import Services
+from tailgate.gateway.request import TRY_AGAIN, ClientLeft, ClientRequest, Refusal, Upload
+from tailgate.gateway.upstreams import Services
 from tailgate.net.transport import Headers
-from tailgate.record import Reason
+from tailgate.record import Reason, Record
 from tailgate.wire.dialect import Problem
 from tailgate.wire.json_values import Json
+from tailgate.wire.prompt import prompt_parts
+from tailgate.wire.request import Call, recognise, warming_body
 
 log = logging.getLogger(__name__)
 
 
 class Exchange:
-    def __init__(self, services: Services, scope: Scope, receive: Receive, client: Client) -> None:
+    def __init__(self, services: Services, scope: Scope, client: Client) -> None:
         self._services = services
-        self._receive = receive
-        came_at = client.connection.request_came_at
-        self.inbound = ClientRequest(scope, came_at, services.identities, services.pseudonyms)
-        self._client = client
+        self.client = client
+        self.timeline = Timeline(client.came_at)
+        self.request = ClientRequest(scope, self.timeline, services.identities, services.pseudonyms)
         self._upload = Upload(services.body_memory, services.settings.limits)
         self._task = asyncio.current_task()
         self._dispatch: Dispatch | None = None
-        self._stopped: Reason | None = None
 
     @property
     def attempt(self) -> Attempt | None:
@@ -60,11 +59,8 @@ class Exchange:
         return attempts[-1] if attempts and attempts[-1].ended_at is None else None
 
     async def run(self, overloaded: bool) -> None:
-        connection = self._client.connection
-        connection.listener = self
-        connection.client_timeout_s = self._services.settings.timeouts.client
-        if connection.blocked:
-            self._client.block(monotonic())
+        self.client.listen(self)
+        self.client.set_timeout(self._services.settings.timeouts.client)
         ending = INTERNAL_ERROR
         try:
             ending = await self._serve(overloaded)
@@ -74,197 +70,205 @@ class Exchange:
         except ClientLeft:
             ending = STOPS[Reason.CLIENT_LEFT]
         except asyncio.CancelledError:
-            ending = STOPS[self._stopped or Reason.SHUTDOWN]
-            if self._stopped is None:
+            ending = STOPS[self.timeline.stopped_by or Reason.SHUTDOWN]
+            # Only a cancellation by `stop` ends here. Any other is the server's or the host's.
+            is_ours = self.timeline.stopped_by is not None and self._dispatch is None
+            if not (is_ours and self._task and self._task.uncancel() == 0):
                 raise
         except Exception as error:
-            # Not the message, which might quote a prompt.
+            # The message is left out, because it might quote a prompt.
             where = "".join(traceback.format_tb(error.__traceback__))
             log.error("request failed with %s\n%s", type(error).__name__, where)
         finally:
             self._finish(ending)
 
-    def stop(self, reason: Reason) -> None:
-        if self._stopped is not None:
-            return
-        self._stopped = reason
-        if self._dispatch is not None:
-            self._dispatch.stop(reason)
-        elif self._task is not None:
-            self._task.cancel()
-
-    def on_client_lost(self, reason: Reason) -> None:
-        self.stop(reason)
-
-    def on_client_blocked(self) -> None:
-        self._client.block(monotonic())
-        if attempt := self.attempt:
-            attempt.pause()
-
-    def on_client_unblocked(self) -> None:
-        self._client.unblock(monotonic())
-        if attempt := self.attempt:
-            attempt.resume()
-
     async def _serve(self, overloaded: bool) -> Ending:
-        services, inbound = self._services, self.inbound
-        check_head(inbound, services)
+        services, request = self._services, self.request
+        check_head(request, services)
         # A body that is here already gives even a refused request's record its model.
-        if not overloaded or self._client.connection.has_whole_request:
-            await self._read_body(decode=not overloaded)
+        if not overloaded or self.client.has_whole_request:
+            await self._receive_body(decode=not overloaded)
         if overloaded:
             why = "this gateway has more requests than its CPU can relay; try again"
-            raise Refusal(Reason.OVERLOADED, why, [(b"retry-after", b"1")])
-        if inbound.is_large:
-            await inbound.read_large_body(services.large_bodies)
-        if (models := merged_model_list(inbound, services.fleet)) is not None:
-            self._client.answer(200, models, self._our_headers(None))
+            raise Refusal(Reason.OVERLOADED, why, TRY_AGAIN)
+        if request.is_large:
+            await request.read_large_body(services.large_bodies)
+        if (models := merged_model_list(request, services.fleet)) is not None:
+            self.client.answer(200, models, self._our_headers(None))
             return OK
-        destination = choose_destination(inbound, services.fleet)
-        check_pin(inbound, destination.only)
-        self._client.connection.client_timeout_s = destination.pool.timeouts.client
-        self._dispatch = dispatch = Dispatch(services, inbound, self._client, destination)
-        await dispatch.run(self._start_response)
-        final = dispatch.final
-        if dispatch.stopped and not (final and final.forwarding):
-            return STOPS[dispatch.stopped]
+        destination = choose_destination(request, services.fleet)
+        self.client.set_timeout(destination.pool.timeouts.client)
+        self._dispatch = Dispatch(services, request, self.client, destination)
+        await self._dispatch.run(self._start_response)
+        final, stopped_by = self._dispatch.final, self.timeline.stopped_by
+        if stopped_by and self.timeline.phase is not Phase.FINISHING:
+            return STOPS[stopped_by]
         assert final is not None
-        ending = ending_of(final)
+        ending = final.ending()
         if ending.status is None and ending.outcome != "cancelled":
             self._pass_on_the_rest(final)
         return ending
 
-    async def _read_body(self, decode: bool) -> None:
-        inbound, connection = self.inbound, self._client.connection
-        if connection.has_whole_request:
-            body, last_bytes_at = await self._upload.read_arrived(self._receive), inbound.at
-        else:
-            declared = inbound.headers.get(b"content-length")
-            body = await self._upload.read(
-                self._receive, declared, self._services.settings.timeouts
-            )
-            last_bytes_at = connection.arrivals.last_bytes_at()
+    async def _receive_body(self, decode: bool) -> None:
+        request, client = self.request, self.client
+        came_whole, declared = client.has_whole_request, request.headers.get(b"content-length")
+        body = await self._upload.read(client, declared, self._services.settings.timeouts)
+        last_bytes_at = client.came_at if came_whole else client.last_bytes_at()
         if decode:
-            body = await self._upload.decode(body, inbound)
-        inbound.take_body(body, last_bytes_at)
+            body = await self._upload.decode(body, request)
+        request.take_body(body, last_bytes_at)
 
     def _start_response(self, attempt: Attempt, first: bytes) -> None:
-        assert attempt.answer is not None and self._dispatch is not None
+        assert attempt.response is not None and self._dispatch is not None
         self._dispatch.remember_response(attempt)
-        headers = attempt.answer.forwarded_headers(
-            attempt.replica.server.origin
-        ) + self._our_headers(attempt)
-        self._client.start(attempt.answer.status, headers, first)
+        headers = attempt.response.forwarded_headers(attempt.replica.server.origin)
+        self.client.start(attempt.response.status, headers + self._our_headers(attempt), first)
         self._dispatch.answer_began(attempt)
-        self.inbound.drop_body()  # there can be no retry now
+        self.request.drop_body()  # there can be no retry now
         self._upload.release()
 
     def _pass_on_the_rest(self, attempt: Attempt) -> None:
-        answer, client = attempt.answer, self._client
-        assert answer is not None
-        if not attempt.forwarding:
-            self._start_response(attempt, bytes(attempt.held_body or b""))
+        response = attempt.response
+        assert response is not None
+        if attempt.phase is not Phase.FORWARDING:
+            self._start_response(attempt, attempt.held_body)
         if attempt.failure is None:
-            client.end(answer.unfinished_bytes())
-        elif answer.is_complete and not answer.is_mid_event:
-            client.end()
-
-    def _refuse(self, refusal: Refusal) -> None:
-        headers = refusal.headers
-        if self.inbound.uploaded_at is None:
-            self._client.connection.discard_rest_of_request()
-            if b"expect" in self.inbound.headers or b"upgrade" in self.inbound.headers:
-                headers = [*headers, (b"connection", b"close")]
-        problem = self._problem(
-            refusal.status, refusal.reason.value, refusal.message, refusal.details
-        )
-        body = self.inbound.call.error_body(problem)
-        self._client.answer(refusal.status, body, headers + self._our_headers(None))
-
-    def _tell_client(self, ending: Ending, final: Attempt | None) -> None:
-        assert ending.status is not None and ending.reason is not None
-        problem = self._problem(ending.status, ending.reason, ending.message)
-        if self._client.status is None:
-            body = self.inbound.call.error_body(problem)
-            self._client.answer(ending.status, body, self._our_headers(final))
-        elif final is not None and final.answer is not None:
-            self._client.write(final.answer.error_event(problem))
-
-    def _problem(self, status: int, code: str, why: str, details: Json | None = None) -> Problem:
-        request_id = self.inbound.identity.request_id
-        return Problem(status, code, f"tailgate: {why} (request {request_id})", request_id, details)
-
-    def _our_headers(self, attempt: Attempt | None) -> Headers:
-        headers = [(b"x-request-id", self.inbound.identity.request_id.encode())]
-        stages = early_stages(self.inbound, self._dispatch, attempt)
-        if "wait" in stages:
-            headers.append((b"x-tailgate-wait-ms", b"%d" % round(stages["wait"])))
-        if attempt is not None:
-            headers.append((b"x-tailgate-replica", attempt.replica.name.encode()))
-            if attempt.sent_at is not None:
-                stages["upstream"] = ms((attempt.ended_at or monotonic()) - attempt.sent_at)
-            if attempt.answer and (
-                theirs := attempt.answer.upstream_request_id(attempt.request_id)
-            ):
-                headers.append((b"x-tailgate-upstream-request-id", theirs.strip().encode()))
-        if stages:
-            headers.append((b"server-timing", server_timing(stages)))
-        return headers
+            self.client.end(response.unfinished_bytes())
+        elif response.is_complete and not response.is_mid_event:
+            self.client.end()
 
     def _finish(self, ending: Ending) -> None:
-        """Every request passes here once, however it ended. Nothing in it waits."""
-        client, dispatch = self._client, self._dispatch
+        """Nothing in here waits, so nothing can cancel it."""
         self._task = None
-        if client.connection.listener is self:
-            client.connection.listener = None
         self._upload.release()
         if attempt := self.attempt:
             attempt.stop(ending.reason)
         try:
             if ending.status is not None:
-                self._tell_client(ending, dispatch.final if dispatch else None)
+                self._tell_client(ending)
         finally:
-            client.abort()
-            self._services.emit(
-                build_record(self._services, self.inbound, client, dispatch, ending)
-            )
+            self.client.close()
+            self.timeline.enter(Phase.FINISHED, monotonic())
+            record = build_record(self._services, self.request, self.client, self._dispatch, ending)
+            self._services.emit(record)
 
+    # What can happen to a request from outside.
 
-class Relay:
-    def __init__(self, services: Services, admin_port: int) -> None:
-        self.services = services
-        # By this header `tailgate load` knows a gateway, and where to ask for the local token.
-        self._health_headers = [(b"x-tailgate-admin-port", b"%d" % admin_port)]
-        self.draining = False
-        self._open: set[Exchange] = set()
-        self._overload = Overload()
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # Taken out, or the connection and its last request would keep each other alive.
-        client = Client(send, scope["state"].pop("connection"))
-        if scope["path"] == "/health" and scope["method"] in ("GET", "HEAD"):
-            status, state = (503, b"draining") if self.draining else (200, b"ok")
-            client.answer(status, b'{"status":"%b"}' % state, self._health_headers)
+    def stop(self, reason: Reason) -> None:
+        if self.timeline.stopped_by is not None:
             return
-        exchange = Exchange(self.services, scope, receive, client)
-        overloaded = self._overload.refuses(exchange.inbound.waited_s, monotonic(), len(self._open))
-        self._open.add(exchange)
-        try:
-            await exchange.run(overloaded)
-        finally:
-            self._open.discard(exchange)
+        self.timeline.stopped_by = reason
+        if self._dispatch is not None:
+            self._dispatch.interrupt()
+        elif self._task is not None and self._task is not asyncio.current_task():
+            self._task.cancel()
 
-    @property
-    def open_requests(self) -> int:
-        return len(self._open)
+    on_client_lost = stop
 
-    def attempts_under_way(self) -> Iterator[Attempt]:
-        return filter(None, (exchange.attempt for exchange in self._open))
+    def on_client_blocked(self) -> None:
+        self.client.block(monotonic())
+        if attempt := self.attempt:
+            attempt.pause()
 
-    async def until_idle(self) -> None:
-        while self._open:
-            await asyncio.sleep(0.02)
+    def on_client_unblocked(self) -> None:
+        self.client.unblock(monotonic())
+        if attempt := self.attempt:
+            attempt.resume()
 
-    def stop_all(self) -> None:
-        for exchange in list(self._open):
-            exchange.stop(Reason.SHUTDOWN)
+    # What the gateway says itself.
+
+    def _refuse(self, refusal: Refusal) -> None:
+        headers, given = refusal.headers, self.request.headers
+        if self.timeline.phase is Phase.RECEIVING and (b"expect" in given or b"upgrade" in given):
+            headers = [*headers, (b"connection", b"close")]  # what follows may be no request
+        problem = self._problem(refusal.status, refusal.reason, refusal.message, refusal.details)
+        body = self.request.call.error_body(problem)
+        self.client.answer(refusal.status, body, headers + self._our_headers(None))
+
+    def _tell_client(self, ending: Ending) -> None:
+        assert ending.status is not None and ending.reason is not None
+        final = self._dispatch.final if self._dispatch else None
+        problem = self._problem(ending.status, ending.reason, ending.message)
+        if self.client.status is None:
+            body = self.request.call.error_body(problem)
+            self.client.answer(ending.status, body, self._our_headers(final))
+        elif final is not None and final.response is not None:
+            self.client.write(final.response.error_event(problem))
+
+    def _problem(self, status: int, code: Reason, why: str, details: Json | None = None) -> Problem:
+        request_id = self.request.identity.request_id
+        message = f"tailgate: {why} (request {request_id})"
+        return Problem(status, code.value, message, request_id, details)
+
+    def _our_headers(self, attempt: Attempt | None) -> Headers:
+        headers = [(b"x-request-id", self.request.identity.request_id.encode())]
+        stages = early_stages(self.request, self._dispatch, attempt)
+        if "wait" in stages:
+            headers.append((b"x-tailgate-wait-ms", b"%d" % round(stages["wait"])))
+        if attempt is not None:
+            headers.append((b"x-tailgate-replica", attempt.replica.name.encode()))
+            if (sent_at := attempt.sent_at) is not None:
+                stages["upstream"] = ms((attempt.ended_at or monotonic()) - sent_at)
+            if theirs := attempt.upstream_request_id:
+                headers.append((b"x-tailgate-upstream-request-id", theirs.strip().encode()))
+        return [*headers, (b"server-timing", server_timing(stages))]
+
+
+async def send_warmup(
+    services: Services, pool: Pool, replica: Replica, request: FiledRequest
+) -> str | None:
+    """It takes a slot and ends in a Record, like a client's. Returns why it failed, if it did."""
+    timeline, server = Timeline(monotonic()), replica.server
+    timeline.enter(Phase.ROUTING, timeline.came_at)
+    model = next(iter(server.models or pool.settings.named_models), None)
+    body = warming_body(request.route, request.body, model)
+    call = recognise("POST", request.route)
+    call.read_body(body)
+    assert call.dialect is not None
+    parts = prompt_parts(call.dialect.name, call.fields or {})
+    prompt = pool.tracker.read(call.asked.model or "", parts)
+    demand = RoutingRequest(call.asked.model, prompt, stream=False, only=replica)
+    record = warmup_record(services, pool, call, len(body))
+    record.template, record.prefix = prompt.template, prompt.stored()
+    timeout_s = min(pool.timeouts.first_token, pool.timeouts.response)
+    admission, result = Admission(timeline), Result()
+    try:
+        lease = await admission.acquire(pool, demand, timeline.came_at + timeout_s)
+        reply = await services.upstreams.fetch(server, request.route, timeout_s, body, replica.rank)
+        note_cache_request(pool, lease, call)
+        result = _read_warmup_reply(record, call, replica, reply)
+        return None if record.outcome == "ok" else f"status {record.error_status}"
+    except Refusal as refusal:
+        record.outcome, record.error_reason = "rejected", refusal.reason.value
+        return refusal.message
+    except Unreachable as error:
+        record.outcome = "response_timeout" if error.timed_out else "upstream_error"
+        return str(error)
+    except asyncio.CancelledError:
+        record.outcome = "cancelled"
+        raise
+    finally:
+        record.wait_ms, record.total_ms = ms(timeline.queued_s), ms(monotonic() - timeline.came_at)
+        if admission.lease is not None and record.transient is not None:
+            pool.release(admission.lease, result, monotonic())
+            record.attempts, record.limit = 1, admission.lease.limit
+            add_replica(record, record.transient, admission.lease)
+        account_for(record, services.settings)
+        services.emit(record)
+
+
+def _read_warmup_reply(record: Record, call: Call, replica: Replica, reply: Reply) -> Result:
+    assert call.dialect is not None
+    record.status, reader = reply.status, call.dialect.reader(call.asked)
+    reader.read_body(reply.body)
+    if reply.status != 200 or reader.failed:
+        record.error_status = reply.status if reply.status != 200 else reader.error_status or 500
+        if is_callers_fault(reply.status):
+            record.outcome = "client_error"
+        return Result("declined")
+    record.outcome = "ok"
+    replica.health.last_token_at = monotonic()
+    counts = (reader.input_tokens, reader.cached_tokens)
+    cached = replica.server.cached_count(call.dialect.name, *counts)
+    add_usage(record, reader, cached)
+    return served(reader, cached)

@@ -1,8 +1,7 @@
-"""Which headers cross the gateway.
+"""What a request's headers say about it, and which of them cross the gateway.
 
-Finding a client's key, and putting the pool's key in its place.
-
-A request's IDs and its place in a trace.
+They carry its keys, its IDs and its place in a trace. A name of a user or a session is kept only as
+a pseudonym.
 """
 
 import hashlib
@@ -10,11 +9,12 @@ import hmac
 import os
 import re
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from urllib.parse import unquote_to_bytes
+
+from cachetools import LRUCache
 
 from tailgate.fleet.replica import ENGINES, Server
 from tailgate.net.transport import Headers
@@ -26,6 +26,23 @@ _HOP_BY_HOP = frozenset(
     )
 )
 _OURS = b"x-tailgate-"
+
+_KEY_HEADERS = (b"authorization", b"x-api-key", b"api-key", b"x-goog-api-key")
+_KEY_PARAMETERS = (b"key", b"api-key", b"api_key", b"access_token")
+MOST_PARAMETERS = 64  # searched for a key: each one found is compared with every client key
+CREDENTIAL_HEADERS = frozenset(
+    (*_KEY_HEADERS, b"cookie", b"openai-organization", b"openai-project", b"x-goog-user-project")
+)
+
+_REQUEST_ID = re.compile(rb"[ -~]{1,128}")
+_TRACEPARENT = re.compile(
+    rb"(?!ff)([0-9a-f]{2})-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-([0-9a-f]{2})(-.*)?"
+)
+_REMEMBERED_IDS = 50_000
+_LONGEST_TRACESTATE = 512
+
+# Whether a trace is exported, from its ID and whether the caller's span is.
+Sampler = Callable[[str, bool | None], bool]
 
 
 def end_to_end(
@@ -51,14 +68,6 @@ def retry_after_s(headers: Mapping[bytes, bytes]) -> float | None:
         return parsedate_to_datetime(value).timestamp() - time.time()
     except (KeyError, ValueError, OverflowError):
         return None
-
-
-_KEY_HEADERS = (b"authorization", b"x-api-key", b"api-key", b"x-goog-api-key")
-_KEY_PARAMETERS = (b"key", b"api-key", b"api_key", b"access_token")
-MOST_PARAMETERS = 64  # searched for a key: each one found is compared with every client key
-CREDENTIAL_HEADERS = frozenset(
-    (*_KEY_HEADERS, b"cookie", b"openai-organization", b"openai-project", b"x-goog-user-project")
-)
 
 
 def presented_keys(headers: Mapping[bytes, bytes], query: bytes) -> list[bytes]:
@@ -117,22 +126,11 @@ def _is_key(pair: bytes) -> bool:
     return unquote_to_bytes(pair.partition(b"=")[0]).lower() in _KEY_PARAMETERS
 
 
-# Whether a trace is exported, from its ID and whether the caller's span is.
-Sampler = Callable[[str, bool | None], bool]
-
-_REQUEST_ID = re.compile(rb"[ -~]{1,128}")
-_TRACEPARENT = re.compile(
-    rb"(?!ff)([0-9a-f]{2})-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-([0-9a-f]{2})(-.*)?"
-)
-_REMEMBERED_IDS = 50_000
-_LONGEST_TRACESTATE = 512
-
-
 @dataclass(slots=True)
 class Identity:
     record_id: str
     request_id: str
-    repeated: bool
+    repeated: bool  # the client has sent this ID before, or may have
     trace_id: str
     span_id: str
     first_attempt_span_id: str
@@ -142,7 +140,7 @@ class Identity:
     callers_traceparent: bytes | None  # set when tracing is off
 
     def upstream_request_id(self, attempt: int) -> bytes:
-        """Unique, because a repeated ID crashes older vLLM."""
+        """It is made unique, because some vLLM releases crash on an ID that is in use."""
         if not (self.repeated or attempt):
             return self.request_id.encode()
         return f"{self.request_id}-{self.record_id[-8:]}{attempt}".encode()
@@ -159,10 +157,10 @@ class Identity:
 class Identities:
     def __init__(self, sampler: Sampler | None) -> None:
         self._sampler = sampler
-        self._recent: OrderedDict[int, None] = OrderedDict()
+        self._recent: LRUCache[int, None] = LRUCache(_REMEMBERED_IDS)
 
     def assign(self, headers: Mapping[bytes, bytes]) -> Identity:
-        random = os.urandom(42).hex()
+        random = os.urandom(42).hex()  # one system call for the record, the trace and two spans
         record_id = time_ordered_id(random[:20])
         given = headers.get(b"x-request-id", b"")
         kept = _REQUEST_ID.fullmatch(given) is not None
@@ -189,13 +187,9 @@ class Identities:
 
     def _seen_before(self, request_id: bytes) -> bool:
         key = hash(request_id)
-        if key in self._recent:
-            self._recent.move_to_end(key)
-            return True
+        seen = key in self._recent
         self._recent[key] = None
-        if len(self._recent) > _REMEMBERED_IDS:
-            self._recent.popitem(last=False)
-        return False
+        return seen
 
 
 def time_ordered_id(random_hex: str) -> str:

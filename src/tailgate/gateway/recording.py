@@ -1,172 +1,50 @@
-"""How a request ended: the outcome for its record, and what the client is told.
+"""A finished request as its Record, from which the metrics, spans, log and store all follow.
 
-A request's time before its final attempt, in stages that add up.
-
-What the settings make of a finished request: its template's name, its cost and its SLO.
-
-A finished request as its Record.
+Its stages are the times between its phases, so they add up to its whole time.
 """
 
-from dataclasses import dataclass
-from time import monotonic
+from datetime import UTC, datetime
 
 import msgspec
 
 from tailgate.config import Settings
+from tailgate.fleet.pool import Pool
 from tailgate.fleet.replica import ENGINES, Lease
-from tailgate.gateway.attempt import Attempt, Client
+from tailgate.gateway.attempt import Attempt
+from tailgate.gateway.client import Client
 from tailgate.gateway.dispatch import Dispatch
+from tailgate.gateway.phases import Ending, Phase
 from tailgate.gateway.request import ClientRequest
-from tailgate.gateway.services import Services
 from tailgate.gateway.timing import StreamTimer
-from tailgate.net.transport import FAILURES
+from tailgate.gateway.upstreams import Services
 from tailgate.record import (
     RATE_LIMITS,
     AttemptSpan,
     FailedAttempt,
-    Outcome,
     Reason,
     Record,
     Transient,
     cache_result,
 )
 from tailgate.wire.dialect import Reader
-
-
-@dataclass(frozen=True, slots=True)
-class Ending:
-    outcome: Outcome
-    reason: Reason | None = None
-    message: str = ""  # if we still owe the client an error of our own
-
-    @property
-    def status(self) -> int | None:
-        return self.reason.status if self.reason and self.message else None
-
-
-OK = Ending("ok")
-INTERNAL_ERROR = Ending("rejected", Reason.INTERNAL_ERROR, "the gateway failed; see its log")
-
-
-def _timeout(outcome: Outcome, what: str) -> Ending:
-    setting = outcome.removesuffix("_timeout")
-    return Ending(outcome, Reason[outcome.upper()], f"{what} within timeouts.{setting}")
-
-
-STOPS = {
-    ending.reason: ending
-    for ending in (
-        Ending("cancelled", Reason.CLIENT_LEFT),
-        Ending("cancelled", Reason.CLIENT_NOT_READING),
-        Ending("shutdown", Reason.SHUTDOWN, "the gateway is shutting down"),
-        _timeout("first_token_timeout", "the upstream gave no token"),
-        _timeout("idle_timeout", "the upstream gave no further token"),
-        _timeout("response_timeout", "the upstream did not finish"),
-    )
-}
-
-
-def ending_of(attempt: Attempt) -> Ending:
-    """The first outcome that applies."""
-    answer, failure = attempt.answer, attempt.failure
-    if answer is not None:
-        speaks = attempt.forwarding or attempt.held_body is not None or failure is None
-        if answer.status >= 400 and speaks:
-            callers_fault = answer.status < 500 and answer.status != 429
-            return Ending("client_error" if callers_fault else "upstream_error")
-        if answer.reported_error:
-            return Ending("upstream_error", Reason.ERROR_EVENT)
-        if answer.is_complete and speaks:
-            return OK
-    if failure is None:
-        return OK
-    if failure is Reason.REPLICA_FROZEN:
-        return _frozen(attempt)
-    if failure in STOPS:
-        return STOPS[failure]
-    if attempt.forwarding:
-        return Ending("truncated", failure, "the upstream ended the response early")
-    why = FAILURES.get(failure, FAILURES[Reason.RESET])
-    return Ending("upstream_error", failure, f"no answer from the upstream: {why}")
-
-
-def _frozen(attempt: Attempt) -> Ending:
-    """The timeout that the request was heading for, reached early."""
-    outcome: Outcome = "idle_timeout" if attempt.timer.chunks else "first_token_timeout"
-    outcome = outcome if attempt.lease.demand.stream else "response_timeout"
-    return Ending(outcome, Reason.REPLICA_FROZEN, f"replica {attempt.replica.name} is frozen")
-
-
-def ms(seconds: float) -> float:
-    return round(seconds * 1e6) / 1000  # rounding to places is several times slower
-
-
-def early_stages(
-    inbound: ClientRequest, dispatch: Dispatch | None, final: Attempt | None
-) -> dict[str, float]:
-    """Milliseconds for each stage that was reached."""
-    if inbound.uploaded_at is None:
-        return {"gateway": ms(inbound.waited_s)}
-    stages = {"upload": ms(inbound.uploaded_at - inbound.at), "gateway": ms(inbound.waited_s)}
-    if dispatch is None:
-        return stages
-    stages["wait"] = ms(dispatch.admission.wait_s)
-    if final is None:
-        return stages
-    retry_s = retry_before_s = 0.0
-    for attempt in dispatch.attempts:
-        if attempt is final:
-            retry_before_s = retry_s
-        else:
-            retry_s += attempt.length_s
-    ours_s = final.started_at - inbound.uploaded_at - dispatch.admission.wait_s - retry_before_s
-    stages["gateway"] = ms(max(0.0, ours_s))
-    stages["retry"] = ms(retry_s)
-    if final.sent_at is not None:
-        stages["connect"] = ms(final.sent_at - final.started_at)
-    return stages
-
-
-def server_timing(stages: dict[str, float]) -> bytes:
-    """`upload;dur=0.1, wait;dur=0.0`, by way of JSON: Python prints a fraction ten times slower."""
-    listed = msgspec.json.encode(stages)[2:-1]
-    return listed.replace(b'":', b";dur=").replace(b',"', b", ")
-
-
-def account_for(record: Record, settings: Settings) -> None:
-    extra = record.transient
-    assert extra is not None
-    if record.template in settings.templates:
-        record.template, extra.template_named = settings.template_name(record.template), True
-    if record.dialect is None:
-        return
-    if slo := settings.slos.of(record.request_class):
-        extra.slo_met = slo.met_by(record)
-    if settings.prices and (price := settings.price_of(record.model)):
-        cached, written = record.cached_tokens, record.cache_write_tokens
-        output_tokens = 0 if record.operation == "embeddings" else record.output_tokens
-        record.cost = price.cost(record.input_tokens, cached, written, output_tokens)
-        if record.cost is not None:
-            extra.cache_read_saving = price.saving(cached, 0) or 0.0
-            extra.cache_write_premium = -(price.saving(0, written) or 0.0)
-
+from tailgate.wire.request import Call
 
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 
 
 def build_record(
     services: Services,
-    inbound: ClientRequest,
+    request: ClientRequest,
     client: Client,
     dispatch: Dispatch | None,
     ending: Ending,
 ) -> Record:
-    now = monotonic()
-    identity, dialect, asked = inbound.identity, inbound.call.dialect, inbound.call.asked
+    came_at, now = request.timeline.came_at, request.timeline.entered[Phase.FINISHED]
+    identity, dialect, asked = request.identity, request.call.dialect, request.call.asked
     final = dispatch.final if dispatch else None
-    stages = early_stages(inbound, dispatch, final)
+    stages = early_stages(request, dispatch, final)
     extra = Transient(
-        method=inbound.method if inbound.method in _METHODS else "_OTHER",
+        method=request.method if request.method in _METHODS else "_OTHER",
         span_id=identity.span_id,
         parent_span_id=identity.parent_span_id,
         tracestate=identity.tracestate,
@@ -176,30 +54,30 @@ def build_record(
         record_id=identity.record_id,
         request_id=identity.request_id,
         trace_id=identity.trace_id,
-        started_at=inbound.started_at,
+        started_at=request.started_at,
         gateway=services.name,
-        source=inbound.source,
+        source=request.source,
         model=asked.model,
         operation=dialect.operation if dialect else "other",
         dialect=dialect.name if dialect else None,
         stream=asked.stream,
-        app=inbound.app,
-        user=services.pseudonyms.of(inbound.label(b"x-tailgate-user") or asked.user),
-        session=inbound.session,
-        run=inbound.label(b"x-tailgate-run"),
-        request_class=inbound.request_class,
-        template=inbound.label(b"x-tailgate-template"),
+        app=request.app,
+        user=services.pseudonyms.of(request.label(b"x-tailgate-user") or asked.user),
+        session=request.session,
+        run=request.label(b"x-tailgate-run"),
+        request_class=request.request_class,
+        template=request.label(b"x-tailgate-template"),
         thinking=asked.thinking,
         max_tokens=asked.max_tokens,
         choices=asked.choices,
         has_tools=asked.has_tools,
         structured_output=asked.structured_output,
         images=asked.images,
-        prompt_bytes=inbound.body_bytes,
+        prompt_bytes=request.body_bytes,
         status=client.status,
         attempts=0,
         failed_attempts=[],
-        client_retry=inbound.client_retry,
+        client_retry=request.client_retry,
         outcome=ending.outcome,
         error_reason=str(ending.reason) if ending.reason else None,
         cache="unknown",
@@ -209,22 +87,56 @@ def build_record(
         retry_ms=stages.get("retry"),
         connect_ms=stages.get("connect"),
         client_blocked_ms=ms(client.blocked_s(now)),
-        loop_lag_ms=ms(services.loop_lag.worst_since(inbound.at, now)),
-        total_ms=ms(now - inbound.at),
+        loop_lag_ms=ms(services.loop_lag.worst_since(came_at, now)),
+        total_ms=ms(now - came_at),
         transient=extra,
     )
     if dispatch is not None:
         _add_demand(record, dispatch, final)
-        _add_attempts(record, extra, dispatch, inbound.at)
+        _add_attempts(record, extra, dispatch, came_at)
     if dispatch is not None and final is not None:
         add_replica(record, extra, final.lease)
-        _add_answer(record, extra, final)
+        _add_response(record, extra, final)
         if record.miss_reason == "first_seen" and dispatch.was_warm_before_fallback:
             record.miss_reason = "other_replica"
-        if final.sent_at is not None and final.answer and final.answer.stream:
-            add_token_times(record, extra, final.timer, inbound.at, final.sent_at)
+        if final.sent_at is not None and final.response and final.response.stream:
+            add_token_times(record, extra, final.timer, came_at, final.sent_at)
     account_for(record, services.settings)
     return record
+
+
+def early_stages(
+    request: ClientRequest, dispatch: Dispatch | None, final: Attempt | None
+) -> dict[str, float]:
+    """Milliseconds for each stage that was reached, up to sending the final attempt."""
+    timeline, uploaded_at = request.timeline, request.timeline.entered.get(Phase.ROUTING)
+    if uploaded_at is None:
+        return {"gateway": ms(request.waited_s)}
+    stages = {"upload": ms(uploaded_at - timeline.came_at), "gateway": ms(request.waited_s)}
+    if dispatch is None:
+        return stages
+    stages["wait"] = ms(timeline.queued_s)
+    if final is None:
+        return stages
+    retry_s = retry_before_s = 0.0
+    for attempt in dispatch.attempts:
+        if attempt is final:
+            retry_before_s = retry_s
+        else:
+            retry_s += attempt.length_s
+    started_at, sent_at = final.started_at, final.sent_at
+    ours_s = started_at - uploaded_at - timeline.queued_s - retry_before_s
+    stages["gateway"] = ms(max(0.0, ours_s))
+    stages["retry"] = ms(retry_s)
+    if sent_at is not None:
+        stages["connect"] = ms(sent_at - started_at)
+    return stages
+
+
+def server_timing(stages: dict[str, float]) -> bytes:
+    """`upload;dur=0.1, wait;dur=0.0`, by way of JSON: Python prints a fraction ten times slower."""
+    listed = msgspec.json.encode(stages)[2:-1]
+    return listed.replace(b'":', b";dur=").replace(b',"', b", ")
 
 
 def _add_demand(record: Record, dispatch: Dispatch, final: Attempt | None) -> None:
@@ -237,41 +149,44 @@ def _add_demand(record: Record, dispatch: Dispatch, final: Attempt | None) -> No
 
 
 def _add_attempts(record: Record, extra: Transient, dispatch: Dispatch, start: float) -> None:
-    record.attempts = len(dispatch.attempts)
+    record.attempts, reasons = len(dispatch.attempts), dispatch.reasons
     record.failed_attempts = [
         FailedAttempt(
             attempt.replica.name, reason.value, ms(attempt.length_s), _status(attempt, reason)
         )
-        for attempt, reason in dispatch.reasons.items()
+        for attempt, reason in reasons.items()
     ]
     own_failure = record.outcome if record.outcome not in ("ok", "cancelled") else None
     extra.attempts = tuple(
-        AttemptSpan(
-            span_id=attempt.span_id,
-            pool=attempt.replica.server.pool.name,
-            replica=attempt.replica.name,
-            host=attempt.replica.server.origin.host,
-            port=attempt.replica.server.origin.port,
-            provider=attempt.replica.server.origin.provider
-            or attempt.replica.server.engine
-            or "unknown",
-            start_ms=ms(attempt.started_at - start),
-            end_ms=ms(attempt.started_at + attempt.length_s - start),
-            status=attempt.answer.status if attempt.answer else None,
-            failure=reason.value if (reason := dispatch.reasons.get(attempt)) else own_failure,
-        )
+        _span(attempt, start, reason.value if (reason := reasons.get(attempt)) else own_failure)
         for attempt in dispatch.attempts
+    )
+
+
+def _span(attempt: Attempt, start: float, failure: str | None) -> AttemptSpan:
+    server, start_s = attempt.replica.server, attempt.started_at - start
+    return AttemptSpan(
+        span_id=attempt.span_id,
+        pool=server.pool.name,
+        replica=attempt.replica.name,
+        host=server.origin.host,
+        port=server.origin.port,
+        provider=server.origin.provider or server.engine or "unknown",
+        start_ms=ms(start_s),
+        end_ms=ms(start_s + attempt.length_s),
+        status=attempt.response.status if attempt.response else None,
+        failure=failure,
     )
 
 
 def _status(attempt: Attempt, reason: Reason) -> int | None:
     """Where the reason alone doesn't tell it."""
-    answer = attempt.answer
-    if answer is not None and reason is Reason.FALLBACK_REFUSED:
-        return answer.status
-    if answer is None or answer.reader is None or answer.status >= 400:
+    response = attempt.response
+    if response is not None and reason is Reason.FALLBACK_REFUSED:
+        return response.status
+    if response is None or response.reader is None or response.status >= 400:
         return None
-    return answer.reader.error_status if answer.reader.error_status in RATE_LIMITS else None
+    return response.reader.error_status if response.reader.error_status in RATE_LIMITS else None
 
 
 def add_replica(record: Record, extra: Transient, lease: Lease) -> None:
@@ -295,17 +210,17 @@ def add_replica(record: Record, extra: Transient, lease: Lease) -> None:
         record.changed_part, record.changed_offset = verdict.changed_part, verdict.changed_offset
 
 
-def _add_answer(record: Record, extra: Transient, final: Attempt) -> None:
-    answer = final.answer
-    if answer is None or final.head_at is None or final.sent_at is None:
+def _add_response(record: Record, extra: Transient, final: Attempt) -> None:
+    response = final.response
+    if response is None:
         return
-    record.headers_ms = ms(final.head_at - final.sent_at)
-    record.upstream_request_id = answer.upstream_request_id(final.request_id)
-    if answer.status >= 400:
-        record.error_status = answer.status
+    record.headers_ms = ms(final.entered[Phase.AWAITING_BODY] - final.entered[Phase.AWAITING_HEAD])
+    record.upstream_request_id = final.upstream_request_id
+    if response.status >= 400:
+        record.error_status = response.status
         return
-    record.stream = answer.is_stream
-    if (reader := answer.reader) is None:
+    record.stream = response.is_stream
+    if (reader := response.reader) is None:
         return
     extra.response_id, extra.response_model = reader.response_id, reader.model
     record.model = record.model or reader.model
@@ -351,3 +266,53 @@ def add_token_times(
         median_s, extra.gap_counts, sum_s = summary
         record.median_gap_ms = ms(median_s)
         extra.gap_sum_ms, extra.longest_gap_ms = sum_s * 1000, timer.longest_interval_s * 1000
+
+
+def account_for(record: Record, settings: Settings) -> None:
+    """Adds what the settings make of it: its template's name, its SLO and its cost."""
+    extra = record.transient
+    assert extra is not None
+    if record.template in settings.templates:
+        record.template, extra.template_named = settings.template_name(record.template), True
+    if record.dialect is None:
+        return
+    if slo := settings.slos.of(record.request_class):
+        extra.slo_met = slo.met_by(record)
+    if settings.prices and (price := settings.price_of(record.model)):
+        cached, written = record.cached_tokens, record.cache_write_tokens
+        output_tokens = 0 if record.operation == "embeddings" else record.output_tokens
+        record.cost = price.cost(record.input_tokens, cached, written, output_tokens)
+        if record.cost is not None:
+            extra.cache_read_saving = price.saving(cached, 0) or 0.0
+            extra.cache_write_premium = -(price.saving(0, written) or 0.0)
+
+
+def warmup_record(services: Services, pool: Pool, call: Call, body_bytes: int) -> Record:
+    assert call.dialect is not None
+    identity, asked = services.identities.assign({}), call.asked
+    return Record(
+        record_id=identity.record_id,
+        request_id=identity.request_id,
+        started_at=datetime.now(UTC),
+        gateway=services.name,
+        source="warmup",
+        pool=pool.name,
+        mode=pool.settings.routing.mode,
+        model=asked.model,
+        operation=call.dialect.operation,
+        dialect=call.dialect.name,
+        stream=False,
+        thinking=asked.thinking,
+        max_tokens=asked.max_tokens,
+        has_tools=asked.has_tools,
+        prompt_bytes=body_bytes,
+        attempts=0,
+        failed_attempts=[],
+        outcome="upstream_error",
+        cache="unknown",
+        transient=Transient(method="POST", span_id=identity.span_id, sampled=False),
+    )
+
+
+def ms(seconds: float) -> float:
+    return round(seconds * 1e6) / 1000  # rounding to places is several times slower

@@ -1,12 +1,7 @@
-"""Which paths a pool forwards. They are listed, so an engine's new control route stays shut.
+"""A request as the client sent it: its route, its labels and its body.
 
-A pool under `observe` stands in for a Service, so it shuts only what is known to control an engine.
-
-Reading a large body and fingerprinting its prompt, while every stream goes on.
-
-A request as the client sent it, and the labels it gave.
-
-Receiving a request's body and undoing its encoding, within the limits.
+`Upload` receives the body within the limits, and undoes its encoding. `LargeBodies` reads a large
+one a millisecond at a time, so that open streams go on meanwhile.
 """
 
 import asyncio
@@ -21,11 +16,13 @@ from time import monotonic
 from urllib.parse import quote, unquote
 
 import msgspec
-from starlette.types import Receive, Scope
+from starlette.types import Scope
 
 from tailgate.config import Limits, PoolSettings, Timeouts
+from tailgate.gateway.client import Client
 from tailgate.gateway.headers import Identities, Pseudonyms
-from tailgate.gateway.overload import TURNS_TO_READ, timeout
+from tailgate.gateway.phases import Phase, Timeline
+from tailgate.gateway.timing import TURNS_TO_READ, timeout
 from tailgate.net.transport import Headers
 from tailgate.prefix.fingerprints import Fingerprinter, Fingerprints
 from tailgate.record import LONGEST_LABEL, Reason
@@ -35,24 +32,25 @@ from tailgate.wire.large_json import Steps, large_prompt_parts, read_large_body
 from tailgate.wire.prompt import Part
 from tailgate.wire.request import Call, recognise
 
+LARGE_BODY_BYTES = 128 * 1024
+SMALL_BODY_BYTES = 256 * 1024
+SLOWEST_BYTES_PER_S = 1024
+TRY_AGAIN: Headers = [(b"retry-after", b"1")]
 
-class Refusal(Exception):
-    """tailgate turns the request down."""
-
-    def __init__(
-        self,
-        reason: Reason,
-        message: str,
-        headers: Headers | None = None,
-        details: Json | None = None,
-    ) -> None:
-        assert reason.status is not None
-        self.reason = reason
-        self.status = reason.status
-        self.message = message
-        self.headers = headers or []
-        self.details = details
-
+_KEPT_FOR_SMALL_BODIES = 1 / 16  # of limits.buffered, so that a few large ones can't shut all out
+_WORK_PER_TURN_S = 0.001
+_BITS_PER_SIZE_CLASS = 3  # each class of large bodies is eight times the size of the one below
+_MOST_RETRY_DIGITS = 5
+_MODEL_IN_PATH = re.compile(rb"(/models/|/deployments/)[^/:]+")
+_FRAMING = (b"expect", b"upgrade")  # they decide whether a refusal ends the connection
+# These describe the bytes as they came.
+_OF_ENCODED_BODY = (
+    b"content-encoding",
+    b"content-md5",
+    b"content-digest",
+    b"repr-digest",
+    b"digest",
+)
 
 _NAME = r"[^/]+"
 _OPENAI = r"(/openai|/v1beta/openai)?(/v1)?"
@@ -97,8 +95,34 @@ _AMBIGUOUS = re.compile(r"(^|/)\.\.?(;[^/]*)?(/|$)|[\\?#\x00-\x1f]")
 # One would make a tunnel of the connection, and the other can echo the pool's key.
 NEVER_FORWARDED = ("CONNECT", "TRACE")
 
+Fingerprinted = tuple[list[Part], Fingerprints]
+
+
+class Refusal(Exception):
+    """tailgate turns the request down."""
+
+    def __init__(
+        self,
+        reason: Reason,
+        message: str,
+        headers: Headers | None = None,
+        details: Json | None = None,
+    ) -> None:
+        assert reason.status is not None
+        self.reason = reason
+        self.status = reason.status
+        self.message = message
+        self.headers = headers or []
+        self.details = details
+
+
+class ClientLeft(Exception):
+    """Before its request had arrived whole."""
+
 
 class Route(Enum):
+    """What a path is for. Paths are listed, so an engine's new control route stays shut."""
+
     INFERENCE = "inference"
     MODEL_LIST = "model_list"
     REST_OF_API = "rest_of_api"
@@ -128,6 +152,7 @@ def classify(method: str, path: str) -> Route:
 
 
 def forwards(pool: PoolSettings, route: Route, path: str) -> bool:
+    """A pool under `observe` stands in for a Service, so it shuts only known control routes."""
     if route is Route.INFERENCE or route is Route.MODEL_LIST:
         return True
     passes = route is Route.REST_OF_API or (route is Route.UNKNOWN and pool.observe)
@@ -140,57 +165,16 @@ def is_listed(pool: PoolSettings, path: str) -> bool:
     return any(fnmatchcase(path, glob) for glob in pool.routes)
 
 
-LARGE_BODY_BYTES = 128 * 1024
-_TURN_S = 0.001
-
-Fingerprinted = tuple[list[Part], Fingerprints]
-
-
-class LargeBodies:
-    def __init__(self, fingerprint_key: bytes) -> None:
-        self._fingerprinter = Fingerprinter(fingerprint_key)
-        # One at a time bounds a turn's work and the copies. Each waits only for its like in size.
-        self._by_size: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
-
-    async def read(self, call: Call, body: bytes) -> Fingerprinted | None:
-        """Does what `call.read_body` would. None if the call has no prompt."""
-        async with self._by_size[len(body).bit_length() // 3]:
-            steps = self._steps(call, body)
-            try:
-                while True:
-                    await asyncio.sleep(0)
-                    until = monotonic() + _TURN_S
-                    next(steps)
-                    while monotonic() < until:
-                        next(steps)
-            except StopIteration as done:
-                found: Fingerprinted | None = done.value
-            await asyncio.sleep(0)  # routing and sending come next
-            return found
-
-    def _steps(self, call: Call, body: bytes) -> Steps[Fingerprinted | None]:
-        yield from read_large_body(call, body)
-        if call.dialect is None or call.fields is None:
-            return None
-        parts = yield from large_prompt_parts(call.dialect.name, call.fields)
-        prints = yield from self._fingerprinter.read_in_steps(call.asked.model or "", parts)
-        return parts, prints
-
-
-_MODEL_IN_PATH = re.compile(rb"(/models/|/deployments/)[^/:]+")
-_FRAMING = (b"expect", b"upgrade")  # they decide whether a refusal ends the connection
-
-
 class ClientRequest:
     is_large = False  # then `read_large_body` must follow `take_body` and `rename_model`
     from_operator = False  # it came with the admin token
     fingerprinted: Fingerprinted | None = None
 
     def __init__(
-        self, scope: Scope, came_at: float, identities: Identities, pseudonyms: Pseudonyms
+        self, scope: Scope, timeline: Timeline, identities: Identities, pseudonyms: Pseudonyms
     ) -> None:
-        self.at = came_at  # every time of the request counts from here
-        self.waited_s = time.monotonic() - came_at  # in the kernel, and for its turn in the loop
+        self.timeline = timeline
+        self.waited_s = monotonic() - timeline.came_at  # in the kernel, and for its turn here
         self.started_at = datetime.fromtimestamp(time.time() - self.waited_s, UTC)
         self.method: str = scope["method"]
         self.path: str = scope["path"]
@@ -198,7 +182,7 @@ class ClientRequest:
         self.query: bytes = scope["query_string"]
         self.header_list: Headers = scope["headers"]
         self.headers: dict[bytes, bytes] = dict(self.header_list)
-        self.peer: str | None = scope["client"][0] if scope["client"] else None
+        self.peer: str | None = scope["client"][0] if scope.get("client") else None
         self.identity = identities.assign(self.headers)
         self.route = classify(self.method, self.path)
         self.call = recognise(self.method, self.path, b"anthropic-version" in self.headers)
@@ -208,18 +192,18 @@ class ClientRequest:
         self.request_class = "batch" if told.lower() == b"batch" else "interactive"
         self.body = b""
         self.body_bytes: int | None = None
-        self.uploaded_at: float | None = None
 
     def take_body(self, body: bytes, last_bytes_at: float) -> None:
         # While we weren't reading, the client couldn't send more. So that time is ours.
-        self.uploaded_at = max(self.at, last_bytes_at - self.waited_s)
+        uploaded_at = max(self.timeline.came_at, last_bytes_at - self.waited_s)
+        self.timeline.enter(Phase.ROUTING, uploaded_at)
         self.body, self.body_bytes = body, len(body)
         if self.body_bytes > LARGE_BODY_BYTES:
             self.is_large = True
         else:
             self.call.read_body(body)
 
-    async def read_large_body(self, reader: LargeBodies) -> None:
+    async def read_large_body(self, reader: "LargeBodies") -> None:
         self.fingerprinted = await reader.read(self.call, self.body)
 
     def rename_model(self, model: str) -> None:
@@ -262,24 +246,7 @@ class ClientRequest:
     @property
     def client_retry(self) -> int | None:
         count = self.headers.get(b"x-stainless-retry-count", b"")
-        return int(count) if count.isdigit() and len(count) < 6 else None
-
-
-SLOWEST_BYTES_PER_S = 1024
-SMALL_BODY_BYTES = 256 * 1024
-_KEPT_FOR_SMALL_BODIES = 1 / 16  # of limits.buffered, so that a few large ones can't shut all out
-# These describe the bytes as they came.
-_OF_ENCODED_BODY = (
-    b"content-encoding",
-    b"content-md5",
-    b"content-digest",
-    b"repr-digest",
-    b"digest",
-)
-
-
-class ClientLeft(Exception):
-    pass
+        return int(count) if count.isdigit() and len(count) <= _MOST_RETRY_DIGITS else None
 
 
 class BodyMemory:
@@ -296,55 +263,50 @@ class Upload:
         self._limits = limits
         self._held = 0
 
-    async def read_arrived(self, receive: Receive) -> bytes:
-        """As `read`, without its timers, for a body that is here already."""
-        message = await receive()
-        if message["type"] != "http.request":
-            raise ClientLeft
-        body: bytes = message["body"]
-        self._take(len(body), len(body))
-        return body
-
-    async def read(self, receive: Receive, declared: bytes | None, timeouts: Timeouts) -> bytes:
+    async def read(self, client: Client, declared: bytes | None, timeouts: Timeouts) -> bytes:
+        """It must keep coming at `SLOWEST_BYTES_PER_S`, with `timeouts.client` to spare."""
+        if client.has_whole_request:
+            return (await self._next_piece(client))[0]
         if declared is not None:
             self._check_size(int(declared))
-        body: io.BytesIO | None = None  # grows in place: a join would copy it all in one turn
+        body = io.BytesIO()  # grows in place: a join would copy it all in one turn
         now = monotonic()
         due, deadline = now + timeouts.client, now + timeouts.response
         while True:
             try:
                 async with timeout(min(due, deadline) - now, TURNS_TO_READ):
-                    message = await receive()
+                    piece, more = await self._next_piece(client)
             except TimeoutError:
                 key = "client" if due < deadline else "response"
                 why = f"the request body did not arrive within timeouts.{key}"
                 raise Refusal(Reason.UPLOAD_TIMEOUT, why) from None
-            if message["type"] != "http.request":
-                raise ClientLeft
-            piece: bytes = message["body"]
-            self._take(len(piece), self._held + len(piece))
-            if body is None:
-                if not message["more_body"]:
-                    return piece
-                body = io.BytesIO()
             body.write(piece)
-            if not message["more_body"]:
+            if not more:
                 return body.getvalue()
             now = monotonic()
             due = min(now + timeouts.client, due + len(piece) / SLOWEST_BYTES_PER_S)
 
-    async def decode(self, body: bytes, inbound: ClientRequest) -> bytes:
+    async def _next_piece(self, client: Client) -> tuple[bytes, bool]:
+        """And whether more follow."""
+        message = await client.receive()
+        if message["type"] != "http.request":
+            raise ClientLeft
+        piece: bytes = message.get("body", b"")
+        self._take(len(piece), self._held + len(piece))
+        return piece, message.get("more_body", False)
+
+    async def decode(self, body: bytes, request: ClientRequest) -> bytes:
         """An inference call's body as plain UTF-8, with its headers changed to match.
 
         It goes upstream in that form, since vLLM takes no compressed body. One that can't be
         decoded is left as it came, for the upstream to judge.
         """
-        if inbound.route is not Route.INFERENCE:
+        if request.route is not Route.INFERENCE:
             return body
-        plain, headers = body, inbound.headers
+        plain, headers = body, request.headers
         try:
             if b"content-encoding" in headers or b"transfer-encoding" in headers:
-                for decoder in decoders_for(inbound.header_list):
+                for decoder in decoders_for(request.header_list):
                     plain = await self._decode_in_steps(decoder, plain)
             if to_utf8 := decoder_to_utf8(plain):
                 plain = await self._decode_in_steps(to_utf8, plain)
@@ -352,10 +314,10 @@ class Upload:
             plain = body
         if plain is not body:
             dropped = (*_OF_ENCODED_BODY, b"content-type") if to_utf8 else _OF_ENCODED_BODY
-            inbound.header_list = [pair for pair in inbound.header_list if pair[0] not in dropped]
+            request.header_list = [pair for pair in request.header_list if pair[0] not in dropped]
             if to_utf8:  # the old label may name the old charset
-                inbound.header_list.append((b"content-type", b"application/json"))
-            inbound.headers = dict(inbound.header_list)
+                request.header_list.append((b"content-type", b"application/json"))
+            request.headers = dict(request.header_list)
         self._memory.used -= self._held - len(plain)
         self._held = len(plain)
         return plain
@@ -364,7 +326,7 @@ class Upload:
         pieces, plain = decoder.pieces(encoded), io.BytesIO()
         while True:
             async with self._memory.decoding:
-                until = monotonic() + _TURN_S
+                until = monotonic() + _WORK_PER_TURN_S
                 for piece in pieces:
                     self._take(len(piece), plain.tell() + len(piece))
                     plain.write(piece)
@@ -394,6 +356,37 @@ class Upload:
             room = max(room - int(room * _KEPT_FOR_SMALL_BODIES), min(self._limits.body, room))
         if self._memory.used + size > room:
             why = "too many large request bodies are being held (limits.buffered); try again"
-            raise Refusal(Reason.BUFFER_FULL, why, [(b"retry-after", b"1")])
+            raise Refusal(Reason.BUFFER_FULL, why, TRY_AGAIN)
         self._memory.used += size
         self._held += size
+
+
+class LargeBodies:
+    def __init__(self, fingerprint_key: bytes) -> None:
+        self._fingerprinter = Fingerprinter(fingerprint_key)
+        # Bodies of a like size are read one at a time, which bounds the work and the copies.
+        self._by_size: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def read(self, call: Call, body: bytes) -> Fingerprinted | None:
+        """Does what `call.read_body` would. None if the call has no prompt."""
+        async with self._by_size[len(body).bit_length() // _BITS_PER_SIZE_CLASS]:
+            steps = self._steps(call, body)
+            try:
+                while True:
+                    await asyncio.sleep(0)
+                    until = monotonic() + _WORK_PER_TURN_S
+                    next(steps)
+                    while monotonic() < until:
+                        next(steps)
+            except StopIteration as done:
+                found: Fingerprinted | None = done.value
+            await asyncio.sleep(0)  # routing and sending come next
+            return found
+
+    def _steps(self, call: Call, body: bytes) -> Steps[Fingerprinted | None]:
+        yield from read_large_body(call, body)
+        if call.dialect is None or call.fields is None:
+            return None
+        parts = yield from large_prompt_parts(call.dialect.name, call.fields)
+        prints = yield from self._fingerprinter.read_in_steps(call.asked.model or "", parts)
+        return parts, prints

@@ -1,15 +1,17 @@
-"""When a stream's tokens came. It is given the time, so it runs on any clock.
+"""Timing that blames a replica neither for a slow client nor for a busy gateway.
 
-The path of nearly every token: one read is one HTTP chunk with one lookalike event in it.
-
-Such a read is timed and written to the client as it came, framing and all. Any other read goes the
-whole way, through the HTTP parser and the stream's watch, and may open a new lane.
+`StreamTimer` notes when tokens came, less the time that the client held them up, and `TokenLane`
+does so for most tokens without parsing them. The rest is about our own lateness: `LoopLag` measures
+it, `timeout` allows for it, and `Overload` refuses new requests when it lasts.
 """
 
 import asyncio
 import heapq
 from array import array
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from statistics import median
 from time import monotonic
 
@@ -22,11 +24,36 @@ LONGEST_GAPS = 8
 _SUMMARY = Event.SUMMARY  # an enum member is slow to look up on every token
 _FOLD_AT = 4096  # gaps kept one by one; the median of a longer stream is that of an even sample
 
+_END_OF_CHUNK = b"\r\n"
+# A chunk's first line, by the length of the whole chunk.
+_SIZE_LINES = {
+    len(line) + size + len(_END_OF_CHUNK): line
+    for size in range(1, LONGEST_EVENT)
+    for line in [b"%x\r\n" % size]
+}
+
+_TICK_S = 0.02
+_MOST_PEAKS = 1000
+
+TURN_S = 0.001  # the shortest timer, which runs only after the sockets have been read
+TURNS_TO_READ = 2
+TURNS_TO_CONNECT = 8
+
+LONG_WAIT_S = 0.15  # more than a CPU limit stops a container for
+SHORT_WAIT_S = 0.03  # the longest that is accepted during an overload
+ALWAYS_ADMITTED = 32  # open requests. So few can't be what keeps the loop busy
+
+_CHECK_EVERY_S = 0.5  # must pass both between arrivals and on our own clock
+_FEWEST_PER_CHECK = 10
+_CHECKS_BEHIND = 2
+_REVIEW_EVERY_S = 5.0  # refusals come in waves, since a stream costs most after it was admitted
+_SHARE_THAT_PROLONGS = 0.2  # of the requests since the last review, refused
+
 
 class StreamTimer:
-    """Times are seconds. `blocked` is how long the client has held the stream up so far.
+    """When a stream's tokens came. It is given the time, in seconds, so it runs on any clock.
 
-    That time is taken out of every gap: it is not the replica's doing.
+    `blocked` is how long the client has held the stream up so far. It is taken out of every gap.
     """
 
     def __init__(self, stall_s: float) -> None:
@@ -53,6 +80,7 @@ class StreamTimer:
         self.longest_interval_s = 0.0  # held silences included
 
     def unseen_work(self, now: float) -> None:
+        """The model says that it works out of sight, so the silence that follows is no stall."""
         if self._unseen_since is None:
             self._unseen_since = now
 
@@ -112,6 +140,7 @@ class StreamTimer:
             self._notable_above = min(self.longest[0][0], self._stall_s)
 
     def _fold(self) -> None:
+        """Turns the gaps into counts and a sample, so that a long stream's memory is bounded."""
         ordered = sorted(self._gaps)
         below = 0
         for position, bound in enumerate((*GAP_BOUNDS_S, float("inf"))):
@@ -147,16 +176,13 @@ class StreamTimer:
         return (self.last_at - start) / (output - 1)
 
 
-_END_OF_CHUNK = b"\r\n"
-# A chunk's first line, by the length of the whole chunk.
-_SIZE_LINES = {
-    len(line) + size + len(_END_OF_CHUNK): line
-    for size in range(1, LONGEST_EVENT)
-    for line in [b"%x\r\n" % size]
-}
-
-
 class TokenLane:
+    """The path of nearly every token: a read that is one HTTP chunk, with an event like the last.
+
+    Such a read is timed and written to the client as it came, framing and all. Any other read goes
+    through the HTTP parser and the stream's watch, and may open a new lane.
+    """
+
     __slots__ = ("_after", "_before", "_blocked", "_client", "_health", "_kind", "_timer")
 
     def __init__(
@@ -189,3 +215,123 @@ class TokenLane:
         self._timer.token(self._kind, now, self._blocked)
         self._client.write(read)
         return True
+
+
+class LoopLag:
+    """How late the event loop runs."""
+
+    def __init__(self, observe_ms: Callable[[float], None]) -> None:
+        self._observe_ms = observe_ms
+        self._peaks: list[tuple[float, float]] = []  # (when, lag): each exceeds all later ones
+        self._due = float("inf")
+        self._timer: asyncio.TimerHandle | None = None
+
+    def start(self) -> None:
+        self._due = monotonic() + _TICK_S
+        self._timer = asyncio.get_running_loop().call_later(_TICK_S, self._tick)
+
+    def stop(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def _tick(self) -> None:
+        now = monotonic()
+        lag = max(0.0, now - self._due)
+        while self._peaks and (self._peaks[-1][1] <= lag or len(self._peaks) >= _MOST_PEAKS):
+            self._peaks.pop()
+        self._peaks.append((now, lag))
+        self._observe_ms(lag * 1000)
+        self.start()
+
+    def worst_since(self, moment: float, now: float) -> float:
+        position = bisect_left(self._peaks, (moment,))
+        past = self._peaks[position][1] if position < len(self._peaks) else 0.0
+        return max(past, now - self._due)
+
+
+@asynccontextmanager
+async def timeout(seconds: float, turns: int) -> AsyncIterator[None]:
+    """What was awaited may have come while the loop was busy, so it gets some turns to notice."""
+    timers: list[asyncio.TimerHandle] = []
+    async with asyncio.timeout(None) as limit:
+        timers.append(asyncio.get_running_loop().call_later(seconds, _expire, limit, turns, timers))
+        try:
+            yield
+        finally:
+            timers.pop().cancel()
+
+
+def _expire(limit: asyncio.Timeout, turns: int, timers: list[asyncio.TimerHandle]) -> None:
+    loop = asyncio.get_running_loop()
+    if turns:
+        timers[0] = loop.call_later(TURN_S, _expire, limit, turns - 1, timers)
+    else:
+        limit.reschedule(loop.time())
+
+
+@dataclass(slots=True)
+class _Backlog:
+    """An unbroken run of long waits, as of its last check."""
+
+    checked_at: float
+    wait_s: float
+    checks_behind: int = 0
+    requests: int = 0
+
+
+@dataclass(slots=True)
+class _Shedding:
+    """The requests since the last review."""
+
+    since: float
+    requests: int = 0
+    refused: int = 0
+
+
+class Overload:
+    """Whether the gateway is past its capacity, judged by how long requests wait to be started.
+
+    A long wait alone proves little: after a pause or a burst, requests wait while the gateway
+    catches up. It is overloaded only if new requests keep coming, all of them wait, and the waits
+    don't shrink. From then on it takes only the requests that it can start at once. That keeps the
+    event loop's turns short, and with them the gaps in open streams.
+    """
+
+    def __init__(self) -> None:
+        self._backlog: _Backlog | None = None
+        self._shedding: _Shedding | None = None
+
+    def refuses(self, wait_s: float, now: float, open_requests: int) -> bool:
+        """Every request must be put to it, as the gateway starts on it."""
+        if self._shedding is not None:
+            self._review(self._shedding, now)
+        elif self._stays_behind(wait_s, now):
+            self._backlog, self._shedding = None, _Shedding(now)
+        if (shedding := self._shedding) is None:
+            return False
+        refused = wait_s > SHORT_WAIT_S and open_requests >= ALWAYS_ADMITTED
+        shedding.requests += 1
+        shedding.refused += refused
+        return refused
+
+    def _stays_behind(self, wait_s: float, now: float) -> bool:
+        if wait_s <= LONG_WAIT_S:
+            self._backlog = None
+            return False
+        backlog = self._backlog = self._backlog or _Backlog(now, wait_s)
+        backlog.requests += 1
+        # A burst arrives in a moment, and what came during a pause is started in a moment.
+        started_over_s = now - backlog.checked_at
+        arrived_over_s = started_over_s - (wait_s - backlog.wait_s)
+        enough_time = min(started_over_s, arrived_over_s) >= _CHECK_EVERY_S
+        if not enough_time or backlog.requests < _FEWEST_PER_CHECK:
+            return False
+        checks_behind = backlog.checks_behind + 1 if wait_s >= backlog.wait_s else 0
+        self._backlog = _Backlog(now, wait_s, checks_behind)
+        return checks_behind >= _CHECKS_BEHIND
+
+    def _review(self, shedding: _Shedding, now: float) -> None:
+        if now - shedding.since >= _REVIEW_EVERY_S:
+            was_quiet = now - shedding.since > 2 * _REVIEW_EVERY_S
+            goes_on = shedding.refused >= _SHARE_THAT_PROLONGS * shedding.requests and not was_quiet
+            self._shedding = _Shedding(now) if goes_on else None

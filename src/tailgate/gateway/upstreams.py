@@ -1,12 +1,13 @@
-"""The transport for each replica, and the gateway's own small requests to them.
+"""How each replica is reached, and what a client's request looks like when it goes there.
 
-A client's request as it goes to one replica.
+`Services` holds this together with the other things that all requests share.
 """
 
-import asyncio
+import hmac
 import logging
 import ssl
-from collections.abc import Collection, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from weakref import WeakKeyDictionary, ref
@@ -14,33 +15,36 @@ from weakref import WeakKeyDictionary, ref
 from tailgate import __version__
 from tailgate.config import PROXY_OF_ENVIRONMENT, Secrets, Settings, UpstreamTls, Watched
 from tailgate.fleet.discovery import Endpoint
+from tailgate.fleet.fleet import Fleet
 from tailgate.fleet.monitor import RANK_HEADER, Reply, Unreachable
 from tailgate.fleet.replica import Replica, Server
 from tailgate.gateway.headers import (
     CREDENTIAL_HEADERS,
+    Identities,
+    Pseudonyms,
     end_to_end,
     key_header,
     without_client_keys,
     without_keys,
 )
-from tailgate.gateway.overload import TURNS_TO_CONNECT, TURNS_TO_READ, timeout
-from tailgate.gateway.request import ClientRequest
-from tailgate.net.plain_client import PlainTransport
+from tailgate.gateway.request import BodyMemory, ClientRequest, LargeBodies
+from tailgate.gateway.timing import TURNS_TO_CONNECT, TURNS_TO_READ, LoopLag, timeout
+from tailgate.net.client import HttpError, fetch, transport_for
 from tailgate.net.tls_client import LibraryTransport
-from tailgate.net.transport import (
-    FAILURES,
-    Headers,
-    Transport,
-    UpstreamRequest,
-    client_tls,
-    proxy_for,
-)
-from tailgate.record import Reason
+from tailgate.net.transport import Transport, UpstreamRequest, client_tls, proxy_for
+from tailgate.record import Reason, Record
 from tailgate.wire.request import ANTHROPIC_VERSION, Spliced
 
 log = logging.getLogger(__name__)
 
-_LARGEST_REPLY = 8 * 1024 * 1024
+_REWRITTEN = (
+    *(b"host", b"content-length", b"expect", b"x-request-id", b"traceparent", b"x-forwarded-for"),
+)
+# These go only to engines of our own.
+_INTERNAL = (
+    *(b"x-session-id", b"baggage", b"forwarded", b"x-real-ip", b"x-forwarded-host"),
+    *(b"x-forwarded-port", b"x-forwarded-proto"),
+)
 
 
 class Upstreams:
@@ -64,7 +68,7 @@ class Upstreams:
         self._for_probes.clear()
 
     def key_for(self, server: Server) -> bytes | None:
-        """By the settings that it joined under: one that is leaving never gets a newer key."""
+        """A server keeps the settings that it joined under, so one that leaves gets no new key."""
         key = self._api_keys.get(server.pool.key_source)
         return key.current() if key else None
 
@@ -81,13 +85,9 @@ class Upstreams:
         if isinstance(transport, LibraryTransport) and transport.tls is not self._tls_of(server):
             transport = None
         if transport is None:
-            proxy = self.proxy_for(server)
-            if proxy is None and server.origin.scheme == "http":
-                transport = PlainTransport(server.origin)
-            else:
-                on_tls = partial(_note_tls, ref(server))
-                transport = LibraryTransport(server.origin, self._tls_of(server), proxy, on_tls)
-            known[server] = transport
+            proxy, on_tls = self.proxy_for(server), partial(_note_tls, ref(server))
+            tls = self._tls_of(server) if proxy or server.origin.scheme == "https" else None
+            transport = known[server] = transport_for(server.origin, tls, proxy, on_tls=on_tls)
         return transport
 
     def _tls_of(self, server: Server) -> ssl.SSLContext:
@@ -107,6 +107,7 @@ class Upstreams:
         body: bytes | None = None,
         rank: str | None = None,
     ) -> Reply:
+        """A small request of the gateway's own, such as a probe. Raises Unreachable."""
         headers = [
             (b"host", server.origin.authority.encode()),
             (b"user-agent", f"tailgate/{__version__}".encode()),
@@ -130,14 +131,17 @@ class Upstreams:
         try:
             async with timeout(timeout_s, TURNS_TO_CONNECT + TURNS_TO_READ):
                 try:
-                    return await _collect(transport, request)
-                except Unreachable as error:
-                    if request.fresh_connection or error.refused:
+                    response = await fetch(transport, request)
+                except HttpError as error:
+                    if request.fresh_connection or error.reason is Reason.CONNECT_FAILED:
                         raise
-                request.fresh_connection = True  # the kept one may have been stale
-                return await _collect(transport, request)
+                    request.fresh_connection = True  # the kept one may have been stale
+                    response = await fetch(transport, request)
+        except HttpError as error:
+            raise Unreachable(str(error), error.reason is Reason.CONNECT_FAILED) from None
         except TimeoutError:
             raise Unreachable(f"no answer within {timeout_s:g} s", timed_out=True) from None
+        return Reply(response.status, response.body)
 
 
 def _note_tls(known: ref[Server], error: str | None) -> None:
@@ -149,53 +153,14 @@ def _note_tls(known: ref[Server], error: str | None) -> None:
     server.tls_error = error
 
 
-async def _collect(transport: Transport, request: UpstreamRequest) -> Reply:
-    collector = _Collector()
-    transfer = transport.send(request, collector)
-    try:
-        return await collector.reply
-    finally:
-        transfer.close()
-
-
-class _Collector:
-    def __init__(self) -> None:
-        self.reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
-        self._status = 0
-        self._body = bytearray()
-
-    def on_sending(self, reused: bool) -> None:
-        pass
-
-    def on_head(self, status: int, headers: Headers) -> None:
-        self._status = status
-
-    def on_body(self, data: bytes, last: bool = False) -> None:
-        self._body += data
-        if len(self._body) > _LARGEST_REPLY:
-            self.on_error(Reason.BAD_RESPONSE)
-
-    def on_end(self) -> None:
-        if not self.reply.done():
-            self.reply.set_result(Reply(self._status, bytes(self._body)))
-
-    def on_error(self, reason: Reason) -> None:
-        if not self.reply.done():
-            refused = reason is Reason.CONNECT_FAILED
-            self.reply.set_exception(Unreachable(FAILURES[reason], refused))
-
-
-_REWRITTEN = (
-    *(b"host", b"content-length", b"expect", b"x-request-id", b"traceparent", b"x-forwarded-for"),
-)
-_INTERNAL = (
-    *(b"x-session-id", b"baggage", b"forwarded", b"x-real-ip", b"x-forwarded-host"),
-    *(b"x-forwarded-port", b"x-forwarded-proto"),
-)
+def proxy_of(server: Server, environ: Mapping[str, str]) -> str | None:
+    """The environment's proxy is for providers. Others use one only if their pool names it."""
+    named = server.pool.proxy or (PROXY_OF_ENVIRONMENT if server.is_provider else None)
+    return proxy_for(server.origin, environ, named) if named or server.is_external else None
 
 
 def upstream_request(
-    inbound: ClientRequest,
+    request: ClientRequest,
     replica: Replica,
     body: bytes | Spliced,
     *,
@@ -205,20 +170,20 @@ def upstream_request(
     client_keys: Collection[bytes] | None,
     with_credentials: bool,
 ) -> UpstreamRequest:
-    identity, query, server = inbound.identity, inbound.query, replica.server
-    given, path = inbound.header_list, server.origin.path_for(inbound.raw_path, server.pool.engine)
+    identity, query, server = request.identity, request.query, replica.server
+    given, path = request.header_list, server.origin.path_for(request.raw_path, server.pool.engine)
     without = list(_REWRITTEN)
     added = [(b"x-request-id", request_id), (b"traceparent", identity.traceparent(span_id))]
     if identity.parent_span_id is None:
         without.append(b"tracestate")
-    if inbound.call.dialect is not None:  # a compressor would hide tokens, and may batch them
+    if request.call.dialect is not None:  # a compressor would hide tokens, and may batch them
         without.append(b"accept-encoding")
         added.append((b"accept-encoding", b"identity"))
     if not server.is_ours:
         without += _INTERNAL
-    elif inbound.peer:
-        hops = [value for name, value in inbound.header_list if name == b"x-forwarded-for"]
-        added.append((b"x-forwarded-for", b", ".join([*hops, inbound.peer.encode()])))
+    elif request.peer:
+        hops = [value for name, value in request.header_list if name == b"x-forwarded-for"]
+        added.append((b"x-forwarded-for", b", ".join([*hops, request.peer.encode()])))
     if replica.rank is not None:
         without.append(RANK_HEADER)
         added.append((RANK_HEADER, replica.rank.encode()))
@@ -228,18 +193,38 @@ def upstream_request(
     if client_keys:
         given, query = without_client_keys(given, query, client_keys)
     if api_key is not None:
-        added.append(key_header(api_key, server, inbound.call.error_dialect.name, path))
-    if body or inbound.method in ("POST", "PUT", "PATCH"):
+        added.append(key_header(api_key, server, request.call.error_dialect.name, path))
+    if body or request.method in ("POST", "PUT", "PATCH"):
         added.append((b"content-length", b"%d" % len(body)))
     headers = [
         (b"host", server.origin.authority.encode()),
-        *end_to_end(given, inbound.headers, without),
+        *end_to_end(given, request.headers, without),
         *added,
     ]
-    return UpstreamRequest(inbound.method, server.origin.target(path, query), headers, body)
+    return UpstreamRequest(request.method, server.origin.target(path, query), headers, body)
 
 
-def proxy_of(server: Server, environ: Mapping[str, str]) -> str | None:
-    """The environment's proxy is for providers. Others use one only if their pool names it."""
-    named = server.pool.proxy or (PROXY_OF_ENVIRONMENT if server.is_provider else None)
-    return proxy_for(server.origin, environ, named) if named or server.is_external else None
+@dataclass
+class Services:
+    """What all requests share. A reload replaces `settings` and `secrets`."""
+
+    name: str
+    settings: Settings
+    secrets: Secrets
+    fleet: Fleet
+    upstreams: Upstreams
+    identities: Identities
+    pseudonyms: Pseudonyms
+    large_bodies: LargeBodies
+    loop_lag: LoopLag
+    local_token: bytes = field(repr=False)  # the admin token, unless the settings name one
+    emit: Callable[[Record], None]
+    # Finds the records with an ID. It blocks, and raises OSError if the store can't be read.
+    lookup: Callable[[str], list[Record]]
+    # From an Accept header, the metrics' content type and text.
+    exposition: Callable[[str], tuple[str, AsyncIterator[bytes]]]
+    settings_error: str | None = None  # why the last reload was refused
+    body_memory: BodyMemory = field(default_factory=BodyMemory)
+
+    def is_admin_token(self, given: bytes) -> bool:
+        return hmac.compare_digest(given, self.secrets.admin_token or self.local_token)

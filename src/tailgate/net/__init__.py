@@ -1,1 +1,5 @@
-"""HTTP towards replicas. Bytes are pushed to a receiver as they are read."""
+"""HTTP on sockets: the ports of `tailgate serve`, and the two clients that call other servers.
+
+`client` is the way in for other packages. This package knows settings and bytes, and nothing of
+pools, models or stores.
+"""

@@ -52,15 +52,21 @@ def transport_for(
     on_tls: OnTls | None = None,
     settle_s: float = 0.0,
     spread: bool = False,
+    fast_tls: bool = False,
 ) -> Transport:
     """Picks one of the two clients. Without `tls`, the system's authorities are trusted.
 
     A connection rests for `settle_s` between requests, in case its server is about to close it.
     With `spread`, plain connections take turns among the addresses of the origin's name.
+    With `fast_tls`, the plain client runs on the event loop's TLS. A token then costs a fraction
+    of the CPU, but a failed handshake is only CONNECT_FAILED.
     """
     if proxy is None and origin.scheme == "http":
         return PlainTransport(origin, settle_s, spread)
-    return LibraryTransport(origin, tls or ssl.create_default_context(), proxy, on_tls, settle_s)
+    tls = tls or ssl.create_default_context()
+    if proxy is None and fast_tls:
+        return PlainTransport(origin, settle_s, spread, tls)
+    return LibraryTransport(origin, tls, proxy, on_tls, settle_s)
 
 
 class Client:
@@ -75,9 +81,12 @@ class Client:
         proxy: str | None = None,
         settle_s: float = 0.0,
         spread: bool = False,
+        fast_tls: bool = False,
     ) -> None:
         origin = Origin.parse(url)
-        self.transport = transport_for(origin, tls, proxy, settle_s=settle_s, spread=spread)
+        self.transport = transport_for(
+            origin, tls, proxy, settle_s=settle_s, spread=spread, fast_tls=fast_tls
+        )
         self._headers = {"host": origin.authority, **(headers or {})}
 
     async def __aenter__(self) -> Self:
@@ -152,12 +161,13 @@ class Stream:
             while not self.status:
                 await self._wait()
         except BaseException:
-            self._transfer.close()
+            await self.__aexit__()
             raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._transfer.close()
+        del self._transfer  # it refers back to us
 
     def __aiter__(self) -> Self:
         return self

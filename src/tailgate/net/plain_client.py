@@ -1,7 +1,11 @@
-"""HTTP/1.1 without TLS, on httptools. A token costs one callback and no task switch."""
+"""The client for HTTP/1.1 without a proxy, on httptools. The relay uses it only without TLS.
+
+A library's client wakes a task for every token. Here a token costs one callback.
+"""
 
 import asyncio
 import socket
+import ssl
 import time
 from collections import deque
 from contextlib import suppress
@@ -27,8 +31,17 @@ _INTERIM = (100, 102, 103)
 
 
 class PlainTransport:
-    def __init__(self, origin: Origin, settle_s: float = 0.0, spread: bool = False) -> None:
+    """The connections to one origin."""
+
+    def __init__(
+        self,
+        origin: Origin,
+        settle_s: float = 0.0,
+        spread: bool = False,
+        tls: ssl.SSLContext | None = None,
+    ) -> None:
         self.origin = origin
+        self._tls = tls
         self._settle_s = settle_s
         self._spread = spread
         self._addresses: deque[str] = deque()
@@ -69,15 +82,21 @@ class PlainTransport:
             self._fall_idle(await self._connect())
 
     async def _connect(self) -> "_Connection":
-        loop, port = asyncio.get_running_loop(), self.origin.port
         try:
             *others, last = await self._addresses_in_turn() if self._spread else [self.origin.host]
             for host in others:
                 with suppress(OSError):
-                    return (await loop.create_connection(partial(_Connection, self), host, port))[1]
-            return (await loop.create_connection(partial(_Connection, self), last, port))[1]
+                    return await self._connect_to(host)
+            return await self._connect_to(last)
         except UnicodeError:
             raise socket.gaierror(socket.EAI_NONAME, "not a host name") from None
+
+    async def _connect_to(self, host: str) -> "_Connection":
+        name = self.origin.host if self._tls else None
+        _, connection = await asyncio.get_running_loop().create_connection(
+            partial(_Connection, self), host, self.origin.port, ssl=self._tls, server_hostname=name
+        )
+        return connection
 
     async def _addresses_in_turn(self) -> list[str]:
         if not self._addresses:

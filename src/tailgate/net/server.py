@@ -1,17 +1,7 @@
-"""What only the kernel knows about a client's connection. Only Linux answers.
+"""The ports of `tailgate serve`. This is the only module that knows uvicorn's insides.
 
-When a connection's requests reached this host, which may be long before they are read.
-
-Accepting connections, several at each turn of the event loop.
-
-uvloop's own server takes one at a turn, so a busy gateway's clients would wait in the kernel.
-It would also hide TLS connections until their handshakes end.
-
-A client's connection. ASGI can't abort one or say that it is blocked, so uvicorn's is extended.
-
-Writes never wait here. The listener hears that the client is behind, and stops reading upstream.
-
-Opening a port and serving it with uvicorn, under our own signal handling.
+The relay runs without it under any ASGI server. It adds what ASGI has no words for: bounds on what
+a connection may hold, aborting a response, and writing a token without a task switch.
 """
 
 import asyncio
@@ -20,202 +10,413 @@ import fcntl
 import socket
 import ssl
 import struct
-import sys
 import termios
-import time
 from collections.abc import Callable
 from functools import partial
-from math import inf
 from pathlib import Path
 from time import monotonic
 from typing import Any, Protocol
 
-import uvicorn
+import httptools
+import msgspec
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.config import Config
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, RequestResponseCycle
+from uvicorn.protocols.http.httptools_impl import (
+    STATUS_LINE,
+    HttpToolsProtocol,
+    RequestResponseCycle,
+)
 from uvicorn.server import ServerState
 
 from tailgate.config import Address, ConfigError, Settings, Watched
-from tailgate.net.limits import ConnectionLimiter, Intake
+from tailgate.net.limits import Acceptor, Arrivals, ConnectionLimiter
 from tailgate.net.transport import NOT_IN_HEADERS, Headers, unusable_pem
 from tailgate.record import Reason
 
-# Of `struct tcp_info`: tcpi_last_data_recv, in milliseconds, and tcpi_bytes_received.
-_TCP_INFO = struct.Struct("=52xI72xQ")
-_CLOCK_MONOTONIC_COARSE = 6
+CONNECTION = "tailgate.connection"  # the key of a request's ClientConnection in `scope["state"]`
 
-if sys.platform == "linux":
-    _TICK_S = time.clock_getres(_CLOCK_MONOTONIC_COARSE)
+MAX_HEAD_BYTES = 256 * 1024
+MAX_HEADERS = 512
+MOST_PIPELINED = 64
+ORDINARY_HEAD_BYTES = 8 * 1024  # a larger one counts against the port's total
+MOST_UNREAD_BYTES = 1024 * 1024  # of earlier answers, before no further request is taken
+DISCARD_FOR_S = 10.0
+HEAD_GRACE_S = 2.0  # before a connection that owes a head may have to give way
 
-    def since_last_bytes_s(client: socket.socket) -> float:
-        """Never too long: the kernel counts in ticks of 1 to 10 ms, so one is taken off."""
-        try:
-            info = client.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-            since_ms, received = _TCP_INFO.unpack(info)
-        except (OSError, struct.error):  # it has been closed, or a sandbox tells less
-            return 0.0
-        return max(0.0, int(since_ms) / 1000 - _TICK_S) if received else 0.0
+_ORDINARY_HEADERS = 48
+_BYTES_PER_HEADER, _BYTES_PER_REQUEST = 128, 3072  # of the objects that hold them
+_MOST_READ_AHEAD = 8  # pipelined requests
+_LARGE_READ = 64 * 1024
+_TLS_GOODBYE_S = 3.0  # an idle client in a pool never answers ours
+# Google's load balancer keeps an idle connection for 600 s, and must be the one to close it.
+_KEEP_ALIVE_S = 620
+_BACKLOG = 4096
+# The kernel would otherwise take megabytes for a client that reads nothing before we notice.
+_MOST_UNSENT_BYTES = 128 * 1024
+_CLOSING_POLL_S = 0.02
 
-else:
-
-    def since_last_bytes_s(client: socket.socket) -> float:
-        return 0.0
-
-
-def has_undelivered_bytes(transport: asyncio.Transport) -> bool:
-    """TLS hides the buffer beneath it."""
-    if (connected := transport.get_extra_info("socket")) is not None:
-        with contextlib.suppress(OSError, ValueError):
-            return any(fcntl.ioctl(connected.fileno(), termios.TIOCOUTQ, bytes(4)))
-    return False
-
-
-def reset_on_close(client: socket.socket) -> None:
-    with contextlib.suppress(OSError):
-        client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-
-
-_SOON_AFTER_HANDSHAKE_S = 1.0
+_PROBES = (b"/health", b"/healthz", b"/readyz")
+_REFUSALS = {
+    "bad_request": (400, "the request is not valid HTTP/1.1"),
+    "head_timeout": (408, "the request's head did not arrive within timeouts.client"),
+    "head_too_large": (
+        431,
+        f"the request's head has more than {MAX_HEAD_BYTES} bytes or {MAX_HEADERS} headers",
+    ),
+    "heads_full": (503, "too many large request heads are being held; try again"),
+    "too_many_connections": (503, "all connections are in use (limits.connections); try again"),
+}
 
 
-class Arrivals:
-    """Made as the connection is accepted."""
-
-    __slots__ = ("_accept_wait_s", "_accepted_at", "_free_since", "_is_tls", "socket")
-
-    def __init__(self, client: socket.socket, is_tls: bool) -> None:
-        self.socket = client
-        self._is_tls = is_tls
-        # Asked before the first read, which lets the rest of a large request in.
-        self._accept_wait_s = since_last_bytes_s(client)
-        self._accepted_at = monotonic()
-        self._free_since = -inf
-
-    def last_bytes_at(self) -> float:
-        return monotonic() - since_last_bytes_s(self.socket)
-
-    def connected(self) -> None:
-        if self._is_tls:
-            self._accepted_at = monotonic()  # from here on, the client can send
-
-    def answered(self) -> None:
-        """A pipelined request that waits for the answer before it doesn't wait for us."""
-        self._free_since = monotonic()
-
-    def of_new_request(self) -> float:
-        came_at = max(self.last_bytes_at(), self._free_since)
-        wait_s, self._accept_wait_s = self._accept_wait_s, 0.0
-        if not wait_s:
-            return came_at
-        if not self._is_tls:
-            return min(came_at, self._accepted_at - wait_s)
-        # The handshake waited in the request's place, unless the client connected ahead of need.
-        return (
-            came_at - wait_s if came_at - self._accepted_at < _SOON_AFTER_HANDSHAKE_S else came_at
+def bind(address: Address, key: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    try:
+        listener = socket.create_server(
+            (address.host, address.port),
+            family=family,
+            backlog=_BACKLOG,
+            dualstack_ipv6=address.host == "::",
         )
+    except OSError as error:
+        cause = (error.strerror or str(error)).partition(" (while")[0]
+        flag = key.replace("_", "-")
+        raise ConfigError(
+            f"{key}: cannot listen on {address}: {cause}; pass another --{flag}"
+        ) from None
+    if hasattr(socket, "TCP_NOTSENT_LOWAT"):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MOST_UNSENT_BYTES)
+    return listener
 
 
-HANDSHAKE_S = 10.0
-_LAST_BYTES_S = 60.0  # once we close; what a slow client hasn't taken by then is lost
-_ACCEPTS_PER_TURN = 64
-_HANDSHAKES_PER_TURN = 8  # each takes the loop about a millisecond
-_TURNS_UNTIL_READ = 4
-_OUT_OF_DESCRIPTORS_S = 0.1
+def server_tls(settings: Settings) -> Watched[ssl.SSLContext] | None:
+    """A renewed certificate serves from the next handshake on."""
+    if (tls := settings.tls) is None:
+        return None
+    return Watched(partial(_read_tls, tls.cert, tls.key), (tls.cert, tls.key))
 
 
-class Acceptor:
+def _read_tls(cert: Path, key: Path) -> ssl.SSLContext:
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(cert, key, password="")
+    except OSError as error:
+        raise ConfigError(f"tls.cert and tls.key: {unusable_pem(error)}") from None
+    return context
+
+
+class Port:
+    """Serves an ASGI app on a socket. Signals and the app's lifespan are left to the caller."""
+
     def __init__(
         self,
         listener: socket.socket,
-        protocol: Callable[[Arrivals], asyncio.Protocol],
-        tls: Watched[ssl.SSLContext] | None,
-        occupancy: ConnectionLimiter,
+        protocol: "type[ClientConnection]",
+        limiter: ConnectionLimiter,
+        client_timeout_s: Callable[[], float],
+        tls: Watched[ssl.SSLContext] | None = None,
     ) -> None:
         self._listener = listener
         self._protocol = protocol
+        self.limiter = limiter
+        self._client_timeout_s = client_timeout_s
         self._tls = tls
-        self._occupancy = occupancy
-        most = _HANDSHAKES_PER_TURN if tls else _ACCEPTS_PER_TURN
-        # At a full port, newcomers must not push each other out before they have been read.
-        self._per_turn = max(1, min(most, occupancy.most_without_a_place // _TURNS_UNTIL_READ))
-        self._loop = asyncio.get_running_loop()
-        self._unfinished: dict[socket.socket, None] = {}  # oldest first
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._closed = False
-        listener.setblocking(False)
-        self._listen()
+        self._state = ServerState()
+        self._acceptor: Acceptor | None = None
+        self.url = f"{'https' if tls else 'http'}://{Address(*listener.getsockname()[:2])}"
 
-    def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            self._loop.remove_reader(self._listener)
-            while self._unfinished:
-                self._drop_oldest()
+    def open(self, app: ASGIApp) -> None:
+        config = Config(
+            app,
+            http="httptools",
+            ws="none",
+            interface="asgi3",
+            log_config=None,
+            log_level="error",
+            access_log=False,  # it would print query strings, which can hold keys
+            proxy_headers=False,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+        )
+        config.load()
 
-    def _listen(self) -> None:
-        if not self._closed:
-            self._loop.add_reader(self._listener, self._accept)
-
-    def _accept(self) -> None:
-        for _ in range(self._per_turn):
-            try:
-                client, _ = self._listener.accept()
-            except (BlockingIOError, ConnectionAbortedError):
-                return
-            except OSError:
-                self._loop.remove_reader(self._listener)
-                self._loop.call_later(_OUT_OF_DESCRIPTORS_S, self._listen)
-                return
-            if self._tls and len(self._unfinished) >= self._occupancy.most_without_a_place:
-                self._drop_oldest()
-            self._unfinished[client] = None
-            task = self._loop.create_task(self._connect(client, Arrivals(client, bool(self._tls))))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
-
-    async def _connect(self, client: socket.socket, arrivals: Arrivals) -> None:
-        try:
-            await self._loop.connect_accepted_socket(
-                partial(self._protocol, arrivals),
-                client,
-                ssl=self._tls.current() if self._tls else None,
-                ssl_handshake_timeout=HANDSHAKE_S if self._tls else None,
-                ssl_shutdown_timeout=_LAST_BYTES_S if self._tls else None,
+        def connection(arrivals: Arrivals) -> ClientConnection:
+            return self._protocol(
+                config, self._state, arrivals, self.limiter, self._client_timeout_s()
             )
-        except OSError:
-            self._occupancy.closed["handshake_unfinished"] += 1
-        finally:
-            self._unfinished.pop(client, None)
 
-    def _drop_oldest(self) -> None:
-        del self._unfinished[oldest := next(iter(self._unfinished))]
-        with contextlib.suppress(OSError):
-            oldest.shutdown(socket.SHUT_RDWR)  # its handshake fails, and the loop closes it
+        self._acceptor = Acceptor(self._listener, connection, self._tls, self.limiter)
+
+    def retire_connections(self, within_s: float) -> None:
+        """Each connection's next response is its last, so clients move to another gateway."""
+        self._state.lame_duck = True
+        for connection in list(self._state.connections):
+            connection.retire(within_s)
+
+    def stop_accepting(self) -> None:
+        if self._acceptor is not None:
+            self._acceptor.close()
+        self._listener.close()
+        for connection in list(self._state.connections):
+            connection.shutdown()
+
+    async def until_closed(self) -> None:
+        """Until clients have taken everything that was written to them."""
+        while self._state.connections:
+            await asyncio.sleep(_CLOSING_POLL_S)
+
+    def abort_connections(self) -> None:
+        for connection in list(self._state.connections):
+            connection.transport.abort()
 
 
-MOST_UNREAD_BYTES = 1024 * 1024  # of earlier answers, before no further request is taken
-_TLS_GOODBYE_S = 3.0  # an idle client in a pool never answers ours
+class _BoundedReader(HttpToolsProtocol):
+    """The reading side of a connection: uvicorn's, with a bound on all that it holds.
+
+    What is refused here never becomes a request, so it is counted and leaves no record.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        server_state: ServerState,
+        app_state: dict[str, Any],
+        limiter: ConnectionLimiter,
+        client_timeout_s: float,
+    ) -> None:
+        # One read can hold 40,000 chunks, so the parser's callback only takes notes.
+        self._pieces: list[bytes] = []
+        self.on_body = self._pieces.append  # type: ignore[method-assign,assignment]
+        super().__init__(config, server_state, app_state)
+        self.client_timeout_s = client_timeout_s  # to finish a head, or to read some of an answer
+        self._limiter = limiter
+        self._has_place = self._in_head = self._in_request = False
+        self._bytes_without_body = self._trailers = 0
+        self._heads_ahead: list[int] = []  # the size of each pipelined request's, the oldest first
+        self._waiting_since = monotonic()
+        self._plain_head: bytes | None = None
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+
+    def discard_rest_of_request(self) -> None:
+        """Closing at once would reset the connection before the client has read our refusal."""
+        if self._in_request:
+            self._start_timer("request", DISCARD_FOR_S, self.transport.close)
+
+    def unused_since(self, now: float) -> float | None:
+        if self._is_answering or self.transport.get_write_buffer_size():
+            return None
+        if (timer := self.timeout_keep_alive_task) is not None:
+            return now - self.timeout_keep_alive + timer.when() - self.loop.time()
+        return self._waiting_since if now - self._waiting_since > HEAD_GRACE_S else None
+
+    def give_way(self) -> None:
+        self.transport.abort()  # a TLS goodbye would hold the descriptor for seconds
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._has_place = self._limiter.enter(self)
+        self._start_timer("request", self.timeout_keep_alive, self.transport.close)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._unset_keepalive_if_required()  # uvicorn leaves it running after a reset
+        self._stop_timers(*self._timers)
+        self._limiter.leave(self)
+        # Requests that will never start refer back to us.
+        self.scope = None  # type: ignore[assignment]
+        if self.pipeline:
+            self.pipeline.clear()
+            self.cycle = self._answering
+
+    def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        size = len(data)
+        self._bytes_without_body += size
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserError as error:
+            self._refuse(_reason_for(error))
+        except httptools.HttpParserUpgrade as upgrade:
+            if (head := self._plain_head) is not None:
+                self._plain_head, self.parser = None, httptools.HttpRequestParser(self)
+                self.data_received(head + data[upgrade.args[0] :])
+                return
+        if self._in_request or self._bytes_without_body or self.pipeline:
+            self._check_unfinished(size)
+
+    def on_message_begin(self) -> None:
+        self._in_head = self._in_request = True
+        super().on_message_begin()
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self._in_head:  # a trailer must not pass for a header
+            self._trailers += 1
+            if self._trailers > MAX_HEADERS:
+                raise _Refused("head_too_large")
+        elif len(self.headers) >= MAX_HEADERS:
+            raise _Refused("head_too_large")
+        elif (name := name.lower()) == b"expect":
+            super().on_header(name, value)
+        else:
+            self.headers.append((name, value.rstrip(b" \t")))
+
+    def on_headers_complete(self) -> None:
+        if self._bytes_without_body > ORDINARY_HEAD_BYTES or len(self.headers) > _ORDINARY_HEADERS:
+            self._hold_head()
+        if not self._has_place:
+            self._find_place()
+        self._in_head, self._bytes_without_body, self._trailers = False, 0, 0
+        if self._timers:
+            self._stop_timers("head", "request")
+        if self.parser.should_upgrade() and self._get_upgrade() not in (None, b"websocket"):
+            # Java offers h2c by default. The parser would drop the body, so it starts over.
+            lines = [b"%b %b HTTP/1.1" % (self.parser.get_method(), self.url)]
+            lines += [b": ".join(pair) for pair in self.headers if pair[0] != b"upgrade"]
+            self._plain_head = b"\r\n".join(lines) + b"\r\n\r\n"
+            return
+        super().on_headers_complete()
+        if self.pipeline:
+            self._hold_pipelined()
+
+    def on_message_complete(self) -> None:
+        self._in_request = False
+        if self._pieces:
+            self._pass_on_body()
+        if self.flow.read_paused and not self.pipeline:
+            self.flow.resume_reading()  # after a large last piece, or we'd miss the client leaving
+        if self._timers and "request" in self._timers:  # it was refused, and has been discarded
+            self._start_timer("request", self.timeout_keep_alive, self.transport.close)
+        if self._plain_head is None:
+            super().on_message_complete()
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._answering = cycle  # `self.cycle` is the newest request, which may be a later one
+        super()._start_asgi_task(cycle, app)
+
+    @property
+    def _is_answering(self) -> bool:
+        return self.cycle is not None and not self.cycle.response_complete
+
+    def _pass_on_body(self) -> None:
+        self._bytes_without_body = 0
+        super().on_body(b"".join(self._pieces))
+        self._pieces.clear()
+
+    def _check_unfinished(self, read: int) -> None:
+        if self._pieces:
+            self._pass_on_body()
+        if read >= _LARGE_READ and not self.flow.read_paused:
+            self.flow.pause_reading()  # or the loop reads 31 more times before anyone else's turn
+            self.loop.call_soon(self._read_on)
+        if self.parser is _DEAF:
+            return
+        if self._in_head and not self._bytes_without_body:  # it began behind another request
+            self._bytes_without_body = min(read, MAX_HEAD_BYTES)
+        held = self._bytes_without_body + self._bytes_ahead()
+        if self._in_head:
+            held += _BYTES_PER_HEADER * len(self.headers)
+        if self._bytes_without_body > MAX_HEAD_BYTES:
+            self._refuse("head_too_large")
+        elif held > ORDINARY_HEAD_BYTES and not self._limiter.hold(self, held):
+            self._refuse("heads_full")
+        elif not self._is_answering:
+            self._await_head()
+
+    def _read_on(self) -> None:
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
+
+    def _await_head(self) -> None:
+        if self._in_head and "head" not in self._timers:
+            self._waiting_since = monotonic()
+            self._start_timer("head", self.client_timeout_s, lambda: self._refuse("head_timeout"))
+        elif not self._timers:  # blank lines, or the body of a request that has had its answer
+            self._start_timer("request", self.timeout_keep_alive, self.transport.close)
+
+    def _hold_head(self, besides: int = 0) -> int:
+        size = len(self.url) + sum([len(name) + len(value) + 4 for name, value in self.headers])
+        if size > MAX_HEAD_BYTES:
+            raise _Refused("head_too_large")
+        size += _BYTES_PER_HEADER * len(self.headers) + besides
+        if size > ORDINARY_HEAD_BYTES and not self._limiter.hold(self, size):
+            raise _Refused("heads_full")
+        return size
+
+    def _hold_pipelined(self) -> None:
+        if len(self.pipeline) > MOST_PIPELINED:
+            raise _Refused("too_many_pipelined")
+        self._heads_ahead.append(0)
+        ahead = self._bytes_ahead()
+        self._heads_ahead[-1] = self._hold_head(ahead + _BYTES_PER_REQUEST) - ahead
+        if len(self.pipeline) <= _MOST_READ_AHEAD:
+            self.flow.resume_reading()  # or we would not notice the client leaving
+
+    def _bytes_ahead(self) -> int:
+        """Of the pipelined requests that still wait."""
+        del self._heads_ahead[: len(self._heads_ahead) - len(self.pipeline)]
+        return sum(self._heads_ahead) + sum([len(cycle.body) for cycle, _ in self.pipeline])
+
+    def _find_place(self) -> None:
+        if self.url in _PROBES:  # a busy gateway is a healthy one
+            self.deadline = 0.0  # so this answer is the connection's last
+            return
+        self._has_place = self._limiter.find_place(self)
+        if not self._has_place:
+            raise _Refused("too_many_connections")
+
+    def _refuse(self, reason: str) -> None:
+        """Take no more requests. Those that arrived whole before this one are still answered."""
+        self._limiter.closed[reason] += 1
+        self.parser, self.url, self.headers = _DEAF, b"", []
+        self.scope = None  # type: ignore[assignment]
+        self._pieces.clear()
+        self._stop_timers("head")
+        self.flow.resume_reading()
+        if self.pipeline and self.cycle.more_body:
+            self.pipeline.popleft()
+            self.cycle = self.pipeline[0][0] if self.pipeline else self._answering
+        if self._is_answering and not self.cycle.more_body:
+            self.cycle.keep_alive = False
+            return
+        in_body = self.cycle is not None and self.cycle.more_body and not self._in_head
+        if reason in _REFUSALS and not (in_body and self.cycle.response_started):
+            self.transport.write(_refusal(reason))
+        if in_body:
+            self.transport.close()
+            return
+        self._waiting_since = monotonic()
+        self._start_timer("request", DISCARD_FOR_S, self.transport.abort)
+        if self.transport.can_write_eof():
+            self.transport.write_eof()
+
+    def _start_timer(self, name: str, delay_s: float, action: Callable[[], None]) -> None:
+        self._stop_timers(name)
+        self._timers[name] = self.loop.call_later(delay_s, action)
+
+    def _stop_timers(self, *names: str) -> None:
+        for name in names:
+            if timer := self._timers.pop(name, None):
+                timer.cancel()
 
 
 class Listener(Protocol):
+    """Hears of the client while its request is being answered."""
+
     def on_client_blocked(self) -> None: ...
     def on_client_unblocked(self) -> None: ...
     def on_client_lost(self, reason: Reason) -> None: ...
 
 
-class ClientConnection(Intake):
-    """Found at `scope["state"]["connection"]`."""
+class ClientConnection(_BoundedReader):
+    """The writing side. A write never waits: the listener hears that the client is behind."""
 
     def __init__(
         self,
         config: Config,
         server_state: ServerState,
         arrivals: Arrivals,
-        occupancy: ConnectionLimiter,
+        limiter: ConnectionLimiter,
         client_timeout_s: float,
     ) -> None:
-        super().__init__(config, server_state, {"connection": self}, occupancy, client_timeout_s)
+        super().__init__(config, server_state, {CONNECTION: self}, limiter, client_timeout_s)
         self.arrivals = arrivals
         self.request_came_at = 0.0  # of the one that is being answered
         self.ends_by_closing = False  # HTTP/1.0 has no chunks
@@ -227,7 +428,7 @@ class ClientConnection(Intake):
         """Close once what was written has left, without ending the response."""
         self._answering.disconnected = True  # or uvicorn logs the unfinished response as a bug
         if self.ends_by_closing:
-            reset_on_close(self.arrivals.socket)  # or the client would take half for the whole
+            _reset_on_close(self.arrivals.socket)  # or the client would take half for the whole
         self.transport.close()
         if not self.blocked and self in self.connections:
             self._watch_unread(None)
@@ -269,6 +470,17 @@ class ClientConnection(Intake):
             raise ValueError("a control character in a header")
         cycle.response_started, cycle.waiting_for_100_continue = True, False
         return STATUS_LINE[status] + fields
+
+    def send_body(self, body: bytes, more: bool) -> None:
+        """uvicorn's `send` waits only on its own flow control, which this class never pauses."""
+        sending = self._answering.send(
+            {"type": "http.response.body", "body": body, "more_body": more}
+        )
+        try:
+            sending.send(None)
+        except StopIteration:
+            return
+        raise RuntimeError("uvicorn's send suspended")
 
     @property
     def sends_chunks(self) -> bool:
@@ -316,13 +528,13 @@ class ClientConnection(Intake):
             self._start_timer("goodbye", _TLS_GOODBYE_S, self._abort_if_delivered)
 
     def _abort_if_delivered(self) -> None:
-        if has_undelivered_bytes(self.transport):
+        if _has_undelivered_bytes(self.transport):
             self._await_goodbye()
         else:
             self.transport.abort()
 
     def _watch_unread(self, unread_before: int | None) -> None:
-        """While blocked, or after a response: closing would wait for its last bytes for ever."""
+        """Aborts if the client takes nothing for a whole timeout. Closing would wait for ever."""
         unread = self.transport.get_write_buffer_size()
         more_to_come = self._is_answering and not self.transport.is_closing()
         if not self.blocked and (more_to_come or not unread):
@@ -346,104 +558,45 @@ class AdminConnection(ClientConnection):
         self.flow.resume_writing()
 
 
-# Google's load balancer keeps an idle connection for 600 s, and must be the one to close it.
-_KEEP_ALIVE_S = 620
-_BACKLOG = 4096
-# The kernel would otherwise take megabytes for a client that reads nothing before we notice.
-_MOST_UNSENT_BYTES = 128 * 1024
+class _Refused(Exception):
+    """Stops the parser from inside a callback."""
 
 
-def bind(address: Address, key: str) -> socket.socket:
-    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-    try:
-        listener = socket.create_server(
-            (address.host, address.port),
-            family=family,
-            backlog=_BACKLOG,
-            dualstack_ipv6=address.host == "::",
-        )
-    except OSError as error:
-        cause = (error.strerror or str(error)).partition(" (while")[0]
-        flag = key.replace("_", "-")
-        raise ConfigError(
-            f"{key}: cannot listen on {address}: {cause}; pass another --{flag}"
-        ) from None
-    if hasattr(socket, "TCP_NOTSENT_LOWAT"):
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MOST_UNSENT_BYTES)
-    return listener
+class _Deaf:
+    """Takes the parser's place. Closing with bytes unread would reset our last answer away."""
+
+    def feed_data(self, data: bytes) -> None:
+        pass
 
 
-def server_tls(settings: Settings) -> Watched[ssl.SSLContext] | None:
-    """A renewed certificate serves from the next handshake on."""
-    if (tls := settings.tls) is None:
-        return None
-    return Watched(partial(_read_tls, tls.cert, tls.key), (tls.cert, tls.key))
+_DEAF: Any = _Deaf()
 
 
-def _read_tls(cert: Path, key: Path) -> ssl.SSLContext:
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    try:
-        context.load_cert_chain(cert, key, password="")
-    except OSError as error:
-        raise ConfigError(f"tls.cert and tls.key: {unusable_pem(error)}") from None
-    return context
+def _reason_for(error: httptools.HttpParserError) -> str:
+    """In the frame that caught the error, this variable would keep a whole read in a cycle."""
+    cause = error.__context__
+    return cause.args[0] if isinstance(cause, _Refused) else "bad_request"
 
 
-class Port:
-    def __init__(
-        self,
-        listener: socket.socket,
-        protocol: type[ClientConnection],
-        occupancy: ConnectionLimiter,
-        client_timeout_s: Callable[[], float],
-        tls: Watched[ssl.SSLContext] | None = None,
-    ) -> None:
-        self._listener = listener
-        self._protocol = protocol
-        self.occupancy = occupancy
-        self._patience_s = client_timeout_s
-        self._tls = tls
-        self._state = ServerState()
-        self._server: Acceptor | None = None
-        self.url = f"{'https' if tls else 'http'}://{Address(*listener.getsockname()[:2])}"
+def _refusal(reason: str) -> bytes:
+    """No dialect is known yet, so the body has what each SDK looks for."""
+    status, why = _REFUSALS[reason]
+    kind = "server_error" if status == 503 else "invalid_request_error"
+    error = {"message": f"tailgate: {why}", "type": kind, "code": reason}
+    body = msgspec.json.encode({"type": "error", "error": error})
+    head = STATUS_LINE[status] + (b"retry-after: 1\r\n" if status == 503 else b"")
+    head += b"content-type: application/json\r\ncontent-length: %d\r\n" % len(body)
+    return head + b"connection: close\r\n\r\n" + body
 
-    async def open(self, app: ASGIApp) -> None:
-        config = uvicorn.Config(
-            app,
-            http="httptools",
-            ws="none",
-            interface="asgi3",
-            log_config=None,
-            log_level="error",
-            access_log=False,  # it would print query strings, which can hold keys
-            proxy_headers=False,
-            timeout_keep_alive=_KEEP_ALIVE_S,
-        )
-        config.load()
 
-        def connection(arrivals: Arrivals) -> ClientConnection:
-            return self._protocol(config, self._state, arrivals, self.occupancy, self._patience_s())
+def _has_undelivered_bytes(transport: asyncio.Transport) -> bool:
+    """TLS hides the buffer beneath it."""
+    if (connected := transport.get_extra_info("socket")) is not None:
+        with contextlib.suppress(OSError, ValueError):
+            return any(fcntl.ioctl(connected.fileno(), termios.TIOCOUTQ, bytes(4)))
+    return False
 
-        self._server = Acceptor(self._listener, connection, self._tls, self.occupancy)
 
-    def retire_connections(self, within_s: float) -> None:
-        """Each connection's next response is its last, so clients move to another gateway."""
-        self._state.lame_duck = True
-        for connection in list(self._state.connections):
-            connection.retire(within_s)
-
-    def stop_accepting(self) -> None:
-        if self._server is not None:
-            self._server.close()
-        self._listener.close()
-        for connection in list(self._state.connections):
-            connection.shutdown()
-
-    async def until_closed(self) -> None:
-        """Until clients have taken everything that was written to them."""
-        while self._state.connections:
-            await asyncio.sleep(0.02)
-
-    def abort_connections(self) -> None:
-        for connection in list(self._state.connections):
-            connection.transport.abort()
+def _reset_on_close(client: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))

@@ -1,4 +1,7 @@
-"""TLS and egress proxies, left to httpx2: no code of ours handles a credential on the wire."""
+"""The client for TLS and egress proxies, on httpx2.
+
+It is slower than the plain client, but no code of ours stands between a key and the internet.
+"""
 
 import asyncio
 import logging
@@ -90,7 +93,7 @@ class LibraryTransport:
 
 
 class _Body(httpx2.AsyncByteStream):
-    """In slices, each copied and encrypted in a turn of its own, and let go once it is sent."""
+    """Sent in slices, so that encrypting a large body doesn't hold up other streams."""
 
     def __init__(self, request: UpstreamRequest) -> None:
         self._body = request.body

@@ -1,6 +1,6 @@
-"""What the relay needs from a transport.
+"""What the two HTTP clients share: where a server is, how it is reached, and how a call goes.
 
-How a replica is reached: which certificates to trust, and through which proxy.
+A `Transport` sends a request and pushes the response to a `Receiver`, read by read.
 """
 
 import ipaddress
@@ -16,6 +16,29 @@ from urllib.parse import urlsplit
 from tailgate.config import PROXY_OF_ENVIRONMENT, Address, ConfigError, UpstreamTls, Watched
 from tailgate.record import Reason
 from tailgate.wire.request import Spliced
+
+Headers = list[tuple[bytes, bytes]]
+NOT_IN_HEADERS = bytes([*range(9), *range(10, 32), 127])  # control characters, but for the tab
+
+# Engines close an idle connection after 5 s. Staying well below avoids writing into that close.
+IDLE_CONNECTION_S = 3.0
+
+# A node that dies resets nothing, and NAT forgets a connection that is silent while a model thinks.
+KEEP_ALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
+    (socket.IPPROTO_TCP, getattr(socket, name), value)
+    for name, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 3))
+    if hasattr(socket, name)
+]
+
+FAILURES = {
+    Reason.CONNECT_FAILED: "the connection was refused, or the name did not resolve",
+    Reason.CONNECT_TIMEOUT: "no connection within timeouts.connect",
+    Reason.TLS_FAILED: "the TLS handshake failed; check the certificate and the pool's tls.ca",
+    Reason.PROXY_FAILED: "the egress proxy refused the connection",
+    Reason.RESET: "the connection was closed before the answer was complete",
+    Reason.STALE_CONNECTION: "the connection was closed before any answer",
+    Reason.BAD_RESPONSE: "the answer was not valid HTTP",
+}
 
 _PROVIDERS = (
     (re.compile(r"(.+\.)?api\.openai\.com"), "openai"),
@@ -36,11 +59,13 @@ _URLS_CACHED = 4096
 
 @dataclass(frozen=True, slots=True)
 class Origin:
+    """A server's URL, taken apart."""
+
     scheme: str
     host: str
     port: int
     authority: str  # for the Host header
-    prefix: bytes
+    prefix: bytes  # the URL's path, less a final /v1
     ended_in_v1: bool
     query: bytes
     provider: str | None  # the GenAI conventions' name for a well-known provider's host
@@ -95,30 +120,6 @@ class Origin:
         return url.removeprefix(base) if re.match(re.escape(base) + rb"/[^/\\]", url) else url
 
 
-Headers = list[tuple[bytes, bytes]]
-NOT_IN_HEADERS = bytes([*range(9), *range(10, 32), 127])  # control characters, but for the tab
-
-# Engines close an idle connection after 5 s. Staying well below avoids writing into that close.
-IDLE_CONNECTION_S = 3.0
-
-# A node that dies resets nothing, and NAT forgets a connection that is silent while a model thinks.
-KEEP_ALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
-    (socket.IPPROTO_TCP, getattr(socket, name), value)
-    for name, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 3))
-    if hasattr(socket, name)
-]
-
-FAILURES = {
-    Reason.CONNECT_FAILED: "the connection was refused, or the name did not resolve",
-    Reason.CONNECT_TIMEOUT: "no connection within timeouts.connect",
-    Reason.TLS_FAILED: "the TLS handshake failed; check the certificate and the pool's tls.ca",
-    Reason.PROXY_FAILED: "the egress proxy refused the connection",
-    Reason.RESET: "the connection was closed before the answer was complete",
-    Reason.STALE_CONNECTION: "the connection was closed before any answer",
-    Reason.BAD_RESPONSE: "the answer was not valid HTTP",
-}
-
-
 @dataclass(slots=True)
 class UpstreamRequest:
     method: str
@@ -129,9 +130,9 @@ class UpstreamRequest:
 
 
 class Lane(Protocol):
-    """A transport may offer it the reads that follow, while they begin where a chunk does.
+    """A short cut past the HTTP parser, for reads that begin where a chunk does.
 
-    That ends with the first read that it leaves, or with a pause.
+    The transport offers it each read, until it declines one or the transfer is paused.
     """
 
     def take(self, read: bytes) -> bool:
@@ -139,7 +140,10 @@ class Lane(Protocol):
 
 
 class Receiver(Protocol):
-    """Called in this order, only the first from within `send`. The last two end the call."""
+    """Called in this order, and either of the last two ends the call.
+
+    Only `on_sending` can be called before `send` has returned.
+    """
 
     def on_sending(self, reused: bool) -> None: ...
     def on_head(self, status: int, headers: Headers) -> None:

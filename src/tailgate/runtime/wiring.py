@@ -1,10 +1,6 @@
-"""Metrics that are read from the fleet and the settings at each scrape, not from records.
+"""A gateway put together from its settings: the relay, its fleet, and where its records go.
 
-Metrics of the two ports' connections, read at each scrape.
-
-Where each Record goes: metrics, the store, spans and the access log.
-
-A gateway put together from its settings, and given new ones while it runs.
+Nothing here touches the process, so it can run inside another program.
 """
 
 import asyncio
@@ -12,9 +8,9 @@ import hmac
 import logging
 import os
 import socket
-import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 from functools import partial
 from itertools import islice
@@ -24,15 +20,14 @@ from typing import TYPE_CHECKING, Any
 
 from tailgate.config import ConfigError, Secrets, Settings, Sources, load_secrets, load_settings
 from tailgate.errors import StoreError
-from tailgate.fleet.fleet import Fleet
-from tailgate.fleet.replica import Replica, check_pools
-from tailgate.gateway.app import Gateway
-from tailgate.gateway.exchange import Relay
+from tailgate.fleet.fleet import Fleet, check_pools
+from tailgate.fleet.replica import Replica
+from tailgate.gateway.app import Relay, RelayApp
+from tailgate.gateway.exchange import send_warmup
 from tailgate.gateway.headers import Identities, Pseudonyms, time_ordered_id
-from tailgate.gateway.overload import LoopLag
 from tailgate.gateway.request import LargeBodies
-from tailgate.gateway.services import Services
-from tailgate.gateway.upstreams import Upstreams
+from tailgate.gateway.timing import LoopLag
+from tailgate.gateway.upstreams import Services, Upstreams
 from tailgate.record import FleetEvent, Record
 from tailgate.store.location import fingerprint_key_beside, is_postgres, local_store
 from tailgate.store.sqlite import Retention, StoreWriter, find_by_id
@@ -49,112 +44,165 @@ from tailgate.telemetry.series import Labels
 if TYPE_CHECKING:
     from tailgate.store.forwarder import Forwarder
 
-
-Read = Callable[[Replica], float | None]
-Values = Iterator[tuple[Labels, float]]
-_BY_REPLICA = ("pool", "replica")
-_EXPECTED_MODELS = 4  # an engine lists its base model first, and may have many adapters
-
-
-def _signal(name: str) -> Read:
-    return lambda replica: getattr(replica.fresh_signals(monotonic()), name, None)
-
-
-_OF_REPLICA: dict[str, tuple[str, Read]] = {
-    "inflight_requests": ("Requests at the replica now.", lambda r: r.inflight),
-    "replica_healthy": ("1 if it takes requests.", lambda r: r.state == "healthy"),
-    "replica_limit": ("Requests that it may have at once.", lambda r: r.limit),
-    "gpu_usage_ratio": ("GPU use, from DCGM.", lambda r: r.gpu_usage),
-    "engine_running_requests": ("Requests that the engine runs.", _signal("running")),
-    "engine_waiting_requests": ("Requests that wait for a slot or memory.", _signal("waiting")),
-    "engine_deferred_requests": ("Requests that wait for something else.", _signal("deferred")),
-    "engine_kv_usage_ratio": ("Share of the KV cache in use.", _signal("kv_usage")),
-    "engine_preemptions_total": ("The engine's preemptions.", _signal("preemptions")),
-    "engine_generated_tokens_total": ("The engine's output tokens.", _signal("generated_tokens")),
-    "engine_prefix_cache_hits_total": ("The engine's prefix cache hits.", _signal("prefix_hits")),
-    "engine_prefix_cache_queries_total": ("And its queries.", _signal("prefix_queries")),
-    "engine_queued_seconds_total": ("The engine's summed queue time.", _signal("queue_time_sum")),
-    "engine_dequeued_requests_total": ("The requests in that sum.", _signal("queue_time_count")),
-}
-
-
-def add_fleet_metrics(metrics: Metrics, relay: Relay) -> None:
-    fleet = relay.services.fleet
-
-    def by_replica(read: Read) -> Values:
-        for pool in fleet.pools:
-            for replica in pool.replicas:
-                if (value := read(replica)) is not None:
-                    yield (pool.name, replica.name), value
-
-    def stalled() -> Values:
-        now = monotonic()
-        counts = Counter(a.replica for a in relay.attempts_under_way() if a.is_stalled(now))
-        return by_replica(counts.__getitem__)
-
-    def queued() -> Values:
-        return (((pool.name,), len(pool.queue)) for pool in fleet.pools)
-
-    def slo_targets() -> Values:
-        slos = relay.services.settings.slos.by_class()
-        return (((name,), slo.target) for name, slo in slos.items())
-
-    def expect_series() -> None:
-        listed = (
-            (pool.name, replica.name, model)
-            for pool in fleet.pools
-            for replica in pool.replicas
-            for model in islice(
-                replica.server.models or pool.settings.named_models, _EXPECTED_MODELS
-            )
-        )
-        classes = tuple(relay.services.settings.slos.by_class())
-        metrics.expect(tuple(fleet.keepers), classes, listed)
-
-    metrics.before_scrape = expect_series
-    doc = "The share of a class's requests that should meet its SLO."
-    metrics.read_at_scrape("tailgate_slo_target_ratio", doc, ("class",), slo_targets)
-    for name, (doc, read) in _OF_REPLICA.items():
-        metrics.read_at_scrape(f"tailgate_{name}", doc, _BY_REPLICA, partial(by_replica, read))
-    doc = "Streams that have been silent for over timeouts.stall."
-    metrics.read_at_scrape("tailgate_stalled_streams", doc, _BY_REPLICA, stalled)
-    metrics.read_at_scrape("tailgate_queued_requests", "In the admission queue.", ("pool",), queued)
-
-
-def add_port_metrics(metrics: Metrics, gateway: Gateway) -> None:
-    ports = {"data": gateway.data.occupancy, "admin": gateway.admin.occupancy}
-    metrics.read_at_scrape(
-        "tailgate_connections",
-        "Open connections that count towards the port's limit.",
-        ("port",),
-        lambda: [((name,), len(port.placed)) for name, port in ports.items()],
-    )
-    metrics.read_at_scrape(
-        "tailgate_connection_limit",
-        "The limit in force.",
-        ("port",),
-        lambda: [((name,), port.limit) for name, port in ports.items()],
-    )
-    metrics.read_at_scrape(
-        "tailgate_connections_refused_total",
-        "Connections that were refused or closed at a limit. They leave no record.",
-        ("port", "reason"),
-        lambda: [
-            ((name, reason), count)
-            for name, port in ports.items()
-            for reason, count in port.closed.items()
-        ],
-    )
-
-
 log = logging.getLogger("tailgate")
 
 _BAD_NEWS = ("ejected", "failing", "discovery_failed", "settings_rejected", "warmup_failed")
 _FLUSH_DEADLINE_S = 5.0
 _STANDARD_OUTPUT = 1
+_EXPECTED_MODELS = 4  # an engine lists its base model first, and may have many adapters
+_BY_REPLICA = ("pool", "replica")
+
+Read = Callable[[Replica], float | None]
+Values = Iterator[tuple[Labels, float]]
+
+
+def create_app(
+    settings: Settings | Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    *,
+    environ: Mapping[str, str] = os.environ,
+) -> RelayApp:
+    """The relay as a FastAPI app, to run under any ASGI server or to mount in another app.
+
+    `settings` is a `Settings`, a mapping with the keys of a settings file, or that file's path.
+    Unless it is a `Settings`, the `TAILGATE_*` variables count too. Bad ones raise ConfigError.
+
+    Nothing is opened until the app's lifespan begins. A host must enter that for it:
+
+        relay = tailgate.create_app("tailgate.yaml")
+        app = FastAPI(lifespan=relay.lifespan)
+        app.mount("/llm", relay)
+        app.mount("/tailgate", relay.admin)  # /metrics, /readyz, /status and /requests
+    """
+    sources = Sources(environ=environ)
+    if isinstance(settings, Mapping):
+        sources = Sources(values=settings, environ=environ)
+    elif isinstance(settings, str | os.PathLike):
+        sources = Sources(Path(settings), environ=environ)
+    valid = settings if isinstance(settings, Settings) else load_settings(sources, need_pools=False)
+    _check_embeddable(valid)
+    secrets = _checked_secrets(valid, sources)
+    return RelayApp(lambda: Wiring(valid, secrets, sources).running())
+
+
+def _check_embeddable(settings: Settings) -> None:
+    if not settings.pools:
+        raise ConfigError("pools: is empty; list a pool in the settings, or set TAILGATE_UPSTREAM")
+    # `serve` takes a loopback address as a guard, but the host's address is unknown here.
+    keyed = next((pool for pool in settings.pools if pool.key_source), None)
+    if keyed and not (settings.client_keys_env or settings.allow_unauthenticated):
+        raise ConfigError(
+            f"pool {keyed.name}: would let anyone who reaches the app use its key; set "
+            "client_keys_env, or allow_unauthenticated: true if your own app checks its callers"
+        )
+
+
+def checked_settings(sources: Sources, running: Settings | None = None) -> tuple[Settings, Secrets]:
+    settings = load_settings(sources, running=running)
+    return settings, _checked_secrets(settings, sources)
+
+
+def _checked_secrets(settings: Settings, sources: Sources) -> Secrets:
+    try:
+        check_pools(settings)
+        return load_secrets(settings, sources.environ)
+    except ConfigError as error:
+        raise ConfigError(f"{sources.file}: {error}" if sources.file else error) from None
+
+
+class Wiring:
+    """Making one opens the store and starts its threads, and the end of `running` closes them."""
+
+    def __init__(self, settings: Settings, secrets: Secrets, sources: Sources) -> None:
+        self.sources = sources
+        tracing = tracing_from_environment()
+        store = local_store(settings.records)
+        name = socket.gethostname()
+        upstreams = Upstreams(sources.environ)
+        upstreams.configure(settings, secrets)
+        self.outputs = outputs = Outputs(settings, store, tracing, name)
+        key = secrets.fingerprint_key or fingerprint_key_beside(store)
+        self.services = Services(
+            name=name,
+            settings=settings,
+            secrets=secrets,
+            fleet=Fleet(upstreams.fetch, key, self._report, self._forget),
+            upstreams=upstreams,
+            identities=Identities(tracing.samples if tracing else None),
+            pseudonyms=Pseudonyms(key),
+            large_bodies=LargeBodies(key),
+            loop_lag=LoopLag(outputs.metrics.observe_lag),
+            # Derived, so that a load test outlasts a restart and can span gateways with one key.
+            local_token=hmac.new(key, b"admin token", "sha256").hexdigest().encode(),
+            emit=outputs.emit,
+            lookup=outputs.lookup,
+            exposition=outputs.metrics.exposition,
+        )
+        self.services.fleet.send_warmup = partial(send_warmup, self.services)
+        self.relay = Relay(self.services)
+        _add_fleet_metrics(outputs.metrics, self.relay)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[Relay]:
+        """The app's lifespan. Requests that are still open at its end are stopped and recorded."""
+        services = self.services
+        try:
+            await services.fleet.start(services.settings)
+            services.loop_lag.start()
+            yield self.relay
+        finally:
+            self.relay.stop_all()
+            await self.relay.until_idle()
+            services.loop_lag.stop()
+            await services.fleet.stop()
+            await services.upstreams.aclose()
+            await asyncio.to_thread(self.outputs.flush_and_close)
+
+    def reload(self) -> None:
+        """All of the new settings, or none of them."""
+        services = self.services
+        try:
+            settings, secrets = checked_settings(self.sources, running=services.settings)
+            services.upstreams.configure(settings, secrets)
+        except ConfigError as error:
+            services.settings_error = f"{error}. The settings from before stay in force"
+            self._report("settings_rejected", None, None, services.settings_error)
+            return
+        services.settings, services.secrets, services.settings_error = settings, secrets, None
+        services.fleet.configure(settings)
+        self.outputs.configure(settings)
+        self._report("settings_reloaded", None, None, None)
+
+    def _report(self, kind: str, pool: str | None, replica: str | None, why: str | None) -> None:
+        event = FleetEvent(
+            event_id=time_ordered_id(os.urandom(10).hex()),
+            at=datetime.now(UTC),
+            gateway=self.services.name,
+            kind=kind,
+            pool=pool,
+            replica=replica,
+            reason=why,
+        )
+        self.outputs.emit_event(event)
+
+    def _forget(self, gone: Replica) -> None:
+        names = (gone.server.pool.name, gone.name)
+        self._drop_series(*names)
+        # A request that failed there may run on elsewhere, and counts its retry when it ends.
+        settings = self.services.settings
+        longest_s = max(settings.timeouts_of(pool).response for pool in settings.pools)
+        asyncio.get_running_loop().call_later(longest_s + 1, self._drop_series, *names)
+
+    def _drop_series(self, pool_name: str, name: str) -> None:
+        pool = self.services.fleet.pool_named(pool_name)
+        if pool is None:
+            self.outputs.metrics.drop_series(pool=pool_name)
+        elif all(replica.name != name for replica in pool.replicas):
+            self.outputs.metrics.drop_series(pool=pool_name, replica=name)
 
 
 class Outputs:
+    """Where each Record goes: metrics, the store, spans and the access log."""
+
     def __init__(self, settings: Settings, store: Path, tracing: Tracing | None, name: str) -> None:
         self.metrics = Metrics(tracing is not None)
         asker = f"{name}:{settings.listen.port}"  # a machine may run several gateways
@@ -230,7 +278,7 @@ class Outputs:
             self._writer.apply(self._retention)
 
     def flush_and_close(self) -> None:
-        deadline = time.monotonic() + _FLUSH_DEADLINE_S
+        deadline = monotonic() + _FLUSH_DEADLINE_S
         for batcher in self._batchers:
             batcher.close()
         written = self._records.join(deadline)
@@ -251,82 +299,67 @@ def _forwarder_for(settings: Settings, spool: Path, retention: Retention) -> "Fo
     return Forwarder(settings.records.url, spool, retention)
 
 
-def checked_settings(sources: Sources, running: Settings | None = None) -> tuple[Settings, Secrets]:
-    settings = load_settings(sources, running=running)
-    try:
-        check_pools(settings)
-        return settings, load_secrets(settings, sources.environ)
-    except ConfigError as error:
-        raise ConfigError(f"{sources.file}: {error}" if sources.file else error) from None
+def _signal(name: str) -> Read:
+    return lambda replica: getattr(replica.fresh_signals(monotonic()), name, None)
 
 
-class Wiring:
-    def __init__(self, sources: Sources) -> None:
-        self.sources = sources
-        settings, secrets = checked_settings(sources)
-        tracing = tracing_from_environment()
-        store = local_store(settings.records)
-        name = socket.gethostname()
-        upstreams = Upstreams(sources.environ)
-        upstreams.configure(settings, secrets)
-        self.outputs = outputs = Outputs(settings, store, tracing, name)
-        key = secrets.fingerprint_key or fingerprint_key_beside(store)
-        self.services = Services(
-            name=name,
-            settings=settings,
-            secrets=secrets,
-            fleet=Fleet(upstreams.fetch, key, self._report, self._forget),
-            upstreams=upstreams,
-            identities=Identities(tracing.samples if tracing else None),
-            pseudonyms=Pseudonyms(key),
-            large_bodies=LargeBodies(key),
-            loop_lag=LoopLag(outputs.metrics.observe_lag),
-            # Derived, so that a load test outlasts a restart and can span gateways with one key.
-            local_token=hmac.new(key, b"admin token", "sha256").hexdigest().encode(),
-            emit=outputs.emit,
+_OF_REPLICA: dict[str, tuple[str, Read]] = {
+    "inflight_requests": ("Requests at the replica now.", lambda r: r.inflight),
+    "replica_healthy": ("1 if it takes requests.", lambda r: r.state == "healthy"),
+    "replica_limit": ("Requests that it may have at once.", lambda r: r.limit),
+    "gpu_usage_ratio": ("GPU use, from DCGM.", lambda r: r.gpu_usage),
+    "engine_running_requests": ("Requests that the engine runs.", _signal("running")),
+    "engine_waiting_requests": ("Requests that wait for a slot or memory.", _signal("waiting")),
+    "engine_deferred_requests": ("Requests that wait for something else.", _signal("deferred")),
+    "engine_kv_usage_ratio": ("Share of the KV cache in use.", _signal("kv_usage")),
+    "engine_preemptions_total": ("The engine's preemptions.", _signal("preemptions")),
+    "engine_generated_tokens_total": ("The engine's output tokens.", _signal("generated_tokens")),
+    "engine_prefix_cache_hits_total": ("The engine's prefix cache hits.", _signal("prefix_hits")),
+    "engine_prefix_cache_queries_total": ("And its queries.", _signal("prefix_queries")),
+    "engine_queued_seconds_total": ("The engine's summed queue time.", _signal("queue_time_sum")),
+    "engine_dequeued_requests_total": ("The requests in that sum.", _signal("queue_time_count")),
+}
+
+
+def _add_fleet_metrics(metrics: Metrics, relay: Relay) -> None:
+    """Those that are read from the fleet and the settings at each scrape, not from records."""
+    fleet = relay.services.fleet
+
+    def by_replica(read: Read) -> Values:
+        for pool in fleet.pools:
+            for replica in pool.replicas:
+                if (value := read(replica)) is not None:
+                    yield (pool.name, replica.name), value
+
+    def stalled() -> Values:
+        now = monotonic()
+        counts = Counter(a.replica for a in relay.attempts_under_way() if a.is_stalled(now))
+        return by_replica(counts.__getitem__)
+
+    def queued() -> Values:
+        return (((pool.name,), len(pool.queue)) for pool in fleet.pools)
+
+    def slo_targets() -> Values:
+        slos = relay.services.settings.slos.by_class()
+        return (((name,), slo.target) for name, slo in slos.items())
+
+    def expect_series() -> None:
+        listed = (
+            (pool.name, replica.name, model)
+            for pool in fleet.pools
+            for replica in pool.replicas
+            for model in islice(
+                replica.server.models or pool.settings.named_models, _EXPECTED_MODELS
+            )
         )
-        self.gateway = Gateway(self.services, outputs.metrics.exposition, outputs.lookup)
-        add_fleet_metrics(outputs.metrics, self.gateway.relay)
-        add_port_metrics(outputs.metrics, self.gateway)
+        classes = tuple(relay.services.settings.slos.by_class())
+        metrics.expect(tuple(fleet.keepers), classes, listed)
 
-    def reload(self) -> None:
-        """All of the new settings, or none of them."""
-        services = self.services
-        try:
-            settings, secrets = checked_settings(self.sources, running=services.settings)
-            services.upstreams.configure(settings, secrets)
-        except ConfigError as error:
-            services.settings_error = f"{error}. The settings from before stay in force"
-            self._report("settings_rejected", None, None, services.settings_error)
-            return
-        services.settings, services.secrets, services.settings_error = settings, secrets, None
-        services.fleet.configure(settings)
-        self.outputs.configure(settings)
-        self._report("settings_reloaded", None, None, None)
-
-    def _report(self, kind: str, pool: str | None, replica: str | None, why: str | None) -> None:
-        event = FleetEvent(
-            event_id=time_ordered_id(os.urandom(10).hex()),
-            at=datetime.now(UTC),
-            gateway=self.services.name,
-            kind=kind,
-            pool=pool,
-            replica=replica,
-            reason=why,
-        )
-        self.outputs.emit_event(event)
-
-    def _forget(self, gone: Replica) -> None:
-        names = (gone.server.pool.name, gone.name)
-        self._drop_series(*names)
-        # A request that failed there may run on elsewhere, and counts its retry when it ends.
-        settings = self.services.settings
-        longest_s = max(settings.timeouts_of(pool).response for pool in settings.pools)
-        asyncio.get_running_loop().call_later(longest_s + 1, self._drop_series, *names)
-
-    def _drop_series(self, pool_name: str, name: str) -> None:
-        pool = self.services.fleet.pool_named(pool_name)
-        if pool is None:
-            self.outputs.metrics.drop_series(pool=pool_name)
-        elif all(replica.name != name for replica in pool.replicas):
-            self.outputs.metrics.drop_series(pool=pool_name, replica=name)
+    metrics.before_scrape = expect_series
+    doc = "The share of a class's requests that should meet its SLO."
+    metrics.read_at_scrape("tailgate_slo_target_ratio", doc, ("class",), slo_targets)
+    for name, (doc, read) in _OF_REPLICA.items():
+        metrics.read_at_scrape(f"tailgate_{name}", doc, _BY_REPLICA, partial(by_replica, read))
+    doc = "Streams that have been silent for over timeouts.stall."
+    metrics.read_at_scrape("tailgate_stalled_streams", doc, _BY_REPLICA, stalled)
+    metrics.read_at_scrape("tailgate_queued_requests", "In the admission queue.", ("pool",), queued)

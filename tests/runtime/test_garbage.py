@@ -10,7 +10,7 @@ class Node:
     pass
 
 async def main():
-    garbage._LOOK_EVERY_S, full = 0.001, []
+    garbage._LOOK_AT_HEAP_EVERY_S, full = 0.001, []
     kept = collections.deque(([] for _ in range(2000)), maxlen=2000)
     task = asyncio.create_task(garbage.collect_when_grown())
     await asyncio.sleep(0)

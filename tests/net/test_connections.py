@@ -9,9 +9,8 @@ import anthropic
 import openai
 import pytest
 
-from tailgate.gateway import app
-from tailgate.net import limits
-from tailgate.net import server as accepting
+from tailgate.net import limits, server
+from tailgate.runtime import process
 from tests.support.bare import Bare, get
 from tests.support.events import CHAT, DONE, chat_body, chat_stream
 from tests.support.tls import Authority
@@ -75,10 +74,10 @@ async def test_the_connection_idle_the_longest_gives_way_but_not_to_a_silent_one
 @pytest.mark.parametrize("sent", [b"", b"\r\n", b"GET / HTTP/1.1\r\nx: "])
 async def test_one_that_owes_a_head_gives_way_after_its_grace(harness, monkeypatch, sent):
     _, gateway = await harness.pair(limits={"connections": 1})
-    monkeypatch.setattr(limits, "HEAD_GRACE_S", 60)
+    monkeypatch.setattr(server, "HEAD_GRACE_S", 60)
     slow = await Bare.open(harness, gateway.url, sent)
     assert await (await Bare.open(harness, gateway.url, UNKNOWN)).status() == 503
-    monkeypatch.setattr(limits, "HEAD_GRACE_S", 0)
+    monkeypatch.setattr(server, "HEAD_GRACE_S", 0)
     assert await (await Bare.open(harness, gateway.url, UNKNOWN)).status() == 404
     assert await slow.rest() == b""
 
@@ -102,8 +101,8 @@ async def test_a_reload_raises_the_limit(harness):
 
 
 async def test_a_full_admin_port_still_answers_probes(harness, monkeypatch):
-    monkeypatch.setattr(app, "ADMIN_CONNECTIONS", 3)
-    monkeypatch.setattr(limits, "HEAD_GRACE_S", 60)
+    monkeypatch.setattr(process, "ADMIN_CONNECTIONS", 3)
+    monkeypatch.setattr(server, "HEAD_GRACE_S", 60)
     _, gateway = await harness.pair()
     for _ in range(10):
         await Bare.open(harness, gateway.admin_url, b"GET /metr")
@@ -117,10 +116,10 @@ async def test_a_head_passes_up_to_its_limits_and_no_further(harness, port):
     _, gateway = await harness.pair()
     path = "/health" if port == "url" else "/healthz"
     for lines, status in (
-        (["a: b"] * (limits.MAX_HEADERS - 1), 200),
-        (["a: b"] * limits.MAX_HEADERS, 431),
-        (["a: " + "b" * (limits.MAX_HEAD_BYTES - 100)], 200),
-        (["a: " + "b" * limits.MAX_HEAD_BYTES], 431),
+        (["a: b"] * (server.MAX_HEADERS - 1), 200),
+        (["a: b"] * server.MAX_HEADERS, 431),
+        (["a: " + "b" * (server.MAX_HEAD_BYTES - 100)], 200),
+        (["a: " + "b" * server.MAX_HEAD_BYTES], 431),
         (["no colon"], 400),
     ):
         connection = await Bare.open(harness, getattr(gateway, port), get(path, *lines))
@@ -152,7 +151,7 @@ async def test_large_heads_together_are_limited_and_idle_ones_make_room(harness,
 async def test_a_pipelining_flood_gets_its_first_answers_and_then_a_close(harness):
     _, gateway = await harness.pair()
     answers = await (await Bare.open(harness, gateway.url, get() * 1000)).rest()
-    assert answers.count(b"HTTP/1.1 200") == limits.MOST_PIPELINED + 1
+    assert answers.count(b"HTTP/1.1 200") == server.MOST_PIPELINED + 1
     assert answers.endswith(b'connection: close\r\n\r\n{"status":"ok"}')
     assert await refused(gateway, "too_many_pipelined") == 1
 
@@ -183,7 +182,7 @@ async def test_garbage_behind_a_request_does_not_get_into_its_stream(harness):
 async def test_a_bad_chunk_or_a_flood_of_trailers_ends_the_request(harness, rest, status):
     upstream, gateway = await harness.pair()
     reader, writer = await gateway.open(b"1\r\n{\r\n", length="chunked")
-    await eventually(lambda: gateway.gateway.relay.open_requests)
+    await eventually(lambda: gateway.relay.open_requests)
     writer.write(rest)
     assert (await reader.read()).startswith(b"HTTP/1.1 %d" % status)
     assert ((await gateway.record()).outcome, upstream.calls) == ("cancelled", [])
@@ -218,7 +217,7 @@ async def test_a_client_that_leaves_the_last_bytes_unread_loses_its_place(harnes
         1 << 20
     )  # so that all of it is too little to block
     await gateway.record()
-    await eventually(lambda: not gateway.gateway.data.occupancy.placed)
+    await eventually(lambda: not gateway.gateway.data.limiter.placed)
 
 
 async def test_unfinished_handshakes_are_bounded_in_number_and_time(harness, monkeypatch):
@@ -230,7 +229,7 @@ async def test_unfinished_handshakes_are_bounded_in_number_and_time(harness, mon
     stuck = [await Bare.open(harness, gateway.url, b"\x16\x03\x01") for _ in range(10)]
     assert [await connection.rest() for connection in stuck[:6]] == [b""] * 6
     assert (await gateway.send(chat_body())).body.endswith(DONE)
-    monkeypatch.setattr(accepting, "HANDSHAKE_S", 0.05)
+    monkeypatch.setattr(limits, "HANDSHAKE_S", 0.05)
     assert await (await Bare.open(harness, gateway.url)).rest() == b""
     assert await refused(gateway, "handshake_unfinished") == 8
 

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tailgate.net.limits import MAX_HEAD_BYTES
+from tailgate.net.server import MAX_HEAD_BYTES
 from tests.support.events import CHAT, DONE, chat_body, token
 from tests.support.tls import Authority
 from tests.support.upstream import healthy
@@ -23,7 +23,7 @@ async def test_javas_offer_of_h2c_is_ignored_and_the_body_kept(harness, body_com
     offer = ["connection: Upgrade, HTTP2-Settings", "upgrade: h2c", "http2-settings: AA"]
     first = b"" if body_comes_later else BODY
     reader, writer = await gateway.open(first, headers=offer, length=len(BODY))
-    await eventually(lambda: gateway.gateway.relay.open_requests or gateway.records)
+    await eventually(lambda: gateway.relay.open_requests or gateway.records)
     writer.write(BODY[len(first) :])
     await reader.readuntil(DONE)
     writer.write(REQUEST)
@@ -74,7 +74,7 @@ async def test_leaving_is_noticed_with_a_second_request_in_the_pipeline(harness)
 async def test_leaving_is_noticed_after_a_body_that_ends_in_a_large_read(harness):
     upstream, gateway = await harness.pair(lambda call: call.hang())
     _, writer = await gateway.open(b"", length=100_000)
-    await eventually(lambda: gateway.gateway.relay.open_requests)
+    await eventually(lambda: gateway.relay.open_requests)
     (connection,) = gateway.client_connections
     connection.data_received(b" " * 100_000)  # the kernel would choose its own sizes
     await eventually(lambda: upstream.calls)
@@ -92,7 +92,7 @@ async def test_a_client_that_is_already_behind_slows_its_next_response_too(harne
 
     _, gateway = await harness.pair(endless)
     _, writer = await gateway.open(b"", length=len(BODY), small_window=True)
-    await eventually(lambda: gateway.gateway.relay.open_requests)
+    await eventually(lambda: gateway.relay.open_requests)
     (connection,) = gateway.client_connections
     connection.transport.write(b" " * 2_000_000)  # in place of an earlier, unread response
     writer.write(BODY)
