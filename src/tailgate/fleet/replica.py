@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from tailgate.config import ConfigError, PoolSettings, Settings
+from tailgate.config import PoolSettings
 from tailgate.fleet.discovery import Endpoint
 from tailgate.fleet.signals import DeferralWatch, Signals, SlotDetector, hit_rate, made_progress
 from tailgate.net.transport import Origin
@@ -41,27 +41,6 @@ def _is_external(pool: PoolSettings, origin: Origin) -> bool:
     """Only the settings decide this, because a provider may run vLLM and say so."""
     public = origin.scheme == "https" and not (pool.tls and pool.tls.ca)
     return is_provider(pool, origin) or (pool.engine == "auto" and public)
-
-
-def check_pools(settings: Settings) -> None:
-    """Refuse settings that would send prompts outside unasked, or leave a provider unreachable."""
-    external = {pool.name for pool in settings.pools if is_external_pool(pool)}
-    fallbacks = {pool.fallback.pool for pool in settings.pools if pool.fallback}
-    for index, pool in enumerate(settings.pools):
-        if pool.fallback and pool.fallback.pool in external and not pool.fallback.allow_external:
-            raise ConfigError(
-                f"pools[{index}].fallback.allow_external: {pool.fallback.pool} counts as a "
-                "provider; set this to true if prompts may leave your network, or set that "
-                "pool's `engine` if it is your own"
-            )
-        unreachable = len(settings.pools) > 1 and pool.models is None and pool.name not in fallbacks
-        never_asked = pool.engine == "provider" or any(
-            is_provider(pool, Origin.parse(replica.url)) for replica in pool.replicas
-        )
-        if unreachable and never_asked:
-            raise ConfigError(
-                f"pools[{index}].models: a provider is never asked for its models; list them"
-            )
 
 
 class Server:

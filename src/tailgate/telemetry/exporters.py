@@ -59,7 +59,7 @@ class Batcher(Generic[Item]):
     def __init__(
         self,
         name: str,
-        consume: Callable[[Sequence[Item]], None],
+        consume: Callable[[Sequence[Item]], object],
         *,
         capacity: int = 20_000,
         batch_size: int = 256,
