@@ -45,7 +45,7 @@ class Fleet:
         self._report = report
         self._on_gone = on_gone
         self.send_warmup: Send | None = None  # set before `start` by whoever can make a Record
-        self.keepers: dict[str, PoolSupervisor] = {}
+        self.supervisors: dict[str, PoolSupervisor] = {}
         self._was_ready = False
         self._retired: dict[str, PoolSupervisor] = {}
         # The pool, server and replica that made each stored Response, by the hash of its ID.
@@ -53,20 +53,20 @@ class Fleet:
 
     @property
     def pools(self) -> list[Pool]:
-        return [supervisor.pool for supervisor in self.keepers.values()]
+        return [supervisor.pool for supervisor in self.supervisors.values()]
 
     async def start(self, settings: Settings) -> None:
         self.configure(settings)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_FIRST_LOOK_S):
-                for supervisor in list(self.keepers.values()):
+                for supervisor in list(self.supervisors.values()):
                     await supervisor.first_look()
-                for supervisor in list(self.keepers.values()):
+                for supervisor in list(self.supervisors.values()):
                     await supervisor.first_warmups()
 
     def configure(self, settings: Settings) -> None:
         """Apply new settings. A replica that stays keeps what is known of it."""
-        before, self.keepers = self.keepers, {}
+        before, self.supervisors = self.supervisors, {}
         for wanted in settings.pools:
             timeouts = settings.timeouts_of(wanted)
             if supervisor := before.pop(wanted.name, None) or self._retired.pop(wanted.name, None):
@@ -75,22 +75,22 @@ class Fleet:
                 pool = Pool(wanted, timeouts, self._key, partial(self._notify, wanted.name))
                 supervisor = PoolSupervisor(pool, self._fetch, self._on_gone, self.send_warmup)
             supervisor.apply_settings()
-            self.keepers[wanted.name] = supervisor
+            self.supervisors[wanted.name] = supervisor
         for supervisor in before.values():
             supervisor.retire()
         self._retired = {n: s for n, s in self._retired.items() if s.pool.replicas} | before
 
     async def stop(self) -> None:
-        for supervisor in (*self.keepers.values(), *self._retired.values()):
+        for supervisor in (*self.supervisors.values(), *self._retired.values()):
             await supervisor.stop()
 
     def pool_named(self, name: str) -> Pool | None:
-        return self.keepers[name].pool if name in self.keepers else None
+        return self.supervisors[name].pool if name in self.supervisors else None
 
     def pool_for(self, model: str) -> Pool | None:
         """The first pool that serves the model, or else ours whose models aren't known."""
         unlisted: list[Pool] = []
-        for supervisor in self.keepers.values():
+        for supervisor in self.supervisors.values():
             if self._serves(supervisor, model) and not self._must_stay_inside(model, supervisor):
                 if unlisted and is_external_pool(supervisor.pool.settings):
                     raise ModelsUnknown(unlisted[0].name)
@@ -104,13 +104,13 @@ class Fleet:
     def _must_stay_inside(self, model: str, taker: PoolSupervisor) -> bool:
         """The wildcard of a pool that isn't ours never takes a name that is meant for our own."""
         settings = taker.pool.settings
-        if len(self.keepers) == 1 or settings.models is None or model in settings.named_models:
+        if len(self.supervisors) == 1 or settings.models is None or model in settings.named_models:
             return False
         is_outside = is_external_pool(settings)
         if not is_outside and (model in taker.listed_models or is_ours(taker.pool)):
             return False
         patterns = [glob for glob in settings.models if fnmatchcase(model, glob)]
-        for other in self.keepers.values():
+        for other in self.supervisors.values():
             if other is taker or not _may_be_ours(other.pool, beside=taker.pool):
                 continue
             if is_outside and _is_unlisted(other):  # any name may be its own
@@ -123,12 +123,12 @@ class Fleet:
     def _serves(self, supervisor: PoolSupervisor, model: str) -> bool:
         if (globs := supervisor.pool.settings.models) is not None:
             return any(fnmatchcase(model, glob) for glob in globs)
-        return model in supervisor.listed_models or len(self.keepers) == 1
+        return model in supervisor.listed_models or len(self.supervisors) == 1
 
     def models(self) -> dict[str, dict[str, Any]]:
         """Every model that a client can ask for by name, with its replica's own description."""
         found: dict[str, dict[str, Any]] = {}
-        for supervisor in self.keepers.values():
+        for supervisor in self.supervisors.values():
             pool = supervisor.pool
             for name in (*supervisor.listed_models, *pool.settings.named_models):
                 if name not in found and self._serves(supervisor, name):
@@ -138,7 +138,9 @@ class Fleet:
 
     def is_ready(self) -> bool:
         """True once every discovery source has answered, whatever happens later."""
-        self._was_ready |= all(supervisor.knows_replicas for supervisor in self.keepers.values())
+        self._was_ready |= all(
+            supervisor.knows_replicas for supervisor in self.supervisors.values()
+        )
         return self._was_ready
 
     def remember_response(self, response_id: str, replica: Replica) -> None:

@@ -228,7 +228,9 @@ def _status_of(relay: Relay) -> dict[str, Any]:
         "draining": relay.draining,
         "open_requests": relay.open_requests,
         "settings_error": services.settings_error,
-        "pools": [_pool_status(supervisor, now) for supervisor in services.fleet.keepers.values()],
+        "pools": [
+            _pool_status(supervisor, now) for supervisor in services.fleet.supervisors.values()
+        ],
     }
 
 

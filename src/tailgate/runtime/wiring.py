@@ -353,7 +353,7 @@ def _add_fleet_metrics(metrics: Metrics, relay: Relay) -> None:
             )
         )
         classes = tuple(relay.services.settings.slos.by_class())
-        metrics.expect(tuple(fleet.keepers), classes, listed)
+        metrics.expect(tuple(fleet.supervisors), classes, listed)
 
     metrics.before_scrape = expect_series
     doc = "The share of a class's requests that should meet its SLO."
