@@ -8,7 +8,7 @@ import asyncio
 from collections import defaultdict
 from statistics import median
 
-from benchmarks.processes import BrokenRun
+from benchmarks.processes import BrokenRun, fetch
 from benchmarks.results import figure, print_table, progress, target
 from benchmarks.routes import DIRECT, LITELLM, PEERS, ROUTER, TAILGATE, Stack
 
@@ -16,7 +16,7 @@ ROUTES = (DIRECT, *PEERS, TAILGATE)
 STREAMS, STREAM_TOKENS = 100, 200
 SHORT_CLIENTS, SHORT_EACH = 10, 200
 QUIET_REQUESTS = 60
-OPEN_STREAMS, OPEN_TOKENS = 2000, 6
+OPEN_STREAMS, OPEN_TOKENS = 2000, 8
 # One core doesn't carry LiteLLM through the whole of a load.
 LITELLM_STREAMS, LITELLM_SHORT_EACH = 10, 10
 LABELS = {
@@ -30,19 +30,26 @@ LEAST_TIMES_CHEAPER_THAN_LITELLM = 10
 UNDER = {"added_ttft_ms": 2, "resident_mb": 200}
 _WARM_UP_CLIENTS = 50
 _RUN_WITHIN_S = 240
+_CONNECT_EVERY_S = 0.001  # all at once would overflow a proxy's queue of new connections
+_SCRAPE_EVERY_S = 1
+_AS_PROMETHEUS = {
+    "accept": "application/openmetrics-text;version=1.0.0,text/plain;version=0.0.4;q=0.5",
+    "accept-encoding": "gzip",
+}
 
 
 async def drive(route, clients, requests_each, tokens):
     """The checked replies, and the proxy's CPU time in microseconds."""
 
-    async def one_after_another():
+    async def one_after_another(number):
+        await asyncio.sleep(number * _CONNECT_EVERY_S)
         return [await route.stream(tokens) for _ in range(requests_each)]
 
     def spent_s():
         return route.proxy.cpu_s() if route.proxy else 0
 
     before_s = spent_s()
-    batches = await asyncio.gather(*(one_after_another() for _ in range(clients)))
+    batches = await asyncio.gather(*map(one_after_another, range(clients)))
     await route.settle()
     cpu_us = (spent_s() - before_s) * 1e6
     replies = [reply for batch in batches for reply in batch]
@@ -124,7 +131,7 @@ async def _measure(load, names, runs):
     with Stack() as stack:
         urls = await stack.replay(token_ms, token_ms)
         routes = [await stack.route(name, urls) for name in names]
-        scraping = asyncio.gather(*(route.keep_scraping() for route in routes))
+        scraping = asyncio.create_task(_keep_scraping(routes))
         stack.callback(scraping.cancel)
         for route in routes:
             await asyncio.wait_for(drive(route, _WARM_UP_CLIENTS, 1, tokens=1), _RUN_WITHIN_S)
@@ -137,6 +144,14 @@ async def _measure(load, names, runs):
             for each in measured:
                 yield each
             routes = routes[1:] + routes[:1]  # so that none always goes first
+
+
+async def _keep_scraping(routes):
+    while True:
+        await asyncio.sleep(_SCRAPE_EVERY_S)
+        for route in routes:
+            if route.metrics_port:
+                await fetch(route.metrics_port, "/metrics", headers=_AS_PROMETHEUS)
 
 
 def _spread(runs):

@@ -21,12 +21,7 @@ NGINX, ROUTER, LITELLM = PEERS = ("nginx", "vllm-router", "litellm")
 REPLICAS = 4
 _KEY = f"sk-{secrets.token_hex(16)}"  # LiteLLM wants one, so every route is sent it
 _GIVE_UP_S = 30
-_SCRAPE_EVERY_S = 1
 _IDLE_CORES = 0.2  # a proxy that uses less has finished its work
-_AS_PROMETHEUS = {
-    "accept": "application/openmetrics-text;version=1.0.0,text/plain;version=0.0.4;q=0.5",
-    "accept-encoding": "gzip",
-}
 _EVERYTHING_ON = {
     "prices": {"*": {"input": 0.2, "cached": 0.02, "output": 0.6}},
     "slos": {"interactive": {"ttft": "2s", "tpot": "50ms", "target": "99%"}},
@@ -94,11 +89,6 @@ class Route:
         before, began = self.proxy.cpu_s(), time.perf_counter()
         await asyncio.sleep(seconds)
         return (self.proxy.cpu_s() - before) / (time.perf_counter() - began)
-
-    async def keep_scraping(self):
-        while self.metrics_port:
-            await asyncio.sleep(_SCRAPE_EVERY_S)
-            await fetch(self.metrics_port, "/metrics", headers=_AS_PROMETHEUS)
 
     async def settle(self):
         """Waits for the work that a proxy does after its last answer."""
