@@ -20,7 +20,7 @@ from tailgate.diagnosis.results import Finding, Gain
 from tailgate.diagnosis.tail import NEEDED_COLUMNS, diagnose
 from tailgate.frame import OK, SYNTHETIC
 from tailgate.record import FleetEvent, Incident
-from tailgate.report.build import SMALLEST_GROUP, Pseudonyms
+from tailgate.report.contents import SMALLEST_GROUP, Pseudonyms
 from tailgate.report.find import history_before, stand_in_for_counts
 from tailgate.store.query import Selection
 from tailgate.store.records import RecordStore
