@@ -39,9 +39,9 @@ def add_arguments(parser):
         "--every",
         type=float,
         default=LOOK_EVERY_S,
-        help="seconds between looks that find nothing, up to 120; more is quicker and may miss some",
+        help="seconds between looks that find nothing new, up to 120; more may miss some",
     )
-    parser.add_argument("--rate", type=int, default=300, help="requests a second; 0 skips this part")
+    parser.add_argument("--rate", type=int, default=300, help="requests a second; 0 skips that")
     parser.add_argument("--minutes", type=float, default=20, help="of records at that rate")
     parser.add_argument("--postgres", metavar="URL", help="an empty database to time as well")
 
@@ -60,13 +60,13 @@ def run(options):
     return targets
 
 
-def replay(records, store, every_s=LOOK_EVERY_S, after_s=0):
-    """Yields the watcher and the time after each look. One that finds something keeps the pace."""
+def replay(records, store, every_s=LOOK_EVERY_S):
+    """Yields the watcher and the time after each look. The looks speed up for a new finding."""
     waiting, watcher = deque(sorted(records, key=_end)), Watcher(store)
-    now, last = _end(waiting[0]), _end(waiting[-1]) + timedelta(seconds=after_s)
+    now, last = _end(waiting[0]), _end(waiting[-1])
     while now < last:
-        is_alert = watcher.sightings or any(not each.closed_at for each in watcher.incidents)
-        now += timedelta(seconds=LOOK_EVERY_S if is_alert else every_s)
+        may_open = len(watcher.sightings) > sum(not each.closed_at for each in watcher.incidents)
+        now += timedelta(seconds=LOOK_EVERY_S if may_open else every_s)
         ended = []
         while waiting and _end(waiting[0]) <= now:
             ended.append(waiting.popleft())
@@ -104,7 +104,8 @@ def healthy_days(seed, days):
             continue
         world = draw_world(Random(chosen), Shape(replicas=(2, 6)), count)
         QUIRKS[quirk](rng, world)
-        if is_healthy(VirtualGateway(replace(world, calls=world.calls[:_CHECKED_CALLS]), True).run()):
+        peak = replace(world, calls=world.calls[:_CHECKED_CALLS])
+        if is_healthy(VirtualGateway(peak, rough=True).run()):
             break
     calls = (call for call in world.calls if call.at < days * _DAY_S)
     world.calls = [call for call in calls if rng.random() < _share_of_peak(call.at)]

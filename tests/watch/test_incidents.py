@@ -1,4 +1,4 @@
-"""Faults as `watch` meets them: a look every 10 s, at the records of the requests that have ended."""
+"""Faults as `watch` meets them: in one look after another, at the requests that have ended."""
 
 from datetime import timedelta
 
@@ -30,7 +30,7 @@ def slowed(records, since, until, replica=None):
     return records
 
 
-def watched(records, store, every_s=10):
+def watched(records, store, every_s=25):
     for _ in replay(records, store, every_s):
         pass
     return store.incidents()[::-1]
@@ -80,10 +80,10 @@ def test_healthy_traffic_and_a_few_failures_open_none(store):
 
 
 def test_a_fault_that_outlasts_the_window_keeps_its_healthy_past(store, monkeypatch):
-    monkeypatch.setattr(watching, "WINDOW", timedelta(seconds=30))
+    monkeypatch.setattr(watching, "WINDOW", timedelta(seconds=70))
     monkeypatch.setattr(watching, "_WINDOW_STEP_S", 10)
-    monkeypatch.setattr(watching, "_OF_THE_PAST", 150)
-    records = slowed(traffic(300), 100, 400)
+    monkeypatch.setattr(watching, "_OF_THE_PAST", 200)
+    records = slowed(traffic(320), 100, 400)
     (incident,) = watched(records, store, every_s=30)
     assert (incident.cause, incident.ended, incident.closed_at) == ("fleet_slowdown", None, None)
     assert near(incident.began, 100)
@@ -94,7 +94,7 @@ def test_a_fault_that_comes_back_is_the_same_incident_and_another_replicas_is_no
     records = traffic(560)
     for since, replica in ((60, "r0"), (220, "r0"), (380, "r1")):
         freeze(records, replica, at(since), 12_000)
-    first, second = watched(records, store, every_s=20)
+    first, second = watched(records, store, every_s=40)
     assert (first.replica, second.replica) == ("r0", "r1")
     assert near(first.began, 60) and near(first.ended, 232) and near(second.began, 380)
 

@@ -12,7 +12,7 @@ them, and the slowdown stands only if load alone explains the times clearly wors
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
@@ -318,10 +318,6 @@ class Slowdown:
     def struck(self, features: Features) -> Flags:
         return self.stretch(features.replica, features.sent, features.ended) > 1
 
-    def with_powers(self, least: float, most: float) -> list[Slowdown]:
-        powers = np.linspace(least, most, _FACTORS_TRIED)
-        return [replace(self, factor=self.factor**power) for power in powers]
-
 
 def find_slowdowns(features: Features, seen: Observations) -> tuple[Floats, list[Slowdown]]:
     """The costs of a healthy replica, and the slowdowns that were taken out to learn them."""
@@ -415,23 +411,22 @@ class _Scan:
         """A request that straddles an edge is slowed in part, which tells where the edge lies."""
         middles = (self._since + self._until)[scope] / 2
 
-        def best(tried: Iterable[Slowdown], rows: Rows) -> Slowdown:
+        def least_wrong(slowdown: Slowdown, name: str, tried: Floats, rows: Rows) -> Slowdown:
             spans = self._replica[rows], self._since[rows], self._until[rows]
-            return min(tried, key=lambda s: np.abs(excess[rows] - np.log(s.stretch(*spans))).sum())
+            # With a column of values in one field, each row of the result is one of the tries.
+            stretches = replace(slowdown, **{name: tried[:, None]}).stretch(*spans)  # type: ignore[arg-type]
+            errors = np.abs(excess[rows] - np.log(stretches)).sum(axis=1)
+            return replace(slowdown, **{name: tried[errors.argmin()]})
 
-        def near(moment: float) -> tuple[Floats, Rows]:
+        for edge in ("since", "until"):
+            moment = getattr(slowdown, edge)
             at = int(np.searchsorted(middles, moment))
             rows = scope[max(0, at - _NEAR_AN_EDGE) : at + _NEAR_AN_EDGE]
-            return np.concatenate(([moment], self._since[rows], self._until[rows])), rows
-
-        moments, rows = near(slowdown.since)
-        slowdown = best((replace(slowdown, since=moment) for moment in moments), rows)
-        moments, rows = near(slowdown.until)
-        slowdown = best((replace(slowdown, until=moment) for moment in moments), rows)
-        struck = scope[
-            (self._until[scope] > slowdown.since) & (self._since[scope] < slowdown.until)
-        ]
-        return best(slowdown.with_powers(*_PROPOSED_POWERS), sample(struck, _MOST_FITTED))
+            moments = np.concatenate(([moment], self._since[rows], self._until[rows]))
+            slowdown = least_wrong(slowdown, edge, moments, rows)
+        inside = (self._until[scope] > slowdown.since) & (self._since[scope] < slowdown.until)
+        factors = slowdown.factor ** np.linspace(*_PROPOSED_POWERS, _FACTORS_TRIED)
+        return least_wrong(slowdown, "factor", factors, sample(scope[inside], _MOST_FITTED))
 
     def tested(self, proposal: Slowdown) -> tuple[float, Slowdown]:
         """With the factor that fits best, and how far the evidence for it passes the bar."""
@@ -447,7 +442,8 @@ class _Scan:
             line = (columns @ costs).clip(1e-9)
             return _LEAST_ERROR + float(np.abs(np.log(ms / line))[paced].clip(0, _SIZES[-1]).mean())
 
-        tried = proposal.with_powers(*_TESTED_POWERS)
+        powers = np.linspace(*_TESTED_POWERS, _FACTORS_TRIED)
+        tried = [replace(proposal, factor=proposal.factor**power) for power in powers]
         errors = [error(each) for each in tried]
         best = tried[int(np.argmin(errors))]
         independent = paced.sum() / np.sqrt(seen.batch)

@@ -122,11 +122,13 @@ def quantile_fit(
     """By reweighted least squares. The times must be above 0."""
     short = np.quantile(times, _SHORT_QUANTILE)  # a few times near 0 must not outweigh the rest
     weights = importance / np.maximum(times, short) ** 2
+    free = np.ones(columns.shape[1])
     for _ in range(_REWEIGHTINGS):
-        coefficients = _non_negative_least_squares(columns, times, weights)
+        coefficients = free = _non_negative_least_squares(columns, times, weights, free > 0)
         if (over := coefficients > most).any():
             capped = np.where(over, most, 0)
-            rest = _non_negative_least_squares(columns * ~over, times - columns @ capped, weights)
+            left = columns * ~over, times - columns @ capped
+            rest = _non_negative_least_squares(*left, weights, free > 0)
             coefficients = capped + rest
         line = np.maximum(columns @ coefficients, short / 2)
         errors = (times - line) / line
@@ -135,8 +137,10 @@ def quantile_fit(
     return coefficients
 
 
-def _non_negative_least_squares(columns: Floats, times: Floats, weights: Floats) -> Floats:
-    """Drops what comes out negative, and takes back what would then help.
+def _non_negative_least_squares(
+    columns: Floats, times: Floats, weights: Floats, likely: Flags
+) -> Floats:
+    """From the `likely` columns, drops what comes out negative and takes in what would help.
 
     SciPy has this too, but importing it would take longer than the rest of `explain`.
     """
@@ -146,15 +150,15 @@ def _non_negative_least_squares(columns: Floats, times: Floats, weights: Floats)
     gram, target = gram / np.outer(sizes, sizes), target / sizes
     # Of two columns that hardly differ, as with prompts of one size, the earlier one stays.
     distinct = (np.diag(gram) > 0) & ~np.tril(gram**2 >= _COLLINEAR, -1).any(axis=1)
-    used, solution = distinct.copy(), np.zeros(len(target))
+    used, solution = distinct & likely, np.zeros(len(target))
+    equations, worth_it = gram + 1e-9 * np.eye(len(target)), 1e-6 * np.abs(target).max()
     for _ in range(3 * len(target)):
         solution[:] = 0
-        equations = gram[used][:, used] + 1e-9 * np.eye(used.sum())
-        solution[used] = np.linalg.solve(equations, target[used])
+        solution[used] = np.linalg.solve(equations[used][:, used], target[used])
         helps = (target - gram @ solution) * (distinct & ~used)
         if solution.min() < 0:
             used[solution.argmin()] = False
-        elif helps.max() > 1e-6 * np.abs(target).max():
+        elif helps.max() > worth_it:
             used[helps.argmax()] = True
         else:
             break
