@@ -3,6 +3,7 @@ import errno
 import itertools
 import json
 import socket
+import ssl
 import time
 
 import pytest
@@ -12,6 +13,7 @@ from tailgate.load.results import Result
 from tailgate.load.sender import Limits, LoadRun
 from tailgate.load.target import LoadError, Target
 from tailgate.load.workloads import Arrival
+from tests.support.tls import Authority
 from tests.support.upstream import SSE
 
 USAGE = {
@@ -249,6 +251,24 @@ async def test_a_connection_that_is_never_made_stops_the_run(target, monkeypatch
     monkeypatch.setattr(sender, "CONNECT_TIMEOUT_S", 0.05)
     with pytest.raises(LoadError, match="cannot be reached"):
         await load_run(target.url).send(arrivals(WHOLE))
+
+
+async def test_only_a_trusted_certificate_gets_the_key(harness, monkeypatch):
+    authority = Authority(harness.folder)
+    upstream = await harness.upstream(Scripted().answer, tls=authority.server())
+    with pytest.raises(LoadError, match="cannot be reached"):
+        await load_run(upstream.url, api_key="key").send(arrivals(WHOLE))
+    assert not upstream.calls
+
+    trusting = ssl.create_default_context(cafile=authority.ca)
+    monkeypatch.setattr("tailgate.load.target._system_tls", lambda: trusting)
+    (result,) = await load_run(upstream.url, api_key="key").send(arrivals(WHOLE))
+    assert result.error is None
+
+    misnamed = await harness.upstream(tls=authority.server(), at=("127.0.0.2", 0))
+    with pytest.raises(LoadError, match="cannot be reached"):
+        await load_run(misnamed.url, api_key="key").send(arrivals(WHOLE))
+    assert not misnamed.calls
 
 
 async def test_a_closed_loop_stops_at_a_refusal_too(target):

@@ -149,8 +149,9 @@ class LoadRun:
 
     @asynccontextmanager
     async def _connected(self) -> AsyncIterator[tuple[Client, asyncio.TaskGroup]]:
+        client = self._target.client(self._headers, fast_tls=True)
         try:
-            async with self._target.client(self._headers) as client, asyncio.TaskGroup() as tasks:
+            async with client, asyncio.TaskGroup() as tasks:
                 yield client, tasks
         except ExceptionGroup as group:
             raise group.exceptions[0] from None

@@ -103,12 +103,18 @@ class Target:
             body["ignore_eos"] = True
         return body
 
-    def client(self, headers: dict[str, str]) -> Client:
+    def client(self, headers: dict[str, str], fast_tls: bool = False) -> Client:
         url = self.route_url()
         tls = _system_tls() if self.proxy or url.startswith("https:") else None
         # A name may stand for several replicas, so connections are spread over its addresses.
         return Client(
-            url, headers=headers, tls=tls, proxy=self.proxy, settle_s=_SETTLE_S, spread=True
+            url,
+            headers=headers,
+            tls=tls,
+            proxy=self.proxy,
+            settle_s=_SETTLE_S,
+            spread=True,
+            fast_tls=fast_tls,
         )
 
 
