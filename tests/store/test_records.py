@@ -74,8 +74,7 @@ def store(store_url):
 def test_many_records_come_back_as_they_went_in_oldest_first(store, monkeypatch):
     monkeypatch.setattr(frames, "_CHUNK", 500)
     monkeypatch.setattr(frames, "_EXACT_UP_TO", 100)
-    monkeypatch.setattr("tailgate.store.frames._BATCH", 500)
-    monkeypatch.setattr("tailgate.store.frames._PARSE_AT_BYTES", 20_000)
+    monkeypatch.setattr(frames, "_BATCH", 500)
     records = varied(1600)
     records[700].request_id = "cr\r"
     records[1100].request_id = "the separators \x1f and"

@@ -4,7 +4,6 @@ Making a Python object of each value costs several times what reading it does. S
 prints thousands of rows into one text, without the interpreter's lock, and Polars parses that.
 """
 
-import io
 import math
 import os
 import re
@@ -14,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
-from math import inf
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -37,13 +36,13 @@ _TEXT_SCHEMA: dict[str, pl.DataType] = {
 _OUR_TIME = "%Y-%m-%dT%H:%M:%S.%6fZ"  # Polars parses this spelling four times as fast as %.6f.
 _OTHER_TIMES = ("%Y-%m-%dT%H:%M:%S%.f%#z", "%Y-%m-%dT%H:%M:%S%.f")
 
-_CHUNK = 16_000  # rows of one read transaction, short enough for a gateway's log to be reused
-_EXACT_UP_TO = 5000
+_CHUNK = 16_000  # rows of one SQLite transaction, short enough for a gateway's log to be reused
+_EXACT_UP_TO = 5000  # More rows than this are read `quickly`.
 _MOST_THREADS = 4
-_SAMPLE = 50
+_SAMPLED_ROWS = 50  # that tell which columns are nearly constant
 _NULL_OR_QUOTED = re.compile(rb"('[^']*')|NULL")
 _FIELD, _LINE = "\x1f", "\x1e"
-_UNUSUAL = "unusual_rowid"
+_UNUSUAL = "unusual_rowid"  # a column for the rows in which those are not
 # SQLite prints an integer three times as fast as a fraction, so these go as whole multiples.
 _SCALES = {
     name: scale
@@ -53,8 +52,7 @@ _SCALES = {
 }
 _UNKNOWN = -(2**63)  # which is also what minus infinity prints as
 
-_BATCH = 10_000
-_PARSE_AT_BYTES = 8 << 20
+_BATCH = 10_000  # rows from PostgreSQL that are parsed at once
 _OLDEST_FIRST = "ORDER BY records.started_at, record_id"
 
 
@@ -103,8 +101,8 @@ class SqliteFrames:
 
     def _in_period(self, selection: Selection) -> list[int]:
         """From an index alone. The other filters apply as each chunk is read."""
-        indexed = Selection(since=selection.since, until=selection.until, user=selection.user)
-        where, values = matching(indexed)
+        others = dict.fromkeys(selection.equal.keys() - {"model", "user"})
+        where, values = matching(replace(selection, **others))
         return self._rowids(f"{where} ORDER BY started_at", values)
 
     def _rowids(self, clauses: str, values: Mapping[str, Any]) -> list[int]:
@@ -126,7 +124,7 @@ class SqliteFrames:
     ) -> pl.DataFrame:
         equal = {name: storable(value) for name, value in selection.equal.items()}
         with reading(self._path) as db:
-            db.execute("PRAGMA cache_size = 20")  # pages are read once; few stay in the CPU's cache
+            db.execute("PRAGMA cache_size = 20")  # Each page is read once, so a few will do.
             stored = {column["name"] for column in db.execute("PRAGMA table_info(records)")}
             rows, read = _Rows(db, rowids, equal), [name for name in columns if name in stored]
             frame = rows.exactly(read) if exact else rows.quickly(read)
@@ -153,13 +151,14 @@ class _Rows:
     def quickly(self, columns: Sequence[str]) -> pl.DataFrame:
         """Durations come to the nanosecond, other numbers to 15 digits, and empty text as null."""
         # About half of the columns are the same in nearly all rows, and comparing beats printing.
-        sample = _Rows(self.db, self.rowids[:: len(self.rowids) // _SAMPLE + 1], {})._quoted(
-            columns
-        )
+        some = self.rowids[:: len(self.rowids) // _SAMPLED_ROWS + 1]
+        sample = _Rows(self.db, some, {})._quoted(columns)
         usual = {
             name: values[0]
             for name, values in sample.to_dict(as_series=False).items()
-            if len(set(values)) == 1 and name != "started_at" and values[0] not in (inf, -inf)
+            if len(set(values)) == 1
+            and name != "started_at"
+            and values[0] not in (math.inf, -math.inf)
         }
         frame = self._bare([name for name in columns if name not in usual], usual)
         if frame is None:
@@ -167,7 +166,7 @@ class _Rows:
         at = frame[_UNUSUAL].is_not_null().arg_true()
         others = replace(self, rowids=frame.drop_in_place(_UNUSUAL).drop_nulls().to_list())
         found = others._quoted(list(usual))
-        if usual and found.height != len(at):  # some have expired meanwhile
+        if usual and found.height != len(at):  # Some have expired meanwhile.
             return self.exactly(columns)
         filled = _filled(usual, found, at, frame.height)
         return _typed(frame).with_columns(filled).select(columns)
@@ -236,7 +235,7 @@ def _field(name: str) -> tuple[str, str]:
 def _unscaled(column: pl.Series) -> pl.Series:
     if column.name not in _SCALES:
         return column
-    # Not in Polars, which divides by a constant through its inverse, and so isn't exact.
+    # Polars would divide by a constant through its inverse, which isn't exact.
     whole = column.to_numpy()
     values = np.where(whole == _UNKNOWN, np.nan, whole / _SCALES[column.name])
     return pl.Series(column.name, values, nan_to_null=True)
@@ -250,7 +249,7 @@ def _filled(
     for column in others:
         name, value = column.name, usual[column.name]
         if column.to_list().count(value) == len(column):
-            yield pl.lit(value, SCHEMA[name]).alias(name)  # a constant takes no memory
+            yield pl.lit(value, SCHEMA[name]).alias(name)  # A constant takes no memory.
         else:
             choices = pl.Series(name, [value], column.dtype).append(column).to_frame()
             yield _typed(choices).to_series().gather(places)
@@ -294,13 +293,9 @@ class PostgresFrames:
     def _copy(
         self, columns: Sequence[str], clauses: str, values: Mapping[str, Any]
     ) -> list[pl.DataFrame]:
-        parts, text = [], io.BytesIO()
-        for line in self._database.copy({n: _printed(n) for n in columns}, clauses, values):
-            text.write(line)
-            if text.tell() > _PARSE_AT_BYTES:
-                parts.append(_parse(text, columns))
-                text = io.BytesIO()
-        return [*parts, _parse(text, columns)] if text.tell() else parts
+        lines = self._database.copy({name: _printed(name) for name in columns}, clauses, values)
+        texts = iter(lambda: b"".join(islice(lines, _BATCH)), b"")
+        return [_parse_copied(text, columns) for text in texts]
 
 
 def _printed(name: str) -> str:
@@ -309,9 +304,9 @@ def _printed(name: str) -> str:
     return f"{name}::integer" if SCHEMA[name] == pl.Boolean else f'"{name}"'
 
 
-def _parse(text: io.BytesIO, columns: Sequence[str]) -> pl.DataFrame:
+def _parse_copied(text: bytes, columns: Sequence[str]) -> pl.DataFrame:
     schema = {name: _TEXT_SCHEMA[name] for name in columns}
-    frame = _typed(_parse_csv(text.getvalue(), schema))
+    frame = _typed(_parse_csv(text, schema))
     # About half of the columns are the same in all rows, and a constant takes no memory.
     same = frame.select(pl.all().eq_missing(pl.all().first()).all()).row(0, named=True)
     first = frame.row(0, named=True)
@@ -324,7 +319,7 @@ def _parse_csv(text: bytes, schema: Mapping[str, pl.DataType], **dialect: Any) -
     """A value that isn't of its column's type becomes null."""
     if not text:
         return pl.DataFrame(schema=schema)
-    # With a header, as Polars would take the first value's bytes for a BOM or for compression.
+    # Without a header, Polars could take the first value's bytes for a BOM or for compression.
     header = dialect.get("separator", ",").join(schema) + dialect.get("eol_char", "\n")
     return pl.read_csv(
         header.encode() + text,
