@@ -8,7 +8,8 @@ import pytest
 
 from benchmarks.soak.command import lacking
 
-pytestmark = pytest.mark.real
+# A starved gateway rightly refuses requests, which the soak would count as harm.
+pytestmark = [pytest.mark.real, pytest.mark.quiet]
 
 
 @pytest.mark.timeout(300)
