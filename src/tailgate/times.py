@@ -49,7 +49,7 @@ _RANGE = re.compile(
     r"|(?:(?<=:\d\d)|(?<=[ap]m))-(?=\d\d?(?::\d\d| ?[ap]m))(?!.* (?:to|until|and|-) ))(.+)",
     re.I,
 )
-_CLOCK_ONLY = re.compile(r"\d\d?(?::[\d:.]+| ?[ap]m) ?(?:[ap]m|utc|gmt|[a-z]+/\S+)?", re.I)
+_CLOCK_ONLY = re.compile(r"\d\d?(?::[\d:.]+| ?[ap]m) ?(?:[ap]m|z|utc|gmt|[a-z]+/\S+|\+[\d:]+)?", re.I)
 # In a whole timestamp, such an ending is a zone west of Greenwich and not the end of a range.
 _WESTERN_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d(?:t[\d:.]+| \d\d:\d\d:[\d.]+)-\d\d:[03]0", re.I)
 
@@ -137,8 +137,8 @@ def parse_period(
 
     start, end = moment(names[0], since), moment(names[1], until)
     if start and end and start >= end:
-        with suppress(ConfigError):  # at 10:30, "10:00 until 11:00" doesn't end yesterday
-            end = parse_moment(f"today {until}", zone, now)
+        if _CLOCK_ONLY.fullmatch(until or ""):  # at 10:30, "10:00 until 11:00" ends today
+            end = moment(names[1], f"today {until}") or end
         if start >= end:
             raise ConfigError(f"{names[0]} {since!r} is not before {names[1]} {until!r}")
     return start, end

@@ -20,7 +20,7 @@ def test_they_agree_with_sqlite_survive_an_outage_and_never_show_the_password(tm
             assert tailgate_json(*command, shared) == tailgate_json(*command, file)
         shown = [tailgate(*find, shared).out, tailgate("explain", "no", "--records", shared).err]
         with running_ui(tmp_path, "--records", shared) as url:
-            report = httpx2.get(url, timeout=60)
+            report = httpx2.get(f"{url}/report", timeout=60)
             server.stop()
             outage = httpx2.get(f"{url}/explain?id=r300", timeout=60)
     assert (report.status_code, "slow_replica" in report.text) == (200, True)

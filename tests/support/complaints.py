@@ -11,6 +11,7 @@ from unittest.mock import patch
 import pytest
 
 from tailgate.cli.main import main
+from tailgate.record import Incident
 from tailgate.store.records import RecordStore
 from tests.support.process import Finished
 from tests.support.records import record
@@ -46,6 +47,16 @@ def twenty_minutes():
         )
         for number in range(600)
     ]
+
+
+def incident(incident_id="i1", **fields):
+    """The slow replica of `twenty_minutes`, as `watch` would have stored it."""
+    began = START + timedelta(minutes=10)
+    usual = {"cause": "slow_replica", "model": "m", "replica": "slow", "began": began}
+    usual |= {"opened_at": began, "summary": "replica slow is 4 times slower", "fix": "Exclude it."}
+    usual |= {"evidence": ["A token takes 40 ms there."], "requests": 30, "lost_s": 90.0}
+    usual |= {"gain": {"p99": {"now_ms": 9700.0, "without_ms": 4020.0}}}
+    return Incident(incident_id=incident_id, **usual | fields)
 
 
 def stored(path, *items):

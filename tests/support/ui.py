@@ -9,7 +9,8 @@ import httpx2
 
 from tailgate.config import Settings
 from tailgate.store.records import RecordStore
-from tailgate.views.web import Access, Pages, ui_app
+from tailgate.views.pages import Pages
+from tailgate.views.web import Access, healthy, ui_app
 from tests.support.process import COMMAND
 
 
@@ -38,6 +39,8 @@ def running_ui(folder, *flags, env=None):
 async def visiting(store, token=None, on_loopback=True, **defaults):
     pages = Pages(RecordStore(str(store)), lambda name: [name.upper()], Settings())
     app = ui_app(pages, Access(token, on_loopback), {"tz": "UTC"} | defaults)
+    app.add_route("/healthz", healthy)
+    app.add_route("/metrics", healthy)
     transport = httpx2.ASGITransport(app)
     async with httpx2.AsyncClient(transport=transport, base_url="http://127.0.0.1:1") as http:
         yield http

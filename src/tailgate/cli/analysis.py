@@ -1,52 +1,45 @@
-"""`tailgate report`.
+"""The flags of the commands that read records: report, find, explain, compare, export and ui.
 
-`tailgate find`.
-
-`tailgate explain`.
-
-The requests that one side of `tailgate compare` names: a file, or filters.
-
-`tailgate compare`.
-
-`tailgate export`.
-
-`tailgate ui`.
+Each command imports its work when it runs, so that `explain` waits for no plotting or web code.
 """
 
 import json
 import os
-import re
-import signal
-import socket
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, replace
-from datetime import UTC, datetime, tzinfo
+from dataclasses import asdict, dataclass, replace
+from datetime import UTC, datetime
 from functools import partial
 from itertools import compress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
-import polars as pl
 import typer
 
 from tailgate.cli.flags import (
     Filters,
     StoreFlags,
     check_outputs,
+    fingerprints_of,
     reading_flag,
     with_flag_groups,
     write_output,
 )
-from tailgate.config import Address, ConfigError, Settings, load_secrets
+from tailgate.config import Address, ConfigError, Settings
 from tailgate.config.units import parse_address, parse_duration
-from tailgate.importing.importer import Hints, read_log
-from tailgate.report.compare import COMPARED_COLUMNS
 from tailgate.store.query import Selection
 from tailgate.text import counted, plain
-from tailgate.times import parse_period, parse_span
+
+if TYPE_CHECKING:
+    import polars as pl
+    from fastapi import FastAPI
+
+    from tailgate.views.web import Access
+
+_WRITTEN_WITHIN_S = 0.5  # a request that has just ended is still in the gateway's batch
+_LOOK_AGAIN_S = 0.05
 
 
 @with_flag_groups
@@ -111,7 +104,8 @@ def report(
 def find(
     *,
     around: Annotated[
-        str | None, typer.Option(metavar="TIME", help="10:40, yesterday 10:40, 2h ago, now.")
+        str | None,
+        typer.Option(metavar="TIME", help="10:40, yesterday 10:40, 10:40-10:45, 2h ago."),
     ] = None,
     user: Annotated[
         str | None, typer.Option(metavar="NAME", help="Only this user, by name or fingerprint.")
@@ -120,8 +114,12 @@ def find(
         str | None, typer.Option(metavar="NAME", help="Only this session, likewise.")
     ] = None,
     window: Annotated[
-        str, typer.Option(metavar="DURATION", help="How far to look before and after TIME.")
-    ] = "30s",
+        str | None,
+        typer.Option(
+            metavar="DURATION",
+            help="How far to look before and after TIME. [default: 30s; none for a range]",
+        ),
+    ] = None,
     limit: Annotated[int, typer.Option(metavar="N", min=1, max=1000, help="Show so many.")] = 20,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     filters: Filters,
@@ -130,26 +128,22 @@ def find(
     """List the requests that were open around a time, the most harmed first."""
     if around is None and not (filters.since or user or session):
         raise ConfigError("say when, as in --around 10:40; or give --since, --user or --session")
-    zone = filters.zone
-    with reading_flag("--around"):
-        span = None if around is None else parse_span(around, zone, datetime.now(UTC))
-    with reading_flag("--window"):
-        window_s = parse_duration(window)
-    selection = replace(filters.selection(), user=user, session=session)
 
-    from tailgate.cli.flags import fingerprints_of
-    from tailgate.report.find import find_requests
+    from tailgate.report.find import Search, find_requests, span_around
     from tailgate.views.terminal import print_found
 
-    fingerprint = partial(fingerprints_of, source.each)
-    found = find_requests(source.store, span, selection, zone, fingerprint, window_s, limit)
+    zone = filters.zone
+    with reading_flag("--window"):
+        window_s = None if window is None else parse_duration(window)
+    with reading_flag("--around"):
+        span = None if around is None else span_around(around, window_s, zone, datetime.now(UTC))
+    selection = replace(filters.selection(), user=user, session=session)
+    search = Search(span=span, selection=selection, limit=limit)
+    found = find_requests(source.store, search, zone, partial(fingerprints_of, source.each))
     if as_json:
         print(json.dumps(found.to_json(), indent=2))
     else:
         print_found(found, partial(source.explain_command, tz=filters.tz))
-
-
-_WRITTEN_WITHIN_S = 0.5  # a request that has just ended is still in the gateway's batch
 
 
 @with_flag_groups
@@ -166,9 +160,9 @@ def explain(
     ] = None,
     filters: Filters,
 ) -> None:
-    """Show where one request's time went, why, and what to change."""
+    """Show where the time of a request or an agent's run went, why, and what to change."""
     from tailgate.frame import to_frame
-    from tailgate.report.request import inquire, no_such_id, parse_client_ms
+    from tailgate.report.request import inquire, look_up, no_such_id, parse_client_ms
     from tailgate.store.frames import is_selected
     from tailgate.views.request import print_inquiry
 
@@ -176,8 +170,8 @@ def explain(
         seen_ms = None if client_ms is None else parse_client_ms(client_ms)
     selection, store = filters.selection(), source.store
     deadline = time.monotonic() + _WRITTEN_WITHIN_S
-    while not (found := store.by_id(any_id.strip())) and time.monotonic() < deadline:
-        time.sleep(0.05)
+    while not (found := look_up(store, any_id)[1]) and time.monotonic() < deadline:
+        time.sleep(_LOOK_AGAIN_S)
     chosen = list(compress(found, to_frame(found).select(is_selected(selection)).to_series()))
     if not chosen:
         why = "the filters leave out every record with this ID" if found else None
@@ -188,67 +182,6 @@ def explain(
         print(json.dumps(inquiry.to_json(), indent=2))
     else:
         print_inquiry(inquiry, filters.zone)
-
-
-_SELECTED = ("run", "replica", "model", "app", "template", "pool")  # the store filters by these
-_LABELS = (*_SELECTED, "source", "gateway", "mode", "request_class", "cache")
-_KEYS = (*_LABELS, "since", "until")
-_COLUMNS = list(dict.fromkeys((*COMPARED_COLUMNS, *_LABELS)))
-_TERM = re.compile(r"\s*(\w+)\s*(!?=)\s*(.*?)\s*", re.S)
-
-
-def read_side(
-    text: str, shared: Selection, zone: tzinfo, now: datetime, source: StoreFlags
-) -> pl.DataFrame:
-    """Raises ConfigError, also if there are no such requests."""
-    if os.path.lexists(text):
-        try:
-            log = read_log(Path(text), Hints(zone=zone, needs_tokens=False))
-        except ConfigError as error:
-            advice = " (a flag of `tailgate import`: import the file, then compare by filter)"
-            raise ConfigError(f"{error}{advice if ' --' in str(error) else ''}") from None
-        frame, place = log.frame(shared, _COLUMNS), "this file"
-    elif "=" in text:
-        selection, tests = _parse_filters(text, shared, zone, now)
-        frame, place = (
-            source.store.frame(selection, _COLUMNS).filter(True, *tests),
-            source.store.name,
-        )
-    else:
-        raise ConfigError(f"{text!r} is neither a file nor a filter such as run=NAME")
-    if frame.is_empty():
-        flags = " within the filter flags" if shared != Selection() else ""
-        raise ConfigError(f"{text!r}: {place} has no such requests{flags}")
-    return frame
-
-
-def _parse_filters(
-    text: str, shared: Selection, zone: tzinfo, now: datetime
-) -> tuple[Selection, list[pl.Expr]]:
-    """What the store can select, and the tests that remain."""
-    equal: dict[str, str] = {}
-    tests = []
-    for term in re.split(r",(?=\s*\w+\s*!?=)", text.rstrip(", ")):  # a value may hold a comma
-        found = _TERM.fullmatch(term)
-        if not found or (key := found[1].lower()) not in _KEYS or not found[3].isprintable():
-            raise ConfigError(f"{term!r}: write KEY=VALUE or KEY!=VALUE, with {', '.join(_KEYS)}")
-        if not found[3] or key in equal or (found[2] == "!=" and key not in _LABELS):
-            raise ConfigError(f"{text!r}: give {key} one value, as {key}=VALUE")
-        if found[2] == "!=":
-            # A request that reached no replica is not one of the other replicas'.
-            differs = pl.col(key).ne if key == "replica" else pl.col(key).ne_missing
-            tests.append(differs(pl.lit(found[3])))
-        else:
-            equal[key] = found[3]
-    period = equal.pop("since", None), equal.pop("until", None)
-    since, until = parse_period(*period, zone, now, ("since", "until"))
-    selection = replace(
-        shared,
-        since=max(filter(None, (since, shared.since)), default=None),
-        until=min(filter(None, (until, shared.until)), default=None),
-        **{key: value for key, value in equal.items() if key in _SELECTED} | shared.equal,
-    )
-    return selection, [*tests, *(pl.col(key) == value for key, value in equal.items())]
 
 
 @with_flag_groups
@@ -272,10 +205,11 @@ def compare(
 ) -> None:
     """Say whether B is slower than A, beyond chance. Exits with 1 if it is worse."""
     from tailgate.report.compare import compare as compare_frames
+    from tailgate.report.compare import parse_change
     from tailgate.views.terminal import print_comparison
 
-    least, shared, now = _share(min_change), filters.selection(), datetime.now(UTC)
-    before, after = (read_side(text, shared, filters.zone, now, source) for text in (a, b))
+    least, now = parse_change(min_change), datetime.now(UTC)
+    before, after = (_side(text, source, filters, now) for text in (a, b))
     result = compare_frames(before, after, least)
     if as_json:
         print(msgspec.json.format(msgspec.json.encode(result)).decode())
@@ -284,11 +218,27 @@ def compare(
     raise typer.Exit(int(result.verdict == "worse"))
 
 
-def _share(text: str) -> float:
-    found = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?(%?)", text.strip())
-    if not found or (not found[2] and 0 < float(found[1]) <= 1):  # 0.1 may mean 10% or 0.1%
-        raise ConfigError(f"--min-change {text!r}: write a percentage, such as 10%")
-    return float(found[1]) / 100
+def _side(text: str, source: StoreFlags, filters: Filters, now: datetime) -> "pl.DataFrame":
+    """An argument of `compare` is a file, or else filters on the store."""
+    from tailgate.importing.importer import Hints, read_log
+    from tailgate.report.compare import SIDE_COLUMNS, select_side
+
+    shared, zone = filters.selection(), filters.zone
+    if os.path.lexists(text):
+        try:
+            log = read_log(Path(text), Hints(zone=zone, needs_tokens=False))
+        except ConfigError as error:
+            advice = " (a flag of `tailgate import`: import the file, then compare by filter)"
+            raise ConfigError(f"{error}{advice if ' --' in str(error) else ''}") from None
+        frame, place = log.frame(shared, SIDE_COLUMNS), "this file"
+    elif "=" in text:
+        frame, place = select_side(source.store, text, shared, zone, now), source.store.name
+    else:
+        raise ConfigError(f"{text!r} is neither a file nor a filter such as run=NAME")
+    if frame.is_empty():
+        flags = " within the filter flags" if shared != Selection() else ""
+        raise ConfigError(f"{text!r}: {place} has no such requests{flags}")
+    return frame
 
 
 @with_flag_groups
@@ -312,79 +262,51 @@ def export(
         print(plain(f"Exported no records to {file}: {store.name} has none {why}"))
 
 
-_LAST_PAGES_S = 2
+@dataclass(frozen=True, kw_only=True)
+class UiFlags:
+    """Where the pages are served and who may see them, for `ui` and `watch`."""
 
-
-@with_flag_groups
-def ui(
-    *,
-    listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where.")] = "127.0.0.1:8090",
+    listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where.")] = "127.0.0.1:8090"
     token_env: Annotated[
         str | None,
         typer.Option(
             metavar="NAME", help="The variable that holds the token. [default: admin_token_env]"
         ),
-    ] = None,
+    ] = None
     allow_unauthenticated: Annotated[
         bool, typer.Option("--allow-unauthenticated", help="Serve beyond loopback with no token.")
-    ] = False,
-    filters: Filters,
-    source: StoreFlags,
-) -> None:
-    """Serve the report in a browser, with filters and search."""
-    with reading_flag("--listen"):
-        address = parse_address(listen)
-    settings = source.settings
-    token = _token(settings, token_env, address, allow_unauthenticated)
-    filters.selection()  # refuses a bad one now, and not on each page
+    ] = False
 
-    from tailgate.cli.flags import fingerprints_of
-    from tailgate.net.server import bind
-    from tailgate.views.web import Access, Pages, ui_app
+    @property
+    def address(self) -> Address:
+        with reading_flag("--listen"):
+            return parse_address(self.listen)
 
-    pages = Pages(source.store, partial(fingerprints_of, source.each), settings)
-    defaults = {name: value for name, value in asdict(filters).items() if value}
-    site = ui_app(pages, Access(token, address.is_loopback), defaults)
-    with bind(address, "listen") as listener:
-        guard = "; it asks for the token" if token else ""
-        url = f"http://{Address(*listener.getsockname()[:2])}"
-        _serve(site, listener, f"tailgate ui shows {pages.store.name} at {url}{guard}")
+    def access(self, settings: Settings) -> "Access":
+        from tailgate.views.web import access_to
 
+        return access_to(self.address, settings, self.token_env, self.allow_unauthenticated)
 
-def _token(
-    settings: Settings, named: str | None, address: Address, open_to_all: bool
-) -> bytes | None:
-    variable = named or (None if open_to_all else settings.admin_token_env)
-    if address.is_loopback and not named and not os.environ.get(variable or ""):
-        return None  # the gateway's settings, read on a laptop that lacks its secrets
-    if variable is None and not open_to_all:
-        raise ConfigError(
-            f"--listen {address} is not loopback, so others could read the records; pass "
-            "--token-env NAME, or --allow-unauthenticated"
-        )
-    only_the_token = Settings().model_copy(update={"admin_token_env": variable})
-    try:
-        return load_secrets(only_the_token, os.environ).admin_token
-    except ConfigError as error:
-        said = str(error).replace("admin_token_env", "--token-env") if named else error
-        raise ConfigError(said) from None
+    def app(self, source: StoreFlags, filters: Filters) -> "FastAPI":
+        from tailgate.views.pages import Pages
+        from tailgate.views.web import ui_app
+
+        access = self.access(source.settings)
+        filters.selection()  # refuses a bad one now, and not on each page
+        pages = Pages(source.store, partial(fingerprints_of, source.each), source.settings)
+        defaults = {name: value for name, value in asdict(filters).items() if value}
+        return ui_app(pages, access, defaults)
 
 
-def _serve(site: Any, listener: socket.socket, announcement: str) -> None:
-    import uvicorn
+@with_flag_groups
+def ui(*, flags: UiFlags, filters: Filters, source: StoreFlags) -> None:
+    """Show incidents, reports and single requests in a browser."""
+    from tailgate.views.web import serve_alone
 
-    server = uvicorn.Server(
-        uvicorn.Config(
-            site,
-            lifespan="off",
-            ws="none",
-            log_level="error",
-            access_log=False,  # queries hold users' names
-            server_header=False,
-            timeout_graceful_shutdown=_LAST_PAGES_S,
-        )
-    )
-    for number in (signal.SIGINT, signal.SIGTERM):  # or uvicorn would die of the signal at its end
-        signal.signal(number, server.handle_exit)
-    print(announcement, flush=True)
-    server.run([listener])
+    app = flags.app(source, filters)
+    guard = "; it asks for the token" if flags.access(source.settings).token else ""
+
+    def announce(url: str) -> None:
+        print(f"tailgate ui shows {source.store.name} at {url}{guard}", flush=True)
+
+    serve_alone(app, flags.address, announce)

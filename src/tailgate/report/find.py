@@ -1,154 +1,273 @@
-"""Times in the zone that the reader chose. One that was made up is not shown.
+"""Finding requests by time, user or session, with those that were harmed most first.
 
-What came before a period, so that a fault which fills the period doesn't pass for healthy.
-
-When a diagnosis needs `prefix`, which is the largest part of a record.
-
-The requests that one is fairly compared with: the same model, and about as much work.
-
-The part of a store that explains some requests: a bounded one, however large the store.
-
-What sets a request apart from its model's usual ones. These are symptoms, not causes.
-
-The requests that were open around a time. Those that were harmed most come first.
+Harm shows only against a request's neighbours and its model's healthy past. So a search reads the
+requests that match, then a bounded part of the store around them, and diagnoses both together.
 """
 
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta, tzinfo
 from itertools import product
 from typing import Any
 
-import msgspec
 import polars as pl
 
-from tailgate.config import ConfigError
 from tailgate.diagnosis.features import MOST_PREFIXES
 from tailgate.diagnosis.results import FIRST_REAL, HAS_REAL_TIME, is_made_up
 from tailgate.diagnosis.tail import NEEDED_COLUMNS, attribute
+from tailgate.errors import ConfigError
 from tailgate.frame import OK, SCHEMA, to_frame
 from tailgate.record import FleetEvent, Record, format_time
 from tailgate.store.query import Selection
 from tailgate.store.records import RecordStore
 from tailgate.text import counted, duration
-from tailgate.times import Span, zone_name
+from tailgate.times import Span, is_range, parse_search, zone_name
 
-_NO_TIME = "no time"
-
-
-def time_of_day(moment: datetime, zone: tzinfo) -> str:
-    return _NO_TIME if is_made_up(moment) else f"{moment.astimezone(zone):%H:%M:%S}"
-
-
-def day_and_time(moment: datetime, zone: tzinfo) -> str:
-    return _NO_TIME if is_made_up(moment) else f"{moment.astimezone(zone):%Y-%m-%d %H:%M:%S}"
-
-
-def period(start: datetime, end: datetime, zone: tzinfo) -> str:
-    first, last = start.astimezone(zone), end.astimezone(zone)
-    day = "" if first.date() == last.date() else f"{last:%Y-%m-%d} "
-    return f"{first:%Y-%m-%d %H:%M:%S} to {day}{last:%H:%M:%S} {zone_name(zone)}"
-
-
-# The latest requests may all lie inside a long incident, so samples are read from further back.
-_FURTHER_BACK = (timedelta(hours=1), timedelta(hours=6), timedelta(hours=18))
-_SAMPLE_SHARE = 0.1  # of the latest requests
-_FEWEST_OF_A_MODEL = 1000
-_OLDEST = timedelta(days=7)
-_MOST_MODELS = 20
-
-
-def history_before(
-    store: RecordStore,
-    moment: datetime,
-    models: Iterable[str | None],
-    columns: Sequence[str],
-    requests: int,
-) -> pl.DataFrame:
-    """About the latest `requests` of these models, and a few samples. Give the busiest first."""
-    models = list(models)[:_MOST_MODELS]
-    each = max(requests // max(len(models), 1), min(requests, _FEWEST_OF_A_MODEL))
-    since = max(moment, FIRST_REAL + _OLDEST) - _OLDEST
-    parts = [pl.DataFrame(schema={name: SCHEMA[name] for name in columns})]
-    for model in models:
-        latest = store.frame(Selection(since=since, until=moment, model=model), columns, each)
-        parts.append(latest)
-        if latest.height == each:
-            for back in _FURTHER_BACK:
-                earlier = Selection(since=since, until=latest["started_at"][0] - back, model=model)
-                parts.append(store.frame(earlier, columns, math.ceil(each * _SAMPLE_SHARE)))
-    return pl.concat(parts).unique("record_id").sort("started_at", "record_id")
-
-
-def stand_in_for_counts(cached_tokens: pl.Series) -> bool:
-    """Without the engine's counts, fingerprints tell what was probably cached."""
-    rows = len(cached_tokens)
-    return rows <= MOST_PREFIXES and cached_tokens.null_count() >= 0.8 * rows
-
-
-_MOST, _FEWEST = 30, 3
-_SIMILAR = math.log(1.5)
-_SIZES = {"input_tokens": "in", "output_tokens": "out"}
-COMPARED_TIMES = (
+STAGE_TIMES = (
     *("upload_ms", "gateway_ms", "wait_ms", "retry_ms", "connect_ms", "upstream_ttft_ms"),
     *("queue_ms", "prefill_ms", "ttft_ms", "decode_ms", "tpot_ms", "finish_ms", "total_ms"),
 )
+COLUMNS = list(dict.fromkeys((*NEEDED_COLUMNS, *STAGE_TIMES)))
+ENDED = pl.col("started_at") + pl.duration(milliseconds=pl.col("total_ms").fill_null(0))
+IS_HARMED = pl.col("harm") > 0
+LOST_MS = pl.when(IS_HARMED).then("lost_ms")
+ORDERS = {
+    "started": pl.col("started_at"),
+    "total": pl.col("total_ms"),
+    "lost": LOST_MS,
+    "ttft": pl.col("ttft_ms"),
+    "tokens": pl.col("output_tokens"),
+    "replica": pl.col("replica"),
+    "app": pl.col("app"),
+}
+WINDOW_S = 30  # before and after a time that is searched for
+LOOKED_BACK = timedelta(minutes=5)  # for fleet events
+
+# What is read, in requests: of those that match, and of the others around them.
+_MOST_SEARCHED = 200_000
+_DURING, _BEFORE, _AFTER = 3000, 2000, 700
+_MOST_DURING = 20_000  # beside several requests
+_FEWEST_OF_A_MODEL = 1000
+_MOST_MODELS = 20
+_NAMES_FROM, _MOST_NAMES = 10_000, 200
+# The latest requests may all lie inside a long incident, so samples are read from further back.
+_FURTHER_BACK = (timedelta(hours=1), timedelta(hours=6), timedelta(hours=18))
+_SAMPLE_SHARE = 0.1  # of the latest requests
+_OLDEST = timedelta(days=7)
+_MOSTLY_UNCOUNTED = 0.8
+_INSTANT = timedelta(microseconds=1)
+
+# What sets a request apart: a share of its own time, or so many times its model's median.
+_NOTICED_SHARE = 0.15
+_UNUSUAL = {"ttft_ms": 2, "tpot_ms": 1.5, "input_tokens": 3, "output_tokens": 2, "total_ms": 2}
+_SILENCE = 10  # times its own usual gap between tokens
+_FEWEST_FOR_A_MEDIAN = 5
+
+_NO_TIME = "no time"  # in place of one that was made up, as a log had none
+_FINGERPRINT = re.compile(r"[0-9a-f]{24}")
+
+# Gives a user's or session's name as each store has it. Raises ConfigError if a key is missing.
+Fingerprinter = Callable[[str], Iterable[str | None]]
+Medians = Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Search:
+    span: Span | None  # they were open at some time in it; None to go by the selection alone
+    selection: Selection  # with the user and the session as typed: names or fingerprints
+    limit: int
+    offset: int = 0
+    order: str = ""  # a key of ORDERS, after a minus if it descends; by harm if empty
 
 
 @dataclass(frozen=True)
-class Peers:
-    count: int
-    median: Record  # of each time by itself, so its stages add up only roughly
-    description: str
+class Match:
+    record: Record
+    marks: list[str]
+    cause: str | None = None  # the main one, if it was harmed
+    lost_ms: float | None = None  # beyond its healthy time, if it was harmed
 
-    def to_json(self) -> dict[str, float | None]:
-        return {"requests": self.count} | {
-            name: getattr(self.median, name) for name in COMPARED_TIMES
+    def to_json(self) -> dict[str, Any]:
+        added = {"marks": self.marks, "cause": self.cause, "lost_ms": self.lost_ms}
+        return self.record.to_json() | added
+
+
+@dataclass(frozen=True, kw_only=True)
+class Found:
+    searched: Span | None
+    zone: tzinfo
+    summary: str
+    count: int = 0
+    harmed: int = 0
+    matches: list[Match] = field(default_factory=list)
+    times_made_up: bool = False  # some of them are from a log without timestamps
+    extent: Span | None = None  # from the first start to the last end
+    table: pl.DataFrame | None = None  # the diagnosis's, which also holds their neighbours
+    events: list[FleetEvent] = field(default_factory=list)
+
+    def to_json(self) -> dict[str, Any]:
+        start, end = map(format_time, self.searched) if self.searched else (None, None)
+        return {
+            "from": start,
+            "to": end,
+            "zone": zone_name(self.zone),
+            "requests": self.count,
+            "harmed": self.harmed,
+            "summary": self.summary,
+            "times_made_up": self.times_made_up,
+            "records": [match.to_json() for match in self.matches],
         }
 
 
-def peers_of(record: Record, table: pl.DataFrame) -> Peers | None:
-    """`table` is a diagnosis's. Those that were harmed are left out."""
-    alike = table.filter(
-        pl.col("record_id") != record.record_id,
-        OK,
-        pl.col("total_ms").is_not_null(),
-        *(pl.col(name).eq_missing(getattr(record, name)) for name in ("model", "stream")),
+def span_around(text: str, window_s: float | None, zone: tzinfo, now: datetime) -> Span:
+    """A range is widened only if a window is given. Raises ConfigError."""
+    start, end = parse_search(text, zone, now)
+    usual_s = 0 if is_range(text) else WINDOW_S
+    window = timedelta(seconds=usual_s if window_s is None else window_s)
+    return Span(start - window, end + window)
+
+
+def find_requests(
+    store: RecordStore, search: Search, zone: tzinfo, fingerprint: Fingerprinter
+) -> Found:
+    selections, no_key = _as_stored(search.selection, fingerprint)
+    found = pl.concat(_matching(store, search.span, each, _MOST_SEARCHED) for each in selections)
+    if found.is_empty():
+        summary = _why_nothing(store, search, zone)
+        if no_key:
+            raise no_key
+        return Found(searched=search.span, zone=zone, summary=summary)
+
+    frame = frame_around_all(store, found)
+    events = events_around(store, frame)
+    table = attribute(frame, events)
+    ranked = _ordered(table.join(found.select("record_id"), "record_id", "semi"), search.order)
+    shown = ranked.slice(search.offset, search.limit).select(
+        "record_id", pl.when(IS_HARMED).then(pl.col("cause", "lost_ms"))
     )
-    healthy = alike.filter(pl.col("harm") == 0)
-    alike = healthy if healthy.height >= _FEWEST else alike
-    if alike.is_empty():
-        return None
-    # Output sets most of the time, so it counts for more.
-    apart = [
-        (pl.col(name).log1p() - math.log1p(size)).abs().fill_null(math.inf) * weight
-        for name, weight in zip(_SIZES, (0.5, 2), strict=True)
-        if (size := getattr(record, name)) and size > 0
+    verdicts = {record_id: verdict for record_id, *verdict in shown.iter_rows()}
+    matches = [
+        Match(each.record, each.marks, *verdicts[each.record.record_id])
+        for each in marked(store, verdicts, table)
     ]
-    nearest = alike.with_columns(apart=pl.max_horizontal(apart) if apart else pl.lit(0.0)).sort(
-        "apart", (pl.col("started_at") - record.started_at).abs()
+    extent, harmed = extent_of(found), ranked.filter(IS_HARMED).height
+    summary = _summary(found["started_at"].sort(), harmed, search, zone)
+    return Found(
+        searched=search.span,
+        zone=zone,
+        summary=summary + (f" Some may be missing, as {no_key}." if no_key else ""),
+        count=ranked.height,
+        harmed=harmed,
+        matches=matches,
+        times_made_up=is_made_up(extent.start),
+        extent=extent,
+        table=table,
+        events=events,
     )
-    similar = nearest.filter(pl.col("apart") <= _SIMILAR).head(_MOST)
-    peers = similar if similar.height >= _FEWEST else nearest.head(_FEWEST)
-    times = peers.select(pl.col(COMPARED_TIMES).median()).row(0, named=True)
-    median = msgspec.structs.replace(record, **times)
-    sizes = ", ".join(
-        f"{size:,.0f} tokens {way}"
-        for name, way in _SIZES.items()
-        if (size := peers.select(pl.col(name).median()).item()) is not None
-    )
-    kind = "similar request" if peers is similar else "nearest request"
-    words = f"the median of {counted(peers.height, kind)} of this model"
-    return Peers(peers.height, median, words + (f" ({sizes})" if sizes else ""))
 
 
-COLUMNS = list(dict.fromkeys((*NEEDED_COLUMNS, *COMPARED_TIMES)))
-LOOKED_BACK = timedelta(minutes=5)
-_DURING, _BEFORE, _AFTER = 3000, 2000, 700  # requests
-_MOST_DURING = 20_000
-_ENDED = pl.col("started_at") + pl.duration(milliseconds=pl.col("total_ms").fill_null(0))
+def _as_stored(
+    selection: Selection, fingerprint: Fingerprinter
+) -> tuple[list[Selection], ConfigError | None]:
+    """A name is also tried as it is, which is how an export may have held it."""
+    spellings, no_key = [], None
+    for name in (selection.user, selection.session):
+        spellings.append({name})
+        try:
+            spellings[-1].update(fingerprint(name) if name else ())
+        except ConfigError as error:
+            no_key = no_key if _FINGERPRINT.fullmatch(name or "") else error
+    return [replace(selection, user=u, session=s) for u, s in product(*spellings)], no_key
+
+
+def _matching(
+    store: RecordStore, span: Span | None, selection: Selection, most: int
+) -> pl.DataFrame:
+    if span is None:
+        return store.frame(selection, COLUMNS, most)
+    since, until = span.start + _INSTANT, span.end + _INSTANT
+    since, until = max(since, selection.since or since), min(until, selection.until or until)
+    began = store.frame(replace(selection, since=since, until=until), COLUMNS, most)
+    if began.height < most:
+        began = pl.concat([store.overlapping(span.start, span.start, selection, COLUMNS), began])
+    return began.filter(HAS_REAL_TIME)
+
+
+def _ordered(table: pl.DataFrame, order: str) -> pl.DataFrame:
+    """Harm is against a request's own healthy time, so a long job that ran well has none."""
+    table = table.sort("harm", LOST_MS, "total_ms", "record_id", descending=True, nulls_last=True)
+    if not order:
+        return table
+    key, descends = ORDERS[order.removeprefix("-")], order.startswith("-")
+    return table.sort(key, descending=descends, nulls_last=True, maintain_order=True)
+
+
+def _summary(starts: pl.Series, harmed: int, search: Search, zone: tzinfo) -> str:
+    count, real = len(starts), starts.filter(starts >= FIRST_REAL)
+    if real.is_empty():
+        when = "with no time, from a log without timestamps"
+    elif search.span and count < _MOST_SEARCHED:
+        when = f"open from {period(*search.span, zone)}"
+    else:
+        when = f"from {period(real[0], real[-1], zone)}"
+        when += f", but for {count - len(real):,} with no time" * (len(real) < count)
+    harm, first = "No delay shows in them", "longest"
+    if harmed:
+        harm, first = f"{harmed:,} of them lost time or failed", "worst"
+    text = f"{counted(count, 'request')} {when}. {harm}"
+    text += "." if search.order else f"; the {first} come first."
+    if count >= _MOST_SEARCHED:
+        text += " A search reads no more, so narrow it to see earlier ones."
+    return text
+
+
+def _why_nothing(store: RecordStore, search: Search, zone: tzinfo) -> str:
+    covered = store.period(Selection(since=FIRST_REAL))
+    has_untimed = store.period(Selection(until=FIRST_REAL)) is not None
+    if not (covered or has_untimed):
+        return f"{store.name} holds no requests yet."
+    when = f" was open from {period(*search.span, zone)}" if search.span else " is stored"
+    covers = f" {store.name} covers {period(*covered, zone)}." if covered else ""
+    if has_untimed:
+        covers += (
+            f" {store.name} holds requests that have no time, as their log had no timestamps. "
+            "Find those by --user or --session, or with `tailgate report`."
+        )
+    if search.selection == Selection():
+        return f"No request{when}.{covers}"
+    others = search.span and _matching(store, search.span, Selection(), _MOST_SEARCHED).height
+    more = " or more" * (others == _MOST_SEARCHED)
+    unfiltered = f" Without the filters there would be {others:,}{more}." if others else ""
+    return f"No request that matches the filters{when}.{unfiltered}{covers}"
+
+
+def unmatched_filters(store: RecordStore, span: Span | None, selection: Selection) -> list[str]:
+    """Of a selection that finds nothing, the filters that find nothing even by themselves."""
+
+    def finds(part: Selection) -> bool:
+        return not _matching(store, span, part, most=1).is_empty()
+
+    if not finds(Selection()):
+        return []
+    times = Selection(since=selection.since, until=selection.until)
+    if not finds(times):
+        return [name for name in ("since", "until") if getattr(times, name)]
+    # A user and a session are stored as fingerprints, so they are blamed if nothing else is.
+    if finds(others := replace(selection, user=None, session=None)):
+        return [name for name in selection.equal if name not in others.equal]
+    alone = {name: replace(times, **{name: value}) for name, value in others.equal.items()}  # type: ignore[arg-type]
+    return [name for name, part in alone.items() if not finds(part)]
+
+
+def recent_names(
+    store: RecordStore, kinds: Sequence[str], until: datetime | None
+) -> dict[str, list[str]]:
+    """The most common names among the latest requests, which costs the same in any store."""
+    latest = store.frame(Selection(until=until), kinds, _NAMES_FROM)
+    counts = {kind: latest[kind].drop_nulls().value_counts(sort=True) for kind in kinds}
+    return {kind: sorted(counts[kind][kind].head(_MOST_NAMES)) for kind in kinds}
 
 
 def frame_around(store: RecordStore, record: Record) -> pl.DataFrame:
@@ -156,11 +275,11 @@ def frame_around(store: RecordStore, record: Record) -> pl.DataFrame:
 
 
 def frame_around_all(store: RecordStore, requests: pl.DataFrame) -> pl.DataFrame:
-    """With what ran beside them, and their models' requests before and after."""
-    start, end = requests.select(pl.min("started_at"), end=_ENDED.max()).row(0)
+    """The requests with what ran beside them, and their models' requests before and after."""
+    start, end = extent_of(requests)
     models = requests["model"].value_counts().sort("count", "model", descending=True)["model"]
     same_model = Selection(model=models[0] if len(models) == 1 else None)
-    up_to_them = replace(same_model, until=end + timedelta(microseconds=1))
+    up_to_them = replace(same_model, until=end + _INSTANT)
     counts = store.frame(up_to_them, ["cached_tokens"], latest=_BEFORE)["cached_tokens"]
     columns = [*COLUMNS, "prefix"] if stand_in_for_counts(counts) else COLUMNS
 
@@ -185,32 +304,72 @@ def frame_around_all(store: RecordStore, requests: pl.DataFrame) -> pl.DataFrame
     return frame.sort("started_at", "record_id")
 
 
+def history_before(
+    store: RecordStore,
+    moment: datetime,
+    models: Iterable[str | None],
+    columns: Sequence[str],
+    requests: int,
+) -> pl.DataFrame:
+    """About the latest `requests` of these models, and a few samples from further back.
+
+    They keep a fault that fills a period from passing for healthy. Give the busiest model first.
+    """
+    models = list(models)[:_MOST_MODELS]
+    each = max(requests // max(len(models), 1), min(requests, _FEWEST_OF_A_MODEL))
+    since = max(moment, FIRST_REAL + _OLDEST) - _OLDEST
+    parts = [pl.DataFrame(schema={name: SCHEMA[name] for name in columns})]
+    for model in models:
+        latest = store.frame(Selection(since=since, until=moment, model=model), columns, each)
+        parts.append(latest)
+        if latest.height == each:
+            for back in _FURTHER_BACK:
+                earlier = Selection(since=since, until=latest["started_at"][0] - back, model=model)
+                parts.append(store.frame(earlier, columns, math.ceil(each * _SAMPLE_SHARE)))
+    return pl.concat(parts).unique("record_id").sort("started_at", "record_id")
+
+
+def stand_in_for_counts(cached_tokens: pl.Series) -> bool:
+    """Whether to read `prefix`, the largest part of a record, to tell what was cached."""
+    rows = len(cached_tokens)
+    return rows <= MOST_PREFIXES and cached_tokens.null_count() >= _MOSTLY_UNCOUNTED * rows
+
+
 def events_around(store: RecordStore, frame: pl.DataFrame) -> list[FleetEvent]:
-    start, end = frame.select(pl.min("started_at"), end=_ENDED.max()).row(0)
+    start, end = extent_of(frame)
     return store.events(start - LOOKED_BACK, end + LOOKED_BACK)
 
 
-_COMPARED = ("total_ms", "ttft_ms", "tpot_ms", "input_tokens", "output_tokens")
-_FELT_SHARE = 0.15  # of the request's time
-_FEWEST_FOR_MARKS = 5  # requests, for a median to be called usual
-
-Usual = Mapping[str, Any]
+def extent_of(frame: pl.DataFrame) -> Span:
+    return Span(*frame.select(pl.min("started_at"), end=ENDED.max()).row(0))
 
 
-def usual_by_model(frame: pl.DataFrame) -> dict[str | None, Usual]:
-    medians = frame.filter(OK).group_by("model")
-    rows = medians.agg(pl.col(_COMPARED).median(), count=pl.len()).iter_rows(named=True)
-    return {row["model"]: row for row in rows if row["count"] >= _FEWEST_FOR_MARKS}
+def marked(store: RecordStore, ids: Iterable[str], table: pl.DataFrame | None) -> list[Match]:
+    """These records, each with what sets it apart from the healthy requests of a diagnosis."""
+    medians: dict[str | None, Medians] = {}
+    if table is not None:
+        models = table.filter(OK, ~IS_HARMED).group_by("model")
+        rows = models.agg(pl.col(*_UNUSUAL).median(), count=pl.len()).iter_rows(named=True)
+        medians = {row["model"]: row for row in rows if row["count"] >= _FEWEST_FOR_A_MEDIAN}
+    return [
+        Match(record, list(_marks(record, medians.get(record.model, {}))))
+        for record_id in ids
+        for record in store.by_id(record_id)
+        if record.record_id == record_id
+    ]
 
 
-def marks_of(r: Record, usual: Usual) -> Iterator[str]:
-    def felt(ms: float | None) -> bool:
-        return bool(ms and ms >= _FELT_SHARE * (r.total_ms or 0))
+def _marks(r: Record, medians: Medians) -> Iterator[str]:
+    """These are symptoms, and not causes."""
 
-    def times(name: str) -> float:
-        value = getattr(r, name)
-        return float(value / usual[name]) if value and usual.get(name) else 1.0
+    def is_noticed(ms: float | None) -> bool:
+        return bool(ms and ms >= _NOTICED_SHARE * (r.total_ms or 0))
 
+    times = {
+        name: value / medians[name] if (value := getattr(r, name)) and medians.get(name) else 1
+        for name in _UNUSUAL
+    }
+    unusual = {name: f"{times[name]:.1f}x usual" for name in times if times[name] >= _UNUSUAL[name]}
     if r.outcome != "ok":
         yield r.outcome + (f" {r.status}" if r.status and r.status >= 400 else "")
     if r.client_retry:
@@ -218,186 +377,40 @@ def marks_of(r: Record, usual: Usual) -> Iterator[str]:
     if r.failed_attempts:
         yield counted(len(r.failed_attempts), "failed attempt")
     for ms, words in (
-        (r.wait_ms, "{} waiting for a slot"),
-        (r.queue_ms, "{} in the engine's queue"),
-        (r.client_blocked_ms, "{} held up by the client"),
+        (r.wait_ms, "waiting for a slot"),
+        (r.queue_ms, "in the engine's queue"),
+        (r.client_blocked_ms, "held up by the client"),
     ):
-        if ms and felt(ms):
-            yield words.format(duration(ms))
-    if times("ttft_ms") >= 2 and felt(r.ttft_ms):
+        if ms and is_noticed(ms):
+            yield f"{duration(ms)} {words}"
+    if "ttft_ms" in unusual and is_noticed(r.ttft_ms):
         is_miss = r.cache == "miss" or r.miss_reason is not None
         missed = " (cache miss)" if is_miss and r.miss_reason != "first_seen" else ""
-        yield f"first token {times('ttft_ms'):.1f}x usual{missed}"
-    if r.max_gap_ms and (r.stalls or (felt(r.max_gap_ms) and r.max_gap_ms > 10 * _gap(r))):
+        yield f"first token {unusual['ttft_ms']}{missed}"
+    silence_ms = _SILENCE * (r.median_gap_ms or r.tpot_ms or 0)
+    if r.max_gap_ms and (r.stalls or (is_noticed(r.max_gap_ms) and r.max_gap_ms > silence_ms)):
         yield f"silent for {duration(r.max_gap_ms)}"
-    elif times("tpot_ms") >= 1.5 and felt(r.decode_ms or r.total_ms):
-        yield f"each token {times('tpot_ms'):.1f}x usual"
-    if times("input_tokens") >= 3:
-        yield f"prompt {times('input_tokens'):.1f}x usual"
-    if times("output_tokens") >= 2:
+    elif "tpot_ms" in unusual and is_noticed(r.decode_ms or r.total_ms):
+        yield f"each token {unusual['tpot_ms']}"
+    if "input_tokens" in unusual:
+        yield f"prompt {unusual['input_tokens']}"
+    if "output_tokens" in unusual:
         thought = f" ({r.reasoning_tokens:,} reasoning)" if r.reasoning_tokens else ""
-        yield f"answer {times('output_tokens'):.1f}x usual{thought}"
-    if r.ttft_ms is None and times("total_ms") >= 2 * max(1, times("output_tokens")):
-        yield f"took {times('total_ms'):.1f}x usual"
+        yield f"answer {unusual['output_tokens']}{thought}"
+    for_its_length = times["total_ms"] / max(1, times["output_tokens"])
+    if r.ttft_ms is None and for_its_length >= _UNUSUAL["total_ms"]:
+        yield f"took {unusual['total_ms']}"
 
 
-def _gap(record: Record) -> float:
-    return record.median_gap_ms or record.tpot_ms or 0
+def time_of_day(moment: datetime, zone: tzinfo) -> str:
+    return _NO_TIME if is_made_up(moment) else f"{moment.astimezone(zone):%H:%M:%S}"
 
 
-# A user's or session's name as each store has it. Raises ConfigError if a key is missing.
-Fingerprinter = Callable[[str], Iterable[str | None]]
-
-WINDOW = "30s"
-_IS_HARMED = pl.col("harm") > 0
-_UNTIMED = (
-    "{} holds requests that have no time, as their log had no timestamps. Find those by --user or "
-    "--session, or with `tailgate report`."
-)
+def day_and_time(moment: datetime, zone: tzinfo) -> str:
+    return _NO_TIME if is_made_up(moment) else f"{moment.astimezone(zone):%Y-%m-%d %H:%M:%S}"
 
 
-@dataclass(frozen=True)
-class Match:
-    record: Record
-    marks: list[str]
-    cause: str | None  # the main one, if it was harmed
-    lost_ms: float | None  # beyond its healthy time, likewise
-
-    def to_json(self) -> dict[str, Any]:
-        added = {"marks": self.marks, "cause": self.cause, "lost_ms": self.lost_ms}
-        return self.record.to_json() | added
-
-
-@dataclass(frozen=True, kw_only=True)
-class Found:
-    searched: Span | None  # None: by the filters alone
-    zone: tzinfo
-    count: int
-    harmed: int = 0
-    matches: list[Match]
-    summary: str
-    times_made_up: bool = False  # some of them are from a log without timestamps
-
-    def to_json(self) -> dict[str, Any]:
-        start, end = map(format_time, self.searched) if self.searched else (None, None)
-        return {
-            "from": start,
-            "to": end,
-            "zone": zone_name(self.zone),
-            "requests": self.count,
-            "harmed": self.harmed,
-            "summary": self.summary,
-            "times_made_up": self.times_made_up,
-            "records": [match.to_json() for match in self.matches],
-        }
-
-
-def find_requests(
-    store: RecordStore,
-    around: Span | None,
-    selection: Selection,
-    zone: tzinfo,
-    fingerprint: Fingerprinter,
-    window_s: float,
-    limit: int,
-) -> Found:
-    """The user and session of `selection` are as typed: plain names or stored fingerprints."""
-    window = timedelta(seconds=window_s)
-    searched = around and Span(around.start - window, around.end + window)
-    selections, no_key = _as_stored(selection, fingerprint)
-    found = pl.concat(
-        _open_during(store, searched, each) if searched else store.frame(each, COLUMNS)
-        for each in selections
-    )
-    if found.is_empty():
-        summary = _why_nothing(store, searched, selection, zone)
-        if no_key:
-            raise no_key
-        return Found(searched=searched, zone=zone, count=0, matches=[], summary=summary)
-
-    frame = frame_around_all(store, found)
-    table = attribute(frame, events_around(store, frame))
-    ranked = _by_harm(table.join(found.select("record_id"), "record_id", "semi"))
-    usual = usual_by_model(table.filter(~_IS_HARMED))
-    shown = ranked.head(limit).select(
-        "record_id", pl.when(_IS_HARMED).then(pl.col("cause", "lost_ms"))
-    )
-    matches = [
-        Match(record, list(marks_of(record, usual.get(record.model, {}))), cause, lost_ms)
-        for record_id, cause, lost_ms in shown.iter_rows()
-        for record in store.by_id(record_id)
-        if record.record_id == record_id
-    ]
-    starts, harmed = found["started_at"].sort(), ranked.filter(_IS_HARMED).height
-    when = f"open from {period(*searched, zone)}" if searched else _when(starts, zone)
-    summary = f"{counted(found.height, 'request')} {when}. {_order(found.height, harmed, limit)}"
-    if no_key:
-        summary += f" Some may be missing, as {no_key}."
-    return Found(
-        searched=searched,
-        zone=zone,
-        count=ranked.height,
-        harmed=harmed,
-        matches=matches,
-        summary=summary,
-        times_made_up=is_made_up(starts[0]),
-    )
-
-
-def _by_harm(table: pl.DataFrame) -> pl.DataFrame:
-    """Harm is against a request's own healthy time, so a long job that ran well has none."""
-    order = ("harm", pl.when(_IS_HARMED).then("lost_ms"), "total_ms")
-    return table.sort(order, descending=True, nulls_last=True)
-
-
-def _order(count: int, harmed: int, limit: int) -> str:
-    order = "No delay shows in them; the longest come first."
-    if harmed:
-        order = f"{harmed:,} of them lost time or failed; the worst come first."
-    return order + (f" The list stops at {limit:,}." if count > limit else "")
-
-
-def _open_during(store: RecordStore, span: Span, selection: Selection) -> pl.DataFrame:
-    found = store.overlapping(*span, selection, COLUMNS)
-    return found.filter(HAS_REAL_TIME)
-
-
-def _when(starts: pl.Series, zone: tzinfo) -> str:
-    real = starts.filter(starts >= FIRST_REAL)
-    if real.is_empty():
-        return "with no time, from a log without timestamps"
-    untimed = len(starts) - len(real)
-    but = f", but for {untimed:,} with no time" if untimed else ""
-    return f"from {period(real[0], real[-1], zone)}{but}"
-
-
-def _as_stored(
-    selection: Selection, fingerprint: Fingerprinter
-) -> tuple[list[Selection], ConfigError | None]:
-    """A name is also tried as it is, which is how an export may have held it."""
-    spellings, no_key = [], None
-    for name in (selection.user, selection.session):
-        spellings.append({name})
-        try:
-            spellings[-1].update(fingerprint(name) if name else ())
-        except ConfigError as error:
-            no_key = no_key if re.fullmatch(r"[0-9a-f]{24}", name or "") else error
-    return [replace(selection, user=u, session=s) for u, s in product(*spellings)], no_key
-
-
-def _why_nothing(
-    store: RecordStore, searched: Span | None, selection: Selection, zone: tzinfo
-) -> str:
-    covered = store.period(Selection(since=FIRST_REAL))
-    has_untimed = store.period(Selection(until=FIRST_REAL)) is not None
-    if not (covered or has_untimed):
-        return f"{store.name} holds no requests yet."
-    when = f" was open from {period(*searched, zone)}" if searched else " is stored"
-    covers = f"{store.name} covers {period(*covered, zone)}." if covered else ""
-    if has_untimed:
-        covers = f"{covers} {_UNTIMED.format(store.name)}".lstrip()
-    if selection == Selection():
-        return f"No request{when}. {covers}"
-    others = searched and _open_during(store, searched, Selection()).height
-    unfiltered = f" Without the filters there would be {others:,}." if others else ""
-    return f"No request that matches the filters{when}.{unfiltered} {covers}"
+def period(start: datetime, end: datetime, zone: tzinfo) -> str:
+    first, last = start.astimezone(zone), end.astimezone(zone)
+    day = "" if first.date() == last.date() else f"{last:%Y-%m-%d} "
+    return f"{first:%Y-%m-%d %H:%M:%S} to {day}{last:%H:%M:%S} {zone_name(zone)}"

@@ -1,42 +1,49 @@
-"""How sure a difference of two means is, when requests near in time are slow together.
+"""How sure a difference between two sides is, when requests near in time are slow together.
 
 Each side is cut into slices of time. Slices are merged into blocks long enough to be nearly
 independent, and the scatter between blocks gives the margin.
-
-By what factor a percentile differs between two sides.
-
-If B were A times some factor, then B divided by it would exceed their common percentile as often as
-A does. The interval holds the factors for which the two counts agree within the blocks' margin.
-Counting among requests of like length takes out the luck of who drew the long answers.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
-from statistics import NormalDist
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import ndtri, stdtrit
 
 Array = NDArray[Any]
 Pair = tuple[Array, Array]
 
 SLICES = 48
-_NUMBERS = (24, 16, 12, 8, 6, 4)  # of blocks
+BLOCK_COUNTS = (24, 16, 12, 8, 6, 4)  # each divides SLICES
 _MISSED_VARIANCE = 0.16  # the part that may be lost to correlation across the edges of blocks
 _NO_CORRELATION = 0.03
 _FEWEST_PER_BLOCK = 5
-_SHARED_PERIOD = 0.8
+_SHARED_PERIOD = 0.8  # from which the two sides are compared slice by slice
+
+# The percentiles of expected time at which strata meet. They are narrow where P95 and P99 lie.
+_STRATA = np.array(
+    [*range(10, 41, 10), 45, 50, 55, 60, 70, 80, 85, 88, 90, *range(92, 99), 98.5, 99, 99.5]
+)
+_FEWEST_PER_STRATUM = 20
+_ENOUGH_FOR_A_THRESHOLD = 20_000
+_SMALLEST_STEP, _FARTHEST = 0.01, 30.0  # in logarithms, as are all shifts
+_HALVINGS = 7
+_OUTLIERS_FROM = 0.99
+_LEAST_EXPLAINED = 0.05  # of the variance, or strata would only cost precision
+_ROUNDING = 1e-12
 
 
-@cache
 def student(risk: float, freedom: int) -> float:
     """What Student's t exceeds, up or down, with this probability."""
-    # As t = sqrt(freedom) * tan(angle), the angle's density is a power of its cosine.
-    edges = np.linspace(0, np.pi / 2, 4001)
-    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
-    return float(np.sqrt(freedom) * np.tan(np.interp((1 - risk) * mass[-1], mass, edges[1:])))
+    return float(stdtrit(freedom, 1 - risk / 2))
+
+
+def normal(risk: float) -> float:
+    """The same for a normal distribution."""
+    return float(ndtri(1 - risk / 2))
 
 
 def shared_part(times: Pair) -> float:
@@ -77,12 +84,12 @@ class Blocks:
     def number(self) -> int:
         """As many as the drift allows."""
         most = min(self.counts.sum(axis=1).min() // _FEWEST_PER_BLOCK, self._allowed)
-        return next((number for number in _NUMBERS if number <= most), _NUMBERS[-1])
+        return next((number for number in BLOCK_COUNTS if number <= most), BLOCK_COUNTS[-1])
 
     @property
     def widening(self) -> float:
-        """Of their scatter, once they can get no longer: a run shows only part of such a drift."""
-        return max(1.0, _NUMBERS[-2] / self._allowed)
+        """A drift that outlasts the longest blocks shows only in part, so it is scaled up."""
+        return max(1.0, BLOCK_COUNTS[-2] / self._allowed)
 
     @property
     def _allowed(self) -> float:
@@ -98,7 +105,7 @@ class Blocks:
         by_block = rows.reshape(len(rows), self.number, -1).sum(axis=2)
         scatter = (by_block**2).sum(axis=1) * self.widening * self.number / (self.number - 1)
         independent = variance * (1 / self.counts.sum(axis=1)).sum()
-        least = NormalDist().inv_cdf(1 - risk / 2) * np.sqrt(max(independent, 0))
+        least = normal(risk) * np.sqrt(max(independent, 0))
         if not scatter.any():
             return float(least)
         freedom = round((self.number - 1) * scatter.sum() ** 2 / (scatter**2).sum())  # Welch's
@@ -106,7 +113,7 @@ class Blocks:
 
 
 def _reach(rows: Array) -> float:
-    """Blocks of n slices miss this much of the variance, over n. A faint, slow drift counts too."""
+    """How far correlation reaches: blocks of n slices miss `reach / n` of the variance."""
     weighted, total = 1e-9, 1.0
     for lag in range(1, SLICES // 4):
         correlation = np.mean([row[lag:] @ row[:-lag] / (row @ row or 1) for row in rows])
@@ -123,16 +130,14 @@ def _deviations(sums: Array, counts: Array, paired: bool) -> Array:
     return each[1:] - each[:1] if paired else each
 
 
-_STRATA = np.array(
-    [*range(10, 41, 10), 45, 50, 55, 60, 70, 80, 85, 88, 90, *range(92, 99), 98.5, 99, 99.5]
-)
-_FEWEST_PER_STRATUM = 20
-_ENOUGH_FOR_A_THRESHOLD = 20_000
-_SMALLEST_STEP, _FARTHEST = 0.01, 30.0  # in logarithms, as are all shifts
-_HALVINGS = 7
-
-
 class Percentiles:
+    """By what factor a percentile differs between the sides.
+
+    If B were A times some factor, then B divided by it would exceed their common percentile as
+    often as A does. The interval holds the factors for which the two counts agree within the
+    blocks' margin. Counting among requests of like length takes out who drew the long answers.
+    """
+
     def __init__(self, values: Pair, slices: Pair, paired: bool, work: Pair | None = None) -> None:
         """`work` has a row of token counts for each request."""
         logs = [np.log(np.maximum(side, 1e-6)) for side in values]
@@ -149,7 +154,9 @@ class Percentiles:
 
     def differ(self, level: float, risk: float, shift: float = 0) -> bool:
         sums, variance = self._surplus(level, shift)
-        return abs(self.blocks.difference(sums)) > self.blocks.margin(sums, variance, risk) + 1e-12
+        return (
+            abs(self.blocks.difference(sums)) > self.blocks.margin(sums, variance, risk) + _ROUNDING
+        )
 
     def change(self, level: float) -> float:
         """B over A less one."""
@@ -159,9 +166,9 @@ class Percentiles:
 
         a, b = (np.quantile(side, level) for side in self._sorted)
         best = float(b - a)
-        if self.is_adjusted and abs(first := excess(best)) > 1e-12:
+        if self.is_adjusted and abs(first := excess(best)) > _ROUNDING:
             way = 1 if first > 0 else -1
-            best = _edge(best, way, lambda shift: way * excess(shift) <= 1e-12) or best
+            best = _edge(best, way, lambda shift: way * excess(shift) <= _ROUNDING) or best
         return float(np.expm1(best))
 
     def interval(self, level: float, risk: float) -> list[float | None]:
@@ -180,7 +187,7 @@ class Percentiles:
         """Requests above the common percentile beyond their strata's share, and its variance."""
         pooled = np.concatenate([self._thinned[0], self._thinned[1] - shift])
         rank = int(level * (len(pooled) - 1))
-        threshold = np.partition(pooled, rank)[rank] + 1e-12
+        threshold = np.partition(pooled, rank)[rank] + _ROUNDING
         limits = zip(self._sorted, (threshold, threshold + shift), strict=True)
         above = self._count_from([int(np.searchsorted(side, limit)) for side, limit in limits])
         sizes = self._all.sum(axis=(0, 1))
@@ -196,6 +203,7 @@ class Percentiles:
 
 
 def _edge(start: float, way: int, is_beyond: Callable[[float], bool]) -> float | None:
+    """The nearest shift from `start` that is beyond, by doubling and then halving the step."""
     near, far = 0.0, _SMALLEST_STEP
     while not is_beyond(start + way * far):
         near, far = far, 2 * far
@@ -215,10 +223,9 @@ def _strata(values: Pair, work: Pair | None) -> Pair:
     tokens = np.concatenate(work)
     tokens = tokens - tokens.mean(axis=0)
     scaled = np.concatenate([side / (np.median(side) or 1) for side in values])
-    capped = np.minimum(scaled, np.quantile(scaled, 0.99))
+    capped = np.minimum(scaled, np.quantile(scaled, _OUTLIERS_FROM))
     expected = tokens @ np.linalg.lstsq(tokens, capped - capped.mean())[0]
-    # Tokens that explain nothing would only cost precision.
-    if expected.var() <= 0.05 * capped.var() or not capped.var() > 1e-18:
+    if expected.var() <= _LEAST_EXPLAINED * capped.var() or not capped.var() > 1e-18:
         return a, b
     ranks = np.unique(_STRATA / 100 * len(expected) // _FEWEST_PER_STRATUM) * _FEWEST_PER_STRATUM
     ranks = ranks[(ranks > 0) & (ranks <= len(expected) - _FEWEST_PER_STRATUM)].astype(int)

@@ -1,11 +1,7 @@
-"""Axes with few, round ticks. Call these after drawing, as they read the axis's limits.
+"""Charts: drawn by matplotlib, and turned into SVG elements that take their colours from the page.
 
-A matplotlib figure, and from it an SVG element that takes its colours from the page.
-
-Draw with the colours below and no others. Legends and users' names belong in the page's HTML, where
-they can wrap. The margins leave room for the larger type that narrow screens get.
-
-The report's charts.
+Draw with the colours named here and no others. Legends and users' names belong in the page's HTML,
+where they can wrap. The report's charts come first, then the canvas, then the axes.
 """
 
 import hashlib
@@ -16,7 +12,7 @@ import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime, tzinfo
+from datetime import tzinfo
 from functools import cache
 from xml.etree import ElementTree
 
@@ -34,90 +30,22 @@ from tailgate.report.cache import Template
 from tailgate.report.latency import Cell, Histogram, Point, Scatter
 from tailgate.report.trends import Timeline
 from tailgate.text import duration, plain
-
-_MOST_TICKS = 6
-_ROUND_SECONDS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600)
-_DAY_S = 86400
-
-
-def duration_axis(axis: Axis) -> None:
-    """Of milliseconds, linear or logarithmic."""
-    ticks = _ticks(axis)
-    _label(axis, ticks, [_short_duration(ms) for ms in ticks])
-
-
-def count_axis(axis: Axis) -> None:
-    """Linear or logarithmic."""
-    ticks = _ticks(axis, integer=max(axis.get_view_interval()) >= 2)
-    _label(axis, ticks, [_short_count(count) for count in ticks])
-
-
-def share_axis(axis: Axis) -> None:
-    """Of fractions, shown as percentages."""
-    ticks = _ticks(axis)
-    _label(axis, ticks, [f"{share * 100:g}%" for share in ticks])
-
-
-def clock_axis(axis: Axis, zone: tzinfo) -> None:
-    """Of Unix seconds."""
-    low, high = axis.get_view_interval()
-    days = (_DAY_S * 2**power for power in range(-1, 22))
-    step = next(s for s in (*_ROUND_SECONDS, *days) if (high - low) / s < _MOST_TICKS - 1)
-    offset = datetime.fromtimestamp(low, zone).utcoffset()
-    shift = offset.total_seconds() if offset else 0
-    steps = range(math.ceil((low + shift) / step), math.floor((high + shift) / step) + 1)
-    ticks = [index * step - shift for index in steps]
-    labels = []
-    for tick in ticks:
-        moment = datetime.fromtimestamp(tick, zone)
-        if step >= _DAY_S or (step >= 3600 and moment.hour == 0):
-            labels.append(f"{moment.day} {moment:%b}")
-        else:
-            labels.append(f"{moment:%H:%M:%S}" if step < 60 else f"{moment:%H:%M}")
-    _label(axis, ticks, labels)
-
-
-def _ticks(axis: Axis, integer: bool = False) -> list[float]:
-    low, high = sorted(axis.get_view_interval())
-    if axis.get_scale() == "log" and high > 4 * low:
-        powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
-        for leads in ((1, 2, 5), (1, 3), (1,)):
-            ticks = [lead * 10.0**power for power in powers for lead in leads]
-            ticks = [tick for tick in ticks if low <= tick <= high]
-            if len(ticks) <= _MOST_TICKS:
-                break
-        return ticks[:: math.ceil(len(ticks) / _MOST_TICKS)]
-    locator = MaxNLocator(_MOST_TICKS - 1, steps=[1, 2, 5, 10], integer=integer)
-    return [float(tick) for tick in locator.tick_values(low, high) if low <= tick <= high]
-
-
-def _label(axis: Axis, ticks: Sequence[float], labels: Sequence[str]) -> None:
-    axis.set_ticks(ticks, labels)
-    axis.set_minor_locator(NullLocator())
-
-
-def _short_duration(ms: float) -> str:
-    if ms == 0:
-        return "0"
-    return f"{ms / 1000:g} s" if abs(ms) >= 1000 else f"{ms:g} ms"
-
-
-def _short_count(count: float) -> str:
-    for size, letter in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
-        if abs(count) >= size:
-            return f"{count / size:g}{letter}"
-    return f"{count:g}"
-
+from tailgate.views.timeline import clock_ticks
 
 # Stand-ins, each replaced by a class that reads the CSS variable of the same name.
 _NAMES = ("ink", "muted", "grid", "surface", "normal", "accent", "good", "warn", "bad", "other")
 _COLOURS = {f"#0101{index:02x}": name for index, name in enumerate(_NAMES)}
 INK, MUTED, GRID, SURFACE, NORMAL, ACCENT, GOOD, WARN, BAD, OTHER = _COLOURS
 
+# In CSS pixels. The margins leave room for the larger type that narrow screens get.
 _WIDTH = 560
 _LEFT, _RIGHT, _TOP, _BOTTOM = 74, 26, 12, 52
+_LABEL_HEIGHT, _X_LABEL_BELOW, _Y_LABEL_LEFT = 22, 36, 58
+_MOST_TICKS = 6
 _NOT_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]")
 _DRAWING = threading.Lock()  # matplotlib is not thread-safe
+
+Box = tuple[float, float, float, float]  # left, right, bottom, top
 
 
 @dataclass(frozen=True)
@@ -126,117 +54,6 @@ class Mark:
 
     title: str
     href: str | None = None
-
-
-def new_chart(x_label: str = "", y_label: str = "", height: int = 300) -> tuple[Figure, Axes]:
-    """Sizes are CSS pixels in a half-width card; the page scales the chart to fit."""
-    _configure()
-    figure = Figure(figsize=(_WIDTH / 72, height / 72), dpi=72)
-    bottom = _BOTTOM if x_label else _BOTTOM - 22
-    across, up = _WIDTH - _LEFT - _RIGHT, height - _TOP - bottom
-    axes = figure.add_axes((_LEFT / _WIDTH, bottom / height, across / _WIDTH, up / height))
-    axes.set_xlabel(x_label)
-    axes.set_ylabel(y_label)
-    axes.xaxis.set_label_coords(0.5, -36 / up)
-    axes.yaxis.set_label_coords(-58 / across, 0.5)
-    return figure, axes
-
-
-def inline_svg(figure: Figure, description: str, marks: Mapping[str, Mark] | None = None) -> Markup:
-    """`description` is for screen readers. `marks` is keyed by the URLs given to artists."""
-    drawn = io.StringIO()
-    with _DRAWING, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # the browser's fonts draw the text, not ours
-        figure.savefig(drawn, format="svg", transparent=True)
-    root = ElementTree.fromstring(_NOT_XML.sub(lambda found: plain(found[0]), drawn.getvalue()))
-    # IDs are shared by the whole page.
-    prefix = "c" + hashlib.sha256(description.encode(errors="replace")).hexdigest()[:6]
-    for element in list(root.iter()):
-        _localise(element, prefix)
-        _restyle(element)
-        if element.tag == "a":
-            _mark(element, marks or {})
-    for parent in list(root.iter()):
-        parent[:] = [child for child in parent if child.tag not in ("metadata", "style")]
-    root.attrib = {"class": "chart", "viewBox": root.attrib["viewBox"], "role": "img"}
-    root.set("aria-label", plain(description))
-    return Markup(ElementTree.tostring(root, encoding="unicode"))
-
-
-def _localise(element: ElementTree.Element, prefix: str) -> None:
-    """HTML has no namespaces."""
-    element.tag = element.tag.rpartition("}")[2]
-    element.tail = None
-    if element.tag not in ("text", "tspan"):
-        element.text = None
-    attributes = {name.rpartition("}")[2]: value for name, value in element.attrib.items()}
-    if element.tag == "g":
-        attributes.pop("id", None)
-    elif "id" in attributes:
-        attributes["id"] = prefix + attributes["id"]
-    for name in ("clip-path", "href") if element.tag == "use" else ("clip-path",):
-        if name in attributes:
-            attributes[name] = attributes[name].replace("#", "#" + prefix)
-    for name in {"d", "x", "y"} & attributes.keys():
-        attributes[name] = " ".join(re.sub(r"(\.\d\d)\d+", r"\1", attributes[name]).split())
-    element.attrib = attributes
-
-
-def _restyle(element: ElementTree.Element) -> None:
-    """The page's Content-Security-Policy allows no style attribute."""
-    classes = []
-    for declaration in element.attrib.pop("style", "").split(";"):
-        name, _, value = (part.strip() for part in declaration.partition(":"))
-        if value in _COLOURS:
-            classes.append(f"{name}-{_COLOURS[value]}")
-        elif name and not name.startswith("font"):
-            element.set(name, value)
-    if classes:
-        element.set("class", " ".join(classes))
-
-
-def _mark(link: ElementTree.Element, marks: Mapping[str, Mark]) -> None:
-    mark = marks.get(link.attrib["href"])
-    link.attrib = {"href": mark.href} if mark and mark.href else {}
-    if not link.attrib:
-        link.tag = "g"
-    if mark:
-        ElementTree.SubElement(link, "title").text = plain(mark.title)
-
-
-@cache
-def _configure() -> None:
-    matplotlib.rcdefaults()  # whatever a matplotlibrc says
-    matplotlib.rcParams.update(
-        {
-            "svg.fonttype": "none",
-            "svg.hashsalt": "tailgate",
-            "text.parse_math": False,
-            "text.color": MUTED,
-            "font.size": 12,
-            "axes.prop_cycle": cycler(color=[ACCENT, WARN, GOOD, BAD, OTHER]),
-            "axes.edgecolor": GRID,
-            "axes.labelcolor": MUTED,
-            "axes.axisbelow": True,
-            "axes.grid": True,
-            "axes.grid.axis": "y",
-            "axes.spines.left": False,
-            "axes.spines.right": False,
-            "axes.spines.top": False,
-            "grid.color": GRID,
-            "grid.linewidth": 1,
-            "lines.linewidth": 2,
-            "xtick.color": GRID,
-            "xtick.labelcolor": MUTED,
-            "xtick.major.pad": 7,
-            "ytick.labelcolor": MUTED,
-            "ytick.left": False,
-            "ytick.major.pad": 2,
-        }
-    )
-
-
-Box = tuple[float, float, float, float]  # left, right, bottom, top
 
 
 def scatter(section: Scatter, name: str, link: Callable[[str], str] | None) -> Markup:
@@ -348,3 +165,168 @@ def _boxes(axes: Axes, boxes: list[Box], colour: str, alpha: float = 1) -> None:
     if boxes:
         corners = [[(x0, y0), (x1, y0), (x1, y1), (x0, y1)] for x0, x1, y0, y1 in boxes]
         axes.add_collection(PolyCollection(corners, facecolors=colour, linewidths=0, alpha=alpha))
+
+
+def new_chart(x_label: str = "", y_label: str = "", height: int = 300) -> tuple[Figure, Axes]:
+    """Sizes are CSS pixels in a half-width card; the page scales the chart to fit."""
+    _configure()
+    figure = Figure(figsize=(_WIDTH / 72, height / 72), dpi=72)
+    bottom = _BOTTOM if x_label else _BOTTOM - _LABEL_HEIGHT
+    across, up = _WIDTH - _LEFT - _RIGHT, height - _TOP - bottom
+    axes = figure.add_axes((_LEFT / _WIDTH, bottom / height, across / _WIDTH, up / height))
+    axes.set_xlabel(x_label)
+    axes.set_ylabel(y_label)
+    axes.xaxis.set_label_coords(0.5, -_X_LABEL_BELOW / up)
+    axes.yaxis.set_label_coords(-_Y_LABEL_LEFT / across, 0.5)
+    return figure, axes
+
+
+def inline_svg(figure: Figure, description: str, marks: Mapping[str, Mark] | None = None) -> Markup:
+    """`description` is for screen readers. `marks` is keyed by the URLs given to artists."""
+    drawn = io.StringIO()
+    with _DRAWING, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the browser's fonts draw the text, not ours
+        figure.savefig(drawn, format="svg", transparent=True)
+    root = ElementTree.fromstring(_NOT_XML.sub(lambda found: plain(found[0]), drawn.getvalue()))
+    # IDs are shared by the whole page.
+    prefix = "c" + hashlib.sha256(description.encode(errors="replace")).hexdigest()[:6]
+    for element in list(root.iter()):
+        _localise(element, prefix)
+        _restyle(element)
+        if element.tag == "a":
+            _mark(element, marks or {})
+    for parent in list(root.iter()):
+        parent[:] = [child for child in parent if child.tag not in ("metadata", "style")]
+    root.attrib = {"class": "chart", "viewBox": root.attrib["viewBox"], "role": "img"}
+    root.set("aria-label", plain(description))
+    return Markup(ElementTree.tostring(root, encoding="unicode"))
+
+
+def _localise(element: ElementTree.Element, prefix: str) -> None:
+    """HTML has no namespaces."""
+    element.tag = element.tag.rpartition("}")[2]
+    element.tail = None
+    if element.tag not in ("text", "tspan"):
+        element.text = None
+    attributes = {name.rpartition("}")[2]: value for name, value in element.attrib.items()}
+    if element.tag == "g":
+        attributes.pop("id", None)
+    elif "id" in attributes:
+        attributes["id"] = prefix + attributes["id"]
+    for name in ("clip-path", "href") if element.tag == "use" else ("clip-path",):
+        if name in attributes:
+            attributes[name] = attributes[name].replace("#", "#" + prefix)
+    for name in {"d", "x", "y"} & attributes.keys():
+        attributes[name] = " ".join(re.sub(r"(\.\d\d)\d+", r"\1", attributes[name]).split())
+    element.attrib = attributes
+
+
+def _restyle(element: ElementTree.Element) -> None:
+    """The page's Content-Security-Policy allows no style attribute."""
+    classes = []
+    for declaration in element.attrib.pop("style", "").split(";"):
+        name, _, value = (part.strip() for part in declaration.partition(":"))
+        if value in _COLOURS:
+            classes.append(f"{name}-{_COLOURS[value]}")
+        elif name and not name.startswith("font"):
+            element.set(name, value)
+    if classes:
+        element.set("class", " ".join(classes))
+
+
+def _mark(link: ElementTree.Element, marks: Mapping[str, Mark]) -> None:
+    mark = marks.get(link.attrib["href"])
+    if mark and mark.href:  # no Tab stop, as there are hundreds, and a table lists the slowest
+        link.attrib = {"class": "mark", "href": mark.href, "tabindex": "-1"}
+    else:
+        link.tag, link.attrib = "g", {"class": "mark"}
+    if mark:
+        ElementTree.SubElement(link, "title").text = plain(mark.title)
+
+
+@cache
+def _configure() -> None:
+    matplotlib.rcdefaults()  # whatever a matplotlibrc says
+    matplotlib.rcParams.update(
+        {
+            "svg.fonttype": "none",
+            "svg.hashsalt": "tailgate",
+            "text.parse_math": False,
+            "text.color": MUTED,
+            "font.size": 12,
+            "axes.prop_cycle": cycler(color=[ACCENT, WARN, GOOD, BAD, OTHER]),
+            "axes.edgecolor": GRID,
+            "axes.labelcolor": MUTED,
+            "axes.axisbelow": True,
+            "axes.grid": True,
+            "axes.grid.axis": "y",
+            "axes.spines.left": False,
+            "axes.spines.right": False,
+            "axes.spines.top": False,
+            "grid.color": GRID,
+            "grid.linewidth": 1,
+            "lines.linewidth": 2,
+            "xtick.color": GRID,
+            "xtick.labelcolor": MUTED,
+            "xtick.major.pad": 7,
+            "ytick.labelcolor": MUTED,
+            "ytick.left": False,
+            "ytick.major.pad": 2,
+        }
+    )
+
+
+def duration_axis(axis: Axis) -> None:
+    """Of milliseconds. Like the other axes it reads the limits, so call it after drawing."""
+    ticks = _ticks(axis)
+    _label(axis, ticks, [_short_duration(ms) for ms in ticks])
+
+
+def count_axis(axis: Axis) -> None:
+    """Linear or logarithmic."""
+    ticks = _ticks(axis, integer=max(axis.get_view_interval()) >= 2)
+    _label(axis, ticks, [_short_count(count) for count in ticks])
+
+
+def share_axis(axis: Axis) -> None:
+    """Of fractions, shown as percentages."""
+    ticks = _ticks(axis)
+    _label(axis, ticks, [f"{share * 100:g}%" for share in ticks])
+
+
+def clock_axis(axis: Axis, zone: tzinfo) -> None:
+    """Of Unix seconds."""
+    ticks = clock_ticks(*axis.get_view_interval(), zone)
+    _label(axis, list(ticks), list(ticks.values()))
+
+
+def _ticks(axis: Axis, integer: bool = False) -> list[float]:
+    low, high = sorted(axis.get_view_interval())
+    if axis.get_scale() == "log" and high > 4 * low:
+        powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+        for leads in ((1, 2, 5), (1, 3), (1,)):
+            ticks = [lead * 10.0**power for power in powers for lead in leads]
+            ticks = [tick for tick in ticks if low <= tick <= high]
+            if len(ticks) <= _MOST_TICKS:
+                break
+        return ticks[:: math.ceil(len(ticks) / _MOST_TICKS)]
+    locator = MaxNLocator(_MOST_TICKS - 1, steps=[1, 2, 5, 10], integer=integer)
+    return [float(tick) for tick in locator.tick_values(low, high) if low <= tick <= high]
+
+
+def _label(axis: Axis, ticks: Sequence[float], labels: Sequence[str]) -> None:
+    axis.set_ticks(ticks, labels)
+    axis.set_minor_locator(NullLocator())
+
+
+def _short_duration(ms: float) -> str:
+    if ms == 0:
+        return "0"
+    return f"{ms / 1000:g} s" if abs(ms) >= 1000 else f"{ms:g} ms"
+
+
+def _short_count(count: float) -> str:
+    for size, letter in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if abs(count) >= size:
+            return f"{count / size:g}{letter}"
+    return f"{count:g}"

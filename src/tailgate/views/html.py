@@ -1,7 +1,4 @@
-"""Pages from templates/. Every value is escaped, and a page may load and run nothing.
-
-The report as one page, for a file and for the web UI.
-"""
+"""HTML from templates/. Every value is escaped, and a page may load and run nothing."""
 
 import base64
 import hashlib
@@ -21,6 +18,12 @@ from tailgate.views import wording
 
 UNKNOWN = "\N{EN DASH}"
 _CODE = re.compile(r"(`[^`]+`|(?<![\w-])--[a-z][\w-]*)")
+# A name may have 256 characters, which would fill a phone's screen wherever a sentence holds it.
+_LONG_WORD = re.compile(r"(\S{40})\S{21,}(\S{20})")
+
+
+class Verbatim(str):
+    """An address or a form's value. It is escaped like any text, but never reworded."""
 
 
 def render(template: str, /, **context: Any) -> str:
@@ -39,31 +42,37 @@ def environment() -> Environment:
     )
     for formatter in (duration, number, percent, plain):
         pages.filters[formatter.__name__] = _unless_unknown(formatter)
-    pages.filters |= {"counted": counted, "coded": coded, "csp_hash": csp_hash}
-    pages.globals["version"] = __version__
+    pages.filters |= {
+        "counted": counted,
+        "coded": _coded,
+        "csp_hash": _csp_hash,
+        "verbatim": Verbatim,
+    }
+    pages.globals |= {"version": __version__, "words": wording}
     return pages
 
 
-def coded(text: str) -> Markup:
+def _coded(text: str) -> Markup:
     """With flags and `commands` set as code, so that no line breaks after a flag's dashes."""
     parts = _CODE.split(plain(text))
     return Markup().join(
-        Markup("<code>{}</code>").format(part.strip("`")) if place % 2 else part
+        Markup("<code>{}</code>").format(part.strip("`")) if place % 2 else _shown(part)
         for place, part in enumerate(parts)
     )
 
 
-def csp_hash(text: str) -> str:
+def _csp_hash(text: str) -> str:
     return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
 
 
 def _shown(value: Any) -> Any:
-    """Control characters in any text are spelled out, but for line breaks."""
+    """Spells out control characters, but for line breaks, and cuts the middle from long words."""
     if value is None:
         return UNKNOWN
-    if not isinstance(value, str) or isinstance(value, Markup) or value.isprintable():
+    if not isinstance(value, str) or isinstance(value, Markup | Verbatim):
         return value
-    return "\n".join(map(plain, value.split("\n")))
+    text = value if value.isprintable() else "\n".join(map(plain, value.split("\n")))
+    return _LONG_WORD.sub("\\1\N{HORIZONTAL ELLIPSIS}\\2", text)
 
 
 def _unless_unknown(formatter: Callable[[Any], str]) -> Callable[[Any], str]:
@@ -73,7 +82,7 @@ def _unless_unknown(formatter: Callable[[Any], str]) -> Callable[[Any], str]:
 def load_drawing() -> None:
     """The slow start of a first page, for a thread to do while the records are read."""
     import_module("tailgate.views.charts")
-    pages = import_module("tailgate.views.html").environment()
+    pages = environment()
     for name in pages.list_templates(filter_func=lambda name: name.startswith("report")):
         pages.get_template(name)
 
@@ -87,14 +96,4 @@ def report_html(
     """`link` gives a record ID's URL. `template` may extend report.html, and gets `context`."""
     from tailgate.views import charts  # matplotlib takes a while to load
 
-    return render(
-        template,
-        report=report,
-        link=link,
-        charts=charts,
-        words=wording,
-        readings=wording,
-        cache_readings=wording,
-        objective_readings=wording,
-        **context,
-    )
+    return render(template, report=report, link=link, charts=charts, **context)

@@ -1,8 +1,6 @@
-"""A Record's fields in words.
+"""An inquiry in words: first the sentences that its page shares, then the terminal's layout.
 
-An inquiry's sentences, which the terminal and the page share.
-
-An inquiry in the terminal. The verdict comes last, where the eye is.
+In the terminal the verdict comes last, because that is where the eye is.
 """
 
 from collections.abc import Iterator
@@ -17,14 +15,41 @@ from rich.text import Text
 from tailgate.diagnosis.results import BlindSpot, Explanation, Finding, is_made_up
 from tailgate.record import Record
 from tailgate.report.find import time_of_day
-from tailgate.report.request import Inquiry, LongPrompt, Try, Waterfall, ms_between, waterfall_of
-from tailgate.text import counted, describe_change, duration, plain
+from tailgate.report.request import (
+    Inquiry,
+    LongPrompt,
+    Run,
+    Step,
+    Try,
+    Waterfall,
+    ms_between,
+    waterfall_of,
+)
+from tailgate.text import counted, describe_change, duration, duration_or_dash, plain
 from tailgate.times import zone_name
 from tailgate.views.terminal import plain_console
 
+SHOWN_GAP = 0.005  # of a run's time, from which a gap between calls gets a row
+_WORTH_A_LINE = 0.02  # of a request's time
+_NARROWEST = 20
+_LABEL_WIDTH = 9
+_BAR_WIDTH, _RUN_BAR_WIDTH = 28, 24
+_STYLES = {"normal": "bold green", "workload": "bold cyan", "system": "bold red"}
 
-def _listed(*parts: tuple[str, object], joint: str = ", ") -> str:
-    return joint.join(form.format(value) for form, value in parts if value is not None)
+Line = tuple[str, str | Text]
+
+
+def facts_of(record: Record, zone: tzinfo) -> list[tuple[str, str]]:
+    return [(name, value) for name, value in _facts(record, zone) if value]
+
+
+def outcome_of(record: Record) -> str:
+    explained = record.error_reason not in (None, "", record.outcome)
+    return record.outcome + (f" ({record.error_reason})" if explained else "")
+
+
+def _listed(*parts: tuple[str, object]) -> str:
+    return ", ".join(form.format(value) for form, value in parts if value is not None)
 
 
 def _time(ms: float | None) -> str | None:
@@ -37,15 +62,6 @@ def _cache(record: Record) -> str:
     where = record.changed_part and describe_change(record.changed_part, record.changed_offset)
     result = "miss" if record.cache == "miss" else "miss, by its fingerprints"
     return f"{result}: {record.miss_reason}" + (f" ({where})" if where else "")
-
-
-def facts_of(record: Record, zone: tzinfo) -> list[tuple[str, str]]:
-    return [(name, value) for name, value in _facts(record, zone) if value]
-
-
-def outcome_of(record: Record) -> str:
-    explained = record.error_reason not in (None, "", record.outcome)
-    return record.outcome + (f" ({record.error_reason})" if explained else "")
 
 
 def _facts(r: Record, zone: tzinfo) -> Iterator[tuple[str, str]]:
@@ -116,9 +132,6 @@ def _facts(r: Record, zone: tzinfo) -> Iterator[tuple[str, str]]:
     yield "upstream", r.upstream_request_id or ""
 
 
-_WORTH_A_LINE = 0.02  # of a request's time
-
-
 @dataclass(frozen=True)
 class Part:
     """Of a request's total time."""
@@ -157,7 +170,8 @@ def about_fault(finding: Finding, zone: tzinfo) -> str | None:
 
 def waterfall_beside_peers(inquiry: Inquiry) -> Waterfall:
     peer = inquiry.peers.median if inquiry.peers else None
-    return waterfall_of(inquiry.record, peer, inquiry.outside_ms)
+    outside_ms = None if inquiry.client_timed == "run" else inquiry.outside_ms
+    return waterfall_of(inquiry.record, peer, outside_ms)
 
 
 def about_peers(inquiry: Inquiry) -> str:
@@ -174,16 +188,46 @@ def about_client(inquiry: Inquiry) -> str | None:
     if outside_ms is None:
         return f"measured {seen}, but the record has no total time to set beside that"
     inside = duration(inquiry.client_ms - outside_ms)
+    if inquiry.client_timed == "run":
+        whole = f"measured {seen}, which is read as the whole run. Its calls span {inside}"
+        if outside_ms <= 0:
+            return f"{whole}, so nothing was lost outside them"
+        return (
+            f"{whole}; the other {duration(outside_ms)} came before the first or after the last, "
+            "in the agent's own code, its tools or the network"
+        )
     if outside_ms < 0:
         return (
             f"measured {seen}, which is less than the gateway's own {inside}, so it is left out. "
             "It may be in seconds, or the time to the first token, or the client gave up early"
         )
     parts = f"measured {seen}: {inside} as the gateway saw it, and {duration(outside_ms)} outside"
-    if inquiry.tries[1:] and inquiry.client_ms >= inquiry.waited_ms:
+    if inquiry.run:
+        parts += ". That is read as this call alone, and not the whole run"
+    if inquiry.tries[1:] and inquiry.client_timed == "call":
         own_ms = (inquiry.record.total_ms or 0) + outside_ms
         return f"{parts}. The verdict leaves out the other tries, and so takes {duration(own_ms)}"
     return parts
+
+
+def about_run(run: Run) -> str:
+    text = (
+        f"{counted(len(run.steps), 'call')} in {duration(run.total_ms)}: "
+        f"{duration(run.total_ms - run.between_ms)} in calls and {duration(run.between_ms)} "
+        "between them, in the agent's own code and tools"
+    )
+    if harmed := [step.lost_ms for step in run.steps if step.lost_ms]:
+        text += f". The system cost {counted(len(harmed), 'call')} {duration(sum(harmed))}"
+    if len(run.shown) < len(run.steps):
+        text += f". Only the {len(run.shown)} that cost most are shown"
+    return text
+
+
+def about_step(step: Step) -> str:
+    failure = step.record.outcome != "ok" and outcome_of(step.record)
+    lost = step.lost_ms and f"lost {duration(step.lost_ms)}"
+    retry = step.record.client_retry and f"client retry {step.record.client_retry}"
+    return ", ".join(part for part in (step.cause, lost, failure, retry) if part) or "normal"
 
 
 def about_tries(inquiry: Inquiry) -> str:
@@ -209,6 +253,11 @@ def about_choice(inquiry: Inquiry) -> str | None:
     """Why the verdict is for this record, where there were several."""
     ids = [each.record.record_id for each in inquiry.tries]
     place = f"try {ids.index(inquiry.record.record_id) + 1} of {len(ids)}"
+    if inquiry.run and not separate_records(inquiry):
+        steps = [step.record.record_id for step in inquiry.run.steps]
+        number = steps.index(inquiry.record.record_id) + 1
+        worst = ", which fared worst" if len(inquiry.records) > len(ids) else ""
+        return f"This is about call {number} of the run's {len(steps):,}{worst}."
     if separate_records(inquiry):
         name = inquiry.record.request_id
         if not name or any(other.request_id == name for other in separate_records(inquiry)):
@@ -266,15 +315,12 @@ def _relative(ms: float) -> str:
     return f"{duration(abs(ms))} {'before' if ms < 0 else 'after'} this request began"
 
 
-_LABEL_WIDTH = 9
-_BAR_WIDTH = 32
-_STYLES = {"normal": "bold green", "workload": "bold cyan", "system": "bold red"}
-
-Line = tuple[str, str | Text]
-
-
 def print_inquiry(inquiry: Inquiry, zone: tzinfo) -> None:
     console = plain_console()
+    if inquiry.run:
+        console.print(Text.assemble(("Run: ", "bold"), about_run(inquiry.run), "\n"))
+        console.print(_run_table(console, inquiry.run, inquiry.record))
+        console.print()
     _print_records(console, inquiry, zone)
     for section in (_tries(inquiry, zone), _context(inquiry, zone), _verdict(inquiry, zone)):
         lines = list(section)
@@ -283,7 +329,7 @@ def print_inquiry(inquiry: Inquiry, zone: tzinfo) -> None:
         for label, value in lines:
             text = Text(plain(value)) if isinstance(value, str) else value
             # Only a terminal needs folding; elsewhere a sentence stays one line, for grep.
-            width = max(20, console.width - _LABEL_WIDTH)
+            width = max(_NARROWEST, console.width - _LABEL_WIDTH)
             for number, part in enumerate(
                 text.wrap(console, width) if console.is_terminal else [text]
             ):
@@ -302,8 +348,8 @@ def _print_records(console: Console, inquiry: Inquiry, zone: tzinfo) -> None:
         console.print()
         is_explained = record.record_id == inquiry.record.record_id
         waterfall = waterfall_beside_peers(inquiry) if is_explained else waterfall_of(record)
-        if waterfall.steps:
-            console.print(_table(waterfall, console.encoding.startswith("utf")))
+        if waterfall.rows:
+            console.print(_stage_table(console, waterfall))
             console.print()
         for name, value in facts_of(record, zone):
             label = (f"{name:<{_LABEL_WIDTH}}", "dim")
@@ -319,27 +365,55 @@ def _headline(record: Record) -> Text:
     )
 
 
-def _table(waterfall: Waterfall, unicode: bool) -> Table:
-    compared = any(step.peer for step in waterfall.steps)
-    cells = _BAR_WIDTH - 4 * compared
+def _run_table(console: Console, run: Run, explained: Record) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for heading in ("call", "at", "time"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    table.add_column("", no_wrap=True, overflow="crop")
+    table.add_column("cause")
+    cells, whole_ms = _RUN_BAR_WIDTH, run.total_ms or 1
+    for step in run.shown:
+        if step.gap_ms >= SHOWN_GAP * whole_ms:
+            gap = _bar(console, step.start_ms - step.gap_ms, step.gap_ms, whole_ms, cells, True)
+            table.add_row("", "", duration(step.gap_ms), gap, "between calls", style="dim")
+        took_ms, colour = step.record.total_ms, "red" if step.lost_ms else "cyan"
+        bar = _bar(console, step.start_ms, max(took_ms or 0, whole_ms / cells), whole_ms, cells)
+        table.add_row(
+            "> " * (step.record.record_id == explained.record_id) + str(step.number),
+            f"{step.start_ms / 1000:.1f} s",
+            duration_or_dash(took_ms),
+            Text(bar, colour),
+            plain(about_step(step)),
+        )
+    return table
+
+
+def _stage_table(console: Console, waterfall: Waterfall) -> Table:
+    compared = any(row.peer for row in waterfall.rows)
     table = Table(box=None, pad_edge=False, header_style="dim")
     table.add_column("stage", no_wrap=True)
     for heading in ("time", "share", "peers")[: 2 + compared]:
         table.add_column(heading, justify="right", no_wrap=True)
     table.add_column("", no_wrap=True, overflow="crop")
-    for step in waterfall.steps:
-        stage = step.stage
-        start = min(round(stage.start_ms / waterfall.total_ms * cells), cells - 1)
-        width = min(round(stage.ms / waterfall.total_ms * cells), cells - start)
-        block = ("█░" if unicode else "#-")[stage.is_part]
+    for row in waterfall.rows:
+        stage = row.stage
+        bar = _bar(console, stage.start_ms, stage.ms, waterfall.total_ms, _BAR_WIDTH, stage.is_part)
         table.add_row(
             ("  " if stage.is_part else "") + stage.name,
-            Text(duration(stage.ms), "bold red" if step.grew else ""),
+            Text(duration(stage.ms), "bold red" if row.grew else ""),
             f"{stage.ms / waterfall.total_ms:.0%}",
-            *[duration(step.peer.ms) if step.peer else ""][:compared],
-            Text(" " * start + block * width, "red" if step.grew else "cyan"),
+            *[duration(row.peer.ms) if row.peer else ""][:compared],
+            Text(bar, "red" if row.grew else "cyan"),
         )
     return table
+
+
+def _bar(
+    console: Console, start_ms: float, ms: float, whole_ms: float, cells: int, faint: bool = False
+) -> str:
+    start = min(round(start_ms / whole_ms * cells), cells - 1)
+    width = min(round(ms / whole_ms * cells), cells - start)
+    return " " * start + ("█░" if console.encoding.startswith("utf") else "#-")[faint] * width
 
 
 def _tries(inquiry: Inquiry, zone: tzinfo) -> Iterator[Line]:

@@ -1,55 +1,71 @@
-"""What all output to a terminal shares.
+"""A report, a search, a comparison and a warm-up in the terminal.
 
-The report in a terminal: the verdict, the findings, and a reading of each section.
-
-What `find` found, in the terminal.
-
-Two sides and their verdict, in the terminal.
-
-The result of `tailgate warm` in a terminal.
+Users' names pass through `plain`, and nothing in them is read as markup.
 """
+
+from __future__ import annotations
 
 import shlex
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from datetime import tzinfo
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from rich.cells import cell_len
 from rich.console import Console, RenderableType
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
 from tailgate.diagnosis.results import Finding
-from tailgate.report.compare import Comparison, Metric, Side
 from tailgate.report.contents import Details, ModelSection, Report
 from tailgate.report.find import Found, day_and_time, time_of_day
 from tailgate.report.latency import ReplicaRow
 from tailgate.text import counted, duration, duration_or_dash, number, percent, plain
 from tailgate.views import wording
-from tailgate.views import wording as words
+
+if TYPE_CHECKING:  # comparing loads SciPy, which `find` and `explain` must not wait for
+    from tailgate.report.compare import Comparison, Metric, Side
+
+_WIDEST = 100
+_MOST_ROWS = 5
+_MOST_TOLD = 3  # events or templates
+_TONES = {"system": "red", "workload": "cyan", "insufficient_data": "yellow"}
+
+_HEADINGS = ("started", "total", "lost", "TTFT", "tokens", "replica", "request")
+_NUMBER_COLUMNS = range(1, 5)
+
+_LEVELS = {"p50": " P50", "p95": " P95", "p99": " P99", "same_request": ", each"}
+_NAMES = {
+    f"{time}_{level}_ms": name + ending
+    for time, name in (("total", "total time"), ("ttft", "TTFT"), ("tpot", "TPOT"))
+    for level, ending in _LEVELS.items()
+} | {"error_rate": "errors", "requests_per_s": "requests/s", "output_tokens_per_s": "tokens/s"}
+_RESULTS = {
+    "worse": ("worse", "bold red"),
+    "better": ("better", "bold green"),
+    "too_few_requests": ("too few", "dim"),
+}
+
+_COLD_HINT = (
+    "A replica stays cold if prefix caching is off, the requests don't all fit in its cache, or a "
+    "prompt is under one block (a provider's minimum; for Anthropic, without cache_control)."
+)
 
 
 def plain_console(soft_wrap: bool = False) -> Console:
-    """It takes nothing in a user's names for markup."""
     return Console(highlight=False, markup=False, emoji=False, soft_wrap=soft_wrap)
 
 
 def aligned(rows: Sequence[Sequence[str]], to_the_right: Container[int] = ()) -> list[str]:
     """A table that never crops or folds a cell, so that IDs and names can be copied."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(
-            cell.rjust(width) if place in to_the_right else cell.ljust(width)
-            for place, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in rows
-    ]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
 
+    def padded(place: int, cell: str) -> str:
+        room = " " * (widths[place] - cell_len(cell))
+        return room + cell if place in to_the_right else cell + room
 
-_WIDEST = 100
-_MOST_ROWS = 5
-_TONES = {"system": "red", "workload": "cyan", "insufficient_data": "yellow"}
+    return ["  ".join(padded(*each) for each in enumerate(row)).rstrip() for row in rows]
 
 
 def print_report(report: Report, explain: Callable[[str], str] | None = None) -> None:
@@ -66,7 +82,7 @@ def print_report(report: Report, explain: Callable[[str], str] | None = None) ->
             command = explain(record_id) if explain else shlex.join(usual)
             console.print(Text.assemble((f"{'next':9}", "dim"), plain(command)), soft_wrap=True)
     text = "\n".join(line.rstrip() for line in captured.get().rstrip().split("\n"))
-    text = text.replace(words.TIMES, "x") if not console.encoding.startswith("utf") else text
+    text = text.replace(wording.TIMES, "x") if not console.encoding.startswith("utf") else text
     print(text.encode(console.encoding, "backslashreplace").decode(console.encoding))
 
 
@@ -74,7 +90,7 @@ def _blocks(report: Report) -> Iterator[RenderableType]:
     counts = [counted(report.requests, "request")]
     if report.is_detailed:
         counts += [f"{report.slow:,} slow", f"{report.failed:,} failed"]
-    scope = plain(", ".join(counts) + "; " + "; ".join(words.scope(report)))
+    scope = plain(", ".join(counts) + "; " + "; ".join(wording.scope(report)))
     yield Text.assemble(
         (plain(report.headline), f"bold {_TONES[report.verdict]}"), "\n", (scope, "dim")
     )
@@ -85,11 +101,11 @@ def _blocks(report: Report) -> Iterator[RenderableType]:
     if any(model.total_ms for model in report.models):
         yield _percentiles(report.models)
     for model in report.models:
-        if model.details and (facts := list(_model_facts(report, model.details))):
-            title = words.model_name(model.model) if len(report.models) > 1 else None
+        if model.details and (facts := list(_model_facts(report, model, model.details))):
+            title = wording.model_name(model.model) if len(report.models) > 1 else None
             yield _facts([("model", title), *facts] if title else facts)
             if len(model.details.replicas) > 1:
-                yield _replicas(model.details.replicas)
+                yield _replicas(wording.replica_rows(report, model))
     if facts := list(_shared_facts(report)):
         yield _facts(facts)
     if report.timeouts:
@@ -110,15 +126,21 @@ def _finding(report: Report, place: int, finding: Finding) -> Table:
             plain(finding.summary),
         )
     )
-    where = ", ".join(" ".join(pair) for pair in words.where(report, finding))
+    where = ", ".join(" ".join(pair) for pair in wording.where(report, finding))
     evidence = finding.evidence + (" Partly estimated." if finding.estimated else "")
-    rows = [("where", where), ("when", words.when(report, finding)), ("harm", words.harm(finding))]
+    rows = [
+        ("where", where),
+        ("when", wording.when(report, finding)),
+        ("harm", wording.harm(finding)),
+    ]
     rows += [("evidence", evidence), ("fix", finding.fix)]
     card.add_row(Padding(_facts([row for row in rows if row[1]]), (0, 0, 0, 3)))
     return card
 
 
-def _model_facts(report: Report, details: Details) -> Iterator[tuple[str, str]]:
+def _model_facts(
+    report: Report, model: ModelSection, details: Details
+) -> Iterator[tuple[str, str]]:
     if details.scatter:
         yield "length", wording.scatter(details.scatter)
     if details.histogram:
@@ -135,15 +157,15 @@ def _model_facts(report: Report, details: Details) -> Iterator[tuple[str, str]]:
     if details.change:
         yield "change", wording.change(report, details.change)
     if len(details.replicas) > 1:
-        yield "replicas", wording.replicas(details.replicas)
+        yield "replicas", wording.replicas(report, model)
 
 
 def _shared_facts(report: Report) -> Iterator[tuple[str, str]]:
     if report.timeline:
         yield "timing", wording.timeline(report, report.timeline)
-        if events := report.timeline.events[-3:]:
+        if events := report.timeline.events[-_MOST_TOLD:]:
             latest = (
-                f"{words.clock(report, e.at)} {e.replica or ''} {e.kind.replace('_', ' ')}"
+                f"{wording.clock(report, e.at)} {e.replica or ''} {e.kind.replace('_', ' ')}"
                 for e in events
             )
             told = "; ".join(" ".join(event.split()) for event in latest)
@@ -154,19 +176,19 @@ def _shared_facts(report: Report) -> Iterator[tuple[str, str]]:
     for attainment in report.slos:
         yield "SLO", wording.slo(attainment)
     for spot in report.blind_spots:
-        yield "unseen", f"{words.sentence(spot.missing)} {spot.effect} {spot.turn_on}"
+        yield "unseen", f"{wording.sentence(spot.missing)} {spot.effect} {spot.turn_on}"
 
 
 def _cache_facts(report: Report) -> Iterator[tuple[str, str]]:
     if cache := report.cache:
         yield "cache", wording.overall(cache)
-        for template in wording.needs_attention(cache)[:3]:
-            name = f"{words.template_name(template)} ({words.template_facts(report, template)})"
+        for template in wording.needs_attention(cache)[:_MOST_TOLD]:
+            name = f"{wording.template_name(template)} ({wording.template_facts(report, template)})"
             fix = wording.fix((template.drop or template).why) or ""
             yield "template", f"{name}. {wording.template(report, template)} {fix}"
         for row in cache.latency:
             if times := row.ttft_ms or row.total_ms:
-                of = f" of {words.model_name(row.model)}" if len(report.models) > 1 else ""
+                of = f" of {wording.model_name(row.model)}" if len(report.models) > 1 else ""
                 levels = " / ".join(
                     duration_or_dash(ms) for ms in (times.p50, times.p95, times.p99)
                 )
@@ -186,13 +208,13 @@ def _cache_facts(report: Report) -> Iterator[tuple[str, str]]:
 def _percentiles(models: Sequence[ModelSection]) -> Table:
     rows = []
     for model in models[:_MOST_ROWS]:
-        name = words.model_name(model.model) if model.model or len(models) > 1 else ""
+        name = wording.model_name(model.model) if model.model or len(models) > 1 else ""
         for measure in ("total_ms", "ttft_ms", "tpot_ms"):
             if times := getattr(model, measure):
                 rows.append(
                     [
                         name,
-                        words.LABELS[measure],
+                        wording.LABELS[measure],
                         *map(duration_or_dash, (times.p50, times.p95, times.p99)),
                     ]
                 )
@@ -203,13 +225,10 @@ def _percentiles(models: Sequence[ModelSection]) -> Table:
 def _replicas(replicas: Sequence[ReplicaRow]) -> Table:
     rows = [
         [
-            *(
-                row.replica,
-                f"{row.requests:,}",
-                percent(row.slow_share),
-                duration_or_dash(row.ttft_p50_ms),
-            ),
-            duration_or_dash(row.ttft_p95_ms),
+            row.replica,
+            f"{row.requests:,}",
+            percent(row.slow_share),
+            *map(duration_or_dash, (row.ttft_p50_ms, row.ttft_p95_ms)),
             *(number(n) if n else "-" for n in (row.stream_tokens_per_s, row.output_tokens_per_s)),
         ]
         for row in replicas[:_MOST_ROWS]
@@ -249,17 +268,14 @@ def _facts(rows: Iterable[tuple[str, str]]) -> Table:
     return table
 
 
-_HEADINGS = ("started", "total", "lost", "TTFT", "tokens", "replica", "request")
-_NUMBERS = range(1, 5)
-
-
 def print_found(found: Found, explain_command: Callable[[str], str]) -> None:
     console = plain_console(soft_wrap=True)
-    console.print(plain(found.summary))
+    stops = f" The list stops at {len(found.matches):,}." * (found.count > len(found.matches))
+    console.print(plain(found.summary) + stops)
     if not found.matches:
         return
-    rows = _cells(found)
-    headings, *lines = aligned([_HEADINGS, *rows], _NUMBERS)
+    rows = _found_rows(found)
+    headings, *lines = aligned([_HEADINGS, *rows], _NUMBER_COLUMNS)
     indent = " " * (max(len(row[0]) for row in (_HEADINGS, *rows)) + 2)
     console.print(Text("\n" + headings, "dim"))
     for match, line in zip(found.matches, lines, strict=True):
@@ -273,7 +289,7 @@ def print_found(found: Found, explain_command: Callable[[str], str]) -> None:
     console.print(Text.assemble("\nMore on the first one:\n  ", (plain(command), "bold")))
 
 
-def _cells(found: Found) -> list[tuple[str, ...]]:
+def _found_rows(found: Found) -> list[tuple[str, ...]]:
     records = [match.record for match in found.matches]
     one_day = len({record.started_at.astimezone(found.zone).date() for record in records}) == 1
     short = one_day and found.searched and (found.searched.end - found.searched.start).days < 1
@@ -289,35 +305,22 @@ def _cells(found: Found) -> list[tuple[str, ...]]:
     ]
 
 
-_LEVELS = {"p50": " P50", "p95": " P95", "p99": " P99", "same_request": ", each"}
-_NAMES = {
-    f"{time}_{level}_ms": name + words
-    for time, name in (("total", "total time"), ("ttft", "TTFT"), ("tpot", "TPOT"))
-    for level, words in _LEVELS.items()
-} | {"error_rate": "errors", "requests_per_s": "requests/s", "output_tokens_per_s": "tokens/s"}
-_RESULTS = {
-    "worse": ("worse", "bold red"),
-    "better": ("better", "bold green"),
-    "too_few_requests": ("too few", "dim"),
-}
-
-
 def print_comparison(result: Comparison, names: tuple[str, str], zone: tzinfo) -> None:
     console = plain_console()
     style = _RESULTS.get(result.verdict, ("", "bold"))[1]
-    console.print(Text(_headline(result), style))
+    console.print(Text(_verdict(result), style))
     for warning in result.warnings:
         console.print(Text.assemble(("Warning: ", "yellow"), plain(warning)))
     console.print()
     for letter, name, side in zip("AB", names, (result.a, result.b), strict=True):
-        console.print(f"{letter}  {plain(name)}: {_describe(side, zone)}", soft_wrap=True)
+        console.print(f"{letter}  {plain(name)}: {_side(side, zone)}", soft_wrap=True)
     console.print()
     console.print(_comparison_table(result))
     console.print()
     console.print(Text(" ".join(_footnotes(result)), "dim"))
 
 
-def _headline(result: Comparison) -> str:
+def _verdict(result: Comparison) -> str:
     def changes(kind: str) -> str:
         return ", ".join(_difference(metric) for metric in result.metrics if metric.result == kind)
 
@@ -343,7 +346,7 @@ def _difference(metric: Metric) -> str:
     return f"{name.partition(',')[0]} {change} for the same request ({slower})"
 
 
-def _describe(side: Side, zone: tzinfo) -> str:
+def _side(side: Side, zone: tzinfo) -> str:
     text = counted(side.requests, "request")
     if side.failed:
         text += f" ({', '.join(f'{count:,} {how}' for how, count in side.failed.items())})"
@@ -407,12 +410,6 @@ def _footnotes(result: Comparison) -> list[str]:
         f"within 10%, a side needs at least {result.requests_for_p99:,} requests."
     )
     return notes
-
-
-_COLD_HINT = (
-    "A replica stays cold if prefix caching is off, the requests don't all fit in its cache, or a "
-    "prompt is under one block (a provider's minimum; for Anthropic, without cache_control)."
-)
 
 
 def print_warmed(replicas: Sequence[Mapping[str, Any]]) -> None:

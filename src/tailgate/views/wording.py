@@ -1,16 +1,10 @@
-"""Times, names and amounts, as both the terminal and the page spell them.
-
-Each section in a sentence or two, for both the terminal and the page.
-
-The cache section in words.
-
-The cost and SLO sections in words.
-"""
+"""A report and an incident in words, which the terminal and the pages share."""
 
 import math
-from datetime import datetime
+from datetime import datetime, timedelta, tzinfo
 
 from tailgate.diagnosis.results import Finding
+from tailgate.record import Incident
 from tailgate.report.cache import (
     UNAVOIDABLE,
     Cache,
@@ -21,7 +15,7 @@ from tailgate.report.cache import (
     UnreadWrites,
     Why,
 )
-from tailgate.report.contents import Report
+from tailgate.report.contents import ModelSection, Report
 from tailgate.report.latency import Histogram, MixRow, ReplicaRow, Scatter, StageComparison, Switch
 from tailgate.report.measures import Attainment, Cost, Synthetic
 from tailgate.report.trends import (
@@ -62,8 +56,55 @@ LABELS = {
     "total": "total time",
 }
 _ENGINES = {"vllm": "vLLM", "llamacpp": "llama.cpp", "sglang": "SGLang", None: "engine"}
-_NOTICED_GAIN = 0.95
+_YES_OR_NO = {
+    "retried": ("a retry", "no retry"),
+    "stalled": ("a stall", "no stall"),
+    "has_tools": ("tools", "no tools"),
+    "structured_output": ("structured output", "free output"),
+    "stream": ("streaming", "no streaming"),
+    "images": ("images", "no images"),
+}
+_CHANGES = {
+    "workload": "The workload changed {}, and the speed did not",
+    "speed": "The speed changed {}, and the workload did not",
+    "both": "Both the workload and the speed changed {}",
+    "time": "The time changed {}, and without token counts nothing says why",
+}
+_REASONS = {
+    "first_seen": ("the content was new", None),
+    "too_short": ("the prompt is under the minimum that is cached", None),
+    "never_caches": ("this model or engine never hits", "Turn on prefix caching."),
+    "prefix_changed": ("the prefix changed", "Move what changes to the end of the prompt."),
+    "no_breakpoint": (
+        "no cache_control marker covers the prefix",
+        "Put cache_control on the last block that repeats.",
+    ),
+    "expired": ("the prefix was idle past its TTL", "Reuse it sooner, or ask for a longer TTL."),
+    "evicted": ("the prefix was evicted", "Add KV memory or replicas."),
+    "replica_restarted": ("the replica restarted", "Give the pool a warmup file."),
+    "other_replica": (
+        "the prefix was warm on another machine",
+        "Route with policy: prefix. At a provider, split a hot prefix with a cache key.",
+    ),
+    "unknown": (
+        "the same bytes were sent and nothing explains it",
+        "Check whether the chat template writes a date or rewrites earlier turns.",
+    ),
+}
+_PATTERNS = {
+    "one_edit": "the prefix was edited once",
+    "every_call": "the prefix changes on every call",
+    "recurring": "the prefix changes again and again",
+}
 TIMES = "\N{MULTIPLICATION SIGN}"
+
+_NOTICED_GAIN = 0.95  # of a percentile
+_FEW = 0.02  # of the requests
+_NEARLY_ALL = 0.95
+_NOTABLE = 1.25  # a factor
+_CLEARLY_MORE, _BEYOND_CHANCE = 1.5, 4  # a factor, and standard errors
+_OFTEN_MISSES, _OFTEN_SHARE = 15, 0.1
+_SECONDS_MATTER_UNDER = timedelta(minutes=30)
 
 
 def amount(measure: str, value: float) -> str:
@@ -93,7 +134,7 @@ def clock(report: Report, moment: datetime) -> str:
     first, last = ((at or moment).astimezone(report.zone) for at in (report.since, report.until))
     local = moment.astimezone(report.zone)
     day = "" if first.date() == last.date() == local.date() else f"{local.day} {local:%b} "
-    brief = (last - first).total_seconds() < 1800
+    brief = last - first < _SECONDS_MATTER_UNDER
     return day + f"{local:%H:%M:%S}" if brief else day + f"{local:%H:%M}"
 
 
@@ -103,7 +144,7 @@ def period(report: Report) -> str:
     if not report.since or not report.until:
         return ""
     first, last = report.since.astimezone(report.zone), report.until.astimezone(report.zone)
-    time = "%H:%M:%S" if (last - first).total_seconds() < 1800 else "%H:%M"
+    time = "%H:%M:%S" if last - first < _SECONDS_MATTER_UNDER else "%H:%M"
     day = "" if first.date() == last.date() else f"{last.day} {last:%b %Y}, "
     return f"{first.day} {first:%b %Y}, {first:{time}} to {day}{last:{time} %Z}"
 
@@ -116,12 +157,12 @@ def scope(report: Report) -> list[str]:
         filters[name] = "" if report.requests else f"{at:%Y-%m-%d %H:%M %Z}"
     chosen = [f"{name} {value}" for name, value in filters.items() if value]
     source = report.store or "aggregates only, names replaced"
-    return [part for part in (period(report), *chosen, *engines(report), source) if part]
+    return [part for part in (period(report), *chosen, _engines(report), source) if part]
 
 
-def engines(report: Report) -> list[str]:
+def _engines(report: Report) -> str:
     names = (f"{_ENGINES.get(e.engine, e.engine)} {e.version or ''}" for e in report.engines)
-    return [listed([name.strip() for name in names])]
+    return listed([name.strip() for name in names])
 
 
 def when(report: Report, finding: Finding) -> str:
@@ -203,24 +244,6 @@ def sentence(clause: str) -> str:
     return start + clause[1:] + ("" if clause.endswith(".") else ".")
 
 
-_FEW = 0.02
-_NOTABLE = 1.25  # a factor
-_YES_OR_NO = {
-    "retried": ("a retry", "no retry"),
-    "stalled": ("a stall", "no stall"),
-    "has_tools": ("tools", "no tools"),
-    "structured_output": ("structured output", "free output"),
-    "stream": ("streaming", "no streaming"),
-    "images": ("images", "no images"),
-}
-_CHANGES = {
-    "workload": "The workload changed {}, and the speed did not",
-    "speed": "The speed changed {}, and the workload did not",
-    "both": "Both the workload and the speed changed {}",
-    "time": "The time changed {}, and without token counts nothing says why",
-}
-
-
 def synthetic(section: Synthetic) -> str:
     counts = {
         "load-test request": section.load_requests,
@@ -285,7 +308,7 @@ def stages(section: StageComparison) -> str:
         text = f"They took {duration(growth)} more, with no first token to divide it"
     else:
         text = f"{LABELS[grown.name].capitalize()} grew most, by {duration(growth)}"
-        if extra >= 1.05 * growth:
+        if growth <= _NEARLY_ALL * extra:
             text += f" of {duration(extra)} in all"
     forms = {
         "output_tokens": "{} times the output tokens",
@@ -300,23 +323,35 @@ def stages(section: StageComparison) -> str:
     return f"{text}." + (f" They had {listed(more)}." if more else "")
 
 
-def replicas(rows: list[ReplicaRow]) -> str:
+def replica_faults(report: Report, model: ModelSection) -> dict[str, Finding]:
+    """The worst finding on each replica. A share of slow requests alone may be chance."""
+    return {
+        finding.where.replica: finding
+        for finding in reversed(report.findings)
+        if finding.kind == "system"
+        and finding.where.replica is not None
+        and finding.where.model in (None, model.model)
+    }
+
+
+def replica_rows(report: Report, model: ModelSection) -> list[ReplicaRow]:
+    """Those at fault first, then by name, so that no healthy one heads the list by chance."""
+    faults, rows = replica_faults(report, model), model.details.replicas if model.details else []
+    return sorted(rows, key=lambda row: (row.replica not in faults, row.replica))
+
+
+def replicas(report: Report, model: ModelSection) -> str:
+    rows, faults = replica_rows(report, model), replica_faults(report, model)
     if len(rows) == 1:
         return "One replica served them all, so there is none to compare it with."
-    worst, others = rows[0], rows[1:]
-    rest = sum(r.requests for r in others)
-    usual = sum(r.slow_share * r.requests for r in others) / rest
-    text = f"No replica of the {len(rows)} has clearly more slow requests than the others"
-    if _stands_out(worst, usual, rest):
-        text = (
-            f"On {worst.replica}, {percent(worst.slow_share)} of requests are slow, "
-            f"against {percent(usual)} on the others"
-        )
-    speeds = sorted(round(row.stream_tokens_per_s) for row in rows if row.stream_tokens_per_s)
-    if len(speeds) > 1:
-        span = f"{speeds[0]} to {speeds[-1]}" if speeds[0] < speeds[-1] else speeds[0]
-        text += f". A stream gets {span} tokens per second"
-    return f"{text}."
+    told = [fault(report, faults[row.replica]) for row in rows if row.replica in faults]
+    if not told:
+        return f"No finding points at one of these {len(rows)} replicas."
+    return f"{' '.join(told[:3])} The figures are of the whole period, which dilutes a short fault."
+
+
+def fault(report: Report, finding: Finding) -> str:
+    return sentence(", ".join(filter(None, (finding.summary, when(report, finding)))))
 
 
 def mix(groups: dict[str, list[MixRow]]) -> str:
@@ -340,11 +375,11 @@ def mix(groups: dict[str, list[MixRow]]) -> str:
     )
 
 
-def _stands_out(row: ReplicaRow | MixRow, usual: float, rest: float) -> bool:
-    """`usual` is the slow share of the `rest` requests. The smaller group sets what chance does."""
+def _stands_out(row: MixRow, usual: float, rest: float) -> bool:
+    """Against the `usual` slow share of the `rest`. Chance is judged by the smaller group."""
     fewer = min(row.requests, rest)
     by_chance = (max(usual, 1 / fewer) / fewer) ** 0.5
-    return bool(row.slow_share >= max(1.5 * usual, usual + 4 * by_chance))
+    return bool(row.slow_share >= max(_CLEARLY_MORE * usual, usual + _BEYOND_CHANCE * by_chance))
 
 
 def timeline(report: Report, section: Timeline) -> str:
@@ -414,35 +449,6 @@ def timeouts(report: Report) -> str:
     return text
 
 
-_OFTEN_MISSES, _OFTEN_SHARE = 15, 0.1
-_REASONS = {
-    "first_seen": ("the content was new", None),
-    "too_short": ("the prompt is under the minimum that is cached", None),
-    "never_caches": ("this model or engine never hits", "Turn on prefix caching."),
-    "prefix_changed": ("the prefix changed", "Move what changes to the end of the prompt."),
-    "no_breakpoint": (
-        "no cache_control marker covers the prefix",
-        "Put cache_control on the last block that repeats.",
-    ),
-    "expired": ("the prefix was idle past its TTL", "Reuse it sooner, or ask for a longer TTL."),
-    "evicted": ("the prefix was evicted", "Add KV memory or replicas."),
-    "replica_restarted": ("the replica restarted", "Give the pool a warmup file."),
-    "other_replica": (
-        "the prefix was warm on another machine",
-        "Route with policy: prefix. At a provider, split a hot prefix with a cache key.",
-    ),
-    "unknown": (
-        "the same bytes were sent and nothing explains it",
-        "Check whether the chat template writes a date or rewrites earlier turns.",
-    ),
-}
-_PATTERNS = {
-    "one_edit": "the prefix was edited once",
-    "every_call": "the prefix changes on every call",
-    "recurring": "the prefix changes again and again",
-}
-
-
 def overall(section: Cache) -> str:
     dropped = sum(bool(template.drop) for template in section.templates)
     drops = f"{dropped} templates fell below their own baselines"
@@ -475,7 +481,7 @@ def template(report: Report, section: Template) -> str:
             f"at {clock(report, drop.since)}{until}."
         )
     misses = drop or section
-    if misses.why and misses.why.share >= 0.95:
+    if misses.why and misses.why.share >= _NEARLY_ALL:
         text += f" {sentence(why(misses.why))}"
     elif misses.why:
         text += f" In {percent(misses.why.share)} of misses {why(misses.why)}."
@@ -582,3 +588,47 @@ def slo(section: Attainment) -> str:
         top = max(section.missed_by, key=lambda name: section.missed_by[name])
         text += ". Most misses " + ("failed" if top == "failed" else f"are on {LABELS[top]}")
     return sentence(text)
+
+
+def moment(at: datetime, zone: tzinfo, now: datetime) -> str:
+    local = at.astimezone(zone)
+    is_today = local.date() == now.astimezone(zone).date()
+    return f"{local:%H:%M}" if is_today else f"{local.day} {local:%b %H:%M}"
+
+
+def lasted(length: timedelta) -> str:
+    total_s = max(length.total_seconds(), 1)
+    for unit, unit_s in (("days", 86_400), ("h", 3600), ("min", 60)):
+        if total_s >= 2 * unit_s:
+            return f"{total_s / unit_s:.0f} {unit}"
+    return f"{total_s:.0f} s"
+
+
+def incident_headline(incident: Incident, zone: tzinfo, now: datetime, is_watched: bool) -> str:
+    began, end = moment(incident.began, zone, now), incident.ended or incident.closed_at
+    if end:
+        return sentence(f"{incident.summary}: at {began}, for {lasted(end - incident.began)}")
+    going_on = "still going on" if is_watched else "not over when last seen"
+    return sentence(f"{incident.summary}: since {began}, {going_on}")
+
+
+def incident_gain(incident: Incident) -> str:
+    """The highest percentile that a fix brings down, if there is one."""
+    for name, gain in sorted((incident.gain or {}).items(), reverse=True):
+        if gain["without_ms"] < _NOTICED_GAIN * gain["now_ms"]:
+            change = f"from {rough(gain['now_ms'])} to about {rough(gain['without_ms'])}"
+            if incident.ended or incident.closed_at:
+                return f"Without it, {name.upper()} would have fallen {change}."
+            return f"Then {name.upper()} falls {change}."
+    return ""
+
+
+def incident_harm(incident: Incident) -> str:
+    lost = f", which lost {seconds(incident.lost_s)} in all" if incident.lost_s else ""
+    return f"{counted(incident.requests, 'request')} harmed{lost}"
+
+
+def incident_place(incident: Incident) -> dict[str, str]:
+    named = {name: getattr(incident, name) for name in ("model", "replica", "app")}
+    place = named | incident.place | (incident.place.get("labels") or {})
+    return {name: value for name, value in place.items() if isinstance(value, str)}

@@ -1,7 +1,8 @@
-"""`tailgate compare`. Its error rates are measured by benchmarks/compare.py."""
+"""`tailgate compare`."""
 
 import json
 from datetime import timedelta
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -19,16 +20,22 @@ A, B = Series().run(1), Series().run(2, DAY_S)
 ROW = pl.int_range(pl.len())
 
 
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 def failing(frame, which):
     return frame.with_columns(outcome=pl.when(which).then(pl.lit("truncated")).otherwise("outcome"))
 
 
-def load_file(desk, frame, name):
+def load_file(frame, name):
     rows = [
         row | {"record_id": f"{name}{n}", "source": "load", "started_at": format_time(at)}
         for n, (row, at) in enumerate(zip(frame.to_dicts(), frame["started_at"], strict=True))
     ]
-    return desk.write(json.dumps({"requests": len(rows), "records": rows}, indent=2), name)
+    Path(name).write_text(json.dumps({"requests": len(rows), "records": rows}, indent=2))
+    return name
 
 
 def store(frame, **fields):
@@ -150,8 +157,8 @@ def test_few_or_identical_values_show_no_difference(count, same):
     assert np.isfinite(numbers).all()
 
 
-def test_files_exit_codes_and_the_smallest_change(desk):
-    a, b = load_file(desk, A[:500], "a.json"), load_file(desk, slowed(B[:500]), "b.json")
+def test_files_exit_codes_and_the_smallest_change():
+    a, b = load_file(A[:500], "a.json"), load_file(slowed(B[:500]), "b.json")
     worse, better = tailgate("compare", a, b), tailgate("compare", b, a, "--json")
     assert (worse.code, worse.text.startswith("B is worse: total time P50 +")) == (1, True)
     assert "too few" in worse.text
@@ -161,7 +168,7 @@ def test_files_exit_codes_and_the_smallest_change(desk):
     assert "500 requests are on both sides" in tailgate("compare", a, a).text
 
 
-def test_filters(desk):
+def test_filters():
     store(A[:600:2], replica="r1", app="x,y")
     store(A[1:600:2], replica="r2", app="x,y")
     store(slowed(Series().run(3)[:600:2], 1.5), replica="new", app="x,y", run="canary")
@@ -191,7 +198,7 @@ def test_filters(desk):
         (["run=a", "--min-change", "0.1"], "such as 10%"),
     ],
 )
-def test_bad_input(desk, arguments, words):
+def test_bad_input(arguments, words):
     store(A[:3], run="a")
     ran = tailgate("compare", "run=a", *arguments)
     assert (ran.code, words in ran.text) == (2, True)

@@ -1,4 +1,4 @@
-"""`compare` on two replays of the same traffic. benchmarks/compare.py measures its error rates."""
+"""`compare` on two replays of the same traffic."""
 
 import numpy as np
 import polars as pl

@@ -3,6 +3,7 @@ import sys
 from datetime import timedelta
 
 import pytest
+from msgspec.structs import replace
 
 from tailgate.record import FleetEvent, Record
 from tailgate.report import find
@@ -160,13 +161,22 @@ def test_the_frame_is_bounded_yet_holds_the_neighbours_and_earlier_hours(monkeyp
     assert frame["started_at"].min() < it.started_at - timedelta(hours=12)
 
 
-def test_the_terminal_loads_no_plotting_or_web_code():
+@pytest.mark.parametrize("asked", [("explain", "r300"), ("find", "--since", "2026-03-02")])
+def test_the_terminal_loads_no_plotting_or_web_code(asked):
     stored("tailgate.db", *twenty_minutes())
-    command = [sys.executable, "-X", "importtime", "-m", "tailgate", "explain", "r300"]
+    command = [sys.executable, "-X", "importtime", "-m", "tailgate", *asked]
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     loaded = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
     assert "polars" in loaded
-    assert not loaded & {"matplotlib", "jinja2", "fastapi", "uvicorn", "aiohttp", "psycopg"}
+    assert not loaded & {
+        "matplotlib",
+        "scipy",
+        "jinja2",
+        "fastapi",
+        "uvicorn",
+        "aiohttp",
+        "psycopg",
+    }
 
 
 def test_an_id_that_a_client_sends_with_everything_is_no_retry_and_fills_no_screens():
@@ -191,3 +201,77 @@ def test_the_excess_is_divided_among_its_causes():
     said = lines("it")
     assert any(line.startswith("time ") and line.endswith("% healthy") for line in said)
     assert any(line.endswith("% slow_replica") for line in said)
+
+
+TRACE = "4bf92f3577b34da6a3ce929d0e0e4736"
+
+
+def agent_run():
+    """10 s: a call, a tool, two calls at once of which one is queued, a tool, a long answer."""
+    calls = {
+        "plan": streamed(600, output_tokens=96),
+        "search": streamed(602, output_tokens=96),
+        "queued": streamed(602.5, output_tokens=96, queue_ms=2001),
+        "answer": streamed(606, output_tokens=396),
+    }
+    return [replace(call, request_id=name, trace_id=TRACE) for name, call in calls.items()]
+
+
+def test_a_trace_is_one_run_with_each_steps_cause_and_the_time_between():
+    calls = agent_run()
+    stored("tailgate.db", *twenty_minutes(), *calls)
+    for any_id in (TRACE, TRACE.upper(), f"00-{TRACE}-00f067aa0ba902b7-01", "queued"):
+        explained = tailgate_json("explain", any_id)
+        assert explained["record_id"] == calls[2].record_id  # and not the longest
+    run = explained["run"]
+    assert (run["total_ms"], run["between_ms"]) == (10_000, 1500)
+    assert [step["gap_ms"] for step in run["steps"]] == [0, 1000, 0, 500]
+    assert [step["lost_ms"] for step in run["steps"]] == [
+        None,
+        None,
+        pytest.approx(2000, 0.05),
+        None,
+    ]
+    causes = [step["cause"] for step in run["steps"]]
+    assert causes == [None, None, explained["findings"][0]["cause"], "long_output"]
+    said = lines(TRACE)
+    assert said[0].startswith("Run: 4 calls in 10.00 s: 8.50 s in calls and 1.50 s between them")
+    assert sum(line.startswith("Request ") for line in said) == 1
+    assert "This is about call 3 of the run's 4, which fared worst." in said
+
+
+@pytest.mark.parametrize(
+    ("any_id", "client_ms", "timed", "outside_ms"),
+    [
+        (TRACE, 10_200, "run", 200),
+        (TRACE, 30_000, "run", 20_000),
+        (TRACE, 5000, "run", -5000),
+        ("plan", 10_200, "run", 200),
+        ("plan", 9900, "run", -100),
+        ("plan", 3000, "call", 2000),
+    ],
+)
+def test_a_runs_other_calls_are_not_blamed_on_buffering(any_id, client_ms, timed, outside_ms):
+    stored("tailgate.db", *twenty_minutes(), *agent_run())
+    explained = tailgate_json("explain", any_id, "--client-ms", client_ms)
+    assert (explained["client_timed"], explained["outside_ms"]) == (timed, outside_ms)
+    causes = [finding["cause"] for finding in explained["findings"]]
+    assert ("buffering" in causes) == (timed == "call")
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "tries"),
+    [
+        ({}, {"at_s": 600.5}, 1),
+        ({}, {"at_s": 603}, 1),
+        ({"outcome": "upstream_error"}, {"at_s": 600.5}, 1),
+        ({"outcome": "cancelled"}, {"at_s": 601}, 2),
+        ({}, {"at_s": 600.5, "client_retry": 1}, 2),
+    ],
+    ids=str,
+)
+def test_calls_that_share_an_id_are_retries_only_if_something_says_so(first, second, tries):
+    calls = streamed(600, request_id="it", **first), streamed(request_id="it", **second)
+    stored("tailgate.db", *twenty_minutes(), *calls)
+    explained = tailgate_json("explain", "it")
+    assert (len(explained["tries"]), explained["run"] is None) == (tries, tries == 2)

@@ -7,14 +7,13 @@ import time
 import httpx2
 import pytest
 
-from tailgate.cli.analysis import _token
 from tailgate.config import Address, Settings
-from tailgate.views.web import COOKIE, SESSION_S, Builder
+from tailgate.views.web import COOKIE, SESSION_S, Builder, access_to
 from tests.support.complaints import MARKUP, stored, streamed, tailgate, twenty_minutes
 from tests.support.ui import running_ui, visiting
 from tests.support.waiting import eventually
 
-PAGES = ("/", "/find?q=2026-03-02+10:40", "/explain?id=r300")
+PAGES = ("/", "/find?q=2026-03-02+10:40", "/explain?id=r300", "/report")
 
 
 @pytest.fixture(scope="module")
@@ -40,11 +39,17 @@ async def test_on_loopback_only_local_names_are_served_on_any_port(store):
 async def test_a_token_guards_all_but_healthz_and_is_taken_from_no_url(store):
     async with visiting(store, b"s3cret", on_loopback=False) as http:
         assert (await http.get("/healthz")).status_code == 200
-        for path in (*PAGES, "/nowhere", "/?token=s3cret"):
+        for path in (*PAGES, "/incidents/i1", "/metrics", "/nowhere", "/?token=s3cret"):
             answer = await http.get(path, headers={"authorization": "Bearer wrong"})
             assert (answer.status_code, "s3cret" in answer.text) == (401, False)
         answer = await http.get(PAGES[2], headers={"authorization": "bearer s3cret"})
         assert answer.status_code == 200
+
+
+async def test_metrics_need_no_token_on_loopback(store):
+    async with visiting(store, b"s3cret") as http:
+        assert (await http.get("/metrics")).status_code == 200
+        assert (await http.get("/metrics", headers={"host": "site.example"})).status_code == 403
 
 
 async def test_signing_in_gives_a_cookie_that_expires_and_is_not_the_token(store, monkeypatch):
@@ -68,7 +73,7 @@ async def test_signing_in_gives_a_cookie_that_expires_and_is_not_the_token(store
     [
         ("/?since=whenever", 400, "since: &#39;whenever&#39; is no time"),
         ("/?tz=Mars", 400, "is no time zone"),
-        ("/?modle=m", 400, "there is no filter"),
+        ("/report?modle=m", 200, "no such filter: modle"),
         ("/?app=%00", 400, "must be text"),
         ("/find?q=01/02/2026", 404, "is ambiguous"),
         ("/find?q=now&window=wide", 400, "is not a duration"),
@@ -76,6 +81,10 @@ async def test_signing_in_gives_a_cookie_that_expires_and_is_not_the_token(store
         ("/find?q=r300", 200, "slow_replica"),
         ("/explain?id=<b>", 404, "has the ID &#39;&lt;b&gt;&#39;"),
         ("/explain?id=r1&client_ms=soon", 400, "write milliseconds"),
+        ("/find?q=485", 404, "is only a number"),
+        ("/find?q=now&sort=colour", 400, "sort: must be"),
+        ("/find?q=now&page=0", 400, "page: must be"),
+        ("/incidents/none", 404, "has no incident"),
         ("/nowhere", 404, "No such page"),
     ],
 )
@@ -89,8 +98,8 @@ async def test_every_answer_is_a_plain_page(store, path, status, words):
 
 async def test_the_commands_filters_apply_until_a_page_clears_them(store):
     async with visiting(store, replica="slow") as http:
-        assert ">good-1<" not in (await http.get(PAGES[1])).text
-        assert ">good-1<" in (await http.get(PAGES[1] + "&replica=")).text
+        assert ">good-1</a>" not in (await http.get(PAGES[1])).text
+        assert ">good-1</a>" in (await http.get(PAGES[1] + "&replica=")).text
 
 
 def test_a_store_that_is_not_there_yet_is_shown_once_it_is(tmp_path):
@@ -100,7 +109,7 @@ def test_a_store_that_is_not_there_yet_is_shown_once_it_is(tmp_path):
             assert (answer.status_code, "no such store" in answer.text) == (503, True)
         assert list(tmp_path.iterdir()) == []
         stored(tmp_path / "tailgate.db", streamed(0, request_id="r300"))
-        assert [http.get(path).status_code for path in PAGES] == [200] * 3
+        assert [http.get(path).status_code for path in PAGES] == [200] * len(PAGES)
 
 
 async def test_reloads_share_a_build_and_one_that_nobody_awaits_is_skipped():
@@ -143,14 +152,16 @@ def test_it_refuses_to_start(flags, message):
 
 
 def test_which_token_guards_it(monkeypatch):
-    settings = Settings(admin_token_env="ADMIN")
+    def token(*asked):
+        return access_to(asked[0], Settings(admin_token_env="ADMIN"), *asked[1:]).token
+
     here, anywhere = Address("127.0.0.1", 1), Address("0.0.0.0", 1)
-    assert _token(settings, None, here, False) is None
+    assert token(here, None, False) is None
     monkeypatch.setenv("ADMIN", "a")
     monkeypatch.setenv("OWN", "b")
-    assert _token(settings, None, here, False) == _token(settings, None, anywhere, False) == b"a"
-    assert _token(settings, "OWN", anywhere, True) == b"b"
-    assert _token(settings, None, anywhere, True) is None
+    assert token(here, None, False) == token(anywhere, None, False) == b"a"
+    assert token(anywhere, "OWN", True) == b"b"
+    assert token(anywhere, None, True) is None
 
 
 async def test_a_requests_page_leads_to_a_report_that_still_names_its_slow_replica(store):

@@ -150,3 +150,19 @@ def test_find_explain_and_the_report_give_one_cause_whatever_the_filter():
     reported = tailgate_json("report", "--replica", "slow")["findings"][0]
     assert first["cause"] == explained["findings"][0]["cause"] == reported["cause"]
     assert first["lost_ms"] == pytest.approx(sum(explained["claims_ms"].values()), rel=0.01)
+
+
+def test_a_range_is_searched_as_it_is():
+    stored("tailgate.db", *twenty_minutes())
+    listed = tailgate_json("find", "--around", "2026-03-02 10:40-10:45", "--tz", "utc")
+    assert (listed["from"][11:19], listed["to"][11:19]) == ("10:40:00", "10:45:00")
+    assert listed["requests"] == 151
+
+
+def test_a_search_reads_a_bounded_number_and_says_so(monkeypatch):
+    stored("tailgate.db", *twenty_minutes())
+    monkeypatch.setattr("tailgate.report.find._MOST_SEARCHED", 100)
+    for when in ("--around", "--since"):
+        listed = tailgate_json("find", when, "2026-03-02", "--tz", "utc")
+        assert listed["summary"].startswith("100 requests from 2026-03-02 10:46:40 to 10:49:58")
+        assert listed["summary"].endswith("narrow it to see earlier ones.")
