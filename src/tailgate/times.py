@@ -49,7 +49,9 @@ _RANGE = re.compile(
     r"|(?:(?<=:\d\d)|(?<=[ap]m))-(?=\d\d?(?::\d\d| ?[ap]m))(?!.* (?:to|until|and|-) ))(.+)",
     re.I,
 )
-_CLOCK_ONLY = re.compile(r"\d\d?(?::[\d:.]+| ?[ap]m) ?(?:[ap]m|z|utc|gmt|[a-z]+/\S+|\+[\d:]+)?", re.I)
+_CLOCK_ONLY = re.compile(
+    r"\d\d?(?::[\d:.]+| ?[ap]m) ?(?:[ap]m|z|utc|gmt|[a-z]+/\S+|\+[\d:]+)?", re.I
+)
 # In a whole timestamp, such an ending is a zone west of Greenwich and not the end of a range.
 _WESTERN_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d(?:t[\d:.]+| \d\d:\d\d:[\d.]+)-\d\d:[03]0", re.I)
 

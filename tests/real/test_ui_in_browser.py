@@ -1,12 +1,20 @@
 """`tailgate ui` in Chromium."""
 
-import pytest
+from datetime import UTC, datetime
 
+import pytest
+from msgspec.structs import replace
+
+from tailgate.store.records import RecordStore
 from tests.real.browser import browser  # noqa: F401
-from tests.support.complaints import MARKUP, stored, streamed, twenty_minutes
+from tests.real.postgres import Postgres
+from tests.support.complaints import MARKUP, incident, stored, streamed, twenty_minutes
 from tests.support.ui import running_ui
 
 pytestmark = pytest.mark.real
+
+LONG = "r" * 256
+JOINED = "\N{WOMAN}\N{ZERO WIDTH JOINER}\N{PERSONAL COMPUTER} \u0645\u06cc\u200c\u0631\u0648\u0645"
 
 
 @pytest.fixture(scope="module")
@@ -28,8 +36,12 @@ async def signed_in(chromium, url, scheme="light", width=1400):
 
 
 async def press(page, button):
+    await follow(page, page.get_by_role("button", name=button, exact=True))
+
+
+async def follow(page, link):
     async with page.expect_navigation():
-        await page.get_by_role("button", name=button, exact=True).click()
+        await link.click()
 
 
 async def check_both_schemes(tab):
@@ -42,13 +54,15 @@ async def check_both_schemes(tab):
 
 
 async def test_click_a_point_filter_and_search(browser, url):  # noqa: F811
-    tab = await signed_in(browser, url)
+    tab = await signed_in(browser, f"{url}/report")
     page = tab.page
     await check_both_schemes(tab)
     assert await page.evaluate("document.cookie") == ""
 
-    async with page.expect_navigation():
-        await page.locator(".chart a[href]", has_text="slow").last.click()
+    # The healthy line takes no click from the points under it, and no point is a Tab stop.
+    assert await tab.style(".chart .stroke-ink", "pointer-events") == "none"
+    assert await page.locator(".chart a:not([tabindex='-1'])").count() == 0
+    await follow(page, page.locator(".chart a[href]", has_text="slow").last)
     assert await page.locator("#verdict").inner_text() == "system"
     assert "slow_replica" in await page.locator(".finding").first.inner_text()
     own, peers = await page.locator("tr", has_text="decode").locator("rect").all()
@@ -64,12 +78,11 @@ async def test_click_a_point_filter_and_search(browser, url):  # noqa: F811
 
     await page.get_by_role("searchbox").fill("2 March 2026 11:40")
     await press(page, "Find")
-    assert set(await page.locator("#found td:nth-child(7)").all_inner_texts()) == {"good-1"}
+    assert set(await page.locator("#found td.replica").all_inner_texts()) == {"good-1"}
     await check_both_schemes(tab)
-    slowest = page.locator("#found a").first
+    slowest = page.locator("#found .id a").first
     assert (await slowest.inner_text()).startswith("<script>alert(1)</script>")
-    async with page.expect_navigation():
-        await slowest.click()
+    await follow(page, slowest)
     await page.get_by_label("Time that the client measured").fill("20000")
     await press(page, "Compare")
     claims, stages = await page.locator(".waterfall").all_inner_texts()
@@ -83,9 +96,38 @@ async def test_click_a_point_filter_and_search(browser, url):  # noqa: F811
     assert (tab.outside, tab.errors) == ([], [])
 
 
-async def test_a_shared_link_survives_signing_in_and_fits_a_phone(browser, url):  # noqa: F811
-    tab = await signed_in(browser, f"{url}/explain?id=r300", "dark", width=390)
-    assert await tab.page.locator("#verdict").inner_text() == "system"
-    assert not await tab.scrolls_sideways()
-    await tab.page.goto(f"{url}/find?q=2026-03-02+10:40")
-    assert not await tab.scrolls_sideways()
+async def test_someone_paged_goes_from_the_link_to_the_cause_on_a_phone(browser, tmp_path):  # noqa: F811
+    records = twenty_minutes()
+    renamed = [replace(r, replica=LONG, app=JOINED) if r.replica == "slow" else r for r in records]
+    fault = incident(replica=LONG, summary=f"replica {LONG} is slow", fix=f"Exclude {LONG}.")
+    fault.worst_records = [records[310].record_id]
+    with Postgres() as server:
+        store = stored(server.new_database(), *renamed)
+        RecordStore(store).save_incidents([fault], datetime.now(UTC))
+        flags = ("--records", store, "--token-env", "TOKEN")
+        with running_ui(tmp_path, *flags, env={"TOKEN": "s3cret"}) as address:
+            tab = await signed_in(browser, f"{address}/incidents/i1?utm_source=x", "dark", 360)
+            page = tab.page
+
+            async def check_it_fits():
+                box = await page.get_by_role("searchbox").bounding_box()
+                assert 0 < box["x"] < box["x"] + 200 < box["x"] + box["width"] < 360
+                assert not await tab.scrolls_sideways()
+
+            await check_it_fits()
+            assert (await page.locator("h1").bounding_box())["height"] < 200
+            await follow(page, page.locator("svg.lane a:has(.fill-bad)").first)
+            assert await page.locator("#verdict").inner_text() == "system"
+            await check_it_fits()
+
+            await follow(page, page.get_by_role("link", name="Incidents"))
+            await check_it_fits()
+            await follow(page, page.get_by_role("link", name="See the evidence"))
+            await follow(page, page.get_by_role("link", name=JOINED))
+            await press(page, "Search")  # the filter must survive its own form
+            assert await page.locator("#found td.app").all_inner_texts() == [JOINED] * 30
+            await check_it_fits()
+
+            await press(page, "Sign out")
+            await page.goto(f"{address}/incidents/i1")
+            assert await page.locator("h1").inner_text() == "Sign in"

@@ -77,6 +77,17 @@ async def test_without_incidents_it_says_why_and_leads_to_the_report(tmp_path):
             assert "Too little to judge" in await read(http, report)
 
 
+async def test_a_large_stores_report_is_of_its_latest_hours_unless_asked(tmp_path, monkeypatch):
+    monkeypatch.setattr(pages, "_QUICK_REPORT", 7)
+    async with visiting(
+        stored(tmp_path / "t.db", *(streamed(1200 * n) for n in range(11)))
+    ) as http:
+        latest = await read(http, "/report")
+        assert "judge: 6 requests" in latest
+        whole = await read(http, link(latest, "Report on all of it"))
+        assert ("judge: 11 requests" in whole, "store is large" in whole) == (True, False)
+
+
 @pytest.mark.parametrize(
     ("typed", "reading"),
     [

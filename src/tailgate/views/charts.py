@@ -237,7 +237,7 @@ def _restyle(element: ElementTree.Element) -> None:
 def _mark(link: ElementTree.Element, marks: Mapping[str, Mark]) -> None:
     mark = marks.get(link.attrib["href"])
     if mark and mark.href:  # no Tab stop, as there are hundreds, and a table lists the slowest
-        link.attrib = {"class": "mark", "href": mark.href, "tabindex": "-1"}
+        link.attrib = {"href": mark.href, "class": "mark", "tabindex": "-1"}
     else:
         link.tag, link.attrib = "g", {"class": "mark"}
     if mark:

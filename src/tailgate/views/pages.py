@@ -4,10 +4,12 @@ A page runs no script, so every control is a form or a link, and all of its stat
 """
 
 import difflib
+from bisect import bisect
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta, tzinfo
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -40,6 +42,7 @@ _SORTS = ("", *(sign + name for name in find.ORDERS for sign in ("", "-")))
 _LONGEST_VALUE = 512
 _MOST_DIGITS = 4  # of a page's number, or of days
 
+_QUICK_REPORT = 200_000  # records
 _PAGE_ROWS = 50
 _WORST_SHOWN = 15
 _RECENT_DAYS = 7
@@ -209,15 +212,27 @@ class Pages:
         return {"looked_at": looked_at, "is_watched": is_watched}
 
     def report(self, query: Query) -> str:
+        query, whole_store = self._with_a_period(query)
         selection, tests = query.selection, _TESTS[query["tests"]]
         found = load_report(
             self.store, selection, query.zone, settings=self.settings, with_tests=tests
         )
         names = find.recent_names(self.store, NAMES, selection.until)
         dead_end = None if found.requests else self._dead_end(query, None, names)
-        return report_html(
-            found, query.link_to, "ui/report.html", query=query, names=names, dead_end=dead_end
-        )
+        context = {"query": query, "names": names, "dead_end": dead_end, "whole_store": whole_store}
+        return report_html(found, query.link_to, "ui/report.html", **context)
+
+    def _with_a_period(self, query: Query) -> tuple[Query, str | None]:
+        """A large store's report is of its latest hours unless asked, with a link to the whole."""
+        if query["since"] or query["run"]:
+            return query, None
+        counts = self.store.count_by_hour(None, query.selection.until)
+        hours = sorted(counts, reverse=True)
+        quick = max(bisect(list(accumulate(counts[hour] for hour in hours)), _QUICK_REPORT), 1)
+        if quick >= len(hours):
+            return query, None
+        latest = replace(query, given={**query.given, "since": query.exact(hours[quick - 1])})
+        return latest, query.changed(since=query.exact(hours[-1]))
 
     def find(self, query: Query) -> str:
         """The search box takes an ID or a time, and the page says which it read."""

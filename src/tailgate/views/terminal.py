@@ -94,6 +94,8 @@ def _blocks(report: Report) -> Iterator[RenderableType]:
     yield Text.assemble(
         (plain(report.headline), f"bold {_TONES[report.verdict]}"), "\n", (scope, "dim")
     )
+    if report.sample:
+        yield _facts([("sample", wording.sample(report.sample))])
     if report.synthetic:
         yield _facts([("tests", wording.synthetic(report.synthetic))])
     for place, finding in enumerate(report.findings, start=1):

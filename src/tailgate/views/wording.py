@@ -15,7 +15,7 @@ from tailgate.report.cache import (
     UnreadWrites,
     Why,
 )
-from tailgate.report.contents import ModelSection, Report
+from tailgate.report.contents import ModelSection, Report, Sample
 from tailgate.report.latency import Histogram, MixRow, ReplicaRow, Scatter, StageComparison, Switch
 from tailgate.report.measures import Attainment, Cost, Synthetic
 from tailgate.report.trends import (
@@ -103,6 +103,7 @@ _FEW = 0.02  # of the requests
 _NEARLY_ALL = 0.95
 _NOTABLE = 1.25  # a factor
 _CLEARLY_MORE, _BEYOND_CHANCE = 1.5, 4  # a factor, and standard errors
+_A_LARGE_COUNT = 100_000
 _OFTEN_MISSES, _OFTEN_SHARE = 15, 0.1
 _SECONDS_MATTER_UNDER = timedelta(minutes=30)
 
@@ -259,6 +260,20 @@ def synthetic(section: Synthetic) -> str:
             f"To see one test, pass --run and its name: {listed(section.runs, joint='or')}."
         )
     return " ".join(sentences)
+
+
+def sample(section: Sample) -> str:
+    """A count N from the sample is right within 2 * sqrt(N / share), nineteen times in twenty."""
+    error = percent(2 / math.sqrt(_A_LARGE_COUNT * section.share))
+    slos = "SLOs, " if section.slos_are_exact else ""
+    return (
+        f"This period is large. The findings, the timeline, cost, {slos}and the counts by model, "
+        "replica and app are of all requests, and each model's percentiles are within "
+        f"{section.percentile_error:.1%}. The other figures come from a random "
+        f"{percent(section.share)} of the requests: a count of {_A_LARGE_COUNT:,} there is within "
+        f"{error}, and one of {_A_LARGE_COUNT // 100:,} within ten times that. Chains and unread "
+        "cache writes are of the latest requests. A shorter period is exact."
+    )
 
 
 def scatter(section: Scatter) -> str:
