@@ -27,6 +27,7 @@ _COMMANDS = {
     "explain": ("analysis:explain", "Show where one request's time went, and why."),
     "report": ("analysis:report", "Say why a period's slow requests were slow."),
     "ui": ("analysis:ui", "Serve the report in a browser, with filters and search."),
+    "watch": ("watch:watch", "Diagnose all the time: incidents, alerts and the UI."),
     "compare": ("analysis:compare", "Say whether B is slower than A, beyond chance."),
     "export": ("analysis:export", "Write records to a Parquet, CSV or JSON Lines file."),
     "import": ("importing:import_records", "Add a log, an export or spans to the records."),
@@ -34,7 +35,7 @@ _COMMANDS = {
     "load": ("load:load", "Run a load test, with or without the gateway."),
     "simulate": ("serving:simulate", "Run simulated vLLM replicas, or a provider."),
 }
-_HEAVY = ("report", "ui", "export", "import", "compare")
+_HEAVY = ("report", "ui", "watch", "export", "import", "compare")
 _NICENESS = 10
 _OWNER_ALONE = 0o077  # the umask, for every file and folder that a command or a library creates
 

@@ -10,8 +10,11 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 from msgspec.structs import replace
-from prometheus_client import CollectorRegistry
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 
 from tailgate.config import Settings
 from tailgate.diagnosis import policy
@@ -22,6 +25,7 @@ from tailgate.net.transport import Origin, proxy_for
 from tailgate.record import Incident
 from tailgate.report.hours import digest_finished_hours
 from tailgate.store.records import RecordStore
+from tailgate.views.web import healthy
 from tailgate.watch.incidents import minute_in_words
 from tailgate.watch.watcher import Watcher
 
@@ -36,12 +40,11 @@ log = logging.getLogger("tailgate")
 
 
 class Service:
-    def __init__(
-        self, store: RecordStore, settings: Settings, public_url: str, webhook: str | None = None
-    ) -> None:
+    def __init__(self, store: RecordStore, settings: Settings, webhook: str | None = None) -> None:
         self.registry = CollectorRegistry()
+        self.routes = [Route("/metrics", self._metrics), Route("/healthz", healthy)]
         self._store, self._settings = store, settings
-        self._public_url, self._webhook = public_url.rstrip("/"), webhook
+        self._ui_url, self._webhook = "", webhook
         self._watcher = Watcher(store)
         self._lost_s: dict[str, dict[str, float]] = {}  # by model, then by cause
         self._counted_s: dict[str, float] = {}  # by open incident
@@ -49,8 +52,9 @@ class Service:
         self._troubles: dict[str, str | None] = {}
         self.registry.register(self)
 
-    async def run(self) -> None:
+    async def run(self, ui_url: str) -> None:
         """Until it is cancelled. No failure of the store or of one look ends it."""
+        self._ui_url = ui_url.rstrip("/")
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._look_again_and_again())
@@ -80,6 +84,8 @@ class Service:
         for model in watcher.models:
             self._lost_by_cause(model)
         self._last_success = time.time()
+        if watcher.has_lease:  # or a mistyped --records would look like a healthy fleet
+            self._say("the records", None if watcher.models else "there are no recent ones")
         if watcher.has_lease and self._webhook:
             await self._announce(self._webhook, now)
 
@@ -121,7 +127,7 @@ class Service:
         return f"{title} ended at {ended}.{what} {self._link(incident)}"
 
     def _link(self, incident: Incident) -> str:
-        return f"{self._public_url}/incidents/{incident.incident_id}"
+        return self._ui_url and f"{self._ui_url}/incidents/{incident.incident_id}"
 
     async def _digest_hours(self) -> None:
         """So that a report on a long period finds its hours done."""
@@ -143,6 +149,9 @@ class Service:
         if trouble != self._troubles.get(part):
             self._troubles[part] = trouble
             log.warning("%s: %s", part, f"{trouble}; trying again" if trouble else "works again")
+
+    async def _metrics(self, _: Request) -> Response:
+        return Response(generate_latest(self.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     def collect(self) -> Iterator[Metric]:
         place = ("cause", "model", "replica", "app")
