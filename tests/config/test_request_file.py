@@ -44,6 +44,15 @@ def test_every_way_to_save_it_reads_the_same(saved, content):
 
 
 @pytest.mark.parametrize(
+    ("prompt", "encoding"),
+    [("Zürich: 5 €, “café”", "cp1252"), ("é", "cp1252"), ("→ü", "utf-8"), ("°本🎉🎉", "utf-8")],
+)
+def test_a_prompt_keeps_its_letters(saved, prompt, encoding):
+    (request,) = read_filed_requests(saved(f'{{"prompt": "{prompt}"}}'.encode(encoding)))
+    assert request.body == {"prompt": prompt}
+
+
+@pytest.mark.parametrize(
     ("value", "route"),
     [
         (BODIES[0], "/v1/chat/completions"),
@@ -74,7 +83,7 @@ def test_the_route_follows_from_the_body(saved, value, route):
         ('{"prompt": ""}', "line 1: `prompt` must be text"),
         ('{"url": "/SECRET", "body": {"prompt": "a"}}', "line 1: `url` must be one of"),
         ('{"a":' * 100_000, "line 1: is not valid JSON"),
-        (b'\n{"prompt": "SECRET \xe9"}', "line 2: is not UTF-8"),
+        ('\n{"prompt": "SECRET はい。"}'.encode("shift_jis"), "line 2: is not UTF-8 or cp1252"),
         (" \n[]", "holds no request"),
     ],
     ids=lambda value: str(value)[:20],

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
+import charset_normalizer
 import yaml
 
 from tailgate.errors import ConfigError
@@ -43,11 +44,14 @@ def _read_text(path: Path, max_mib: int, if_larger: str) -> str:
     if len(content) > max_mib << 20:
         raise ConfigError(f"{path}: is larger than {max_mib} MiB; {if_larger}")
     try:
-        # JSON and YAML both allow only the UTF encodings, and tell them apart in the same way.
+        # Valid UTF is never left to a guess, which takes `→ü` for cp1252 and would change a prompt.
         return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{path}, line {line}: is not UTF-8; save the file as UTF-8") from None
+    if (windows := charset_normalizer.from_bytes(content, cp_isolation=["cp1252"]).best()) is None:
+        raise ConfigError(f"{path}, line {line}: is not UTF-8 or cp1252; save the file as UTF-8")
+    log.warning("%s, line %d: is not UTF-8, so the file is read as cp1252", path, line)
+    return str(windows)
 
 
 class _Loader(yaml.SafeLoader):
