@@ -6,9 +6,8 @@ from random import Random
 
 from tailgate import sim
 from tailgate.config import PoolSettings, Routing, Timeouts
-from tailgate.fleet.discovery import Endpoint
 from tailgate.fleet.pool import Membership, NoReplica, Pool, QueueFull
-from tailgate.fleet.replica import Result, RoutingRequest
+from tailgate.fleet.replica import Endpoint, Result, RoutingRequest
 from tailgate.fleet.signals import Signals
 from tailgate.prefix import Prompt
 

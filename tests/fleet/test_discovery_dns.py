@@ -4,7 +4,8 @@ import socket
 import pytest
 
 from tailgate.fleet import discovery
-from tailgate.fleet.discovery import DiscoveryError, DnsDiscovery, Endpoint
+from tailgate.fleet.discovery import DiscoveryError, DnsDiscovery
+from tailgate.fleet.replica import Endpoint
 from tests.fleet.following import following
 
 ABSENT = socket.gaierror(socket.EAI_NONAME, "Name or service not known")

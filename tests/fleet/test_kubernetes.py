@@ -5,8 +5,9 @@ import logging
 import pytest
 
 from tailgate.fleet import discovery, kubernetes
-from tailgate.fleet.discovery import DiscoveryError, Endpoint
+from tailgate.fleet.discovery import DiscoveryError
 from tailgate.fleet.kubernetes import KubernetesDiscovery
+from tailgate.fleet.replica import Endpoint
 from tests.fleet.fake_kube import FakeKube, endpoint_slice, pod
 from tests.fleet.following import Heard, following
 

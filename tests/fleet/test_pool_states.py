@@ -7,10 +7,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from tailgate.config import Routing
-from tailgate.fleet.discovery import Endpoint
 from tailgate.fleet.monitor import Probe
 from tailgate.fleet.pool import NoReplica, QueueFull
-from tailgate.fleet.replica import Result, RoutingRequest
+from tailgate.fleet.replica import Endpoint, Result, RoutingRequest
 from tailgate.fleet.supervisor import conclude
 from tests.fleet.pools import Bench
 

@@ -4,8 +4,7 @@ import socket
 
 import pytest
 
-from tailgate.fleet.discovery import Endpoint
-from tailgate.fleet.replica import Server
+from tailgate.fleet.replica import Endpoint, Server
 from tests.support.bare import Bare
 from tests.support.events import CHAT
 from tests.support.tls import Authority

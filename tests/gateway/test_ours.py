@@ -5,9 +5,8 @@ import logging
 import pytest
 
 from tailgate.config import ConfigError, PoolSettings
-from tailgate.fleet.discovery import Endpoint
 from tailgate.fleet.fleet import is_meant_for
-from tailgate.fleet.replica import Server
+from tailgate.fleet.replica import Endpoint, Server
 from tailgate.gateway.upstreams import proxy_of
 from tailgate.net.transport import Origin, proxy_for
 from tests.gateway.test_pools import pool

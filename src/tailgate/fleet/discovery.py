@@ -10,13 +10,14 @@ import logging
 import re
 import socket
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import msgspec
 import stamina
 
 from tailgate.config import host_port
+from tailgate.fleet.replica import Endpoint
 
 log = logging.getLogger(__name__)
 
@@ -31,17 +32,6 @@ LONGEST_PAUSE_S = 15.0
 ABSENCES_TO_BELIEVE = 3
 
 _ABSENT = {socket.EAI_NONAME, getattr(socket, "EAI_NODATA", socket.EAI_NONAME)}
-
-
-@dataclass(frozen=True, slots=True)
-class Endpoint:
-    """One server, as a source found it."""
-
-    name: str  # unique within one published set
-    url: str
-    labels: dict[str, str] = field(default_factory=dict, hash=False)
-    terminating: bool = False  # takes no new request, but may finish its streams
-    uid: str = ""  # changes when another pod takes over the name
 
 
 Publish = Callable[[list[Endpoint]], None]

@@ -24,7 +24,6 @@ from tailgate.config import host_port
 from tailgate.config.units import check_url
 from tailgate.fleet.discovery import (
     DiscoveryError,
-    Endpoint,
     Member,
     Metadata,
     Publish,
@@ -34,6 +33,7 @@ from tailgate.fleet.discovery import (
     merge_slices,
     retry_until_true,
 )
+from tailgate.fleet.replica import Endpoint
 from tailgate.net.client import Client, HttpError, Stream
 from tailgate.record import Reason
 

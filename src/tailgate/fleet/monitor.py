@@ -20,9 +20,8 @@ from typing import Any, Protocol
 import msgspec
 
 from tailgate.config import Dcgm, PoolSettings
-from tailgate.fleet.discovery import Endpoint
 from tailgate.fleet.pool import Membership, Pool
-from tailgate.fleet.replica import ENGINES, Replica, Server
+from tailgate.fleet.replica import ENGINES, Endpoint, Replica, Server
 from tailgate.fleet.signals import GpuUsage, Scrape, counters_reset, parse_gpu_usage, parse_signals
 
 log = logging.getLogger(__name__)

@@ -17,8 +17,7 @@ from tailgate.fleet.admission import (
     Waiter,
     warm_enough,
 )
-from tailgate.fleet.discovery import Endpoint
-from tailgate.fleet.replica import Lease, Replica, Result, RoutingRequest, Server
+from tailgate.fleet.replica import Endpoint, Lease, Replica, Result, RoutingRequest, Server
 from tailgate.fleet.routing import WEIGH_ALL_UP_TO, Router
 from tailgate.fleet.signals import Signals
 from tailgate.prefix import PrefixTracker

@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tailgate.config import PoolSettings
-from tailgate.fleet.discovery import Endpoint
 from tailgate.fleet.signals import DeferralWatch, Signals, SlotDetector, hit_rate, made_progress
 from tailgate.net.transport import Origin
 from tailgate.prefix import Prompt, Verdict, Visit
@@ -25,6 +24,17 @@ _RECHECK_S = 1.0
 FRESH_S = 10.0  # older signals are recorded with their age, but decide nothing
 _AVOID_BUSY_FOR_S = 1.0
 _TOKENS_IN_SERVICE = 10_000  # more than probes and warm-ups make an engine write
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    """One server, as the settings list it or discovery found it."""
+
+    name: str  # unique within one published set
+    url: str
+    labels: dict[str, str] = field(default_factory=dict, hash=False)
+    terminating: bool = False  # takes no new request, but may finish its streams
+    uid: str = ""  # changes when another pod takes over the name
 
 
 def is_provider(pool: PoolSettings, origin: Origin) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 
 from tailgate import config
 from tailgate.config.files import FiledRequest
-from tailgate.fleet.discovery import Discovery, DnsDiscovery, Endpoint
+from tailgate.fleet.discovery import Discovery, DnsDiscovery
 from tailgate.fleet.kubernetes import KubernetesDiscovery
 from tailgate.fleet.monitor import (
     Fetch,
@@ -25,7 +25,7 @@ from tailgate.fleet.monitor import (
     one_token,
 )
 from tailgate.fleet.pool import Membership, Pool
-from tailgate.fleet.replica import Lease, Replica, Server
+from tailgate.fleet.replica import Endpoint, Lease, Replica, Server
 
 # Sends one warm-up request. It gives None, or why the request failed.
 Send = Callable[[Pool, Replica, FiledRequest], Awaitable[str | None]]

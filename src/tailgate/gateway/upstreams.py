@@ -14,10 +14,9 @@ from weakref import WeakKeyDictionary, ref
 
 from tailgate import __version__
 from tailgate.config import PROXY_OF_ENVIRONMENT, Secrets, Settings, UpstreamTls, Watched
-from tailgate.fleet.discovery import Endpoint
 from tailgate.fleet.fleet import Fleet
 from tailgate.fleet.monitor import RANK_HEADER, Reply, Unreachable
-from tailgate.fleet.replica import Replica, Server
+from tailgate.fleet.replica import Endpoint, Replica, Server
 from tailgate.gateway.headers import (
     CREDENTIAL_HEADERS,
     Identities,

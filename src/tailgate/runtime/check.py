@@ -11,9 +11,9 @@ import msgspec
 
 from tailgate.config import Discovery, PoolSettings, Sources
 from tailgate.errors import StoreError
-from tailgate.fleet.discovery import DiscoveryError, Endpoint
+from tailgate.fleet.discovery import DiscoveryError
 from tailgate.fleet.monitor import Fetch, Unreachable, identify
-from tailgate.fleet.replica import Server
+from tailgate.fleet.replica import Endpoint, Server
 from tailgate.fleet.signals import parse_signals
 from tailgate.fleet.supervisor import discovery_source
 from tailgate.gateway.upstreams import Upstreams

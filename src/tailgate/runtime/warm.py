@@ -33,9 +33,9 @@ from tailgate.config import (
 )
 from tailgate.config.files import FiledRequest, read_filed_requests
 from tailgate.config.units import Timeout, Url
-from tailgate.fleet.discovery import DiscoveryError, Endpoint
+from tailgate.fleet.discovery import DiscoveryError
 from tailgate.fleet.monitor import Fetch, Unreachable, identify, pinning_works
-from tailgate.fleet.replica import ENGINES, Server, is_external_pool
+from tailgate.fleet.replica import ENGINES, Endpoint, Server, is_external_pool
 from tailgate.fleet.signals import Signals, parse_signals
 from tailgate.fleet.supervisor import discovery_source
 from tailgate.gateway.upstreams import Upstreams
