@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 
 from tailgate.errors import StoreError
 from tailgate.frame import SCHEMA, to_frame
-from tailgate.importing.log import read_log
-from tailgate.importing.readers import Hints
+from tailgate.importing.importer import Hints, read_log
 from tailgate.record import COLUMNS, FailedAttempt
 from tailgate.store.records import RecordStore, export_records
 from tests.support.commands import tailgate

@@ -1,24 +1,30 @@
-"""`tailgate import`."""
+"""`tailgate import`: its flags, and its account of how a file was read."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from tailgate.cli import flags
-from tailgate.cli.flags import StoreFlags, command_line, zone_of
-from tailgate.config import ConfigError
+from tailgate.cli.flags import StoreFlags, command_line, fingerprinter, zone_of
+from tailgate.errors import ConfigError
 from tailgate.fleet.replica import ENGINES
+from tailgate.importing.columns import listed, parse_maps
+from tailgate.importing.importer import Added, Hints, Log, add_log, read_log
+from tailgate.importing.tables import Origin
+from tailgate.text import plain
 
 _LABELS = ("model", "app", "replica", "pool", "run", "engine", "is_provider")
 _TRUTHS = {"true": True, "false": False}
+_KEPT_AS = {"user": "fingerprint", "session": "fingerprint", "error": "only whether set"}
 
 
 def import_records(
     *,
     file: Annotated[
         Path,
-        typer.Argument(metavar="FILE", help="CSV, JSON Lines, JSON, Parquet or OTLP JSON; or .gz."),
+        typer.Argument(metavar="FILE", help="CSV, JSON, JSON Lines or Parquet; or .gz."),
     ],
     records: flags.Records = None,
     config: flags.Config = None,
@@ -48,7 +54,7 @@ def import_records(
         Literal[".", ","] | None, typer.Option(help="The decimal mark, for numbers like 1,234.")
     ] = None,
     encoding: Annotated[
-        str | None, typer.Option(metavar="NAME", help="If not UTF-8 or UTF-16, such as cp1252.")
+        str | None, typer.Option(metavar="NAME", help="If not UTF-8, UTF-16 or cp1252.")
     ] = None,
     skip_bad_rows: Annotated[
         bool, typer.Option("--skip-bad-rows", help="Import the other rows, and count these.")
@@ -57,15 +63,7 @@ def import_records(
         bool, typer.Option("--dry-run", help="Show how the file is read, and store nothing.")
     ] = False,
 ) -> None:
-    """Add a log, an export or vLLM's spans to the records."""
-    from tailgate.cli.flags import fingerprinter
-    from tailgate.importing.adding import add_log
-    from tailgate.importing.columns import parse_maps
-    from tailgate.importing.log import read_log
-    from tailgate.importing.origin import Origin
-    from tailgate.importing.readers import Hints
-    from tailgate.views.importing import print_added, print_reading
-
+    """Add a log, a benchmark's results, an export or spans to the records."""
     url = flags.only_store(records)
     source = StoreFlags(records, config)
     settings, store = source.settings, source.store
@@ -80,12 +78,13 @@ def import_records(
     )
     origin = Origin(() if dry_run else store.imports())
     log = read_log(file, hints, "--skip-bad-rows", origin)
-    print_reading(file, log)
+    print(*map(plain, _how_it_was_read(file, log)), sep="\n")
     if dry_run or not log.rows:
         return
     store.add([])  # makes the store, beside which the key is kept
     fingerprint = fingerprinter(settings) if log.names_people else None
-    print_added(add_log(log, origin, hints, store, fingerprint), store.name)
+    added = add_log(log, origin, hints, store, fingerprint)
+    print(*map(plain, _what_was_added(added, store.name)), sep="\n")
     shown = "URL" if "://" in (url or "") else url  # it may hold a password
     print(f"Next: {command_line('report', config=config, records=shown)}")
 
@@ -101,3 +100,51 @@ def _label(flag: str) -> tuple[str, str | bool]:
     if value.lower() not in _TRUTHS:
         raise ConfigError(f"--set {flag!r}: write true or false")
     return field, _TRUTHS[value.lower()]
+
+
+def _how_it_was_read(file: Path, log: Log) -> Iterator[str]:
+    what = "span{s}" if log.is_spans else "exported record{s}" if log.is_export else "request{s}"
+    line = f"Read {_count(log.rows, what)} from {file}" + (f" ({log.tool})" if log.tool else "")
+    if log.period and log.has_times:
+        line += ", {:%Y-%m-%d %H:%M:%S} to {:%Y-%m-%d %H:%M:%S} UTC".format(*log.period)
+    yield line + "."
+    if log.rows and not (log.is_whole_export or log.is_spans):
+        width = max(map(len, log.columns))
+        for field, column in log.columns.items():
+            detail = column.unit or _KEPT_AS.get(field)
+            yield f"  {field:{width}}  from {column.name}" + (f" ({detail})" if detail else "")
+    if log.ignored or log.tool:
+        yield f"  Ignored, and not stored: {listed(log.ignored) or 'everything else'}"
+    if log.runs:
+        yield f"It has {_count(len(log.runs), 'run{s}')}: {listed(log.runs)}."
+    remarks = log.remarks
+    for noun, count in (+remarks.left_out).items():
+        yield f"Left out {_count(count, noun)}."
+    if remarks.first_bad:
+        line_number, cause = remarks.first_bad
+        skipped = _count(remarks.bad_rows, "bad row{s}")
+        yield f"Skipped {skipped}, the first at {remarks.place} {line_number}: {cause}."
+    yield from remarks.notes
+    if log.rows and not log.has_times:
+        yield (
+            "The file has no timestamp, so the times are made up: 1970-01-01 and on, a second "
+            "apart in the file's order. Rates and times of day mean nothing."
+        ) + ("" if log.tool else " If a column has the time, pass --map started_at=COLUMN.")
+
+
+def _what_was_added(added: Added, store: str) -> Iterator[str]:
+    known = f"; {added.known:,} already there" if added.known else ""
+    yield f"Added {_count(added.new, 'record{s}')} to {store}{known}."
+    if added.replaced:
+        yield f"They replace {added.replaced:,} that were read from this file with other flags."
+    if added.filled:
+        yield f"Filled queue_ms and prefill_ms of {_count(added.filled, 'stored record{s}')}."
+    if added.unmatched:
+        yield (
+            f"Left out {_count(added.unmatched, 'span{s}')} of stored traces: "
+            "of failed attempts, or fitting no single record."
+        )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun.format(s='s' * (number != 1))}"

@@ -1,6 +1,7 @@
-"""Logs, exports and spans as records.
+"""Other programs' files and spans, as records.
 
-`files` opens a file and `delimited`, `json_rows` and `spans` cut it into rows. `columns` says which
-column is which field, `cells` reads the values, and `log` checks the whole file before `adding`
-stores any of it.
+A file passes through the modules in this order. `tables` cuts it into rows, `formats` knows the
+tools that write such rows, `columns` says which column holds which field, and `cells` reads the
+values. `spans` does all of that for OpenTelemetry. `importer` checks the whole file, and is the
+only module that touches the store.
 """

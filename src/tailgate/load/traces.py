@@ -1,44 +1,33 @@
-"""The one type that every trace format is read into.
+"""Public traces: when real requests came and how long they were, without any text.
 
-Reads a column of dates and times as a whole, since one cell can't say which is the month.
-
-General date parsers guess at each cell alone, which can move a request by months unnoticed.
-
-The Azure format: CSV with the columns TIMESTAMP, ContextTokens and GeneratedTokens.
-
-The Mooncake format: JSON Lines of timestamp, input_length, output_length and hash_ids.
-
-Opens a trace, whatever saved it, and tells its format from its content.
+Azure's are CSV and Mooncake's are JSON Lines. The importer's readers cut either into rows and read
+their cells. A trace may have millions of requests, so they are yielded one by one.
 """
 
-import csv
-import io
-import json
 import math
-import re
-import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from decimal import Decimal
-from functools import partial
-from itertools import combinations, islice
+from datetime import datetime
+from itertools import combinations
 from operator import attrgetter
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any
 
-from tailgate.spelling import (
-    CSV_DELIMITERS,
-    DATE_ORDERS,
-    UNIX_UNITS,
-    midnight,
-    name_key,
-    split_time,
-    text_encoding,
-)
+from tailgate.importing.cells import Ambiguous, has_seconds, read_moment, read_number
+from tailgate.importing.columns import LogError, name_key, shown
+from tailgate.importing.tables import Remarks, Source, open_source
 
 BLOCK_TOKENS = 512
 MOST_TOKENS = 10_000_000  # beyond any context window, so a larger count is some other number
+LARGEST_FILE = 256 * 2**20
+
+_LONGEST_LINE = 2**20
+_LATEST_MS = 1e14
+_AZURE = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
+_MOONCAKE = ("timestamp", "input_length", "output_length", "hash_ids")
+_KNOWN = set(map(name_key, _AZURE + _MOONCAKE))
+_HOW = "Write it like 2023-11-16 18:15:46.680"
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,299 +43,8 @@ class TraceError(Exception):
     """Its message names the place, the cause and the fix."""
 
 
-class LineError(TraceError):
-    def __init__(self, number: int, cause: object) -> None:
-        super().__init__(f"line {number}: {cause}")
-
-
-def excerpt(value: object) -> str:
-    text = repr(value)
-    return text if len(text) <= 50 else text[:50] + "..."
-
-
-_HOW = "Write it like 2023-11-16 18:15:46.680."
-
-
-class Cell(NamedTuple):
-    line: int
-    text: str
-
-
-class _Moment(NamedTuple):
-    date: str | None  # None for Unix time
-    seconds: float  # from that date's midnight in UTC
-    has_zone: bool
-
-
-class Times:
-    """It is shown every cell and then settled, before it reads any. It keeps only the first."""
-
-    def __init__(self) -> None:
-        self._first: tuple[int, _Moment] | None = None
-        self._orders = [*DATE_ORDERS]  # those in which every date so far is one
-        self._differ_at: dict[tuple[str, str], Cell] = {}
-        self._last_date: str | None = ""
-
-    def see(self, cell: Cell) -> None:
-        moment = _read_moment(cell)
-        line, first = self._first = self._first or (cell.line, moment)
-        if moment.has_zone != first.has_zone:
-            raise LineError(
-                cell.line,
-                f"only one of this time and that on line {line} has a time zone. "
-                "Give one for all times or for none.",
-            )
-        if moment.date == self._last_date:
-            return
-        self._last_date = moment.date
-        days = {order: _days_s(first, moment, order) for order in self._orders}
-        self._orders = [order for order in days if days[order] is not None]
-        if not self._orders:
-            cause = "has a date that is invalid, or unlike the others"
-            raise LineError(cell.line, f"{excerpt(cell.text)} {cause}. {_HOW}")
-        # Only the gaps matter, so a trace of one day reads the same in every order.
-        for one, other in combinations(self._orders, 2):
-            if days[one] != days[other]:
-                self._differ_at.setdefault((one, other), cell)
-
-    def settle(self) -> None:
-        pairs = self._differ_at.keys() & set(combinations(self._orders, 2))
-        if cell := min((self._differ_at[pair] for pair in pairs), default=None):
-            raise LineError(
-                cell.line,
-                f"the order of day, month and year in {excerpt(cell.text)} is ambiguous. {_HOW}",
-            )
-
-    def seconds(self, cell: Cell) -> float:
-        """From the first cell."""
-        moment = _read_moment(cell)
-        _, first = self._first or (cell.line, moment)
-        return (_days_s(first, moment, self._orders[0]) or 0.0) + (moment.seconds - first.seconds)
-
-
-def _read_moment(cell: Cell) -> _Moment:
-    text = " ".join(cell.text.lower().split())
-    if number := re.fullmatch(r"(\d+)([.,]\d+)?", text):
-        if len(number[1]) not in UNIX_UNITS:
-            raise LineError(
-                cell.line,
-                f"the time {excerpt(cell.text)} could be seconds, milliseconds or a spreadsheet's "
-                f"days. {_HOW}",
-            )
-        return _Moment(None, float(text.replace(",", ".")) / UNIX_UNITS[len(number[1])], True)
-    written = split_time(text)
-    if written is None:
-        raise LineError(cell.line, f"{excerpt(cell.text)} is not a date and time. {_HOW}")
-    if not written.has_seconds:
-        raise LineError(
-            cell.line,
-            f"{excerpt(cell.text)} has no seconds, so a minute's requests would all be sent at "
-            f"once. A spreadsheet may have dropped them. {_HOW}",
-        )
-    return _Moment(written.date, written.seconds, written.has_zone)
-
-
-def _days_s(first: _Moment, moment: _Moment, order: str) -> float | None:
-    """From the first one's date to the other's. None if either is no date in that order."""
-    start, end = (0.0 if m.date is None else midnight(m.date, order) for m in (first, moment))
-    return None if start is None or end is None else end - start
-
-
-_COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
-_GROUPED = re.compile(r"([1-9]\d{0,2}([.,'\u2019\s])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,]0+)?")
-_DECIMAL = re.compile(r"\+?\d{1,12}(?:[.,]\d+)?(?:[eE]\+?\d{1,2})?")
-
-
-@dataclass(frozen=True, slots=True)
-class _Header:
-    line: int
-    delimiter: str
-    keys: list[str]  # up to the last named column
-
-
-def read_azure(lines: Callable[[], Iterator[str]]) -> Iterator[TraceRequest]:
-    """Goes through the lines twice, as only a whole column says how its cells are to be read."""
-    if not any(map(str.strip, lines())):
-        return
-    header = _find_header(lines())
-    time, *counts = (header.keys.index(name_key(name)) for name in _COLUMNS)
-    times, has_bare_number = Times(), dict.fromkeys(counts, False)
-    for line, row in _rows(lines(), header):
-        times.see(Cell(line, row[time]))
-        for position in counts:
-            has_bare_number[position] |= row[position].isdecimal()
-    times.settle()
-    for line, row in _rows(lines(), header):
-        input_tokens, output_tokens = (
-            _count(name, Cell(line, row[position]), has_bare_number[position])
-            for name, position in zip(_COLUMNS[1:], counts, strict=True)
-        )
-        yield TraceRequest(times.seconds(Cell(line, row[time])), input_tokens, output_tokens)
-
-
-def _find_header(lines: Iterable[str]) -> _Header:
-    wanted = [name_key(name) for name in _COLUMNS]
-    for number, line in enumerate(islice(lines, 50), 1):
-        for delimiter in CSV_DELIMITERS:
-            cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True))
-            keys = [name_key(cell) for cell in cells]
-            if len(set(wanted) & set(keys)) < 2:
-                continue  # a title, or the wrong delimiter
-            for name, key in zip(_COLUMNS, wanted, strict=True):
-                if keys.count(key) != 1:
-                    cause = "two columns are" if key in keys else "no column is"
-                    raise LineError(number, f"{cause} named {name}. There must be exactly one.")
-            while not keys[-1]:
-                keys.pop()
-            return _Header(number, delimiter, keys)
-    raise TraceError(
-        f"is neither CSV with a header row of {', '.join(_COLUMNS)}, nor Mooncake JSON Lines."
-    )
-
-
-def _rows(lines: Iterable[str], header: _Header) -> Iterator[tuple[int, list[str]]]:
-    # Line ends are put back so that a quoted cell of two lines doesn't read as one number.
-    body = (line.rstrip(" ") + "\n" for line in islice(lines, header.line, None))
-    reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=True, strict=True)
-    width = len(header.keys)
-    while True:
-        number = header.line + reader.line_num + 1
-        try:
-            row = [cell.strip() for cell in next(reader)]
-        except StopIteration:
-            return
-        except csv.Error:
-            raise LineError(number, "a quotation mark is unmatched or misplaced.") from None
-        if not any(row) or (row[0].startswith("#") and not any(map(str.isdigit, row[1:]))):
-            continue
-        if [name_key(cell) for cell in row[:width]] == header.keys:
-            continue  # the header again, where two files were joined
-        if any(row[width:]):
-            raise LineError(
-                number,
-                f"there are more cells than the header's {width}. "
-                f"Quote any value that holds {header.delimiter!r}.",
-            )
-        yield number, row + [""] * (width - len(row))
-
-
-def _count(name: str, cell: Cell, column_has_bare_number: bool) -> int:
-    line, text = cell
-    count = None
-    if grouped := _GROUPED.fullmatch(text):
-        count = Decimal(grouped[1].replace(grouped[2], ""))
-        # A number format with three decimals would leave no bare number in the column.
-        if re.fullmatch(r"\d+[.,]\d+", text) and not column_has_bare_number:
-            raise LineError(
-                line,
-                f"{name} is {text!r}, which has either decimals or a thousands separator. "
-                "Save the column as plain whole numbers.",
-            )
-    elif _DECIMAL.fullmatch(text):
-        count = Decimal(text.replace(",", "."))
-    if count is None or count > MOST_TOKENS or count % 1:
-        raise LineError(line, f"{name} is {excerpt(text)}, not a count of tokens.")
-    return int(count)
-
-
-_FIELDS = ("timestamp", "input_length", "output_length", "hash_ids")
-_LATEST_MS = 1e14
-
-
-class _Pairs(list[tuple[str, Any]]):
-    """A JSON object that still shows a repeated key."""
-
-
-def read_mooncake(lines: Iterable[str]) -> Iterator[TraceRequest]:
-    for number, line in enumerate(map(str.strip, lines), 1):
-        if line and not line.startswith(("#", "//")):
-            try:
-                yield _read_request(*_read_fields(line))
-            except ValueError as error:
-                raise LineError(number, error) from None
-
-
-def _read_fields(line: str) -> list[Any]:
-    if line.startswith("["):
-        raise ValueError("this is a JSON array. Put one request on each line: jq -c '.[]' FILE")
-    try:
-        pairs = json.loads(line, object_pairs_hook=_Pairs)
-    except (ValueError, RecursionError):
-        pairs = None
-    if not isinstance(pairs, _Pairs):
-        # Not quoted: a file of prompts may have been taken for a trace.
-        raise ValueError("this is not one whole JSON object. Write one request on each line.")
-    keyed = [(name_key(key), value) for key, value in pairs]
-    fields = []
-    for name in _FIELDS:
-        wanted = name_key(name)
-        values = [value for key, value in keyed if key == wanted]
-        if len(values) != 1:
-            state = "is given twice" if values else "is missing"
-            raise ValueError(f"{name} {state}. Each request needs {', '.join(_FIELDS)}.")
-        fields += values
-    return fields
-
-
-def _read_request(timestamp: Any, input_length: Any, output_length: Any, ids: Any) -> TraceRequest:
-    at_ms = _number(timestamp)
-    if not 0 <= at_ms < _LATEST_MS:
-        raise ValueError(f"timestamp is {excerpt(timestamp)}, not a number of milliseconds.")
-    input_tokens = _tokens("input_length", input_length)
-    output_tokens = _tokens("output_length", output_length)
-    return TraceRequest(at_ms / 1000, input_tokens, output_tokens, _block_ids(ids, input_tokens))
-
-
-def _tokens(name: str, value: Any) -> int:
-    number = _number(value)
-    if not 0 <= number <= MOST_TOKENS or number % 1:
-        raise ValueError(f"{name} is {excerpt(value)}, not a count of tokens.")
-    return int(number)
-
-
-def _block_ids(value: Any, input_tokens: int) -> tuple[int, ...]:
-    if type(value) is not list:
-        raise ValueError(f"hash_ids is {excerpt(value)}, not a list. Write [] if it is unknown.")
-    ids = tuple(item if type(item) is int else _block_id(item) for item in value)
-    # Other traces use these field names with another block size, and would replay all wrong.
-    blocks = input_tokens / BLOCK_TOKENS
-    if ids and not math.floor(blocks) <= len(ids) <= math.ceil(blocks):
-        raise ValueError(
-            f"{len(ids)} hash_ids don't fit an input_length of {input_tokens}. "
-            f"There must be one for every {BLOCK_TOKENS} tokens."
-        )
-    return ids
-
-
-def _block_id(value: Any) -> int:
-    if type(value) is str and re.fullmatch(r"-?[0-9]{1,40}", value):
-        return int(value)
-    if type(value) is float and value.is_integer() and abs(value) < 2**53:
-        return int(value)
-    raise ValueError(f"hash_ids holds {excerpt(value)}, which is not a whole number.")
-
-
-def _number(value: Any) -> float:
-    """NaN, which fails every range check, for anything else. Quoted "1.000" could be 1000."""
-    if type(value) is str and re.fullmatch(r"\s*[0-9]+(\.([0-9]{1,2}|[0-9]{4,}))?\s*", value):
-        return float(value)
-    return value if type(value) in (int, float) else math.nan
-
-
-LARGEST_FILE = 256 * 2**20
-LONGEST_LINE = 2**20
-_BLOCK = 2**20
-_PASTED_FENCE = re.compile(r"```\w*\s*")
-_NOT_TEXT = {
-    b"\x1f\x8b": "is compressed. Unpack it first.",
-    b"PK\x03\x04": "is a workbook or a ZIP archive. Save it as CSV, or unpack it.",
-    b"PAR1": "is a Parquet file. Convert it to CSV or JSON Lines.",
-    b"version https://git-lfs": "is a Git LFS pointer. Fetch the trace with `git lfs pull`.",
-}
-
-
 def read_trace(path: str | Path) -> list[TraceRequest]:
-    """Every request in order of arrival, the first at 0 s, or TraceError."""
+    """Every request in order of arrival, the first at 0 s. Raises TraceError."""
     return from_zero(sorted(requests_in(path), key=attrgetter("at_s")))
 
 
@@ -356,52 +54,141 @@ def from_zero(requests: Sequence[TraceRequest]) -> list[TraceRequest]:
 
 
 def requests_in(path: str | Path) -> Iterator[TraceRequest]:
-    """In the file's order and holding none, with times from some start. Raises TraceError."""
+    """In the file's order, with times from some start. Raises TraceError."""
     try:
-        with _opened(Path(path)) as text:
-            lines = partial(_lines, text)
-            is_json = any(line.lstrip().startswith(("{", "[{")) for line in islice(lines(), 50))
-            requests = read_mooncake(lines()) if is_json else read_azure(lines)
-            if (first := next(requests, None)) is None:
-                raise TraceError("holds no requests.")
-            yield first
-            yield from requests
-    except OSError as error:
-        raise TraceError(f"{path}: cannot be read ({error.strerror}).") from None
-    except TraceError as error:
-        raise TraceError(f"{path}: {error}") from None
+        with open_source(
+            Path(path),
+            lambda name: name_key(name) in _KNOWN,
+            Remarks(),
+            largest=LARGEST_FILE,
+            longest_line=_LONGEST_LINE,
+        ) as source:
+            if next(source.rows(), None) is None and not source.remarks.first_bad:
+                raise LogError("holds no requests")
+            yield from _read_azure(source) if source.delimiter else _read_mooncake(source)
+    except LogError as error:
+        place = f"line {error.line}: " if error.line else ""
+        raise TraceError(f"{path}: {place}{error}.") from None
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[IO[str]]:
-    with ExitStack() as files:
-        file: IO[bytes] = files.enter_context(path.open("rb"))
-        if not path.is_file():  # a pipe can't be read twice
-            pipe, file = file, files.enter_context(tempfile.TemporaryFile())
-            while file.tell() <= LARGEST_FILE and (block := pipe.read(_BLOCK)):
-                file.write(block)
-        size = file.seek(0, io.SEEK_END)
-        file.seek(0)
-        start = file.read(max(map(len, _NOT_TEXT)))
-        for mark, cause in _NOT_TEXT.items():
-            if start.startswith(mark):
-                raise TraceError(cause)
-        if size > LARGEST_FILE:
-            raise TraceError(
-                f"is larger than {LARGEST_FILE >> 20} MiB. Take its beginning: "
-                "head -n 500000 FILE > PART"
-            )
-        # A byte of some legacy code page is harmless in a title, and an error in any value we read.
-        yield files.enter_context(io.TextIOWrapper(file, text_encoding(start), errors="replace"))
+def _rows(source: Source, names: Sequence[str]) -> Iterator[tuple[int, list[Any]]]:
+    """The named values of each row. The first bad row ends the reading."""
+    for line, row in source.rows():
+        if source.remarks.first_bad and source.remarks.first_bad[0] < line:
+            break
+        keys = [name_key(key) for key in row]
+        for name in names:
+            if (count := keys.count(name_key(name))) != 1:
+                state = "is given twice" if count else "is missing"
+                raise LogError(f"{name} {state}. Each request needs {', '.join(names)}", line)
+        values = dict(zip(keys, row.values(), strict=True))
+        yield line, [values[name_key(name)] for name in names]
+    if source.remarks.first_bad:
+        line, cause = source.remarks.first_bad
+        raise LogError(cause, line)
 
 
-def _lines(text: IO[str]) -> Iterator[str]:
-    text.seek(0)
-    for number, line in enumerate(iter(partial(text.readline, LONGEST_LINE + 1), ""), 1):
-        if len(line) > LONGEST_LINE:
-            raise LineError(
-                number, f"this is over {LONGEST_LINE >> 20} MiB. Write one request on each line."
-            )
-        # Files that were joined have a mark at each seam. DOS tools end a file with Ctrl-Z.
-        line = line.lstrip("\ufeff").rstrip("\n\x1a")
-        yield "" if _PASTED_FENCE.fullmatch(line) else line
+def _read_azure(source: Source) -> Iterator[TraceRequest]:
+    order, start, has_bare_count = _survey(source)
+    for line, (time, *texts) in _rows(source, _AZURE):
+        counts = []
+        for name, text in zip(_AZURE[1:], map(str.strip, texts), strict=True):
+            # A format with three decimals would leave no bare number, so 1,396 beside 374 is whole.
+            mark = ("," if "." in text else ".") if name in has_bare_count else None
+            counts.append(_count(name, text, line, mark))
+        at = _moments(time, line)[order]
+        yield TraceRequest((at - start).total_seconds(), counts[0], counts[1])
+
+
+def _survey(source: Source) -> tuple[str, datetime, set[str]]:
+    """The order of day and month, the first time, and the columns that have a bare number."""
+    first: dict[str, datetime] = {}  # in each order that all dates so far fit
+    doubts: dict[tuple[str, str], tuple[int, str]] = {}  # where two orders first disagree
+    has_bare_count = set()
+    for line, (time, *texts) in _rows(source, _AZURE):
+        has_bare_count |= {
+            n for n, t in zip(_AZURE[1:], texts, strict=True) if t.strip().isdecimal()
+        }
+        moments = _moments(time, line)
+        first = {order: at for order, at in (first or moments).items() if order in moments}
+        if not first:
+            raise LogError(f"{shown(time)} has a date that is unlike the others. {_HOW}", line)
+        try:
+            elapsed = {order: moments[order] - at for order, at in first.items()}
+        except TypeError:
+            cause = "only one of this time and the first has a time zone"
+            raise LogError(f"{cause}. Give one for all times or for none", line) from None
+        # Only the gaps matter, so a trace of one day reads the same in every order.
+        for one, other in combinations(elapsed, 2):
+            if elapsed[one] != elapsed[other]:
+                doubts.setdefault((one, other), (line, time))
+    if open_doubts := [doubts[pair] for pair in combinations(first, 2) if pair in doubts]:
+        line, time = min(open_doubts)
+        cause = f"the order of day, month and year in {shown(time)} is ambiguous"
+        raise LogError(f"{cause}. {_HOW}", line)
+    return *next(iter(first.items())), has_bare_count
+
+
+def _moments(text: str, line: int) -> dict[str, datetime]:
+    try:
+        moments = read_moment(text := text.strip())
+    except Ambiguous:
+        cause = f"the time {shown(text)} could be seconds, milliseconds or a spreadsheet's days"
+        raise LogError(f"{cause}. {_HOW}", line) from None
+    if not moments:
+        raise LogError(f"{shown(text)} is not a date and time. {_HOW}", line)
+    if not has_seconds(text):
+        raise LogError(
+            f"{shown(text)} has no seconds, so a minute's requests would all be sent at once. "
+            f"A spreadsheet may have dropped them. {_HOW}",
+            line,
+        )
+    return moments
+
+
+def _read_mooncake(source: Source) -> Iterator[TraceRequest]:
+    for line, (timestamp, input_length, output_length, ids) in _rows(source, _MOONCAKE):
+        at_ms = _number("timestamp", timestamp, line)
+        if not 0 <= at_ms < _LATEST_MS:
+            raise LogError(f"timestamp is {shown(timestamp)}, not a number of milliseconds", line)
+        input_tokens = _count("input_length", input_length, line)
+        output_tokens = _count("output_length", output_length, line)
+        block_ids = _block_ids(ids, input_tokens, line)
+        yield TraceRequest(at_ms / 1000, input_tokens, output_tokens, block_ids)
+
+
+def _block_ids(value: Any, input_tokens: int, line: int) -> tuple[int, ...]:
+    if type(value) is not list:
+        raise LogError(f"hash_ids is {shown(value)}, not a list. Write [] if it is unknown", line)
+    # Other traces use these field names with another block size, and would replay all wrong.
+    blocks = input_tokens / BLOCK_TOKENS
+    if value and not math.floor(blocks) <= len(value) <= math.ceil(blocks):
+        cause = f"{len(value)} hash_ids don't fit an input_length of {input_tokens}"
+        raise LogError(f"{cause}. There must be one for every {BLOCK_TOKENS} tokens", line)
+    return tuple(item if type(item) is int else _block_id(item, line) for item in value)
+
+
+def _block_id(value: Any, line: int) -> int:
+    with suppress(ValueError):
+        return int(str(value).removesuffix(".0"))
+    raise LogError(f"hash_ids holds {shown(value)}, which is not a whole number", line)
+
+
+def _count(name: str, value: Any, line: int, mark: str | None = None) -> int:
+    number = _number(name, value, line, mark)
+    if not 0 <= number <= MOST_TOKENS or number % 1:
+        raise LogError(f"{name} is {shown(value)}, not a count of tokens", line)
+    return int(number)
+
+
+def _number(name: str, value: Any, line: int, mark: str | None = None) -> float:
+    """NaN, which fails every check of range, for what is no number."""
+    if type(value) is not str:
+        return value if type(value) in (int, float) else math.nan
+    try:
+        return read_number(value, mark)
+    except ValueError:
+        return math.nan
+    except Ambiguous:
+        cause = f"{name} is {shown(value)}, which has either decimals or a thousands separator"
+        raise LogError(f"{cause}. Save it without separators", line) from None

@@ -10,8 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tailgate.config import ConfigError
-from tailgate.importing.log import read_log
-from tailgate.importing.readers import Hints
+from tailgate.importing.importer import Hints, read_log
 
 CLEAN = "app,output_tokens,total_ms\nTotal,1200,2345.5\ncafé,30,410\nb,70,900\n"
 READ = [("Total", 1200, 2345.5), ("café", 30, 410), ("b", 70, 900)]
@@ -19,6 +18,11 @@ OBJECTS = [dict(zip(("app", "output_tokens", "total_ms"), row, strict=True)) for
 JSON_LINES = "".join(json.dumps(row) + "\n" for row in OBJECTS)
 SAVED = {
     "utf-16": CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
+    "cp1252": CLEAN.encode("cp1252"),
+    "cp1252 after much ASCII": ("# \n" + CLEAN)
+    .replace("\nc", "\n" * 70_000 + "c")
+    .encode("cp1252"),
+    "utf-16 without a mark": CLEAN.encode("utf-16-be"),
     "old mac": CLEAN.replace("\n", "\r"),
     "gzip": gzip.compress(CLEAN.encode("utf-8-sig")),
     "german": "app;output_tokens;total_ms\nTotal;1.200;2.345,5\ncafé;30;410\nb;70;900",
@@ -81,11 +85,11 @@ def test_one_date_settles_the_order_of_the_others_and_the_time_may_have_its_own_
         ("output_tokens;total_ms\n7;1,234", "'1,234'", ("--decimal", ","), "total_ms", 1.234),
         ("output_tokens;total_ms\n7;1.234", "--decimal", ("--decimal", ","), "total_ms", 1234),
         (
-            "app;output_tokens;total_ms\ncafé;7;1".encode("cp1252"),
-            "--encoding cp1252",
-            ("--encoding", "cp1252"),
-            "app",
-            "café",
+            "output_tokens,total_ms\n7,2.310",
+            "'2.310', which has either decimals or a thousands separator",
+            ("--decimal", ","),
+            "total_ms",
+            2310,
         ),
         (
             "ts;output_tokens;total_ms\n12;7;1",
@@ -149,7 +153,7 @@ def test_odd_values_are_read_or_counted_but_never_crash(rows, as_csv):
             assert str(error).startswith(str(path))
         else:
             remarks = log.remarks
-            assert log.rows + remarks.bad_rows + remarks.passed_over.total() == len(rows)
+            assert log.rows + remarks.bad_rows + remarks.left_out.total() == len(rows)
 
 
 @pytest.mark.parametrize(
@@ -189,3 +193,17 @@ def test_all_that_is_missing_is_asked_for_at_once(desk):
 
 def test_a_log_with_no_total_time_at_all_is_refused(desk):
     assert "no row has a total time" in desk.refusal("output_tokens,total_ms\n7,\n8,\n")
+
+
+def test_another_code_page_is_named_and_a_guess_at_one_is_said(desk):
+    log = "app;output_tokens;total_ms\n{};7;1"
+    assert "--encoding" in desk.refusal(log.format("カスタマー").encode("shift_jis"))
+    assert "read as cp1252" in desk.take(log.format("Банк").encode("cp1251"), "--dry-run").text
+    assert desk.values(log.format("Банк").encode("cp1251"), "app", "--encoding", "cp1251") == [
+        ("Банк",)
+    ]
+
+
+def test_a_comma_in_a_name_is_no_delimiter_among_semicolons(desk):
+    log = "app;output_tokens;Total time, s\na;7;1,5\n"
+    assert desk.values(log, "app total_ms") == [("a", 1500)]

@@ -57,7 +57,7 @@ def test_spans_become_records_once_in_either_form(desk):
     assert desk.values(document(*spans), fields) == [(TRACE, "vllm-0", 50, 2000, 200, 5, 100, 100)]
     said = desk.take(collector_lines(*spans, span(7, at_s=9))).text
     assert "Added 1 record to tailgate.db; 1 already there" in said
-    assert "Left out 1 span other than llm_request" in said
+    assert "Left out 1 span other than calls to a model" in said
 
 
 CASES = {

@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 from tailgate.gateway.headers import Pseudonyms
-from tailgate.importing.table import ROWS_AT_ONCE
+from tailgate.importing.tables import ROWS_AT_ONCE
 from tailgate.store.records import RecordStore
 from tailgate.telemetry.exporters import access_line
 from tests.support.commands import tailgate

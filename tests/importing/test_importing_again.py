@@ -7,7 +7,7 @@ from pathlib import Path
 import polars as pl
 import pytest
 
-from tailgate.importing.origin import Origin
+from tailgate.importing.tables import Origin
 from tailgate.store.query import Selection
 from tailgate.store.records import RecordStore
 from tests.support.commands import tailgate
