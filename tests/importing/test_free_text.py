@@ -107,6 +107,6 @@ def test_a_name_may_be_in_any_script_and_have_symbols(desk, name):
 
 def test_a_prompt_among_names_goes_alone(desk):
     apps = ["loans", "客服系统", *[PROMPTS[0]] * 3]
-    rows = ({"app": app, "output_tokens": 7, "total_ms": n} for n, app in enumerate(apps))
+    rows = ({"app": app, "output_tokens": 7, "total_ms": n + 1} for n, app in enumerate(apps))
     assert_no_secret(desk.take(lines(*rows)))
     assert [row["app"] for row in desk.stored()] == ["loans", "客服系统", None, None, None]

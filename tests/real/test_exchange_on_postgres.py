@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.exchange.test_spans import document, served, span
+from tests.importing.test_spans import document, served, span
 from tests.real.postgres import PASSWORD, Postgres
 from tests.support.complaints import stored, tailgate, twenty_minutes
 

@@ -187,7 +187,8 @@ def _without_unit(name: str, glued: bool = True) -> tuple[str, str | None]:
 
 def names_a_failure(name: str) -> bool:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name.rpartition(".")[2]).lower()
-    return re.search(rf"(?<![a-z])(?:{FAILURE})", words) is not None
+    is_ours = name in COLUMNS  # failed_attempts are those before the one that answered
+    return not is_ours and re.search(rf"(?<![a-z])(?:{FAILURE})", words) is not None
 
 
 def names_a_state(name: str) -> bool:
