@@ -266,7 +266,8 @@ FORMATS = (
             "input_tokens": "info.input_tokens | info.request_metrics.text.input_tokens "
             "| computed_metrics.input_tokens",
             "output_tokens": "info.response_metrics.output_tokens "
-            "| info.response_info.output_tokens | info.output_tokens | computed_metrics.output_tokens",
+            "| info.response_info.output_tokens | info.output_tokens "
+            "| computed_metrics.output_tokens",
             "error": "error.error_type",
         },
         summary_marks="load_summary successes failures",
