@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.vllm import incidents
-from benchmarks.vllm.scoring import Score, place_known_to
+from benchmarks.vllm.scoring import Score, place_known_to, print_scores
 from benchmarks.vllm.trials import Trial
 from benchmarks.vllm.truth import Outcome, judge
 
@@ -76,6 +76,23 @@ def test_an_incident_must_be_right_and_open_and_close_in_time(
     seen = incidents.Sighting({"cause": cause, "replica": replica, "app": ""}, opened_s, closed_s)
     _, targets = incidents.judge("gateway", [fault], [seen])
     assert [judged["met"] for judged in targets] == met
+
+
+@pytest.mark.parametrize(("cause", "met"), [("stall", True), ("retry", False)])
+def test_a_notification_must_hold_the_cause(cause, met):
+    fault = {"causes": ["stall"], "place": {}, "onset_s": 100, "end_s": 160}
+    page = incidents.Sighting({"cause": cause, "summary": ""}, 170)
+    assert incidents.judge_pages([fault], [page])[1]["met"] is met
+
+
+def test_only_spans_are_excused_from_faults_outside_the_engine():
+    onset = "2026-01-01T00:00:00+00:00"
+    scores = [
+        Score(Path(), {"staged": kind, "causes": [kind], "place": {}, "seed": 0, "onset": onset}, f)
+        for kind, f in (("stall", {"cause": "stall", "where": {}}), ("retry", None))
+    ]
+    assert print_scores(scores, "gateway")[0]["value"] == "1 of 2"
+    assert print_scores(scores, "spans")[0]["value"] == "1 of 1"
 
 
 def test_the_faults_of_a_shift_follow_each_other_with_healthy_time_between():

@@ -28,7 +28,7 @@ def add_arguments(parser):
     recording.add_argument("--traces", type=Path, help="a folder with the public traces")
     recording.add_argument("--builds", nargs="+", choices=BUILDS, default=BUILDS)
     recording.add_argument(
-        "--for-spans", action="store_true", help="only faults in the engines, and no twins"
+        "--no-twins", action="store_true", help="skip the reruns without the fault, and the gain"
     )
     watching.add_argument("--seed", type=int, default=1000)
     watching.add_argument("--faults", nargs="+", choices=incidents.FAULTS, default=incidents.FAULTS)
@@ -59,9 +59,8 @@ def _unrecorded(options):
         except NeedsTraces as reason:
             progress(f"Skipped without --traces: {reason}")
             continue
-        trial.has_twin &= not options.for_spans
-        if trial.shows_in_spans or not options.for_spans:
-            yield trial
+        trial.has_twin &= not options.no_twins
+        yield trial
 
 
 async def _score(options):
@@ -69,9 +68,8 @@ async def _score(options):
     if not folders:
         raise BrokenRun(f"{options.folder} holds no recorded trials")
     targets = []
-    for source, store in SOURCES.items():
-        recorded = [folder for folder in folders if (folder / store).exists()]
-        scores = list(filter(None, (score(folder, source) for folder in recorded)))
-        print(f"\nFrom the {source}: {len(scores)} of {len(recorded)} recorded trials count.\n")
+    for source in SOURCES:
+        scores = list(filter(None, (score(folder, source) for folder in folders)))
+        print(f"\nFrom the {source}: {len(scores)} of {len(folders)} recorded trials count.\n")
         targets += print_scores(scores, source)
     return targets

@@ -149,11 +149,9 @@ async def start_servers(processes, build, count):
         program = processes.start(
             *(f"vllm-{server.port}", VLLM_PYTHON, PACED_VLLM, processes.folder, server.port),
             *BUILDS[build].flags(),
-            *("--otlp-traces-endpoint", f"http://{HOST}:{server.spans.port}/v1/traces"),
-            env={
-                "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf",
-                "OTEL_RESOURCE_ATTRIBUTES": f"service.instance.id={server.name}",
-            },
+            *("--otlp-traces-endpoint", f"http://{HOST}:{server.spans.port}"),
+            # All servers have one address, so a span can't be told by its sender, as a pod's can.
+            env={"OTEL_RESOURCE_ATTRIBUTES": f"service.instance.id={server.name}"},
         )
         await program.wait_for_port(server.port)
         servers.append(server)

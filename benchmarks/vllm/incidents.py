@@ -1,7 +1,7 @@
 """How soon `tailgate watch` opens and closes the incident of each fault, under steady traffic.
 
 One `watch` reads the gateway's store, and another has vLLM's spans alone. An incident is open while
-its series of `tailgate_incident` is 1, which is what an alert sees.
+its series of `tailgate_incident` is 1. Real Prometheus and Alertmanager pass on those of the first.
 """
 
 import asyncio
@@ -12,6 +12,7 @@ from random import Random
 from benchmarks.processes import Processes, metric_samples
 from benchmarks.results import print_table, progress, target
 from benchmarks.vllm import trials
+from benchmarks.vllm.alerting import start_alerting
 from benchmarks.vllm.engines import start_servers
 from benchmarks.vllm.recording import SOURCES, Run
 from benchmarks.vllm.scoring import place_known_to
@@ -20,7 +21,7 @@ from benchmarks.vllm.trials import Fault, Trial
 
 REPLICAS, RATE = 3, 8
 OPENS_WITHIN_S, CLOSES_WITHIN_S = 60, 120
-HEALTHY_S, FAULT_S, RECOVERY_S = 180, 60, 150
+HEALTHY_S, FAULT_S, RECOVERY_S = 120, 60, 135
 SLOWDOWN, FROZEN_S = 3, 12
 SIGHTINGS = "incidents.json"
 _LOOK_EVERY_S = 1
@@ -44,7 +45,7 @@ FAULTS = {
     "cache_miss": trials.cache_miss,
     "prefill_interference": trials.prefill_interference,
     "fleet_slowdown": trials.fleet_slowdown,
-    "fleet_overload": trials.fleet_overload,
+    "replica_overload": trials.replica_overload,
 }
 
 
@@ -84,8 +85,10 @@ class Sighting:
 async def run(options):
     """Plays the faults, unless the folder has their sightings, and judges those."""
     if not (path := options.folder / SIGHTINGS).exists():
-        played = await _play(Shift(options.seed, options.faults), options.folder.resolve())
-        path.write_text(json.dumps(played, indent=1, default=asdict) + "\n")
+        shift = Shift(options.seed, options.faults)
+        with Processes() as processes:
+            servers = await start_servers(processes, shift.build, REPLICAS)
+            await play(shift, servers, options.folder.resolve())
     played, targets = json.loads(path.read_text()), []
     print(f"The host held the sender up for {played['host_lag_s']:.2f} s at worst.")
     for source, seen in played["sightings"].items():
@@ -93,16 +96,20 @@ async def run(options):
         print(f"\nFrom the {source}:\n")
         print_table(("staged", "called", "opened after (s)", "closed after (s)"), rows)
         targets += verdicts
-    return targets
+    rows, verdict = judge_pages(played["faults"], [Sighting(**each) for each in played["pages"]])
+    print("\nThrough Prometheus and Alertmanager:\n")
+    print_table(("staged", "notified after (s)", "summary"), rows)
+    return [*targets, verdict]
 
 
-async def _play(shift, folder):
-    with Processes() as processes:
-        servers = await start_servers(processes, shift.build, REPLICAS)
-        run = processes.enter_context(Run(shift, shift.fault, servers, folder))
+async def play(shift, servers, folder):
+    with Run(shift, shift.fault, servers, folder) as run:
         await run.set_up()
         ports = {"gateway": await run.watch(SOURCES["gateway"]), "spans": run.intake}
-        sightings = {source: [] for source in ports}
+        sightings, pages = {source: [] for source in ports}, []
+        await start_alerting(
+            run, ports["gateway"], lambda words: pages.append(Sighting(words, run.now_s()))
+        )
         async with asyncio.TaskGroup() as group:
             playing = group.create_task(run.play())
             while not (await asyncio.wait([playing], timeout=_LOOK_EVERY_S))[0]:
@@ -115,7 +122,8 @@ async def _play(shift, folder):
         for fault in shift.faults
     ]
     facts = {"seed": shift.seed, "started": run.moment(0), "host_lag_s": run.host_lag_s}
-    return facts | {"faults": faults, "sightings": sightings}
+    played = facts | {"faults": faults, "sightings": sightings, "pages": pages}
+    (folder / SIGHTINGS).write_text(json.dumps(played, indent=1, default=asdict) + "\n")
 
 
 async def _look(port, sightings, now_s):
@@ -132,21 +140,14 @@ async def _look(port, sightings, now_s):
 
 
 def judge(source, faults, sightings):
-    """Rows and targets. A fault's incident is the first with its cause and place."""
+    """Rows and targets."""
     rows, extra, opened, closed = [], list(sightings), 0, 0
     for fault in faults:
-        place, staged = place_known_to(source, fault["place"]), fault["causes"][0]
-        right = [
-            seen
-            for seen in extra
-            if fault["onset_s"] <= seen.opened_s < fault["end_s"] + RECOVERY_S
-            and seen.labels["cause"] in fault["causes"]
-            and place.items() <= seen.labels.items()
-        ]
-        if not right:
+        staged = fault["causes"][0]
+        if not (seen := _first_to_name(fault, source, extra)):
             rows.append((staged, "MISSED", "", ""))
             continue
-        extra.remove(seen := right[0])
+        extra.remove(seen)
         opens_s = seen.opened_s - fault["onset_s"]
         closes_s = (seen.closed_s or float("inf")) - fault["end_s"]
         opened += opens_s <= OPENS_WITHIN_S
@@ -162,6 +163,30 @@ def judge(source, faults, sightings):
         target(f"{source}: {goal}", f"{n} of {count}", n == count) for goal, n in goals.items()
     ]
     return rows, [*targets, target(f"{source}: no other incident", len(extra), not extra)]
+
+
+def judge_pages(faults, pages):
+    """Rows and a target."""
+    found = [(fault, _first_to_name(fault, "gateway", pages)) for fault in faults]
+    rows = [
+        (fault["causes"][0], page.opened_s - fault["onset_s"], page.labels["summary"])
+        for fault, page in found
+        if page
+    ]
+    goal = "a notification holds the cause and place"
+    return rows, target(goal, f"{len(rows)} of {len(faults)}", len(rows) == len(faults))
+
+
+def _first_to_name(fault, source, sightings):
+    place = place_known_to(source, fault["place"])
+    right = (
+        seen
+        for seen in sightings
+        if fault["onset_s"] <= seen.opened_s < fault["end_s"] + RECOVERY_S
+        and seen.labels["cause"] in fault["causes"]
+        and place.items() <= seen.labels.items()
+    )
+    return next(right, None)
 
 
 def _named(seen):

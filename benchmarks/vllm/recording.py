@@ -35,7 +35,6 @@ SOURCES = {"gateway": "tailgate.db", "spans": "spans.db"}
 TRUTH = "truth.json"
 _SETTLE_S = 2.5  # for the gateway to find its replicas healthy, and their ranks
 _READ_ENGINES_EVERY_S = 2
-_SPANS_BATCH_S = 5  # OpenTelemetry's default
 _SPANS_WITHIN_S = 30
 _LOOK_AHEAD = 8  # trials that may overtake one that waits for its servers
 _CHAT = "/v1/chat/completions"
@@ -94,12 +93,12 @@ class Run(Processes):
         self._programs, self._clients = [], {}
         self.intake = None  # the port of the metrics of the `watch` that takes the spans
         self.host_lag_s = 0
+        self._answers = 0  # with those of calls that bypass the gateway
         self.outcomes = []
 
     async def set_up(self):
         await asyncio.gather(*(self._prepare(server, rank) for server, rank in self._replicas))
-        if self._trial.shows_in_spans:
-            await self._start_intake()
+        await self._start_intake()
         ports = [server.port for server in self._servers]
         for replica in self._fault.hops if self._fault else ():
             ports[replica] = (await Hop.open(self, ports[replica])).port
@@ -115,7 +114,7 @@ class Run(Processes):
         (port,) = free_ports(1)
         pool = {"replicas": [f"http://{server.name}" for server in self._servers]}
         (self.folder / "engines.yaml").write_text(json.dumps({"pools": [pool]}))
-        flags = ("--otlp-http", f"{HOST}:{port}", "--config", "engines.yaml")
+        flags = ("--otlp-grpc", f"{HOST}:{port}", "--config", "engines.yaml")
         self.intake = await self.watch(SOURCES["spans"], *flags)
         for server in self._servers:
             server.spans.to = port
@@ -126,7 +125,7 @@ class Run(Processes):
         (port,) = free_ports(1)
         flags = ("--records", store, "--listen", f"{HOST}:{port}", *flags)
         self._programs.append(program := self.start("watch", *TAILGATE_COMMAND, "watch", *flags))
-        await program.wait_for_port(port, "/healthz")
+        await program.wait_for_port(port, "/metrics")
         return port
 
     async def play(self):
@@ -137,11 +136,8 @@ class Run(Processes):
             watching = group.create_task(self._watch_engines())
             await asyncio.gather(*map(self._send, calls), *(self._pace(*pace) for pace in paces))
             watching.cancel()
-        if self.intake:
-            sent = sum(outcome.ok for outcome in self.outcomes)
-            if not await comes_true(lambda: self._spans_stored() >= sent, _SPANS_WITHIN_S):
-                raise BrokenRun(f"{self.folder}: {sent} answers left {self._spans_stored()} spans")
-            await asyncio.sleep(_SPANS_BATCH_S)  # for those of calls that bypassed the gateway
+        if not await comes_true(lambda: self._spans() >= self._answers, _SPANS_WITHIN_S):
+            raise BrokenRun(f"{self.folder}: {self._answers} answers left {self._spans()} spans")
 
     async def stop(self):
         for program in self._programs:
@@ -179,7 +175,7 @@ class Run(Processes):
         replica = None if fault.replica is None else self.names[fault.replica]
         return {key: name for key, name in (("replica", replica), ("app", fault.app)) if name}
 
-    def _spans_stored(self):
+    def _spans(self):
         return query(self.folder / SOURCES["spans"], "SELECT count(*) FROM records")[0][0]
 
     def moment(self, at_s):
@@ -234,6 +230,7 @@ class Run(Processes):
                     first_s = first_s or self.now_s() - call.at_s
                     last = last[-20:] + piece
                 ok = got.status == 200 and (not call.stream or b"[DONE]" in last)
+        self._answers += ok
         if call.direct_to is None:
             times = (first_s if ok and call.stream else None, self.now_s() - call.at_s)
             who = (call.at_s, call.app, replica, "x-hop" in headers)

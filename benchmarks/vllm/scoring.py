@@ -12,6 +12,7 @@ from statistics import median
 from benchmarks.processes import report_on
 from benchmarks.results import print_table, target
 from benchmarks.vllm.recording import SOURCES, TRUTH
+from benchmarks.vllm.trials import OUTSIDE_THE_ENGINE
 
 LEAST_RIGHT = {"gateway": 0.9, "spans": 0.8}
 ONSET_WITHIN_S = 10
@@ -88,6 +89,11 @@ def print_scores(scores, source):
     by_kind = defaultdict(list)
     for one in scores:
         by_kind[one.truth["staged"]].append(one)
+    if source == "spans":
+        apart = [one for kind in OUTSIDE_THE_ENGINE for one in by_kind.pop(kind, ())]
+        scores = [one for one in scores if one not in apart]
+        blamed = sum(bool(one.finding) for one in apart)
+        print(f"Left out: {len(apart)} faults outside the engines. {blamed} got a finding.\n")
     rows = []
     for kind, group in sorted(by_kind.items()):
         wrong = [one for one in group if not one.is_right]

@@ -10,6 +10,7 @@ from benchmarks.vllm.engines import BUILDS
 from benchmarks.vllm.traffic import TRACES, App, app_calls, arrivals, draw_app, trace_calls
 from tailgate.load.traces import read_trace
 
+OUTSIDE_THE_ENGINE = ("retry", "buffering", "slow_client")  # so vLLM's spans can't show them
 _APP_NAMES = ("support", "search", "cards", "loans", "branch", "fraud", "wiki", "payments")
 _TWIN_SHARE = 0.35
 _FASTEST_SURGE = 15  # calls a second; more would load the host
@@ -49,11 +50,6 @@ class Trial:
     @property
     def servers(self):
         return self.replicas // BUILDS[self.build].ranks
-
-    @property
-    def shows_in_spans(self):
-        """The other faults lie between the client and the engine, where vLLM sees nothing."""
-        return self.staged not in ("retry", "buffering", "slow_client")
 
     def traffic(self, rate, start_s, end_s):
         if not self.trace:
