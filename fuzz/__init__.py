@@ -1,1 +1,1 @@
-"""Coverage-guided fuzzing of everything that parses someone else's bytes. See docs/fuzzing.md."""
+"""Coverage-guided fuzzing of everything that parses someone else's bytes."""

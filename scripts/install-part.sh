@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Install real parts into .parts/NAME and link their programs into .parts/bin.
-# Usage: install-part.sh PART..., where docs/development.md lists the parts.
+# Usage: install-part.sh PART..., where docs/architecture.md lists the parts.
 set -euo pipefail
 
 SCRIPTS=$(cd "$(dirname "$0")" && pwd)

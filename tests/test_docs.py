@@ -15,23 +15,28 @@ from tailgate.store.sqlite import StoreWriter
 from tests.support.records import record
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = sorted((ROOT / "docs").rglob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *MANUAL]
 
 
 def page(name):
     return (ROOT / "docs" / f"{name}.md").read_text()
 
 
+def section(name, heading):
+    return re.search(rf"^#+ {heading}\n(.*?)(?=^#+ |\Z)", page(name), re.S | re.M)[1]
+
+
 def quoted(name):
     return set(re.findall(r"`([\w.]+)`", page(name)))
 
 
-def example(name, language):
-    return re.search(rf"```{language}\n(.*?)```", page(name), re.S)[1]
+def example(name, heading, language):
+    return re.search(rf"```{language}\n(.*?)```", section(name, heading), re.S)[1]
 
 
 def test_the_example_settings_load(tmp_path):
-    (path := tmp_path / "t.yaml").write_text(example("settings", "yaml"))
+    (path := tmp_path / "t.yaml").write_text(example("settings", "The file", "yaml"))
     assert len(load_settings(Sources(path)).pools) == 2
 
 
@@ -39,7 +44,17 @@ def test_the_example_query_runs(tmp_path):
     with closing(StoreWriter(tmp_path / "t.db")) as store:
         store.write([record(upstream_ttft_ms=5, tpot_ms=2, stalls=1)])
     with closing(sqlite3.connect(tmp_path / "t.db")) as db:
-        assert db.execute(example("record", "sql")).fetchall() == [("r", 1, 5, 2, 1)]
+        assert db.execute(example("record", "Queries", "sql")).fetchall() == [("r", 1, 5, 2, 1)]
+
+
+def test_the_simulators_example_runs(capsys):
+    exec(example("load", "The simulator", "python"), {})
+    assert float(capsys.readouterr().out) > 0
+
+
+def test_the_embedding_example_is_the_one_that_is_tested():
+    tested = (ROOT / "tests/runtime/embedding_example.py").read_text()
+    assert example("gateway", "Embedding", "python") in tested
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
@@ -51,8 +66,17 @@ def test_links_lead_somewhere(path):
 
 
 def test_the_readme_lists_every_page():
-    manual = PAGES[0].read_text().partition("## Manual")[2]
-    assert set(re.findall(r"docs/([\w-]+\.md)", manual)) == {path.name for path in PAGES[1:]}
+    contents = (ROOT / "README.md").read_text().partition("## Manual")[2]
+    assert {ROOT / path for path in re.findall(r"docs/[\w/-]+\.md", contents)} == set(MANUAL)
+
+
+def test_the_code_points_only_at_pages_that_exist():
+    folders = ("src", "deploy", "monitoring", "grafana", "scripts", "fuzz", "benchmarks")
+    kinds = (".py", ".html", ".yaml", ".tpl", ".txt", ".json", ".sh", ".sql")
+    files = (path for name in folders for path in (ROOT / name).rglob("*") if path.suffix in kinds)
+    text = "".join(path.read_text() for path in files)
+    pages = {ROOT / path for path in re.findall(r"(?<![\w/])docs/[\w/-]+\.md", text)}
+    assert pages and pages <= set(MANUAL)
 
 
 def shown_commands(path):

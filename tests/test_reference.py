@@ -1,7 +1,10 @@
 """The reference pages name everything that the code has, and nothing else."""
 
 import re
+import tomllib
+from typing import get_args
 
+import pytest
 from pydantic import TypeAdapter
 from typer.main import get_command
 
@@ -9,14 +12,17 @@ from tailgate.cli.main import app
 from tailgate.config import PoolSettings, Settings
 from tailgate.config.loading import keys_of
 from tailgate.config.schema import Discovery, Price
+from tailgate.diagnosis.attribution import CAUSES
 from tailgate.gateway.headers import CREDENTIAL_HEADERS
-from tailgate.record import COLUMNS, Reason
+from tailgate.record import COLUMNS, MissReason, Reason
 from tailgate.telemetry import spans
-from tests.test_docs import ROOT, page, quoted
+from tests.test_docs import ROOT, page, quoted, section
 
-
-def section(name, heading):
-    return re.search(rf"^#+ {heading}\n(.*?)(?=^#+ |\Z)", page(name), re.S | re.M)[1]
+VLLM_FLAGS = {
+    *("--disable-log-stats", "--enable-force-include-usage", "--enable-prompt-tokens-details"),
+    *("--max-num-seqs", "--otlp-traces-endpoint", "--shutdown-timeout"),
+}
+OTHER_ENGINES_FLAGS = {"--enable-metrics", "--metrics"}
 
 
 def rows(text):
@@ -46,34 +52,46 @@ def test_settings():
         return {".".join(key) for key in keys_of(model)}
 
     top = section("settings", "The file") + section("settings", "Prices, SLOs and template names")
-    top = top.partition("| request |")[0].replace("| `pools` |", "| |").replace(" `slos`,", "")
+    top = top.replace("| `pools` |", "| |").replace(" `slos`,", "")
     assert first_column(top) == keys(Settings) | keys(Price)
     explained_elsewhere = r"(discovery|timeouts|replicas)\..*"
     assert first_column(section("settings", "A pool")) == {
         re.sub(explained_elsewhere, r"\1", key) for key in keys(PoolSettings)
     }
-    for kind, heading in (("kubernetes", "Kubernetes"), ("dns", "DNS")):
-        described = {f"{kind}.{key}" for key in first_column(section("discovery", heading))}
-        assert described == {key for key in keys(Discovery) if key.startswith(kind)}
+    assert first_column(section("gateway", "Discovery")) == keys(Discovery)
 
 
-def test_the_defaults_of_settings():
+@pytest.mark.parametrize(
+    ("heading", "settings", "fewest"), [("The file", Settings, 16), ("A pool", PoolSettings, 10)]
+)
+def test_the_defaults_of_settings(heading, settings, fewest):
     written = {}
-    for key, default, _ in rows(section("settings", "The file")):
+    for key, default, _ in rows(section("settings", heading)):
         written |= dict(zip(names(key), names(default), strict=False))
     for key, text in written.items():
-        model, (*path, name) = Settings, key.split(".")
+        model, (*path, name) = settings, key.split(".")
         for part in path:
             model = model.model_fields[part].annotation
         field = model.model_fields[name]
         assert TypeAdapter(field.rebuild_annotation()).validate_python(text) == field.default, key
-    assert len(written) > 15
+    assert len(written) >= fewest
 
 
 async def test_metrics(harness):
     _, gateway = await harness.pair()
     served = set(re.findall(r"# TYPE ((?:tailgate|gen_ai)_\w+)", await gateway.metrics()))
     assert served == {name for name in quoted("telemetry") if re.match("tailgate_|gen_ai_", name)}
+
+
+def test_metrics_of_watch():
+    families = re.findall(r'(\w+)MetricFamily\(\s*"(\w+)"', source("watch/*.py"))
+    served = {name + "_total" * (kind == "Counter") for kind, name in families}
+    assert served == {name for name in quoted("watch") if name.startswith("tailgate_")}
+
+
+def test_causes_and_miss_reasons():
+    assert first_column(section("report", "Causes")) == set(CAUSES)
+    assert first_column(section("report", "Miss reasons")) == set(get_args(MissReason))
 
 
 def test_span_attributes():
@@ -89,12 +107,12 @@ def test_headers():
     in_code = r'b"(x-[a-z-]*[a-z]|trace(?:parent|state)|baggage|server-timing|retry-after[a-z-]*)"'
     used = set(re.findall(in_code, source("gateway/**/*.py") + source("fleet/*.py"))) - {"x-gzip"}
     used |= {name.decode() for name in CREDENTIAL_HEADERS}
-    assert first_column(section("relay", "Headers")) == used
+    assert first_column(section("gateway", "Headers")) == used
 
 
 def test_error_codes():
     sent = {(reason.status, reason.value) for reason in Reason if reason.status}
-    described = rows(section("relay", "Errors"))
+    described = rows(section("gateway", "Errors"))
     assert {(int(row[0]), code) for row in described for code in names(row[1])} == sent
 
 
@@ -107,25 +125,31 @@ def commands(group, *path):
             yield " ".join((*path, name)), command
 
 
-def without_no(flags):
-    return {flag.replace("--no-", "--") for flag in flags if flag.startswith("--")}
+def test_every_command_is_listed_and_explains_its_flags():
+    taken = dict(commands(get_command(app)))
+    assert first_column(section("getting-started", "Commands")) == {n.split()[0] for n in taken}
+    assert first_column(section("load", "Load tests")) == {name for name in taken if " " in name}
+    flags = [(name, flag) for name, command in taken.items() for flag in command.params]
+    assert [(name, flag.name) for name, flag in flags if flag.hidden or not flag.help] == []
 
 
-def test_commands_and_their_flags():
-    groups = {row[0]: row[1] for row in rows(section("commands", "Shared flags"))}
-    described = {}
-    for command, _, flags, _ in rows(section("commands", "Commands")):
-        flags = re.sub(r"\*\w+\*", lambda group: groups[group[0]], flags)
-        described[re.match(r"`([a-z ]+)\b", command)[1].strip()] = without_no(names(flags))
-    taken = {
-        name: without_no(flag for parameter in command.params for flag in parameter.opts)
-        for name, command in commands(get_command(app))
-    }
-    assert taken.pop("simulate") <= without_no(re.findall(r"--[a-z-]+", page("simulator")))
-    assert described == taken | {"simulate": set()}
+def test_every_flag_that_is_named_exists():
+    """On the pages that show few flags of other programs."""
+    pages = ("getting-started", "slow-request", "report", "watch", "gateway", "load", "record")
+    text = "".join(map(page, (*pages, "settings", "security", "telemetry")))
+    named = set(re.findall(r"`(?:[a-z]+ )?(--[a-z-]+)", text))
+    flags = (flag for _, command in commands(get_command(app)) for flag in command.params)
+    taken = {name for flag in flags for name in (*flag.opts, *flag.secondary_opts)}
+    assert named - taken == {"--help", *VLLM_FLAGS, *OTHER_ENGINES_FLAGS}
 
 
 def test_make_targets():
     targets = re.findall(r"^([a-z-]+):.*## ", (ROOT / "Makefile").read_text(), re.M)
-    described = first_column(section("development", "Development"))
+    described = first_column(section("architecture", "Development"))
     assert {command.split()[1] for command in described} == set(targets)
+
+
+def test_the_layers():
+    linter = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
+    layers = [set(layer.split(" | ")) for layer in linter["contracts"][0]["layers"]]
+    assert [set(names(row[0])) for row in rows(section("architecture", "Packages"))] == layers

@@ -1,4 +1,4 @@
-"""Every query of docs/sql.md gives the right answer on each database that it is meant for."""
+"""Every query of docs/queries.sql gives the right answer on each database that it is meant for."""
 
 import re
 from datetime import UTC, datetime, timedelta
@@ -9,7 +9,7 @@ from tailgate.store.records import RecordStore
 from tests.real.postgres import sql
 from tests.store.test_store import query
 from tests.support.records import record
-from tests.test_docs import page
+from tests.test_docs import ROOT, page
 
 START = datetime(2026, 3, 1, 10, 10, tzinfo=UTC)
 
@@ -66,10 +66,10 @@ def fleet():
 def test_each_query_gives_its_answer(store_url):
     RecordStore(store_url).add(list(fleet()))
     name, ask = ("PostgreSQL", sql) if is_postgres(store_url) else ("SQLite", query)
-    sections = re.split(r"^## ", page("sql"), flags=re.M)[1:]
+    sections = re.split(r"^-- # ", (ROOT / "docs/queries.sql").read_text(), flags=re.M)[1:]
     answers = {}
     for section in sections:
-        queries = re.findall(r"```sql\n-- (.*?)\n(.*?)```", section, re.S)
+        queries = re.findall(r"-- For (.*?):\n(.*?;)", section, re.S)
         (text,) = [text for meant_for, text in queries if name in meant_for]
         answers[section.partition("\n")[0]] = ask(store_url, text)
     assert answers == ANSWERS
@@ -78,6 +78,6 @@ def test_each_query_gives_its_answer(store_url):
 def test_the_last_hour_is_the_last_hour(store_url):
     now = datetime.now(UTC)
     RecordStore(store_url).add([record(started_at=now - timedelta(minutes=m)) for m in (50, 70)])
-    in_postgres, in_sqlite = re.search(r"The last hour \| `(.*)` \| `(.*)`", page("sql")).groups()
+    in_postgres, in_sqlite = re.search(r"last hour \| `(.*)` \| `(.*)`", page("record")).groups()
     test, ask = (in_postgres, sql) if is_postgres(store_url) else (in_sqlite, query)
     assert ask(store_url, f"SELECT count(*) FROM records WHERE {test}") == [(1,)]

@@ -52,7 +52,11 @@ class SettingError(ValueError):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EngineConfig:
-    """One replica. Capacities are per rank. docs/simulator.md gives the step-time formula."""
+    """One replica. Capacities are per rank. With token counts in thousands, a step takes:
+
+    tpot + batch * (decoding requests - 1) + context * (their prompts and answers so far)
+    + for each prompt chunk: its length * (prefill + attention * its mean position)
+    """
 
     model: str = "sim"
 
