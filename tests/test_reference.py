@@ -21,8 +21,9 @@ from tests.test_docs import ROOT, page, quoted, section
 VLLM_FLAGS = {
     *("--disable-log-stats", "--enable-force-include-usage", "--enable-prompt-tokens-details"),
     *("--max-num-seqs", "--otlp-traces-endpoint", "--shutdown-timeout"),
+    "--data-parallel-hybrid-lb",
 }
-OTHER_ENGINES_FLAGS = {"--enable-metrics", "--metrics"}
+OTHER_ENGINES_FLAGS = {"--enable-metrics", "--max-running-requests", "--metrics"}
 
 
 def rows(text):
@@ -71,7 +72,8 @@ def test_the_defaults_of_settings(heading, settings, fewest):
     for key, text in written.items():
         model, (*path, name) = settings, key.split(".")
         for part in path:
-            model = model.model_fields[part].annotation
+            annotation = model.model_fields[part].annotation
+            model, *_ = get_args(annotation) or [annotation]  # a section may be optional
         field = model.model_fields[name]
         assert TypeAdapter(field.rebuild_annotation()).validate_python(text) == field.default, key
     assert len(written) >= fewest
@@ -140,7 +142,7 @@ def test_every_flag_that_is_named_exists():
     named = set(re.findall(r"`(?:[a-z]+ )?(--[a-z-]+)", text))
     flags = (flag for _, command in commands(get_command(app)) for flag in command.params)
     taken = {name for flag in flags for name in (*flag.opts, *flag.secondary_opts)}
-    assert named - taken == {"--help", *VLLM_FLAGS, *OTHER_ENGINES_FLAGS}
+    assert named - taken == {"--help", "--version", *VLLM_FLAGS, *OTHER_ENGINES_FLAGS}
 
 
 def test_make_targets():
