@@ -59,8 +59,6 @@ _FASTEST_BLOCKS = 0.05
 _HEALTHY_REST = 0.4  # below the median, since the rest may hold other slowdowns
 _LONG_PROMPTS = 0.95
 _LARGEST = 0.99
-
-
 _SHORTEST_MS = 0.01
 # No model's attention costs as much as the rest of a token before so many tokens of context.
 # Unbounded, that term would soak up any bend among short prompts, and blow up on long ones.

@@ -42,8 +42,6 @@ _BUNCHED = 4  # events in a read
 _GAUGE_READINGS = 9  # that are averaged
 _CLEARLY_MORE = 3  # requests, for one reading to count by itself
 _COMPLETENESS_READINGS = 100
-
-
 MOST_PREFIXES = 100_000  # records whose fingerprints are worth reading
 _LOST = (
     *("prefix_changed", "evicted", "expired"),

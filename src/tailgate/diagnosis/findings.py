@@ -37,8 +37,6 @@ _REFINEMENTS = 3
 _FEWEST_SPELLS = 3  # to show a rhythm
 _NO_PLACE = ("rank", "kv_capacity")  # every server has the same ranks
 _LABELS_FIRST = ("revision", "engine_version")
-
-
 _MOST_COMPARED = 20_000
 _MOST_INCIDENTS = 10
 _PARTS = 5  # of the period, whose median tells the harm that is always there

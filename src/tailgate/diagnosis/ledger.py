@@ -31,8 +31,6 @@ from tailgate.text import counted, duration
 
 _OWN_STAGES = ("upload_ms", "gateway_ms", "connect_ms")  # that every request spends some time in
 _BROKEN = pl.col("outcome").is_in(("upstream_error", "truncated", "shutdown", "rejected"))
-
-
 CALLERS = ("app", "template", "user")
 TRAITS = ("structured_output", "has_tools", "images")
 _SLOTS_FLAGS = {

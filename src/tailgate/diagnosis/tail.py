@@ -70,7 +70,6 @@ _WORTH_A_MENTION = 0.25  # of the largest harm
 _OUTSIDE = 0.25  # of the gateway's time, from which more at the client is a finding
 _A_LITTLE_LATE = 1.25  # times its healthy time
 
-
 # `prefix` helps too where the engine gives no cached counts: see features.MOST_PREFIXES.
 NEEDED_COLUMNS = (
     *("record_id", "started_at", "source", "pool", "replica", "replica_labels", "model"),

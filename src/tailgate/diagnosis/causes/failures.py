@@ -28,8 +28,6 @@ _OUR_LIMITS = [
     if reason.source is Source.GATEWAY and reason not in (*_QUEUE_REFUSALS, *_OUR_FAULTS)
 ]
 _HARMLESS = [reason for reason in Reason if reason.retry in (Retry.RESEND, Retry.SEARCH)]
-
-
 _TURNS_TO_FIRST_TOKEN = 3  # of the event loop: to connect, to send, and to read
 _SPELL = 100  # requests in a row
 

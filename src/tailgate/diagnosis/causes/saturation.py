@@ -42,8 +42,6 @@ _DEAD_FLAT = 0.04  # which proves one by itself
 _ON_TIME_AT_THE_CEILING = 0.35
 _SURGE_SIGMAS = 4  # each busy period is a chance to see one
 _PAUSE = 5  # times the longer spacings of arrivals
-
-
 _MODE_LIMIT = 4  # of routing.mode: latency
 _IDLE_GPU, _BUSY_GPU = 0.3, 0.8
 _EVICTIONS_NAME_IT = 0.1  # of the time that was lost waiting for memory
