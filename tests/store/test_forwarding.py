@@ -192,7 +192,7 @@ async def test_a_hung_server_is_given_up_on_and_holds_up_no_lookup_or_exit(
 def test_gateways_that_start_together_make_the_tables_once(url):
     with ThreadPoolExecutor(6) as threads:
         assert sum(threads.map(lambda _: RecordStore(url).add([record()]), range(6))) == 6
-    assert sql(url, "SELECT version FROM tailgate_schema ORDER BY 1") == [(1,), (2,)]
+    assert sql(url, "SELECT version, steps FROM tailgate_schema") == [(1, 2)]
 
 
 def test_an_older_schema_is_migrated_with_its_records(url, monkeypatch):
@@ -201,7 +201,7 @@ def test_an_older_schema_is_migrated_with_its_records(url, monkeypatch):
     monkeypatch.setattr(database, "POSTGRES_MIGRATIONS", steps)
     RecordStore(url).add([])
     assert sql(url, "SELECT record_id, x FROM records") == [("kept", None)]
-    assert sql(url, "SELECT max(version) FROM tailgate_schema") == [(len(steps),)]
+    assert sql(url, "SELECT steps FROM tailgate_schema") == [(len(steps),)]
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,17 @@ def test_a_released_gateway_writes_on_through_the_migration(url):
             ('[{"record_id": "old", "started_at": "2030-01-01T00:00:00Z"}]',),
         )
     assert [RecordStore(url).by_id(name)[0].engine for name in ("old", "new")] == [None, "vllm"]
+    # It asks this whenever it connects, and goes on only if the answer is 1.
+    assert sql(url, "SELECT max(version) FROM tailgate_schema") == [(1,)]
+
+
+def test_a_store_that_a_later_release_only_added_to_is_still_used(url):
+    RecordStore(url).add([])
+    sql(url, "ALTER TABLE records ADD later text; UPDATE tailgate_schema SET steps = steps + 1")
+    assert (store := RecordStore(url)).add(named("new", engine="vllm")) == 1
+    assert store.by_id("new")[0].engine == "vllm" and store.take_lease("me", 1)
+    store.remove(["new"])
+    assert_whole(store, FIRST_RELEASE)
 
 
 async def test_a_user_who_may_not_migrate_still_reads_and_forwards(postgres, url, tmp_path, caplog):

@@ -133,7 +133,7 @@ class Database:
     @contextlib.contextmanager
     def reading(self) -> Iterator[Reading]:
         with self._existing() as (db, version):
-            yield Reading(partial(_ask, db), version == len(POSTGRES_MIGRATIONS))
+            yield Reading(partial(_ask, db), version >= len(POSTGRES_MIGRATIONS))
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[Execute]:
@@ -301,7 +301,7 @@ def _columns(db: Connection, table: Table) -> list[str]:
 
 
 def stored_version(db: Connection, name: str) -> int:
-    """0 where there are no tables yet. Refuses another program's and a newer tailgate's."""
+    """How many migrations it has had. Refuses another program's, and one too new to be used."""
     found = db.execute(
         "SELECT relname FROM pg_class WHERE pg_table_is_visible(oid) "
         "AND relname IN ('tailgate_schema', 'records', 'fleet_events')"
@@ -314,23 +314,31 @@ def stored_version(db: Connection, name: str) -> int:
             f"{name}: has another program's table {min(tables)}; use another database, or a "
             "schema of its own by adding ?options=-csearch_path%3DNAME to the URL"
         )
-    ((version,),) = db.execute("SELECT coalesce(max(version), 0) FROM tailgate_schema")
+    ((version, steps),) = db.execute(  # The first version has no column `steps`.
+        "SELECT coalesce(max(version), 0), max((to_jsonb(stored) ->> 'steps')::integer) "
+        "FROM tailgate_schema AS stored"
+    )
     if version > len(POSTGRES_MIGRATIONS):
         raise StoreError(
             f"{name}: was written by a newer tailgate (store version {version}, this one reads "
             f"up to {len(POSTGRES_MIGRATIONS)}); upgrade tailgate. The database was not changed"
         )
-    return int(version)
+    return int(max(version, steps or 0))
 
 
 def migrate(db: Connection, name: str) -> None:
     with transaction(db):
         db.execute("SELECT pg_advisory_xact_lock(%s)", (APPLICATION_ID,))
-        own = "SELECT oid::regclass::text FROM pg_class WHERE xmin = pg_current_xact_id()::xid"
-        for version in range(stored_version(db, name), len(POSTGRES_MIGRATIONS)):
-            db.execute(POSTGRES_MIGRATIONS[version])
-            db.execute("INSERT INTO tailgate_schema VALUES (%s)", (version + 1,))
-        for (table,) in db.execute(f"{own} AND relkind = 'r' AND relname <> 'records'").fetchall():
+        if not (steps := POSTGRES_MIGRATIONS[stored_version(db, name) :]):
+            return  # Another gateway was first.
+        for step in steps:
+            db.execute(step)
+        db.execute("UPDATE tailgate_schema SET steps = %s", (len(POSTGRES_MIGRATIONS),))
+        made = db.execute(
+            "SELECT oid::regclass::text FROM pg_class WHERE xmin = pg_current_xact_id()::xid "
+            "AND relkind = 'r' AND relname NOT IN ('records', 'tailgate_schema')"
+        )
+        for (table,) in made.fetchall():
             _grant_as_on_records(db, table)
         if _file_bytes(db, "records") < _SMALL_BYTES:
             db.execute(f"CREATE INDEX IF NOT EXISTS {_USER_INDEX}")

@@ -87,9 +87,12 @@ SQLITE_MIGRATIONS = (
     )
     """,
 )
+# Older gateways share a database during an upgrade and after a rollback, and they refuse a higher
+# `version` in `tailgate_schema`. So only a step that they can't live with adds one there.
 POSTGRES_MIGRATIONS = (
     """
     CREATE TABLE tailgate_schema (version integer PRIMARY KEY);
+    INSERT INTO tailgate_schema VALUES (1);
     CREATE TABLE records (
         record_id text PRIMARY KEY, request_id text, upstream_request_id text, trace_id text,
         started_at timestamptz NOT NULL, gateway text, source text,
@@ -129,6 +132,7 @@ POSTGRES_MIGRATIONS = (
     """,
     # This step reads no row, so gateways wait only for a moment. The index by user comes after it.
     """
+    ALTER TABLE tailgate_schema ADD steps integer;
     ALTER TABLE records ADD engine text, ADD is_provider boolean, ADD engine_hit_rate float8,
         ADD engine_deferred_max bigint, ADD imported_from text;
     CREATE TABLE IF NOT EXISTS tailgate_retention (

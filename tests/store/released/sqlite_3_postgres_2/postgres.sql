@@ -132,7 +132,8 @@ CREATE TABLE public.tailgate_retention (
     asked_at timestamp with time zone NOT NULL
 );
 CREATE TABLE public.tailgate_schema (
-    version integer NOT NULL
+    version integer NOT NULL,
+    steps integer
 );
 INSERT INTO public.fleet_events VALUES ('01a2c4c3b3f1b4fa07617608bcf615d9', '2026-12-30 08:09:49.649501+05:45', 'gateway-0', 'joined', 'default', 'r1', NULL);
 INSERT INTO public.fleet_events VALUES ('01a2c4c3b3f1e5f76579afd5c3cb09fa', '2026-12-30 08:09:49.649413+05:45', 'gateway-0', 'joined', 'default', 'r0', NULL);
@@ -145,8 +146,7 @@ INSERT INTO public.records VALUES ('01a2c4c3ba108a19d16d04674d8a2018', 'cut', 'c
 INSERT INTO public.records VALUES ('01a2c4c3ba1e8ee84855c4ee156470cb', 'unstreamed', 'chatcmpl-1', '52f2f7a277d1ae9b7d73b01f0db71c3c', '2026-12-30 08:09:51.230366+05:45', 'gateway-0', 'gateway', 'default', 'r0', '{"node": "node-1", "zone": "zürich-a", "engine_version": "0.32.0"}', 'm', 'chat', 'chat', false, 'Zürich''s "loans"', '081c7ed8ecc085cb11cc47c6', '492225e0bd2fcd78293a584b', '0012', 'batch', 't-4cf5200c3f', 'low', 1099511627776, 1, false, false, 0, 3772, 200, 'stop', 1, '[]', 1, 'ok', NULL, NULL, 10, 0, NULL, 3, NULL, '[[32, "ce7fe7c8a4df3c18"], [64, "fc94bd45ca80615c"], [96, "118527d17708c893"], [128, "5e32257aeb6a4027"], [160, "e2e3ccef59910fca"], [192, "8481d8ca3e3f4821"], [224, "abbd3d04a955383b"], [256, "a631028b7b52cf6f"], [320, "85d8adebb2bb6c2c"], [384, "0080284dc559fe1a"], [448, "efaa041ddc00c54e"], [512, "5787678f75d4ff2c"], [640, "dc4b5723e7adb86c"], [768, "f44a6f10c04a3622"], [896, "c05cc29176f339ab"], [1024, "d8d42cb8fa731b9f"], [1280, "6cbebe1c15930ee7"], [1536, "cfe309badffb20aa"], [1792, "4f1f48ff92fb9a53"], [2048, "79181fe9f70e814b"], [2560, "45b2861ce1370c8b"], [3072, "be31d585d880a759"], [3142, "ba76129606624185"], [3152, "431e76f3736eb2a6"]]', 'miss', 'too_short', NULL, NULL, 6.300000000000001e-06, 0.187, 3.142, 0, 0, 0.005, NULL, 0.219, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, NULL, 3.839, 0, 8, 'throughput', 3, 2, 0.3333333333333333, 0.87, 1.584, 467.694, 0.3333333333333333, 2, NULL, 'vllm', false, NULL, 1, NULL);
 INSERT INTO public.records VALUES ('01a2c4c3ba233292eabc3e4af0e5d066', 'refused', NULL, 'f6f927cf7ceb19614d80c51b49211828', '2026-12-30 08:09:51.235144+05:45', 'gateway-0', 'gateway', NULL, NULL, NULL, NULL, 'other', NULL, NULL, NULL, NULL, NULL, NULL, 'interactive', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 404, NULL, 0, '[]', NULL, 'rejected', 'route_not_allowed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, 'unknown', NULL, NULL, NULL, NULL, NULL, 0.103, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, NULL, 0.276, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
 INSERT INTO public.tailgate_retention VALUES ('gateway-0:0', 604800, '2026-12-30 08:09:49.692873+05:45');
-INSERT INTO public.tailgate_schema VALUES (1);
-INSERT INTO public.tailgate_schema VALUES (2);
+INSERT INTO public.tailgate_schema VALUES (1, 2);
 ALTER TABLE ONLY public.fleet_events
     ADD CONSTRAINT fleet_events_pkey PRIMARY KEY (event_id);
 ALTER TABLE ONLY public.records
