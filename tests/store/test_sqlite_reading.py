@@ -97,6 +97,7 @@ def test_lookups_use_indexes(path, monkeypatch):
     store.period(Selection(model="m"))
     store.frame(Selection(model="m", until=now + timedelta(1)), latest=5)
     store.frame(Selection(user="u"))
+    list(store.batches(Selection(since=now)))
     store.count_by_hour(None, None)
     store.by_id("x")
     store.by_traces(["x"])

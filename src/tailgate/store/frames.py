@@ -23,7 +23,7 @@ import polars as pl
 
 from tailgate.frame import SCHEMA
 from tailgate.record import COLUMNS, format_time
-from tailgate.store.query import Selection, matching
+from tailgate.store.query import Condition, Selection, matching
 from tailgate.store.schema import LONG_MS, storable
 from tailgate.store.sqlite import reading
 
@@ -85,8 +85,21 @@ class SqliteFrames:
         return self._read_all(newest[::-1], columns, selection)
 
     def batches(self, selection: Selection) -> Iterator[pl.DataFrame]:
-        for chunk in _chunks(self._in_period(selection)):
-            yield self._read(chunk, COLUMNS, selection, exact=True)
+        """A page of the index at a time, so that memory doesn't grow with the period."""
+        where, values = _indexed(selection)
+        with reading(self._path) as db:  # What is written from now on is left out.
+            ((newest,),) = db.execute("SELECT coalesce(max(rowid), 0) FROM records")
+        page = f"AND +rowid <= {newest} ORDER BY started_at, rowid LIMIT {_CHUNK}"
+        while True:
+            with reading(self._path) as db:
+                query = f"SELECT rowid, started_at FROM records WHERE {where} {page}"
+                if not (rows := db.execute(query, values).fetchall()):
+                    return
+            yield self._read([rowid for rowid, _ in rows], COLUMNS, selection, exact=True)
+            # SQLite seeks by only one lower bound, so this takes the place of `since`.
+            where, given = _indexed(replace(selection, since=None))
+            where += " AND (started_at, rowid) > (:started_at, :rowid)"
+            values = given | dict(rows[-1])
 
     def around(
         self, start: datetime, near: Selection, before: Selection, columns: Sequence[str]
@@ -100,9 +113,7 @@ class SqliteFrames:
         return self._read_all(long + self._in_period(near), columns, near)
 
     def _in_period(self, selection: Selection) -> list[int]:
-        """From an index alone. The other filters apply as each chunk is read."""
-        others = dict.fromkeys(selection.equal.keys() - {"model", "user"})
-        where, values = matching(replace(selection, **others))
+        where, values = _indexed(selection)
         return self._rowids(f"{where} ORDER BY started_at", values)
 
     def _rowids(self, clauses: str, values: Mapping[str, Any]) -> list[int]:
@@ -131,6 +142,11 @@ class SqliteFrames:
         # An older store lacks some columns.
         lacking = (pl.lit(None, SCHEMA[name]).alias(name) for name in columns if name not in stored)
         return frame.with_columns(lacking).select(columns)
+
+
+def _indexed(selection: Selection) -> Condition:
+    """What an index alone can tell. The other filters apply as each chunk is read."""
+    return matching(replace(selection, **dict.fromkeys(selection.equal.keys() - {"model", "user"})))
 
 
 def _chunks(rowids: list[int]) -> Iterator[list[int]]:
