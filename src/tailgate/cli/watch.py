@@ -6,14 +6,17 @@ import os
 import signal
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tailgate.cli.analysis import UiFlags
 from tailgate.cli.flags import Filters, Since, StoreFlags, Zone, reading_flag, with_flag_groups
-from tailgate.config import ConfigError
-from tailgate.config.units import check_url, parse_address
+from tailgate.config import ConfigError, Settings, load_secrets
+from tailgate.config.units import Address, check_url, parse_address
+
+if TYPE_CHECKING:
+    from tailgate.watch.intake import Intake
 
 log = logging.getLogger("tailgate")
 
@@ -51,19 +54,54 @@ class WatchFlags:
         return url
 
 
+@dataclass(frozen=True, kw_only=True)
+class OtlpFlags:
+    otlp_grpc: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Take vLLM's spans over gRPC, and store them."),
+    ] = None
+    otlp_http: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Take them over HTTP.")
+    ] = None
+    otlp_token_env: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The variable with the token that senders must show."),
+    ] = None
+
+    def intake(self, source: StoreFlags) -> "Intake | None":
+        http = _address("--otlp-http", self.otlp_http)
+        grpc = _address("--otlp-grpc", self.otlp_grpc)
+        if not (http or grpc):
+            return None
+        from tailgate.watch.intake import Intake
+
+        only_the_token = Settings().model_copy(update={"admin_token_env": self.otlp_token_env})
+        try:
+            token = load_secrets(only_the_token, os.environ).admin_token
+        except ConfigError as error:
+            raise ConfigError(str(error).replace("admin_token_env", "--otlp-token-env")) from None
+        return Intake(source.store, http, grpc, token, source.settings)
+
+
+def _address(flag: str, text: str | None) -> Address | None:
+    with reading_flag(flag):
+        return parse_address(text) if text else None
+
+
 @with_flag_groups
-def watch(*, source: StoreFlags, ui: UiFlags, flags: WatchFlags) -> None:
+def watch(*, source: StoreFlags, ui: UiFlags, flags: WatchFlags, otlp: OtlpFlags) -> None:
     """Diagnose the latest minutes again and again, and keep the incidents.
 
-    It serves the UI and /metrics. --since and --tz are only what the pages open with.
+    It serves the UI and /metrics. --since and --tz are only what the pages open with. With
+    --otlp-grpc or --otlp-http it needs no gateway, and scrapes the engines of --config.
     """
     from tailgate.runtime.process import own_log
 
     with own_log():
-        asyncio.run(_watch(source, ui, flags))
+        asyncio.run(_watch(source, ui, flags, otlp))
 
 
-async def _watch(source: StoreFlags, ui: UiFlags, flags: WatchFlags) -> None:
+async def _watch(source: StoreFlags, ui: UiFlags, flags: WatchFlags, otlp: OtlpFlags) -> None:
     from starlette.routing import Router
 
     from tailgate.views.web import serving
@@ -74,15 +112,15 @@ async def _watch(source: StoreFlags, ui: UiFlags, flags: WatchFlags) -> None:
             check_url(flags.public_url)
     service = Service(source.store, source.settings, flags.webhook)
     async with AsyncExitStack() as ports:
+        if intake := otlp.intake(source):
+            service.registry.register(await ports.enter_async_context(intake))
         url = ""
         if not flags.no_ui:
             app = ui.app(source, Filters(since=flags.since, tz=flags.tz))
             app.router.routes += service.routes
             url = await ports.enter_async_context(serving(app, ui.address, "--listen"))
             log.info("the UI and /metrics are at %s", url)
-        if flags.metrics_listen:
-            with reading_flag("--metrics-listen"):
-                address = parse_address(flags.metrics_listen)
+        if address := _address("--metrics-listen", flags.metrics_listen):
             port = serving(Router(service.routes), address, "--metrics-listen")
             log.info("/metrics alone is at %s", await ports.enter_async_context(port))
 

@@ -59,6 +59,12 @@ _CACHED = BlindSpot(
     "What was cached is inferred from fingerprints and the engine's own counters.",
     "Start vLLM with --enable-prompt-tokens-details.",
 )
+_UNFINISHED = BlindSpot(
+    "the requests that failed, were cancelled or still hang",
+    "An engine sends a span only when it finishes a request. Spans also lack the caller, pauses "
+    "between tokens, cached tokens, and all time outside the engine.",
+    "Put `tailgate serve` in front of the engines, or beside each as a sidecar.",
+)
 _OTHERS = BlindSpot(
     "some of the replicas' requests",
     "A pause can't be told from a long prompt that isn't in these records, so it is unexplained.",
@@ -421,12 +427,14 @@ def blind_spots(features: Features) -> list[BlindSpot]:
     generates = not features.flags(pl.col("operation").is_in(("embeddings", "other"))).all()
     # No setting gives a time or a count to a request that failed, or a queue time to llama.cpp.
     vllm_flags_help = ours and bool(ok.any()) and not mostly(features.on_llama_cpp[ok])
+    from_spans = mostly(features.flags(pl.col("source") == "span"))
     lacking = {
+        _UNFINISHED: from_spans,
         _TOKENS: generates and mostly(np.isnan(features.output[ok])),
         _INPUT: not (has("input_tokens") or has("prompt_bytes")),
         _FIRST_TOKEN: generates and mostly(np.isnan(features.ttft[ok])),
         _REPLICA: not has("replica"),
-        _SIGNALS: ours and not has("engine_running"),
+        _SIGNALS: (ours or from_spans) and not has("engine_running"),
         _QUEUE: vllm_flags_help and not has("queue_ms"),
         _CACHED: vllm_flags_help and not has("cached_tokens"),
         _OTHERS: mostly(features.incomplete),

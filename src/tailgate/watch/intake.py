@@ -76,8 +76,10 @@ class Intake:
             await stack.enter_async_context(self._engines.watching(self._settings))
             if self.http:
                 self.http = await stack.enter_async_context(self._receiver.serving_http(self.http))
+                log.info("otlp: takes spans over HTTP at http://%s/v1/traces", self.http)
             if self.grpc:
                 self.grpc = await stack.enter_async_context(self._receiver.serving_grpc(self.grpc))
+                log.info("otlp: takes spans over gRPC at http://%s", self.grpc)
             self._open = stack.pop_all()
         return self
 
