@@ -42,7 +42,8 @@ def test_a_released_gateway_writes_on_through_the_migration(url):
 def test_a_store_that_a_later_release_only_added_to_is_still_used(url):
     RecordStore(url).add([])
     sql(url, "ALTER TABLE records ADD later text; UPDATE tailgate_schema SET steps = steps + 1")
-    assert (store := RecordStore(url)).add(named("new", engine="vllm")) == 1
+    store = RecordStore(url)
+    assert store.add(named("new", engine="vllm")) == 1
     assert store.by_id("new")[0].engine == "vllm" and store.take_lease("me", 1)
     store.remove(["new"])
     assert_whole(store, FIRST_RELEASE)
