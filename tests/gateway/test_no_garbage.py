@@ -31,11 +31,12 @@ def uncollected():
         kinds = {type(thing) for thing in gc.garbage}
         return {kind for kind in kinds if kind.__module__.startswith("tailgate.")}
 
-    gc.collect()
+    gc.freeze()  # what earlier tests left is no concern here, and is slow to walk
     gc.set_debug(gc.DEBUG_SAVEALL)
     yield ours
     gc.set_debug(0)
     gc.garbage.clear()
+    gc.unfreeze()
 
 
 @pytest.mark.parametrize("secure", [False, True], ids=["plain", "tls"])

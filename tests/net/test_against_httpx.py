@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ssl
 
 import httpx
 import pytest
@@ -22,8 +21,8 @@ from tests.support.odd_responses import (
     SIZED,
 )
 from tests.support.receiver import Heard
+from tests.support.tls import UNUSED_TLS
 
-UNUSED_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # spares each client loading the CAs
 HUNG_UP = (OSError, RuntimeError, asyncio.CancelledError)
 arrivals = pytest.mark.parametrize("dripped", [False, True], ids=["at once", "byte by byte"])
 

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import errno
 import socket
-import ssl
 
 import pytest
 
@@ -13,7 +12,6 @@ from tailgate.net.tls_client import LibraryTransport
 from tailgate.net.transport import Origin
 from tailgate.record import Reason
 
-UNUSED_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 WHOLE = b"HTTP/1.1 418 X\r\nX-Name: v\r\ncontent-length: 2\r\n\r\nhi"
 BEGUN = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n2\r\nhi\r\n"
 

@@ -15,7 +15,9 @@ async def serve():
         async def start(**settings):
             config = EngineConfig(**{"ttft_ms": 1, "tpot_ms": 1} | settings)
             (replica,) = await stack.enter_async_context(running_fleet(1, config))
-            client = httpx2.AsyncClient(base_url=replica.url, trust_env=False, timeout=30)
+            client = httpx2.AsyncClient(
+                base_url=replica.url, trust_env=False, timeout=30, verify=False
+            )
             return replica, await stack.enter_async_context(client)
 
         yield start

@@ -19,6 +19,7 @@ from tailgate.sim import EngineConfig
 from tailgate.sim.http import running_fleet
 from tests.support.embedded import PREFIX, StockServer, host_of
 from tests.support.events import CHAT, chat_body
+from tests.support.tls import UNUSED_TLS
 from tests.support.upstream import Upstream
 from tests.support.waiting import eventually
 
@@ -48,7 +49,7 @@ class GatewayClient:
 
     prefix = ""  # of the paths, where the gateway is mounted
 
-    def connect(self, url, admin_url, verify=True):
+    def connect(self, url, admin_url, verify=UNUSED_TLS):
         self.url, self.admin_url = url, admin_url
         limits = httpx2.Limits(max_connections=None)
         self.http = httpx2.AsyncClient(timeout=60, limits=limits, verify=verify, trust_env=False)
@@ -250,7 +251,7 @@ class Harness(contextlib.AsyncExitStack):
         self.push_async_callback(upstream.stop)
         return upstream
 
-    async def gateway(self, *upstreams, environ=None, verify=True, **settings):
+    async def gateway(self, *upstreams, environ=None, verify=UNUSED_TLS, **settings):
         running = WAYS[self.way]()
         await running.start(
             write_settings(self.folder, upstreams, **settings), environ or {}, verify

@@ -2,6 +2,8 @@ import ssl
 
 import trustme
 
+UNUSED_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # spares each client loading the CAs
+
 
 class Authority:
     """A certificate authority of the test's own, with one certificate for 127.0.0.1."""
