@@ -46,7 +46,7 @@ class FakeNetwork(asyncio.SelectorEventLoop):
         super().__init__()
         self.sockets = []
 
-    async def create_connection(self, protocol_factory, *address):
+    async def create_connection(self, protocol_factory, *address, **tls):
         protocol = protocol_factory()
         self.sockets.append(socket := FakeSocket(protocol))
         protocol.connection_made(socket)
