@@ -11,14 +11,14 @@ def findings(reader, timer):
 
 
 def read_body(call, body):
-    reader = call.dialect.reader(call.asked)
+    reader = call.dialect.reader(call.options)
     reader.read_body(body)
     return oracles.facts_of(reader), 0, 0
 
 
 def read_stream(call, stream, injected, is_sse=True):
     """The findings, the bytes less the usage that the client didn't ask for, and each event's."""
-    reader = call.dialect.reader(call.asked)
+    reader = call.dialect.reader(call.options)
     events = list(oracles.sse_events(stream)) if is_sse else JsonArrayFramer().feed(stream)
     rest = stream[sum(len(raw) for raw, _ in events) :]
     kinds, kept, finish = [], [], None

@@ -49,7 +49,7 @@ def json_object(text):
 def facts_of(reader):
     """All that a response's reader offers to the record."""
     public = {name: value for name, value in vars(reader).items() if not name.startswith("_")}
-    return public | {"asked": asdict(reader.asked), "choices_seen": reader.choices_seen}
+    return public | {"options": asdict(reader.options), "choices_seen": reader.choices_seen}
 
 
 def assert_storable(facts):
@@ -59,6 +59,6 @@ def assert_storable(facts):
         elif type(value) in (int, float):
             assert 0 <= value < 2**63, name
         elif type(value) is dict:
-            assert name == "asked"
+            assert name == "options"
         else:
             assert value is None or type(value) is bool, name

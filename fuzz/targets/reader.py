@@ -30,7 +30,7 @@ def check(case):
 def _readings(path, data):
     call = recognise("POST", path)
     for given in (data, Excerpt(data)):
-        streamed, whole = call.dialect.reader(call.asked), call.dialect.reader(call.asked)
+        streamed, whole = call.dialect.reader(call.options), call.dialect.reader(call.options)
         assert type(streamed.read_event(given)) is Event
         whole.read_body(given)
         yield from map(oracles.facts_of, (streamed, whole))

@@ -26,7 +26,7 @@ def seeds():
 def check(case):
     (path,), body = case.choose(samples.PATHS), case.data
     call, parts = _read(path, body)
-    oracles.assert_storable(asdict(call.asked))
+    oracles.assert_storable(asdict(call.options))
     assert len(dict(parts)) == len(parts) and all(any(items) for _, items in parts)
     if (document := oracles.json_object(body)) is None:
         return
@@ -34,7 +34,7 @@ def check(case):
     _check_injection(call, body, document)
     _check_layout(path, body, call, parts)
     marked, _ = _read(path, json.dumps(canary.planted(document)).encode())
-    assert canary.TEXT not in repr(marked.asked)
+    assert canary.TEXT not in repr(marked.options)
 
 
 def _read(path, body):
@@ -65,4 +65,4 @@ def _check_layout(path, body, call, parts):
     except (ValueError, RecursionError):
         return  # what isn't strict JSON, or a list of tools, is taken as it stands
     spaced, spaced_parts = _read(path, msgspec.json.format(body, indent=1))
-    assert (spaced.asked, spaced_parts) == (call.asked, parts)
+    assert (spaced.options, spaced_parts) == (call.options, parts)

@@ -1,4 +1,4 @@
-""" """
+"""The errors that a command shows as one line, without a traceback."""
 
 
 class ConfigError(Exception):

@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from tailgate.net.plain_client import PlainTransport
-from tailgate.net.tls_client import LibraryTransport
+from tailgate.net.tls_client import HttpxTransport
 from tailgate.net.transport import Origin, UpstreamRequest
 from tests.support.odd_responses import (
     CHUNKED,
@@ -60,7 +60,7 @@ async def readings_from(answer, method, body):
         origin = Origin.parse(url)
         return (
             await by_httpx(url, method, body),
-            await by_ours(LibraryTransport(origin, UNUSED_TLS, None), method, body),
+            await by_ours(HttpxTransport(origin, UNUSED_TLS, None), method, body),
             await by_ours(PlainTransport(origin), method, body),
         )
 

@@ -8,9 +8,10 @@ import socket
 import pytest
 
 from tailgate.net.client import Client, HttpError
-from tailgate.net.tls_client import LibraryTransport
+from tailgate.net.tls_client import HttpxTransport
 from tailgate.net.transport import Origin
 from tailgate.record import Reason
+from tests.support.tls import UNUSED_TLS
 
 WHOLE = b"HTTP/1.1 418 X\r\nX-Name: v\r\ncontent-length: 2\r\n\r\nhi"
 BEGUN = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n2\r\nhi\r\n"
@@ -21,7 +22,7 @@ def client_of(request):
     def make(url, settle_s=0.0, **options):
         client = Client(url, settle_s=settle_s, **options)
         if request.param == "library":
-            client.transport = LibraryTransport(Origin.parse(url), UNUSED_TLS, None, None, settle_s)
+            client.transport = HttpxTransport(Origin.parse(url), UNUSED_TLS, None, None, settle_s)
         return client
 
     return make

@@ -23,12 +23,12 @@ def everything_is_large(window):
 
 def at_once(body, path=CHAT):
     (call := recognise("POST", path)).read_body(body)
-    return call.asked, call.fields and prompt_parts(call.dialect.name, call.fields)
+    return call.options, call.fields and prompt_parts(call.dialect.name, call.fields)
 
 
 def in_steps(body, path=CHAT):
     finish(read_large_body(call := recognise("POST", path), body))
-    return call.asked, call.fields and finish(large_prompt_parts(call.dialect.name, call.fields))
+    return call.options, call.fields and finish(large_prompt_parts(call.dialect.name, call.fields))
 
 
 def finish(steps):

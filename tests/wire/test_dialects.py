@@ -24,7 +24,7 @@ def call_for(path, body):
 
 def read(path, stream, body=None):
     call = call_for(path, body or {})
-    reader = call.dialect.reader(call.asked)
+    reader = call.dialect.reader(call.options)
     return reader, [reader.read_event(data) for _, data in SseFramer().feed(stream) if data]
 
 
@@ -50,7 +50,7 @@ def counts(reader):
 )
 def test_calls_are_recognised(path, dialect, model, stream):
     call = call_for(path, {"model": "body"})
-    found = (call.dialect and call.dialect.name, call.asked.model, call.asked.stream)
+    found = (call.dialect and call.dialect.name, call.options.model, call.options.stream)
     assert found == (dialect, model, stream)
 
 
@@ -90,8 +90,8 @@ ON, OFF = ({"chat_template_kwargs": {"enable_thinking": switch}} for switch in (
     ],
 )
 def test_the_switches_of_a_request(path, body, expected):
-    asked = call_for(path, body).asked
-    assert {name: getattr(asked, name) for name in expected} == expected
+    options = call_for(path, body).options
+    assert {name: getattr(options, name) for name in expected} == expected
 
 
 @pytest.mark.parametrize(
@@ -234,10 +234,10 @@ def test_any_json_is_read_without_error_into_counts_that_can_be_stored(document)
     for path in (CHAT, "/v1/completions", "/v1/embeddings", RESPONSES, MESSAGES, GEMINI):
         call = call_for(path, document)
         with_usage(call, body)
-        reader = call.dialect.reader(call.asked)
+        reader = call.dialect.reader(call.options)
         reader.read_event(body)
         reader.read_body(body)
-        numbers = [*counts(reader), call.asked.max_tokens, call.asked.choices]
+        numbers = [*counts(reader), call.options.max_tokens, call.options.choices]
         assert msgspec.convert(numbers, list[int | None]) == numbers
         assert all(0 <= number < 2**63 for number in numbers if number is not None)
 

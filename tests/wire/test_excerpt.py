@@ -14,7 +14,7 @@ LONG = 'a "word" {[ \\' * EDGE_BYTES
 
 def facts(path, body):
     call = recognise("POST", path)
-    reader = call.dialect.reader(call.asked)
+    reader = call.dialect.reader(call.options)
     reader.read_body(body)
     return oracles.facts_of(reader)
 

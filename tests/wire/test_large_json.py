@@ -85,8 +85,8 @@ def test_completions_keep_their_parts_and_choices(prompt):
 def test_what_engines_take_beyond_json_is_read_at_any_size():
     messages = [{"role": "user", "content": text} for text in ("\ud83d", "x" * 9_000_000, "b")]
     body = json.dumps(chat_body(messages=messages, temperature=float("nan")))
-    asked, [(_, items)] = in_steps(body.encode("utf-8-sig"))
-    assert (asked.model, asked.stream, len(items)) == ("m", True, 2)
+    options, [(_, items)] = in_steps(body.encode("utf-8-sig"))
+    assert (options.model, options.stream, len(items)) == ("m", True, 2)
 
 
 @pytest.mark.parametrize("read", [at_once, in_steps])

@@ -10,5 +10,7 @@ Read `phases` first, and then follow a request:
     response     cuts what comes back into events, which `timing` times
     recording    turns all of that into one Record
 
+What all requests share is `Services`, in `upstreams`.
+
 It may use `fleet`, `prefix`, `wire` and `net`. It knows no store and no telemetry library.
 """

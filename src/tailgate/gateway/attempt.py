@@ -134,10 +134,11 @@ class Attempt:
             self._hold()
         if self._client.blocked_since is not None:  # by the response before, on this connection
             self.pause()
-        if self.phase is Phase.HOLDING or not call.asked.stream:
+        if self.phase is Phase.HOLDING or not call.options.stream:
             self._watch()  # otherwise no deadline has come nearer
 
     def on_body(self, data: bytes, last: bool = False) -> TokenLane | None:
+        """Times and forwards one read. A lane, if it returns one, takes the next reads instead."""
         now = monotonic()
         response, client = self.response, self._client
         assert response is not None
@@ -201,9 +202,11 @@ class Attempt:
         self._held = bytearray()
 
     def _hold_or_begin(self, response: UpstreamResponse, data: bytes) -> None:
+        """Keeps an error's bytes for a retry to replace, or starts the client's response."""
         # A dying vLLM tells the streams in its queue with an error event, under status 200.
-        opens_with_error = response.reported_error and not self.timer.chunks
-        if (self.phase is Phase.AWAITING_BODY and opens_with_error) and (
+        is_first = self.phase is Phase.AWAITING_BODY and not self.timer.chunks
+        opens_with_error = is_first and response.reported_error
+        if opens_with_error and (
             response.began_with_server_error
             or self.is_fallback
             or (self.injected and blames_injection(data))
@@ -268,7 +271,7 @@ class Attempt:
         elif stream and self.timer.first_at is not None:
             silence_s = self.timer.silence_s(now, blocked)
             due.append((now - silence_s + limits.idle, Reason.IDLE_TIMEOUT))
-        elif stream or (response is None and request.call.asked.stream):
+        elif stream or (response is None and request.call.options.stream):
             due.append((self.started_at + limits.first_token + blocked, Reason.FIRST_TOKEN_TIMEOUT))
         deadline, reason = min(due)
         return deadline - now, reason
@@ -332,13 +335,14 @@ class Attempt:
         """For the record and the client, if this attempt is the final one."""
         response, failure = self.response, self.failure
         if response is not None:
-            speaks = self.phase is not Phase.AWAITING_BODY or failure is None
-            if response.status >= 400 and speaks:
+            # A head whose body broke off before its first byte is no answer to pass on.
+            is_answer = self.phase is not Phase.AWAITING_BODY or failure is None
+            if response.status >= 400 and is_answer:
                 is_callers = is_callers_fault(response.status)
                 return Ending("client_error" if is_callers else "upstream_error")
             if response.reported_error:
                 return Ending("upstream_error", Reason.ERROR_EVENT)
-            if response.is_complete and speaks:
+            if response.is_complete and is_answer:
                 return OK
         if failure is None:
             return OK
@@ -401,5 +405,5 @@ def note_cache_request(pool: Pool, lease: Lease, call: Call) -> None:
     if lease.visit is None or call.dialect is None or call.fields is None:
         return
     if lease.replica.server.caches_like_a_provider(call.dialect.name):
-        asked = read_cache_request(call.dialect.name, call.fields)
-        pool.tracker.provider_answers(lease.visit, asked, monotonic())
+        cache_request = read_cache_request(call.dialect.name, call.fields)
+        pool.tracker.provider_answers(lease.visit, cache_request, monotonic())

@@ -38,7 +38,7 @@ class Client(ABC):
         self.status: int | None = None
         self.blocked_since: float | None = None
         self._blocked_s = 0.0
-        self._over = False
+        self._over = False  # the response has ended, or nobody is left to take it
 
     @property
     def has_whole_request(self) -> bool:

@@ -93,7 +93,7 @@ class Destination:
 
 
 def choose_destination(request: ClientRequest, fleet: Fleet) -> Destination:
-    model = request.call.asked.model
+    model = request.call.options.model
     if request.route is Route.MODEL_LIST and (named := _NAMED_MODEL.search(request.path)):
         model = named[1]
     candidates = fleet.pools if model is None else [_pool_serving(model, fleet)]
@@ -157,12 +157,12 @@ def demand_on(pool: Pool, request: ClientRequest) -> RoutingRequest:
         parts, prints = read_before or (prompt_parts(call.dialect.name, call.fields), None)
         request.fingerprinted = None  # it holds a copy of the prompt
         template = request.label(b"x-tailgate-template")
-        prompt = pool.tracker.read(call.asked.model or "", parts, template, prints)
+        prompt = pool.tracker.read(call.options.model or "", parts, template, prints)
     return RoutingRequest(
-        model=call.asked.model,
+        model=call.options.model,
         prompt=prompt,
         session=request.session,
-        stream=bool(call.asked.stream),
+        stream=bool(call.options.stream),
         batch=request.request_class == "batch",
         generates=call.dialect is not None,
         rank=request.label(RANK_HEADER),

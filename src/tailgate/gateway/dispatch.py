@@ -27,6 +27,7 @@ from tailgate.wire.request import fitted_to, may_have_effects, with_usage
 log = logging.getLogger(__name__)
 
 _MOST_ATTEMPTS = 10
+_WARM_SHARE = 0.5  # of a prompt that a replica must have cached to count as warm for it
 # The upstream itself says that it did nothing. A 502 or 503 may come from a proxy that delivered.
 _TURNED_AWAY = (Reason.USAGE_REJECTED, Reason.STATUS_429, Reason.STATUS_529)
 
@@ -53,11 +54,13 @@ class Dispatch:
         self.pool.budget.count_request(monotonic())
         try:
             while True:
-                if not await self._try(self.pool, self.demand, on_first_bytes):
+                failed = await self._try(self.pool, self.demand, on_first_bytes)
+                if not failed:
                     return
                 if not (self._may_retry(self.attempts[-1]) or self._search_next_pool()):
                     break
         except Refusal as refusal:
+            # A retry that gets no slot leaves the client with the failed attempt's own error.
             if not self.attempts:
                 if refusal.reason is Reason.NO_REPLICA:
                     await self._fall_back(on_first_bytes)
@@ -118,6 +121,7 @@ class Dispatch:
         demand.stored = destination.is_stored
 
     def _search_next_pool(self) -> bool:
+        """Moves on to the next pool that may keep what the request names, if there is one."""
         following = self._destination.otherwise
         if following is None or self.reasons[self.attempts[-1]] is not Reason.NOT_HERE:
             return False
@@ -162,8 +166,9 @@ class Dispatch:
         return is_silent or pool.has_one_starting_requests(demand, monotonic())
 
     async def _attempt(self, pool: Pool, lease: Lease, on_first_bytes: OnFirstBytes) -> Attempt:
+        """Returns once it has ended. If it went well, the client has had the stream by then."""
         request, server = self._request, lease.replica.server
-        request.call.asked.thinking_summarised |= server.is_provider
+        request.call.options.thinking_summarised |= server.is_provider
         inject = server.wants_usage_injected and not self._usage_rejected
         body = with_usage(request.call, request.body) if inject else None
         attempt = Attempt(
@@ -196,6 +201,7 @@ class Dispatch:
         return attempt
 
     def _is_repeatable(self, failed: Attempt) -> bool:
+        """Whether sending the request again can't make anything happen twice."""
         request = self._request
         if failed.sent_at is None or failed.is_not_here or request.method in ("GET", "HEAD"):
             return True
@@ -204,6 +210,7 @@ class Dispatch:
         return self.reasons[failed] in _TURNED_AWAY or not may_have_effects(request.call)
 
     def _may_retry(self, failed: Attempt) -> bool:
+        """Whether another replica gets a turn. An attempt that sent nothing uses up no retry."""
         pool, now = self.pool, monotonic()
         reason = self.reasons[failed]
         if reason.retry is Retry.SEARCH:
@@ -249,7 +256,7 @@ class Dispatch:
             await self._request.read_large_body(self._services.large_bodies)
         now, prompt = monotonic(), self.demand.prompt
         warm = max(self.pool.tracker.warm(prompt, now).values(), default=0) if prompt else 0
-        self.was_warm_before_fallback = prompt is not None and 2 * warm >= prompt.size > 0
+        self.was_warm_before_fallback = prompt is not None and warm >= _WARM_SHARE * prompt.size > 0
         pool.budget.count_request(now)
         return demand_on(pool, self._request)
 
@@ -334,5 +341,6 @@ def _warn_once_of_unused_fallback(pool: str, fallback: str) -> None:
     log.warning(
         "pool %s did not fall back to %s, which has not shown itself to be an engine of ours; "
         "set that pool's `engine`, or fallback.allow_external if prompts may leave",
-        *(pool, fallback),
+        pool,
+        fallback,
     )

@@ -128,6 +128,7 @@ class Exchange:
         self._upload.release()
 
     def _pass_on_the_rest(self, attempt: Attempt) -> None:
+        """Sends an error that was held back, and ends the response unless it broke off."""
         response = attempt.response
         assert response is not None
         if attempt.phase is not Phase.FORWARDING:
@@ -226,8 +227,8 @@ async def send_warmup(
     call.read_body(body)
     assert call.dialect is not None
     parts = prompt_parts(call.dialect.name, call.fields or {})
-    prompt = pool.tracker.read(call.asked.model or "", parts)
-    demand = RoutingRequest(call.asked.model, prompt, stream=False, only=replica)
+    prompt = pool.tracker.read(call.options.model or "", parts)
+    demand = RoutingRequest(call.options.model, prompt, stream=False, only=replica)
     record = warmup_record(services, pool, call, len(body))
     record.template, record.prefix = prompt.template, prompt.stored()
     timeout_s = min(pool.timeouts.first_token, pool.timeouts.response)
@@ -259,7 +260,7 @@ async def send_warmup(
 
 def _read_warmup_reply(record: Record, call: Call, replica: Replica, reply: Reply) -> Result:
     assert call.dialect is not None
-    record.status, reader = reply.status, call.dialect.reader(call.asked)
+    record.status, reader = reply.status, call.dialect.reader(call.options)
     reader.read_body(reply.body)
     if reply.status != 200 or reader.failed:
         record.error_status = reply.status if reply.status != 200 else reader.error_status or 500

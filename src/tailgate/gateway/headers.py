@@ -20,10 +20,8 @@ from tailgate.fleet.replica import ENGINES, Server
 from tailgate.net.transport import Headers
 
 _HOP_BY_HOP = frozenset(
-    (
-        *(b"connection", b"keep-alive", b"proxy-connection", b"te", b"trailer"),
-        *(b"transfer-encoding", b"upgrade", b"proxy-authenticate", b"proxy-authorization"),
-    )
+    b"connection keep-alive proxy-connection te trailer transfer-encoding upgrade "
+    b"proxy-authenticate proxy-authorization".split()
 )
 _OURS = b"x-tailgate-"
 
@@ -36,8 +34,12 @@ CREDENTIAL_HEADERS = frozenset(
 
 _REQUEST_ID = re.compile(rb"[ -~]{1,128}")
 _TRACEPARENT = re.compile(
-    rb"(?!ff)([0-9a-f]{2})-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-([0-9a-f]{2})(-.*)?"
+    rb"(?!ff)(?P<version>[0-9a-f]{2})-(?!0{32})(?P<trace>[0-9a-f]{32})"
+    rb"-(?!0{16})(?P<span>[0-9a-f]{16})-(?P<flags>[0-9a-f]{2})(?P<more>-.*)?"
 )
+# One system call gives the hex digits of all of a request's IDs.
+_RECORD, _TRACE, _SPAN, _ATTEMPT_SPAN = slice(0, 20), slice(20, 52), slice(52, 68), slice(68, 84)
+_RANDOM_BYTES = _ATTEMPT_SPAN.stop // 2
 _REMEMBERED_IDS = 50_000
 _LONGEST_TRACESTATE = 512
 
@@ -115,7 +117,8 @@ def _usual_header(server: Server, dialect: str, path: bytes) -> str:
 
 
 def _without_scheme(value: bytes) -> bytes:
-    return value[7:].strip() if value[:7].lower() == b"bearer " else value
+    scheme, space, key = value.partition(b" ")
+    return key.strip() if space and scheme.lower() == b"bearer" else value
 
 
 def _value(pair: bytes) -> bytes:
@@ -160,26 +163,26 @@ class Identities:
         self._recent: LRUCache[int, None] = LRUCache(_REMEMBERED_IDS)
 
     def assign(self, headers: Mapping[bytes, bytes]) -> Identity:
-        random = os.urandom(42).hex()  # one system call for the record, the trace and two spans
-        record_id = time_ordered_id(random[:20])
+        random = os.urandom(_RANDOM_BYTES).hex()
+        record_id = time_ordered_id(random[_RECORD])
         given = headers.get(b"x-request-id", b"")
         kept = _REQUEST_ID.fullmatch(given) is not None
         # An SDK's retry may follow an attempt that another gateway took.
         sdk_retry = headers.get(b"x-stainless-retry-count", b"0") != b"0"
         parent = _TRACEPARENT.fullmatch(headers.get(b"traceparent", b""))
-        if parent and parent[1] == b"00" and parent[5]:
-            parent = None
-        trace_id = parent[2].decode() if parent else random[20:52]
-        parent_sampled = bool(int(parent[4], 16) & 1) if parent else None
+        if parent and parent["version"] == b"00" and parent["more"]:
+            parent = None  # only later versions may have more fields
+        trace_id = parent["trace"].decode() if parent else random[_TRACE]
+        parent_sampled = bool(int(parent["flags"], 16) & 1) if parent else None
         state = headers.get(b"tracestate", b"") if parent else b""
         return Identity(
             record_id=record_id,
             request_id=given.decode() if kept else record_id,
             repeated=kept and (self._seen_before(given) or sdk_retry),
             trace_id=trace_id,
-            span_id=random[52:68],
-            first_attempt_span_id=random[68:],
-            parent_span_id=parent[3].decode() if parent else None,
+            span_id=random[_SPAN],
+            first_attempt_span_id=random[_ATTEMPT_SPAN],
+            parent_span_id=parent["span"].decode() if parent else None,
             tracestate=state.decode("latin-1") if 0 < len(state) <= _LONGEST_TRACESTATE else None,
             sampled=self._sampler is None or self._sampler(trace_id, parent_sampled),
             callers_traceparent=parent[0] if parent and self._sampler is None else None,

@@ -40,10 +40,10 @@ def build_record(
     ending: Ending,
 ) -> Record:
     came_at, now = request.timeline.came_at, request.timeline.entered[Phase.FINISHED]
-    identity, dialect, asked = request.identity, request.call.dialect, request.call.asked
+    identity, dialect, options = request.identity, request.call.dialect, request.call.options
     final = dispatch.final if dispatch else None
     stages = early_stages(request, dispatch, final)
-    extra = Transient(
+    transient = Transient(
         method=request.method if request.method in _METHODS else "_OTHER",
         span_id=identity.span_id,
         parent_span_id=identity.parent_span_id,
@@ -57,22 +57,22 @@ def build_record(
         started_at=request.started_at,
         gateway=services.name,
         source=request.source,
-        model=asked.model,
+        model=options.model,
         operation=dialect.operation if dialect else "other",
         dialect=dialect.name if dialect else None,
-        stream=asked.stream,
+        stream=options.stream,
         app=request.app,
-        user=services.pseudonyms.of(request.label(b"x-tailgate-user") or asked.user),
+        user=services.pseudonyms.of(request.label(b"x-tailgate-user") or options.user),
         session=request.session,
         run=request.label(b"x-tailgate-run"),
         request_class=request.request_class,
         template=request.label(b"x-tailgate-template"),
-        thinking=asked.thinking,
-        max_tokens=asked.max_tokens,
-        choices=asked.choices,
-        has_tools=asked.has_tools,
-        structured_output=asked.structured_output,
-        images=asked.images,
+        thinking=options.thinking,
+        max_tokens=options.max_tokens,
+        choices=options.choices,
+        has_tools=options.has_tools,
+        structured_output=options.structured_output,
+        images=options.images,
         prompt_bytes=request.body_bytes,
         status=client.status,
         attempts=0,
@@ -89,18 +89,18 @@ def build_record(
         client_blocked_ms=ms(client.blocked_s(now)),
         loop_lag_ms=ms(services.loop_lag.worst_since(came_at, now)),
         total_ms=ms(now - came_at),
-        transient=extra,
+        transient=transient,
     )
     if dispatch is not None:
         _add_demand(record, dispatch, final)
-        _add_attempts(record, extra, dispatch, came_at)
+        _add_attempts(record, transient, dispatch, came_at)
     if dispatch is not None and final is not None:
-        add_replica(record, extra, final.lease)
-        _add_response(record, extra, final)
+        add_replica(record, transient, final.lease)
+        _add_response(record, transient, final)
         if record.miss_reason == "first_seen" and dispatch.was_warm_before_fallback:
             record.miss_reason = "other_replica"
         if final.sent_at is not None and final.response and final.response.stream:
-            add_token_times(record, extra, final.timer, came_at, final.sent_at)
+            add_token_times(record, transient, final.timer, came_at, final.sent_at)
     account_for(record, services.settings)
     return record
 
@@ -148,7 +148,7 @@ def _add_demand(record: Record, dispatch: Dispatch, final: Attempt | None) -> No
         record.template, record.prefix = demand.prompt.template, demand.prompt.stored()
 
 
-def _add_attempts(record: Record, extra: Transient, dispatch: Dispatch, start: float) -> None:
+def _add_attempts(record: Record, transient: Transient, dispatch: Dispatch, start: float) -> None:
     record.attempts, reasons = len(dispatch.attempts), dispatch.reasons
     record.failed_attempts = [
         FailedAttempt(
@@ -157,7 +157,7 @@ def _add_attempts(record: Record, extra: Transient, dispatch: Dispatch, start: f
         for attempt, reason in reasons.items()
     ]
     own_failure = record.outcome if record.outcome not in ("ok", "cancelled") else None
-    extra.attempts = tuple(
+    transient.attempts = tuple(
         _span(attempt, start, reason.value if (reason := reasons.get(attempt)) else own_failure)
         for attempt in dispatch.attempts
     )
@@ -189,14 +189,14 @@ def _status(attempt: Attempt, reason: Reason) -> int | None:
     return response.reader.error_status if response.reader.error_status in RATE_LIMITS else None
 
 
-def add_replica(record: Record, extra: Transient, lease: Lease) -> None:
+def add_replica(record: Record, transient: Transient, lease: Lease) -> None:
     server = lease.replica.server
     record.engine = server.engine if server.engine in ENGINES else None
     record.is_provider = server.is_provider or (False if server.is_ours else None)
     record.engine_hit_rate, record.engine_deferred_max = lease.engine_hit_rate, lease.deferred_max
     record.replica = lease.replica.name
     record.replica_labels = lease.replica.labels
-    extra.model_listed = record.model in server.models
+    transient.model_listed = record.model in server.models
     record.inflight, record.gpu_usage = lease.inflight, lease.gpu_usage
     if lease.replica_age_s is not None:
         record.replica_age_s = round(lease.replica_age_s, 3)
@@ -206,11 +206,11 @@ def add_replica(record: Record, extra: Transient, lease: Lease) -> None:
     record.kv_usage_max, record.engine_waiting_max = lease.kv_usage_max, lease.waiting_max
     record.replica_preemptions = lease.preemptions
     if (verdict := lease.verdict) is not None:
-        record.miss_reason, extra.warm_bytes = verdict.miss_reason, verdict.warm_bytes
+        record.miss_reason, transient.warm_bytes = verdict.miss_reason, verdict.warm_bytes
         record.changed_part, record.changed_offset = verdict.changed_part, verdict.changed_offset
 
 
-def _add_response(record: Record, extra: Transient, final: Attempt) -> None:
+def _add_response(record: Record, transient: Transient, final: Attempt) -> None:
     response = final.response
     if response is None:
         return
@@ -222,7 +222,7 @@ def _add_response(record: Record, extra: Transient, final: Attempt) -> None:
     record.stream = response.is_stream
     if (reader := response.reader) is None:
         return
-    extra.response_id, extra.response_model = reader.response_id, reader.model
+    transient.response_id, transient.response_model = reader.response_id, reader.model
     record.model = record.model or reader.model
     record.error_status = reader.error_status
     if reader.choices_seen > (record.choices or 1):  # a list of prompts, say
@@ -243,7 +243,7 @@ def add_usage(record: Record, reader: Reader, cached_tokens: int | None) -> None
 
 
 def add_token_times(
-    record: Record, extra: Transient, timer: StreamTimer, start: float, sent_at: float
+    record: Record, transient: Transient, timer: StreamTimer, start: float, sent_at: float
 ) -> None:
     """The record must have its token counts, `total_ms` and `client_blocked_ms` already."""
     record.chunks, record.reads = timer.chunks, timer.reads
@@ -263,33 +263,36 @@ def add_token_times(
     record.gaps = [(ms(at - start), ms(gap)) for gap, at in sorted(timer.longest, reverse=True)]
     record.max_gap_ms = record.gaps[0][1] if record.gaps else None
     if summary := timer.gap_summary():
-        median_s, extra.gap_counts, sum_s = summary
+        median_s, transient.gap_counts, sum_s = summary
         record.median_gap_ms = ms(median_s)
-        extra.gap_sum_ms, extra.longest_gap_ms = sum_s * 1000, timer.longest_interval_s * 1000
+        transient.gap_sum_ms, transient.longest_gap_ms = (
+            sum_s * 1000,
+            timer.longest_interval_s * 1000,
+        )
 
 
 def account_for(record: Record, settings: Settings) -> None:
     """Adds what the settings make of it: its template's name, its SLO and its cost."""
-    extra = record.transient
-    assert extra is not None
+    transient = record.transient
+    assert transient is not None
     if record.template in settings.templates:
-        record.template, extra.template_named = settings.template_name(record.template), True
+        record.template, transient.template_named = settings.template_name(record.template), True
     if record.dialect is None:
         return
     if slo := settings.slos.of(record.request_class):
-        extra.slo_met = slo.met_by(record)
+        transient.slo_met = slo.met_by(record)
     if settings.prices and (price := settings.price_of(record.model)):
         cached, written = record.cached_tokens, record.cache_write_tokens
         output_tokens = 0 if record.operation == "embeddings" else record.output_tokens
         record.cost = price.cost(record.input_tokens, cached, written, output_tokens)
         if record.cost is not None:
-            extra.cache_read_saving = price.saving(cached, 0) or 0.0
-            extra.cache_write_premium = -(price.saving(0, written) or 0.0)
+            transient.cache_read_saving = price.saving(cached, 0) or 0.0
+            transient.cache_write_premium = -(price.saving(0, written) or 0.0)
 
 
 def warmup_record(services: Services, pool: Pool, call: Call, body_bytes: int) -> Record:
     assert call.dialect is not None
-    identity, asked = services.identities.assign({}), call.asked
+    identity, options = services.identities.assign({}), call.options
     return Record(
         record_id=identity.record_id,
         request_id=identity.request_id,
@@ -298,13 +301,13 @@ def warmup_record(services: Services, pool: Pool, call: Call, body_bytes: int) -
         source="warmup",
         pool=pool.name,
         mode=pool.settings.routing.mode,
-        model=asked.model,
+        model=options.model,
         operation=call.dialect.operation,
         dialect=call.dialect.name,
         stream=False,
-        thinking=asked.thinking,
-        max_tokens=asked.max_tokens,
-        has_tools=asked.has_tools,
+        thinking=options.thinking,
+        max_tokens=options.max_tokens,
+        has_tools=options.has_tools,
         prompt_bytes=body_bytes,
         attempts=0,
         failed_attempts=[],

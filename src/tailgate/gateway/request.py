@@ -222,7 +222,7 @@ class ClientRequest:
         """So that a stranger can write nothing into records, metrics, spans or the log."""
         self.headers = {name: self.headers[name] for name in _FRAMING if name in self.headers}
         self.identity = identities.assign({})
-        self.app = self.session = self.call.asked.model = None
+        self.app = self.session = self.call.options.model = None
         self.request_class = "interactive"
 
     def drop_body(self) -> None:
@@ -388,5 +388,5 @@ class LargeBodies:
         if call.dialect is None or call.fields is None:
             return None
         parts = yield from large_prompt_parts(call.dialect.name, call.fields)
-        prints = yield from self._fingerprinter.read_in_steps(call.asked.model or "", parts)
+        prints = yield from self._fingerprinter.read_in_steps(call.options.model or "", parts)
         return parts, prints

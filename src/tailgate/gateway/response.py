@@ -56,7 +56,7 @@ class UpstreamResponse:
         declared = self.headers.get(b"content-length", b"")
         self._bytes_left = int(declared) if declared.isdigit() else -1
 
-        self.reader = call.dialect.reader(call.asked) if call.dialect else None
+        self.reader = call.dialect.reader(call.options) if call.dialect else None
         self._is_read = self.reader is not None and 200 <= status < 300
         self._decoders: list[Decoder] = []
         if self._is_read and b"content-encoding" in self.headers:
@@ -72,7 +72,7 @@ class UpstreamResponse:
         self._body: BodyWatch | None = None
         self._start: bytes | None = b""  # until it shows the form
         self._form = self._labelled_form()
-        if self._is_read and call.asked.stream and self._form is Form.DOCUMENT:
+        if self._is_read and call.options.stream and self._form is Form.DOCUMENT:
             self._form = Form.SSE  # so that a stream's timeouts hold until the first bytes
         self._watch()
 
@@ -125,7 +125,7 @@ class UpstreamResponse:
 
     @property
     def _may_be_array(self) -> bool:
-        return self._call.dialect is GEMINI and bool(self._call.asked.stream)
+        return self._call.dialect is GEMINI and bool(self._call.options.stream)
 
     def _labelled_form(self) -> Form:
         if self.headers.get(b"content-type", b"").lower().startswith(b"text/event-stream"):

@@ -32,13 +32,14 @@ _SIZE_LINES = {
     for line in [b"%x\r\n" % size]
 }
 
-_TICK_S = 0.02
+_TICK_S = 0.02  # between two samples of the loop's lag
 _MOST_PEAKS = 1000
 
 TURN_S = 0.001  # the shortest timer, which runs only after the sockets have been read
 TURNS_TO_READ = 2
 TURNS_TO_CONNECT = 8
 
+# The rest are `Overload`'s.
 LONG_WAIT_S = 0.15  # more than a CPU limit stops a container for
 SHORT_WAIT_S = 0.03  # the longest that is accepted during an overload
 ALWAYS_ADMITTED = 32  # open requests. So few can't be what keeps the loop busy
@@ -128,6 +129,7 @@ class StreamTimer:
             self._note_long(gap, excused=False)
 
     def _note_long(self, gap: float, excused: bool) -> None:
+        """Servers hold a tool call or a summary back until it is whole, which excuses the gap."""
         if gap > self._stall_s:
             if excused or self._unseen_since is not None:
                 self.held_s += gap

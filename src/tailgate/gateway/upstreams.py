@@ -29,21 +29,18 @@ from tailgate.gateway.headers import (
 from tailgate.gateway.request import BodyMemory, ClientRequest, LargeBodies
 from tailgate.gateway.timing import TURNS_TO_CONNECT, TURNS_TO_READ, LoopLag, timeout
 from tailgate.net.client import HttpError, fetch, transport_for
-from tailgate.net.tls_client import LibraryTransport
+from tailgate.net.tls_client import HttpxTransport
 from tailgate.net.transport import Transport, UpstreamRequest, client_tls, proxy_for
 from tailgate.record import Reason, Record
 from tailgate.wire.request import ANTHROPIC_VERSION, Spliced
 
 log = logging.getLogger(__name__)
 
-_REWRITTEN = (
-    *(b"host", b"content-length", b"expect", b"x-request-id", b"traceparent", b"x-forwarded-for"),
-)
+_REWRITTEN = b"host content-length expect x-request-id traceparent x-forwarded-for".split()
 # These go only to engines of our own.
 _INTERNAL = (
-    *(b"x-session-id", b"baggage", b"forwarded", b"x-real-ip", b"x-forwarded-host"),
-    *(b"x-forwarded-port", b"x-forwarded-proto"),
-)
+    b"x-session-id baggage forwarded x-real-ip x-forwarded-host x-forwarded-port x-forwarded-proto"
+).split()
 
 
 class Upstreams:
@@ -81,7 +78,7 @@ class Upstreams:
         self, known: WeakKeyDictionary[Server, Transport], server: Server
     ) -> Transport:
         transport = known.get(server)
-        if isinstance(transport, LibraryTransport) and transport.tls is not self._tls_of(server):
+        if isinstance(transport, HttpxTransport) and transport.tls is not self._tls_of(server):
             transport = None
         if transport is None:
             proxy, on_tls = self.proxy_for(server), partial(_note_tls, ref(server))

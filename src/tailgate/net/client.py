@@ -20,7 +20,7 @@ from typing import Self
 from urllib.parse import urlsplit
 
 from tailgate.net.plain_client import PlainTransport
-from tailgate.net.tls_client import LibraryTransport, OnTls
+from tailgate.net.tls_client import HttpxTransport, OnTls
 from tailgate.net.transport import FAILURES, Headers, Origin, Transport, UpstreamRequest
 from tailgate.record import Reason
 
@@ -66,7 +66,7 @@ def transport_for(
     tls = tls or ssl.create_default_context()
     if proxy is None and fast_tls:
         return PlainTransport(origin, settle_s, spread, tls)
-    return LibraryTransport(origin, tls, proxy, on_tls, settle_s)
+    return HttpxTransport(origin, tls, proxy, on_tls, settle_s)
 
 
 class Client:

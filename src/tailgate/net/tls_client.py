@@ -32,7 +32,7 @@ _CERTIFICATE_REFUSED = re.compile(r"ALERT_(\w*CERTIFICATE|UNKNOWN_CA)")
 OnTls = Callable[[str | None], None]  # told after each call why TLS failed, or None
 
 
-class LibraryTransport:
+class HttpxTransport:
     def __init__(
         self,
         origin: Origin,

@@ -249,7 +249,7 @@ async def _send(target: Target, request: FiledRequest) -> Answered:
     took_ms = (monotonic() - began) * 1000
     call = recognise("POST", request.route)
     assert call.dialect is not None
-    reader = call.dialect.reader(call.asked)
+    reader = call.dialect.reader(call.options)
     reader.read_body(answer)
     if status != 200 or reader.failed:
         code = mapping(mapping(load(answer)).get("error")).get("code")

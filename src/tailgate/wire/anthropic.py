@@ -61,8 +61,8 @@ def _error_body(problem: Problem) -> Json:
 
 
 class AnthropicReader(Reader):
-    def __init__(self, asked: RequestOptions) -> None:
-        super().__init__(asked)
+    def __init__(self, options: RequestOptions) -> None:
+        super().__init__(options)
         self._uncached_tokens: int | None = None
 
     def _read_event(self, event: Json) -> Event:
@@ -88,7 +88,7 @@ class AnthropicReader(Reader):
         if delta.get("text"):
             return Event.TEXT
         if delta.get("thinking"):
-            return Event.SUMMARY if self.asked.thinking_summarised else Event.REASONING
+            return Event.SUMMARY if self.options.thinking_summarised else Event.REASONING
         if delta.get("partial_json"):
             return Event.TOOL_CALL
         return Event.UNSEEN_WORK if delta.get("signature") else Event.OTHER

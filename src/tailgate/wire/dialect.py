@@ -105,8 +105,8 @@ class Problem:
 class Reader(ABC):
     """Reads one response. Token counts follow the Record: input includes cached, and so on."""
 
-    def __init__(self, asked: RequestOptions) -> None:
-        self.asked = asked
+    def __init__(self, options: RequestOptions) -> None:
+        self.options = options
         self.response_id: str | None = None
         self.model: str | None = None
         self.finish_reason: str | None = None
@@ -174,7 +174,7 @@ class Reader(ABC):
         if finish_reason:
             self.finish_reason = finish_reason
             self._choices_finished.add(choice)
-        expected = max(len(self._choices_seen), self.asked.choices or 1)
+        expected = max(len(self._choices_seen), self.options.choices or 1)
         self.finished = len(self._choices_finished) >= expected
 
     @property

@@ -68,7 +68,7 @@ def read_large_body(call: Call, body: bytes) -> Steps[None]:
     if is_form(body):
         for at in range(0, len(body), _SEARCH_WINDOW):
             end = at + _SEARCH_WINDOW + LONGEST_FORM_MODEL
-            call.asked.model = call.asked.model or model_in_form(body[at:end])
+            call.options.model = call.options.model or model_in_form(body[at:end])
             yield
     fields = yield from _fields(body)
     if fields is None:
@@ -84,7 +84,7 @@ def read_large_body(call: Call, body: bytes) -> Steps[None]:
         return
     if call.dialect is COMPLETIONS and switches.get("prompt") is _TOO_HEAVY:
         prompts = yield from _count_prompts(memoryview(fields["prompt"]))
-        call.asked.choices = count((call.asked.choices or 1) * prompts)
+        call.options.choices = count((call.options.choices or 1) * prompts)
     images = 0
     for at in range(0, len(body), _SEARCH_WINDOW):
         yield
@@ -92,7 +92,7 @@ def read_large_body(call: Call, body: bytes) -> Steps[None]:
         end = at + _SEARCH_WINDOW
         beyond = end + _LONGEST_IMAGE_MARK
         images += count_images(body[at:beyond]) - count_images(body[end:beyond])
-    call.asked.images = images
+    call.options.images = images
 
 
 def _is_quickly_read(name: str, raw: Raw) -> bool:

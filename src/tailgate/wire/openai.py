@@ -128,8 +128,8 @@ def _output_and_reasoning(usage: Json) -> tuple[int | None, int | None]:
 class ChoicesReader(Reader):
     """Chat, completions and embeddings: a list of choices, with usage beside it."""
 
-    def __init__(self, asked: RequestOptions) -> None:
-        super().__init__(asked)
+    def __init__(self, options: RequestOptions) -> None:
+        super().__init__(options)
         self._finished_at_last_usage = 0
         self._output_before = 0
 
@@ -211,11 +211,11 @@ class ChatReader(ChoicesReader):
 
 def _read_completions_request(fields: Fields) -> RequestOptions:
     """Each prompt of a list gets its own choices."""
-    asked, prompt = _read_request(fields), fields.get("prompt")
+    options, prompt = _read_request(fields), fields.get("prompt")
     if prompt is not None and _SEVERAL_PROMPTS.match(memoryview(prompt)):
         with contextlib.suppress(ValueError, RecursionError):
-            asked.choices = count((asked.choices or 1) * len(_decode_list(prompt)))
-    return asked
+            options.choices = count((options.choices or 1) * len(_decode_list(prompt)))
+    return options
 
 
 class CompletionsReader(ChoicesReader):
@@ -230,11 +230,11 @@ def _read_embeddings_request(fields: Fields) -> RequestOptions:
 
 
 def _read_responses_request(fields: Fields) -> RequestOptions:
-    asked = _read_request(fields)
-    asked.thinking = thinking(fields, mapping(setting(fields, "reasoning")).get("effort"))
+    options = _read_request(fields)
+    options.thinking = thinking(fields, mapping(setting(fields, "reasoning")).get("effort"))
     if _is_structured(mapping(setting(fields, "text")).get("format")):
-        asked.structured_output = True
-    return asked
+        options.structured_output = True
+    return options
 
 
 def _responses_error_body(problem: Problem) -> Json:

@@ -92,28 +92,28 @@ class Call:
 
     dialect: Dialect | None
     error_dialect: Dialect
-    asked: RequestOptions = field(default_factory=RequestOptions)
+    options: RequestOptions = field(default_factory=RequestOptions)
     fields: Fields | None = None  # None until the body is read, or if it is no JSON object
 
     def read_body(self, body: bytes) -> None:
         if (fields := split_fields(body) if body else None) is None:
             if is_form(body):
-                self.asked.model = self.asked.model or model_in_form(body)
+                self.options.model = self.options.model or model_in_form(body)
             return
         self.read_fields(fields)
         if self.dialect is not None:
-            self.asked.images = count_images(body)
+            self.options.images = count_images(body)
 
     def read_fields(self, fields: Fields) -> None:
         self.fields = fields
-        from_path = self.asked
+        from_path = self.options
         if self.dialect is None:
             from_path.model = from_path.model or text(setting(fields, "model"))
             return
-        self.asked = self.dialect.read_request(fields)
-        self.asked.model = from_path.model or self.asked.model
+        self.options = self.dialect.read_request(fields)
+        self.options.model = from_path.model or self.options.model
         if from_path.stream is not None:
-            self.asked.stream = from_path.stream
+            self.options.stream = from_path.stream
 
     def error_body(self, problem: Problem) -> bytes:
         return msgspec.json.encode(self.error_dialect.error_body(problem))
@@ -130,20 +130,20 @@ def recognise(method: str, path: str, anthropic_client: bool = False) -> Call:
     if method == "POST" and (usual := _USUAL_PATHS.get(path)):
         return Call(usual, usual)
     path = path.removesuffix("/")
-    asked = RequestOptions()
+    options = RequestOptions()
     dialect = next((dialect for suffix, dialect in _SUFFIXES if path.endswith(suffix)), None)
     guess = ANTHROPIC if anthropic_client or "/v1/messages" in path else CHAT
     if dialect is not None:
         if deployment := _AZURE_DEPLOYMENT.search(path):
-            asked.model = text(deployment[1])
+            options.model = text(deployment[1])
     elif google := _GOOGLE_METHOD.search(path):
         model, action = google.groups()
         guess = ANTHROPIC if "/publishers/anthropic/" in path else GEMINI
         measured = _CLAUDE_ACTIONS if guess is ANTHROPIC else _GEMINI_ACTIONS
-        asked.model = text(model)
+        options.model = text(model)
         if action in measured and model != "count-tokens":
-            dialect, asked.stream = guess, action.startswith("stream")
-    return Call(dialect if method == "POST" else None, dialect or guess, asked)
+            dialect, options.stream = guess, action.startswith("stream")
+    return Call(dialect if method == "POST" else None, dialect or guess, options)
 
 
 class _Tool(msgspec.Struct):
@@ -253,7 +253,7 @@ class Spliced:
 def with_usage(call: Call, body: bytes) -> bytes | Spliced | None:
     """The body with `include_usage` set, or None if it should go as it is."""
     dialect, fields = call.dialect, call.fields
-    if dialect is None or fields is None or not (dialect.usage_on_request and call.asked.stream):
+    if dialect is None or fields is None or not (dialect.usage_on_request and call.options.stream):
         return None
     if "stream_options" not in fields:
         end = body.rindex(b"}")
