@@ -41,4 +41,4 @@ async def test_two_gateways_with_one_store_give_one_answer(harness, tmp_path):
             # Each gateway answers for the other's requests too.
             for request in ("hello-1", "hello-2"):
                 assert (await http.get(f"http://127.0.0.1:{port}/requests/{request}")).is_success
-        assert f"{REQUESTS} requests" in (await http.get("http://127.0.0.1:8090/")).text
+        assert f"{REQUESTS} requests" in (await http.get("http://127.0.0.1:8090/report")).text
