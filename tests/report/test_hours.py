@@ -263,3 +263,24 @@ def test_watch_digests_finished_hours_one_by_one(store, diagnosed):
     diagnosed.clear()
     assert report_of(store).requests == REQUESTS
     assert [times[0].hour for times in diagnosed] == [0]
+
+
+def test_a_filter_that_matches_nothing_reads_nothing(store, diagnosed):
+    found = report_of(store, Selection(app="nobody"))
+    assert found.headline.startswith("No request matches these filters.")
+    assert not any(times.count() for times in diagnosed)
+
+
+def test_a_fault_that_keeps_coming_back_is_one_finding(tmp_path, diagnosed):
+    def with_failures(hour):
+        struck = pl.col("started_at").str.contains(r"T(07|08|09|10):20:")
+        return hour.with_columns(
+            outcome=pl.when(struck).then(pl.lit("truncated")).otherwise("outcome")
+        )
+
+    path = morning(tmp_path, with_failures)
+    (fault,) = faults(report_of(path))
+    assert (fault.began.hour, fault.ended.hour) == (7, 10)
+    assert fault.evidence.startswith("It came 4 times.")
+    twice = faults(report_of(path, Selection(since=START + 9 * HOUR)))
+    assert sorted((fault.began.hour, fault.ended.hour) for fault in twice) == [(9, 9), (10, 10)]

@@ -38,6 +38,7 @@ from tailgate.report.contents import (
 from tailgate.report.hours import SHOWN, Digest, Hours, Part, Reader
 from tailgate.report.latency import compare_stages, histogram, mix, replicas, scatter, slowest
 from tailgate.report.measures import (
+    ENDED_AT,
     MODEL_CALL,
     TIMES,
     Amount,
@@ -253,13 +254,11 @@ def model_sections(
                 change=change(own, before, line, floor),
             )
         done = own.select("outcome", *TIMES).filter(OK)
-        spreads = {
+        row |= {
             name: spread(done[name], floor) if exact is None else tallied_spread(exact, name, floor)
             for name in TIMES
         }
-        sections.append(
-            ModelSection(**row, **spreads, healthy_line=line, details=_scaled(details, sample))
-        )
+        sections.append(ModelSection(**row, healthy_line=line, details=_scaled(details, sample)))
     return sections
 
 
@@ -450,9 +449,7 @@ def _fault(parts: Sequence[Part], digest: Digest, all_slow: int, floor: int) -> 
 def _gains(finding: Finding, digest: Digest) -> dict[str, Gain] | None:
     """The sample shows by what factor a fix would lower each percentile of the tally."""
     same, total = pl.col("model").eq_missing(finding.where.model), pl.col("total_ms")
-    is_victim = (pl.col("cause") == finding.cause) & (
-        pl.col("started_at") + pl.duration(milliseconds=total) >= finding.began
-    )
+    is_victim = (pl.col("cause") == finding.cause) & ENDED_AT.ge(finding.began)
     if finding.ended:
         is_victim &= pl.col("started_at") <= finding.ended
     if finding.where.replica and finding.cause in SLOWDOWNS:

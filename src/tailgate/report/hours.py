@@ -45,6 +45,7 @@ from tailgate.report.contents import Pseudonyms
 from tailgate.report.find import history_before, stand_in_for_counts
 from tailgate.report.latency import MOST_SLOWEST
 from tailgate.report.measures import (
+    ENDED_AT,
     HOUR,
     MODEL_CALL,
     Limits,
@@ -142,7 +143,7 @@ class Part(msgspec.Struct, frozen=True):
     finding: Finding
     read_until: datetime  # when the last request of its slice came
     slow: float  # the requests of which it is the main cause
-    harm: float
+    harm: float  # For a cause in the workload, it is the number of requests.
     strength: float  # From 1 up, it would be an incident in a period of any length.
 
 
@@ -182,14 +183,9 @@ class Reader:
 
     def hours_if_large(self) -> Hours | None:
         period = self.period()
-        hours = self.store.count_by_hour(period.since, period.until)
-        if sum(hours.values()) <= MOST_READ_WHOLE:
+        if self.store.frame(period, ["started_at"], MOST_READ_WHOLE + 1).height <= MOST_READ_WHOLE:
             return None
-        # The counts are of whole hours and all models, so they may overstate the period.
-        inside = sum(count for hour, count in hours.items() if _covers(period, hour))
-        if period.model is not None or inside <= MOST_READ_WHOLE:
-            inside = self.store.frame(period, ["started_at"], MOST_READ_WHOLE + 1).height
-        return hours if inside > MOST_READ_WHOLE else None
+        return self.store.count_by_hour(period.since, period.until)
 
     def whole(self) -> Material:
         period = self.period()
@@ -283,6 +279,13 @@ class Reader:
             for since, until in pairwise(sorted(set(edges))):
                 yield replace(period, since=since, until=until)
 
+    def _may_match(self, period: Selection) -> bool:
+        """Asking the store is far quicker than reading a slice in which the filters show nothing."""
+        # The store knows a template only by its ID.
+        template = None if self.settings.templates else self.selection.template
+        wanted = replace(self.selection, since=period.since, until=period.until, template=template)
+        return not wanted.equal or self.store.period(wanted) is not None
+
     def _read(
         self,
         period: Selection,
@@ -292,7 +295,9 @@ class Reader:
     ) -> Material:
         """The period is shown. What follows it `until` then is read as load."""
         store, selection = self.store, self.selection
-        frame = store.frame(replace(period, until=until), _COLUMNS)
+        frame = pl.DataFrame(schema={name: SCHEMA[name] for name in _COLUMNS})
+        if self._may_match(period):
+            frame = store.frame(replace(period, until=until), _COLUMNS)
         if period.since and frame.height and history:
             models = frame["model"].value_counts().sort("count", "model", descending=True)["model"]
             past = history_before(store, period.since, models, _COLUMNS, history)
@@ -447,7 +452,7 @@ def _by_hour(
             limits=limits,
             tally=counts.filter(hour=hour).drop("hour"),
             share=share,
-            sample=own.filter(pl.col("draw") < share),
+            sample=_copied(own.filter(pl.col("draw") < share)),
             extremes=_extremes(own),
             parts=parts[hour],
             lines=diagnosis.lines,
@@ -461,32 +466,28 @@ def _parts(
     finding: Finding, victims: pl.DataFrame, table: pl.DataFrame
 ) -> Iterator[tuple[datetime, Part]]:
     model, first, last = victims["model"][0], *table["started_at"].gather([0, -1])
-    slow, lost_ms = finding.share * table["slow"].sum(), victims["lost_ms"].sum()
+    slow, lost_ms = finding.share * float(table["slow"].sum()), float(victims["lost_ms"].sum())
     by_hour = list(victims.group_by(HOUR, maintain_order=True))
     for number, ((hour,), own) in enumerate(by_hour):
         share = own.height / victims.height
         part = replace(finding, where=replace(finding.where, model=model), requests=own.height)
-        strength = 0.0
-        if finding.kind == "system":
-            is_first, is_last = number == 0, number == len(by_hour) - 1
-            # The diagnosis may date a cause from samples of the history that lie hours back.
-            has_onset = is_first and finding.began and finding.began >= first - AN_HOUR
-            last_end = value(
-                own, (pl.col("started_at") + pl.duration(milliseconds="total_ms")).max()
-            )
-            part = replace(
-                part,
-                began=finding.began if has_onset else own["started_at"][0],
-                ended=finding.ended if is_last and finding.ended else last_end,
-                ongoing=is_last and finding.ongoing,
-                lost_s=(finding.lost_s or 0)
-                * (own["lost_ms"].sum() / lost_ms if lost_ms else share),
-            )
-            strength = _strength(
-                finding, own, table.filter(HOUR.eq(hour), pl.col("model").eq_missing(model))
-            )
-        harm = own["harm"].sum() if finding.kind == "system" else own.height
-        yield hour, Part(part, last, float(slow * share), float(harm), strength)
+        if finding.kind == "workload":
+            yield hour, Part(part, last, slow * share, harm=own.height, strength=0)
+            continue
+        # The diagnosis may date a cause from samples of the history that lie hours back.
+        has_onset = number == 0 and finding.began and finding.began >= first - AN_HOUR
+        is_last = number == len(by_hour) - 1
+        of_the_loss = float(own["lost_ms"].sum()) / lost_ms if lost_ms else share
+        part = replace(
+            part,
+            began=finding.began if has_onset else own["started_at"][0],
+            ended=finding.ended if is_last and finding.ended else value(own, ENDED_AT.max()),
+            ongoing=is_last and finding.ongoing,
+            lost_s=(finding.lost_s or 0) * of_the_loss,
+        )
+        peers = table.filter(HOUR.eq(hour), pl.col("model").eq_missing(model))
+        harm, strength = float(own["harm"].sum()), _strength(finding, own, peers)
+        yield hour, Part(part, last, slow * share, harm, strength)
 
 
 def _strength(finding: Finding, victims: pl.DataFrame, requests: pl.DataFrame) -> float:
@@ -496,7 +497,7 @@ def _strength(finding: Finding, victims: pl.DataFrame, requests: pl.DataFrame) -
     chance many tries. The bar for an incident is the same in a period of any length.
     """
     if finding.cause in SLOWDOWNS:  # It has passed a test of its own, which allows for the tries.
-        return float(victims["harm"].sum() / policy.FAULT_HARM)
+        return float(victims["harm"].sum()) / policy.FAULT_HARM
     harms = victims.select("record_id", "harm")
     rows = requests.select("record_id", *_SCOPES).join(
         harms, "record_id", "left", maintain_order="left"
@@ -518,7 +519,13 @@ def _extremes(table: pl.DataFrame) -> pl.DataFrame:
     is_an_end = ((place == 0) | (place == pl.len() - 1)).over("model")
     is_slowest = pl.col("total_ms").rank("ordinal", descending=True).over(groups) <= MOST_SLOWEST
     marked = table.with_columns(is_call=MODEL_CALL)
-    return marked.filter(is_an_end | (is_slowest & pl.col("slow")) | sets_a_timeout(*groups))
+    is_extreme = is_an_end | (is_slowest & pl.col("slow")) | sets_a_timeout(*groups)
+    return _copied(marked.filter(is_extreme))
+
+
+def _copied(rows: pl.DataFrame) -> pl.DataFrame:
+    """A few rows' texts would otherwise keep those of their whole slice in memory."""
+    return rows.with_columns(pl.col(pl.String) + "").rechunk()
 
 
 def _total(digests: Iterable[Digest]) -> Digest | None:
@@ -547,8 +554,8 @@ def _sum(digests: Sequence[Digest]) -> Digest:
         limits=digests[0].limits if all(d.limits is not None for d in digests) else None,
         tally=_coarsened(added(digest.tally for digest in digests)),
         share=share,
-        sample=pl.concat([d.sample.filter(draw < share) for d in digests], rechunk=True),
-        extremes=_extremes(pl.concat([digest.extremes for digest in digests], rechunk=True)),
+        sample=_copied(pl.concat(digest.sample.filter(draw < share) for digest in digests)),
+        extremes=_extremes(pl.concat(digest.extremes for digest in digests)),
         parts=_with_workloads_joined(part for digest in digests for part in digest.parts),
         lines=list({line.model: line for line in lines}.values()),
         blind_spots=list(blind_spots.items()),

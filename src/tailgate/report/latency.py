@@ -196,7 +196,7 @@ def mix(
 
 
 def _counted_exactly(
-    rows: pl.LazyFrame, counts: pl.DataFrame | None, of: str, **keys: str
+    rows: pl.LazyFrame, /, counts: pl.DataFrame | None, of: str, **keys: str
 ) -> pl.LazyFrame:
     """A sample's rows with the tally's counts, or chance would make a small group stand out."""
     if counts is None:
@@ -205,8 +205,8 @@ def _counted_exactly(
     exact = (
         counts.lazy()
         .filter(of=of)
-        .group_by(**keys)
-        .agg(  # type: ignore[arg-type]
+        .group_by(pl.col(column).alias(key) for key, column in keys.items())
+        .agg(
             requests, slow_share=pl.sum("slow") / requests, failed_share=pl.sum("failed") / requests
         )
     )

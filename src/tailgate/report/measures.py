@@ -30,6 +30,7 @@ HIT_RATE = (
     pl.col("cached_tokens").filter(CACHE_KNOWN).sum()
     / pl.col("input_tokens").filter(CACHE_KNOWN).sum()
 ).fill_nan(None)
+ENDED_AT = pl.col("started_at") + pl.duration(milliseconds="total_ms")
 HOUR = pl.col("started_at").dt.truncate("1h")
 
 TIMES = ("total_ms", "ttft_ms", "tpot_ms")
