@@ -113,8 +113,8 @@ def test_counts_are_exact_and_percentiles_within_their_error(digested):
                 report.slos,
                 report.engines,
             ),
-            {row.replica: (row.requests, row.failed_share) for row in details.replicas},
-            {row.value: (row.requests, row.share) for row in details.mix["app"]},
+            {row.replica: (row.requests, round(row.failed_share, 9)) for row in details.replicas},
+            {row.value: (row.requests, round(row.share, 9)) for row in details.mix["app"]},
             [(bucket.at, bucket.requests) for bucket in report.timeline.buckets],
             round(report.cost.total, 9),
         )

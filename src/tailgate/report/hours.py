@@ -41,7 +41,7 @@ from tailgate.report.cache import (
     MOST_WRITES_TRACED,
     estimated_cached_tokens,
 )
-from tailgate.report.contents import Pseudonyms
+from tailgate.report.contents import MINUTE, Pseudonyms
 from tailgate.report.find import history_before, stand_in_for_counts
 from tailgate.report.latency import MOST_SLOWEST
 from tailgate.report.measures import (
@@ -465,51 +465,55 @@ def _by_hour(
 def _parts(
     finding: Finding, victims: pl.DataFrame, table: pl.DataFrame
 ) -> Iterator[tuple[datetime, Part]]:
-    model, first, last = victims["model"][0], *table["started_at"].gather([0, -1])
+    model, read_until = victims["model"][0], table["started_at"][-1]
     slow, lost_ms = finding.share * float(table["slow"].sum()), float(victims["lost_ms"].sum())
-    by_hour = list(victims.group_by(HOUR, maintain_order=True))
-    for number, ((hour,), own) in enumerate(by_hour):
-        share = own.height / victims.height
+    for (hour,), own in victims.group_by(HOUR, maintain_order=True):
+        share, harm = own.height / victims.height, float(own["harm"].sum())
         part = replace(finding, where=replace(finding.where, model=model), requests=own.height)
         if finding.kind == "workload":
-            yield hour, Part(part, last, slow * share, harm=own.height, strength=0)
+            yield hour, Part(part, read_until, slow * share, harm=own.height, strength=0)
             continue
-        # The diagnosis may date a cause from samples of the history that lie hours back.
-        has_onset = number == 0 and finding.began and finding.began >= first - AN_HOUR
-        is_last = number == len(by_hour) - 1
+        peers = table.filter(HOUR.eq(hour), pl.col("model").eq_missing(model))
+        strength, core = _worst_run(finding.cause, own, peers)
+        if float(core["harm"].sum()) < policy.MOST_OF_IT * harm or core.is_empty():
+            core = own
+        # The diagnosis's times are finer, but they may span other hours and the history too.
+        since, until = core["started_at"][0], value(core, ENDED_AT.max())
+        began, ended = finding.began or since, finding.ended or until
         of_the_loss = float(own["lost_ms"].sum()) / lost_ms if lost_ms else share
         part = replace(
             part,
-            began=finding.began if has_onset else own["started_at"][0],
-            ended=finding.ended if is_last and finding.ended else value(own, ENDED_AT.max()),
-            ongoing=is_last and finding.ongoing,
+            began=began if began >= since - MINUTE else since,
+            ended=ended if ended <= until + MINUTE else until,
+            ongoing=finding.ongoing and until >= victims["started_at"][-1],
             lost_s=(finding.lost_s or 0) * of_the_loss,
         )
-        peers = table.filter(HOUR.eq(hour), pl.col("model").eq_missing(model))
-        harm, strength = float(own["harm"].sum()), _strength(finding, own, peers)
-        yield hour, Part(part, last, slow * share, harm, strength)
+        yield hour, Part(part, read_until, slow * share, harm, strength)
 
 
-def _strength(finding: Finding, victims: pl.DataFrame, requests: pl.DataFrame) -> float:
-    """Its worst run of harm, over the least that the diagnosis calls an incident.
+def _worst_run(
+    cause: str, victims: pl.DataFrame, peers: pl.DataFrame
+) -> tuple[float, pl.DataFrame]:
+    """Its harm over the least that the diagnosis calls an incident, and the victims in it.
 
     Harm that is spread thinly can pass for a fault in one short slice, and many slices would give
     chance many tries. The bar for an incident is the same in a period of any length.
     """
-    if finding.cause in SLOWDOWNS:  # It has passed a test of its own, which allows for the tries.
-        return float(victims["harm"].sum()) / policy.FAULT_HARM
-    harms = victims.select("record_id", "harm")
-    rows = requests.select("record_id", *_SCOPES).join(
-        harms, "record_id", "left", maintain_order="left"
+    if cause in SLOWDOWNS:  # It has passed a test of its own, which allows for the tries.
+        return float(victims["harm"].sum()) / policy.FAULT_HARM, victims
+    rows = peers.select("record_id", *_SCOPES).join(
+        victims, "record_id", "left", maintain_order="left"
     )
-    scores = rows["harm"].fill_null(0).to_numpy() - policy.INCIDENT_HARM_PER_REQUEST
-    scopes = [scores]
+    rows = rows.with_columns(score=pl.col("harm").fill_null(0) - policy.INCIDENT_HARM_PER_REQUEST)
+    scopes = [rows]
     for key in _SCOPES:
         worst = rows.group_by(key, maintain_order=True).agg(pl.sum("harm")).top_k(1, by="harm")
-        scopes.append(scores[rows[key].eq_missing(worst[key]).to_numpy()])
-    is_silence = CAUSES[finding.cause].symptom is Symptom.SILENCE
+        scopes.append(rows.filter(rows[key].eq_missing(worst[key])))
+    runs = (scope[best_run(scope["score"].to_numpy())] for scope in scopes)
+    run = max(runs, key=lambda run: run["score"].sum())
+    is_silence = CAUSES[cause].symptom is Symptom.SILENCE
     least = policy.FAULT_HARM / 2 if is_silence else policy.INCIDENT_HARM
-    return max(float(scope[best_run(scope)].sum()) for scope in scopes) / least
+    return float(run["score"].sum()) / least, run.drop_nulls("harm")
 
 
 def _extremes(table: pl.DataFrame) -> pl.DataFrame:
