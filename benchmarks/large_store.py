@@ -9,14 +9,17 @@ import sqlite3
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from itertools import islice
 
 import numpy as np
 import polars as pl
 
 from tailgate.store.location import is_postgres
+from tailgate.store.query import Selection
 from tailgate.store.records import RecordStore
 
 HOUR = timedelta(hours=1)
+WEEK_HOURS = 168
 SLOW_REPLICA = "qwen-1"
 _APPS = {"chat": (0.5, 900), "search": (0.3, 2400), "agent": (0.2, 4000)}  # share, system prompt
 _BATCH_AT_PEAK = 8
@@ -39,7 +42,7 @@ class Slowdown:
 INCIDENT = Slowdown(timedelta(hours=82, minutes=55), timedelta(hours=83, minutes=5))
 
 
-def hours_of(count, start, hours=168, fault=INCIDENT, seed=0):
+def hours_of(count, start, hours=WEEK_HOURS, fault=INCIDENT, seed=0):
     """A frame for each hour. Together they have exactly `count` records."""
     rng, hour = np.random.default_rng(seed), np.arange(hours)
     daylight = np.maximum(0, np.sin((hour % 24 - 6) / 14 * np.pi))
@@ -124,9 +127,13 @@ def fill(url, frames):
 
 
 def fill_with_a_week(url, count):
-    """It ends with the last hour but one, so that all of its hours are finished."""
-    now = datetime.now(UTC).replace(minute=0, second=0, microsecond=0)
-    fill(url, hours_of(count, now - 169 * HOUR))
+    """It ends with the last hour but one. A store that was left half full gets the rest."""
+    (store := RecordStore(str(url))).add([])
+    first, last = store.period(Selection()) or (datetime.now(UTC) - (WEEK_HOURS + 1) * HOUR, None)
+    start = first.replace(minute=0, second=0, microsecond=0)
+    filled = (last - start) // HOUR + 1 if last else 0
+    if filled < WEEK_HOURS:
+        fill(url, islice(hours_of(count, start), filled, None))
 
 
 def _listed(frame):
@@ -156,7 +163,7 @@ def _fill_postgres(url, frames):
     with psycopg.connect(url, autocommit=True) as db:
         for frame in (frame for frame in frames if frame.height):
             now = datetime.fromisoformat(frame["started_at"][0])
-            rotate(db, now - 170 * HOUR, now)
+            rotate(db, now - WEEK_HOURS * HOUR - 2 * HOUR, now)
             ((table,),) = db.execute(newest)
             statement = f"COPY {table} ({_listed(frame)}) FROM STDIN (FORMAT csv)"
             with db.cursor() as cursor, cursor.copy(statement) as copy:

@@ -16,20 +16,31 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import partial
 from pathlib import Path
 from statistics import median
 
+import psutil
+
 from benchmarks.gaps import lengths_ms, streams_during, window_of
-from benchmarks.large_store import INCIDENT, fill_with_a_week
-from benchmarks.processes import TAILGATE_COMMAND, BrokenRun, comes_true, query
+from benchmarks.large_store import INCIDENT, WEEK_HOURS, fill_with_a_week
+from benchmarks.processes import (
+    HOST,
+    TAILGATE_COMMAND,
+    BrokenRun,
+    Processes,
+    comes_true,
+    fetch,
+    free_ports,
+    query,
+)
 from benchmarks.results import percentile, print_table, progress, target
 from benchmarks.routes import TAILGATE, Stack
-from tailgate.errors import StoreError
-from tailgate.store.query import Selection
 from tailgate.store.records import RecordStore
 
 REPORT_UNDER_S, REPORT_UNDER_MB = 10, 1000
 EXPLAIN_UNDER_S = 1.5
+PAGE_UNDER_S = 2
 DATED_WITHIN = timedelta(minutes=1)
 TOKEN_MS = 25
 _STREAMS = 20
@@ -43,42 +54,50 @@ class Usage:
     cpu_s: float
     peak_mb: float
     printed: str = ""
+    server_cpu_s: float | None = None
 
 
 def add_arguments(parser):
     parser.add_argument("--records", type=int, default=10_000_000, help="of about 1 kB each")
     parser.add_argument("--runs", type=int, default=3, help="once the hours are known")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep and reuse the store")
-    parser.add_argument("--postgres", metavar="URL", help="a database to fill, or to reuse")
+    parser.add_argument("--postgres", metavar="URL", help="on this machine, to fill or to reuse")
 
 
 async def run(options):
     with tempfile.TemporaryDirectory() as scratch:
         url = options.postgres or (options.keep or Path(scratch)) / f"{options.records}.db"
-        _fill_unless_filled(url, options.records)
+        progress(f"filling the store with {options.records:,} records, unless it has them")
+        # It gets a process of its own, because a child's peak memory starts at its parent's.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as builder:
+            builder.submit(fill_with_a_week, url, options.records).result()
         report = ("report", "--records", url, "--json", "--html", Path(scratch, "report.html"))
-        usages = {}
-        if next(RecordStore(str(url)).digests(None, None), None) is None:
+        usages, measured = {}, partial(_measured, options.postgres)
+        if new_hours := WEEK_HOURS - sum(1 for _ in RecordStore(str(url)).digests(None, None)):
             progress("the first report")
-            usages["first report"] = timed(*report)
-        usages["report"] = known = _repeated(options.runs, *report)
-        found = json.loads(known.printed)
+            usages[f"report, {new_hours} hours new"] = measured(1, *report)
+        usages["report"] = measured(options.runs, *report)
+        found = json.loads(usages["report"].printed)
         explain = ("explain", found["slowest"][0]["record_id"], "--records", url)
-        usages["explain"] = _repeated(options.runs, *explain)
-        rows = [(name, u.wall_s, u.cpu_s, u.peak_mb) for name, u in usages.items()]
-        print_table((f"{options.records:,} records", "wall s", "CPU s", "peak MB"), rows)
+        usages["explain"] = measured(options.runs, *explain)
+        usages["first page"] = await first_page(url)
+        columns = ("wall s", "CPU s", "PostgreSQL's CPU s", "peak MB")
+        rows = [(name, u.wall_s, u.cpu_s, u.server_cpu_s, u.peak_mb) for name, u in usages.items()]
+        print_table((f"{options.records:,} records", *columns), rows)
         targets = [*judge_usage(usages), *judge_report(found, options.records)]
         return targets if options.postgres else [*targets, *await _beside(url, report, explain)]
 
 
-def _fill_unless_filled(url, count):
-    try:
-        RecordStore(str(url)).period(Selection())
-    except StoreError:
-        progress(f"filling the store with {count:,} records")
-        # It gets a process of its own, because a child's peak memory starts at its parent's.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as builder:
-            builder.submit(fill_with_a_week, url, count).result()
+async def first_page(url):
+    """Of a UI that has just started, so it includes what is loaded only once."""
+    with Processes() as processes:
+        (port,) = free_ports(1)
+        flags = ("--records", url, "--listen", f"{HOST}:{port}")
+        ui = processes.start("ui", *TAILGATE_COMMAND, "ui", *flags)
+        await ui.wait_for_port(port, "/healthz")
+        began, cpu_s = time.perf_counter(), ui.cpu_s()
+        await fetch(port, "/")
+        return Usage(time.perf_counter() - began, ui.cpu_s() - cpu_s, ui.resident_mb())
 
 
 def timed(*arguments):
@@ -97,11 +116,22 @@ def timed(*arguments):
         return Usage(wall_s, usage.ru_utime + usage.ru_stime, peak_mb, printed.read())
 
 
-def _repeated(runs, *arguments):
+def _server_cpu_s(postgres):
+    """Of its connections that have ended."""
+    import psycopg
+
+    with psycopg.connect(postgres) as db:
+        times = psutil.Process(db.info.backend_pid).parent().cpu_times()
+    return times.children_user + times.children_system
+
+
+def _measured(postgres, runs, *arguments):
     """The median of the times, and the highest peak."""
+    before_s = postgres and _server_cpu_s(postgres)
     usages = [timed(*arguments) for _ in range(runs)]
+    server_s = postgres and (_server_cpu_s(postgres) - before_s) / runs
     wall_s, cpu_s = median(u.wall_s for u in usages), median(u.cpu_s for u in usages)
-    return Usage(wall_s, cpu_s, max(u.peak_mb for u in usages), usages[0].printed)
+    return Usage(wall_s, cpu_s, max(u.peak_mb for u in usages), usages[0].printed, server_s)
 
 
 def judge_usage(usages):
@@ -112,6 +142,8 @@ def judge_usage(usages):
         f"report of known hours under {REPORT_UNDER_S} s", report_s, report_s < REPORT_UNDER_S
     )
     yield target(f"explain under {EXPLAIN_UNDER_S} s", explain_s, explain_s < EXPLAIN_UNDER_S)
+    page_s = usages["first page"].wall_s
+    yield target(f"the UI's first page under {PAGE_UNDER_S} s", page_s, page_s < PAGE_UNDER_S)
 
 
 def judge_report(found, count):

@@ -15,13 +15,17 @@ START = datetime(2026, 3, 2, tzinfo=UTC)
 STEADY = [25] * 100
 
 
-def missed(first_mb=900, report_s=9, explain_s=1, count=5, late_s=0, gaps=STEADY, lost=0, **fault):
+def missed(
+    first_mb=900, report_s=9, explain_s=1, page_s=1, count=5, late_s=0, gaps=STEADY, lost=0, **fault
+):
     usages = {"first report": Usage(99, 99, first_mb), "report": Usage(report_s, 1, 500)}
     fault = {"kind": "system", "cause": "slow_replica", "where": {"replica": "qwen-1"}} | fault
     fault["began"] = (START + INCIDENT.since + timedelta(seconds=late_s)).isoformat()
     fault["ended"] = (START + INCIDENT.until).isoformat()
     targets = (
-        *judge_usage(usages | {"explain": Usage(explain_s, 1, 100)}),
+        *judge_usage(
+            usages | {"explain": Usage(explain_s, 1, 100), "first page": Usage(page_s, 1, 9)}
+        ),
         *judge_report({"requests": count, "from": START.isoformat(), "findings": [fault]}, 5),
         *judge_gateway(STEADY, gaps, lost),
     )
@@ -33,6 +37,7 @@ def test_each_target_can_be_missed():
     assert missed(first_mb=1000) == ["peak memory under 1000 MB"]
     assert missed(report_s=10) == ["report of known hours under 10 s"]
     assert missed(explain_s=1.5) == ["explain under 1.5 s"]
+    assert missed(page_s=2) == ["the UI's first page under 2 s"]
     assert missed(count=4) == ["requests counted"]
     assert missed(cause="stall") == missed(kind="workload") == ["the incident alone is found"]
     assert missed(late_s=60) == ["when it began, off by under 60 s"]

@@ -13,7 +13,7 @@ import pytest
 from benchmarks.large_store import HOUR, Slowdown, fill, hours_of
 from tailgate.config import Settings
 from tailgate.errors import StoreError
-from tailgate.report import hours
+from tailgate.report import compare, hours
 from tailgate.report.build import load_report
 from tailgate.report.contents import report_json
 from tailgate.report.measures import PERCENTILE_ERROR
@@ -151,7 +151,7 @@ def test_only_the_ragged_ends_are_read_anew(store, diagnosed):
     assert sql(store, "SELECT * FROM tailgate_digests") == before
 
 
-@pytest.mark.parametrize("spoiled", ["late record", "deleted record", "damaged"])
+@pytest.mark.parametrize("spoiled", ["late record", "deleted record", "damaged", "other release"])
 def test_a_digest_that_no_longer_holds_is_made_again(store, diagnosed, spoiled):
     if spoiled == "late record":
         RecordStore(store).add([record(record_id="late", started_at=START, model="qwen")])
@@ -159,7 +159,8 @@ def test_a_digest_that_no_longer_holds_is_made_again(store, diagnosed, spoiled):
         sql(store, "DELETE FROM records WHERE rowid = 1")
     else:
         ((hour, data),) = [next(RecordStore(store).digests(None, None))]
-        RecordStore(store).save_digest(hour, data.replace(b"PAR1", b"oops"))
+        part = b"PAR1" if spoiled == "damaged" else hours.DIGEST_VERSION.encode()
+        RecordStore(store).save_digest(hour, data.replace(part, b"9" * len(part)))
     ((count,),) = sql(store, "SELECT count(*) FROM records")
     assert [report_of(store).requests, report_of(store).requests] == [count, count]
     assert [times.dt.hour().to_list() for times in diagnosed] == [[0, 0]]
@@ -263,6 +264,31 @@ def test_watch_digests_finished_hours_one_by_one(store, diagnosed):
     diagnosed.clear()
     assert report_of(store).requests == REQUESTS
     assert [times[0].hour for times in diagnosed] == [0]
+
+
+def test_watch_digests_an_hour_again_for_other_objectives(store, diagnosed):
+    records, now = RecordStore(store), START + 3 * HOUR
+    stricter = Settings(slos={"interactive": {"total": "2s"}})
+    made = [hours.digest_finished_hours(records, now, 5, s) for s in (SETTINGS, stricter, stricter)]
+    assert made == [0, 1, 0]
+
+
+def test_a_large_side_of_a_comparison_is_sampled_over_its_whole_period(digested, monkeypatch):
+    def compared():
+        sides = (
+            compare.select_side(RecordStore(str(digested[0])), text, EVERYTHING, UTC, START)
+            for text in ("replica!=qwen-0", "replica=qwen-0")
+        )
+        return compare.compare(*sides, intervals=False)
+
+    whole = compared()
+    monkeypatch.setattr(compare, "MOST_ON_A_SIDE", 4000)
+    found = compared()
+    assert (found.paired, found.workloads_differ, found.b) == (True, False, whole.b)
+    assert found.warnings[0].startswith("A is large, so a random 1 in 4 of its requests")
+    assert found.a.requests == pytest.approx(whole.a.requests, rel=0.08)
+    for name in ("total_p50_ms", "requests_per_s", "output_tokens_per_s"):
+        assert found.metric(name).a == pytest.approx(whole.metric(name).a, rel=0.15)
 
 
 def test_a_filter_that_matches_nothing_reads_nothing(store, diagnosed):

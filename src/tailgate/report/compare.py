@@ -7,7 +7,7 @@ sides were not asked for the same work, the comparison says so. `compare --json`
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from datetime import datetime, tzinfo
+from datetime import datetime, timedelta, tzinfo
 from statistics import fmean
 from typing import Literal
 
@@ -18,6 +18,7 @@ import polars as pl
 from tailgate.diagnosis.results import is_made_up
 from tailgate.errors import ConfigError
 from tailgate.frame import CACHE_KNOWN, OK, SECONDS
+from tailgate.report.measures import copied
 from tailgate.report.significance import (
     BLOCK_COUNTS,
     SLICES,
@@ -84,6 +85,9 @@ _LABELS = (*_SELECTED, "source", "gateway", "mode", "request_class", "cache")
 _KEYS = (*_LABELS, "since", "until")
 _TERM = re.compile(r"\s*(\w+)\s*(!?=)\s*(.*?)\s*", re.S)
 SIDE_COLUMNS = list(dict.fromkeys((*COMPARED_COLUMNS, *_LABELS)))
+
+MOST_ON_A_SIDE = 300_000  # requests from a store. Of more, a random sample is compared.
+_WEIGHT = "stands_for"  # so many requests, for each one of a sample
 
 Result = Literal["worse", "better", "no_difference_shown", "too_few_requests", "not_judged"]
 Verdict = Literal["worse", "better", "no_difference_shown", "insufficient_data"]
@@ -203,7 +207,27 @@ def select_side(
         **{key: value for key, value in equal.items() if key in _SELECTED} | shared.equal,
     )
     tests += (pl.col(key) == value for key, value in equal.items())
+    if store.frame(selection, ["started_at"], MOST_ON_A_SIDE + 1).height > MOST_ON_A_SIDE:
+        return _sampled(store, selection, tests)
     return store.frame(selection, SIDE_COLUMNS).filter(True, *tests)
+
+
+def _sampled(store: RecordStore, selection: Selection, tests: list[pl.Expr]) -> pl.DataFrame:
+    """Reads an hour at a time, and halves the sample whenever it has grown too large."""
+    parts, weight, draw = [], 1, pl.col("record_id").hash()
+    for hour in store.count_by_hour(selection.since, selection.until):
+        end = hour + timedelta(hours=1)
+        since, until = max(hour, selection.since or hour), min(end, selection.until or end)
+        read = store.frame(replace(selection, since=since, until=until), SIDE_COLUMNS)
+        parts.append(copied(read.filter(draw % weight == 0, *tests)))
+        while sum(map(len, parts)) > MOST_ON_A_SIDE:
+            weight *= 2
+            parts = [copied(part.filter(draw % weight == 0)) for part in parts]
+    return pl.concat(parts, rechunk=True).with_columns(pl.lit(weight).alias(_WEIGHT))
+
+
+def _weight(side: pl.DataFrame) -> int:
+    return side[_WEIGHT][0] if _WEIGHT in side else 1
 
 
 def parse_change(text: str) -> float:
@@ -221,7 +245,7 @@ def compare(
 
     The verdict is the same without the percentiles' `intervals`, which take most of the time.
     """
-    sides = Sides.of(a.select(COMPARED_COLUMNS), b.select(COMPARED_COLUMNS))
+    sides = Sides.of(*(side.select(*COMPARED_COLUMNS, f"^{_WEIGHT}$") for side in (a, b)))
     timed = {time: sides.where(OK, pl.col(f"{time}_ms").is_not_null()) for time in _PARTS}
     parts = (part for t in _PARTS for p, part in _PARTS[t].items() if timed[t].fewest >= _FEWEST[p])
     pairs = _pair_requests(sides)
@@ -325,7 +349,8 @@ def _verdict(metrics: list[Metric]) -> Verdict:
 def _side(frame: pl.DataFrame) -> Side:
     failed = frame.filter(~OK)["outcome"].value_counts().sort("outcome")
     first, last = frame["started_at"].gather([0, -1]) if _has_real_times(frame) else (None, None)
-    return Side(requests=frame.height, failed=dict(failed.rows()), first=first, last=last)
+    counts = {outcome: count * _weight(frame) for outcome, count in failed.rows()}
+    return Side(requests=frame.height * _weight(frame), failed=counts, first=first, last=last)
 
 
 def _requests_for_p99(totals: Pair) -> int:
@@ -341,6 +366,12 @@ def _requests_for_p99(totals: Pair) -> int:
 
 
 def _cautions(sides: Sides, metrics: list[Metric], errors: Metric) -> Iterator[str]:
+    for name, side in zip("AB", sides, strict=True):
+        if (weight := _weight(side)) > 1:
+            yield (
+                f"{name} is large, so a random 1 in {weight:,} of its requests was compared, and "
+                "its counts are estimates. A shorter period is exact."
+            )
     if shared := sides.b["record_id"].is_in(sides.a["record_id"].implode()).sum():
         yield f"{shared:,} requests are on both sides, which hides any difference."
     are_many = sides.fewest > _FEWEST_FOR_A_WARNING
@@ -409,7 +440,7 @@ def _throughput(sides: Sides, name: str, amount: pl.Expr, risk: float) -> Metric
 def _per_second(frame: pl.DataFrame, amount: pl.Expr) -> tuple[float | None, float]:
     """With its relative standard error."""
     ended = pl.col("at_s") + pl.col("total_ms").fill_null(0) / 1000
-    done = frame.select(ended, amount=pl.when(OK).then(amount).otherwise(0))
+    done = frame.select(ended, amount=pl.when(OK).then(amount * _weight(frame)).otherwise(0))
     ends, amounts = done.fill_null(0).to_numpy().T
     period = (frame["at_s"][0], ends.max())
     if frame.height >= SLICES:

@@ -20,6 +20,7 @@ from tailgate.diagnosis.tail import NEEDED_COLUMNS, attribute
 from tailgate.errors import ConfigError
 from tailgate.frame import OK, SCHEMA, to_frame
 from tailgate.record import FleetEvent, Record, format_time
+from tailgate.report.measures import ENDED_AT
 from tailgate.store.query import Selection
 from tailgate.store.records import RecordStore
 from tailgate.text import counted, duration
@@ -30,7 +31,6 @@ STAGE_TIMES = (
     *("queue_ms", "prefill_ms", "ttft_ms", "decode_ms", "tpot_ms", "finish_ms", "total_ms"),
 )
 COLUMNS = list(dict.fromkeys((*NEEDED_COLUMNS, *STAGE_TIMES)))
-ENDED = pl.col("started_at") + pl.duration(milliseconds=pl.col("total_ms").fill_null(0))
 IS_HARMED = pl.col("harm") > 0
 LOST_MS = pl.when(IS_HARMED).then("lost_ms")
 ORDERS = {
@@ -341,7 +341,7 @@ def events_around(store: RecordStore, frame: pl.DataFrame) -> list[FleetEvent]:
 
 
 def extent_of(frame: pl.DataFrame) -> Span:
-    return Span(*frame.select(pl.min("started_at"), end=ENDED.max()).row(0))
+    return Span(*frame.select(pl.min("started_at"), end=ENDED_AT.max()).row(0))
 
 
 def marked(store: RecordStore, ids: Iterable[str], table: pl.DataFrame | None) -> list[Match]:

@@ -23,6 +23,7 @@ import msgspec
 import numpy as np
 import polars as pl
 
+from tailgate import __version__
 from tailgate.config import Settings
 from tailgate.diagnosis import policy
 from tailgate.diagnosis.attribution import CAUSES
@@ -50,6 +51,7 @@ from tailgate.report.measures import (
     MODEL_CALL,
     Limits,
     added,
+    copied,
     limits_of,
     slo_tally,
     tally,
@@ -68,7 +70,9 @@ MOST_READ_WHOLE = 300_000  # records
 MOST_IN_A_SLICE = 80_000  # With its history, a slice stays under `MOST_PREFIXES`.
 MOST_SAMPLED = 150_000
 KEPT_SHARE = 0.05  # of an hour's requests are in the sample that the store keeps
-DIGEST_VERSION = 1  # Raise it when a digest's meaning changes, and old ones are made again.
+# Another release may diagnose otherwise, so its digests are made again. Raise the last number
+# when a digest changes between releases.
+DIGEST_VERSION = f"{__version__}/1"
 
 AN_HOUR = timedelta(hours=1)
 _INSTANT = timedelta(microseconds=1)
@@ -79,7 +83,8 @@ _AFTER_A_RUN, _AFTER_A_SLICE = timedelta(minutes=1), timedelta(seconds=20)
 _SETTLED_AFTER = timedelta(minutes=10)  # A record is written only when its request has ended.
 _WATCHED = timedelta(hours=24)
 _MOST_PENDING = 100_000  # rows of digests, before they are added to the sum
-_BY_THE_MINUTE_S = 3 * 86400  # A longer period's timeline has buckets of whole hours.
+_HOUR_S = 3600
+_BY_THE_MINUTE_S = 72 * _HOUR_S  # A longer period's timeline has buckets of whole hours.
 _MOST_NAMES = 100_000  # in a tally. Only templates can be so many, and the rarest are pooled.
 _SCOPES = ("replica", "app", "template")  # in which the diagnosis looks for an incident
 
@@ -150,7 +155,7 @@ class Part(msgspec.Struct, frozen=True):
 class Digest(msgspec.Struct, frozen=True, kw_only=True):
     """What some stretch of time yields: a slice of an hour, an hour, or a whole period."""
 
-    version: int = DIGEST_VERSION
+    version: str = DIGEST_VERSION
     records: int = 0  # that the store had for the hour, to notice late ones
     limits: Limits | None  # of the SLOs that the tally counts, or None if it has estimates
     tally: pl.DataFrame
@@ -280,7 +285,7 @@ class Reader:
                 yield replace(period, since=since, until=until)
 
     def _may_match(self, period: Selection) -> bool:
-        """Asking the store is far quicker than reading a slice in which the filters show nothing."""
+        """Asking is far quicker than reading a slice in which the filters show nothing."""
         # The store knows a template only by its ID.
         template = None if self.settings.templates else self.selection.template
         wanted = replace(self.selection, since=period.since, until=period.until, template=template)
@@ -333,15 +338,20 @@ def digest_finished_hours(
 ) -> int:
     """Of the last day's hours, the oldest that lack a digest. Returns how many. Raises StoreError.
 
-    With the `settings` that reports will use, their SLO figures are exact.
+    A digest with other SLOs than those of `settings` is made again, so that reports are exact.
     """
     # Retention may be eating into the store's first hour, whose digest would be stale at once.
     first, _ = store.period(Selection()) or (now, now)
     day = Selection(since=max(first + _INSTANT, now - _WATCHED), until=now - _SETTLED_AFTER)
     hours = store.count_by_hour(day.since, day.until) if len(store.names) == 1 else {}
-    slowed_since = {hour: digest.slowed_since for hour, digest in _kept(store, day, hours)}
-    lacking = [hour for hour in sorted(hours) if hour not in slowed_since and _covers(day, hour)]
     reader = _reader_of_everything(store, settings or Settings())
+    limits = limits_of(reader.settings.slos)
+    slowed_since = {
+        hour: digest.slowed_since
+        for hour, digest in _kept(store, day, hours)
+        if digest.limits == limits or not limits
+    }
+    lacking = [hour for hour in sorted(hours) if hour not in slowed_since and _covers(day, hour)]
     for hour in lacking[:at_most]:
         before = slowed_since.get(max((other for other in hours if other < hour), default=hour))
         for _, digest in reader.digest_anew(day, {hour: hours[hour]}, KEPT_SHARE, False, before):
@@ -452,7 +462,7 @@ def _by_hour(
             limits=limits,
             tally=counts.filter(hour=hour).drop("hour"),
             share=share,
-            sample=_copied(own.filter(pl.col("draw") < share)),
+            sample=copied(own.filter(pl.col("draw") < share)),
             extremes=_extremes(own),
             parts=parts[hour],
             lines=diagnosis.lines,
@@ -524,12 +534,7 @@ def _extremes(table: pl.DataFrame) -> pl.DataFrame:
     is_slowest = pl.col("total_ms").rank("ordinal", descending=True).over(groups) <= MOST_SLOWEST
     marked = table.with_columns(is_call=MODEL_CALL)
     is_extreme = is_an_end | (is_slowest & pl.col("slow")) | sets_a_timeout(*groups)
-    return _copied(marked.filter(is_extreme))
-
-
-def _copied(rows: pl.DataFrame) -> pl.DataFrame:
-    """A few rows' texts would otherwise keep those of their whole slice in memory."""
-    return rows.with_columns(pl.col(pl.String) + "").rechunk()
+    return copied(marked.filter(is_extreme))
 
 
 def _total(digests: Iterable[Digest]) -> Digest | None:
@@ -558,7 +563,7 @@ def _sum(digests: Sequence[Digest]) -> Digest:
         limits=digests[0].limits if all(d.limits is not None for d in digests) else None,
         tally=_coarsened(added(digest.tally for digest in digests)),
         share=share,
-        sample=_copied(pl.concat(digest.sample.filter(draw < share) for digest in digests)),
+        sample=copied(pl.concat(digest.sample.filter(draw < share) for digest in digests)),
         extremes=_extremes(pl.concat(digest.extremes for digest in digests)),
         parts=_with_workloads_joined(part for digest in digests for part in digest.parts),
         lines=list({line.model: line for line in lines}.values()),
@@ -575,7 +580,7 @@ def _coarsened(counts: pl.DataFrame) -> pl.DataFrame:
         pl.col("requests").rank("ordinal", descending=True).over("of") > _MOST_NAMES
     )
     return counts.with_columns(
-        at=pl.when(is_long).then(at // 3600 * 3600).otherwise(at),
+        at=pl.when(is_long).then(at // _HOUR_S * _HOUR_S).otherwise(at),
         name=pl.when(is_rare).then(pl.lit("rare ones")).otherwise("name"),
     )
 

@@ -30,7 +30,7 @@ HIT_RATE = (
     pl.col("cached_tokens").filter(CACHE_KNOWN).sum()
     / pl.col("input_tokens").filter(CACHE_KNOWN).sum()
 ).fill_nan(None)
-ENDED_AT = pl.col("started_at") + pl.duration(milliseconds="total_ms")
+ENDED_AT = pl.col("started_at") + pl.duration(milliseconds=pl.col("total_ms").fill_null(0))
 HOUR = pl.col("started_at").dt.truncate("1h")
 
 TIMES = ("total_ms", "ttft_ms", "tpot_ms")
@@ -113,6 +113,11 @@ class Attainment:
 
 def value(frame: pl.DataFrame, expression: pl.Expr) -> Any:
     return frame.select(expression).item()
+
+
+def copied(rows: pl.DataFrame) -> pl.DataFrame:
+    """A few rows' texts would otherwise keep those of their whole frame in memory."""
+    return rows.with_columns(pl.col(pl.String) + "").rechunk()
 
 
 def thinned(frame: pl.DataFrame, most: int) -> pl.DataFrame:

@@ -23,7 +23,6 @@ from tailgate.errors import ConfigError
 from tailgate.frame import OK, UNCACHED, to_frame
 from tailgate.record import FleetEvent, Record, format_time
 from tailgate.report.find import (
-    ENDED,
     IS_HARMED,
     LOOKED_BACK,
     LOST_MS,
@@ -32,6 +31,7 @@ from tailgate.report.find import (
     frame_around,
     frame_around_all,
 )
+from tailgate.report.measures import ENDED_AT
 from tailgate.store.records import RecordStore
 from tailgate.text import counted
 
@@ -408,8 +408,8 @@ def _neighbours(record: Record, table: pl.DataFrame) -> Neighbours | None:
     if record.replica is None or is_made_up(record.started_at):
         return None
     start, end = record.started_at, ended_at(record)
-    others = table.with_columns(ended=ENDED, uncached=UNCACHED).filter(
-        pl.col("record_id") != record.record_id, pl.col("started_at") <= end, start <= ENDED
+    others = table.with_columns(ended=ENDED_AT, uncached=UNCACHED).filter(
+        pl.col("record_id") != record.record_id, pl.col("started_at") <= end, start <= ENDED_AT
     )
     here = others.filter(pl.col("replica") == record.replica)
     elsewhere = others.filter(

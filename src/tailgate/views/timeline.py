@@ -16,7 +16,8 @@ import polars as pl
 from tailgate.diagnosis.results import is_made_up
 from tailgate.frame import SECONDS, UNCACHED
 from tailgate.record import FleetEvent
-from tailgate.report.find import ENDED, IS_HARMED
+from tailgate.report.find import IS_HARMED
+from tailgate.report.measures import ENDED_AT
 from tailgate.report.request import is_long_prompt
 from tailgate.text import counted, duration
 from tailgate.times import Span
@@ -138,7 +139,7 @@ def timeline_of(
         is_harmed=IS_HARMED,
         is_long=is_long_prompt(table),
         is_wanted=pl.col("record_id").is_in(list(record_ids)),
-    ).filter(pl.col("started_at") <= span.end, span.start <= ENDED)
+    ).filter(pl.col("started_at") <= span.end, span.start <= ENDED_AT)
     if requests.is_empty():
         return None
 
