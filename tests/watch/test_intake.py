@@ -3,7 +3,10 @@
 import asyncio
 import gzip
 import json
+import os
+import re
 import socket
+import subprocess
 import threading
 import time
 from contextlib import AsyncExitStack
@@ -33,6 +36,7 @@ from tailgate.watch.intake import Intake
 from tailgate.watch.otlp import LARGEST_EXPORT
 from tests.store.conftest import postgres, shared_postgres, store_url  # noqa: F401
 from tests.store.test_retention import remember
+from tests.support.process import COMMAND
 from tests.support.records import record
 from tests.support.waiting import eventually
 
@@ -41,6 +45,7 @@ PROTOBUF = {"content-type": "application/x-protobuf"}
 JSON = {"content-type": "application/json"}
 EXPORT = "/opentelemetry.proto.collector.trace.v1.TraceService/Export"
 TRACE = "ab" * 16
+PATIENCE_S = 90
 
 
 def span(resource=None, name="llm_request", start=None, seconds=2.0, traceparent=None, **more):
@@ -368,3 +373,31 @@ async def test_its_records_expire_as_the_gateways_ask_or_after_a_week(
         return [(datetime.now(UTC) - one.started_at) // timedelta(1) for one in stored(store)]
 
     await eventually(lambda: ages() == kept)
+
+
+async def test_the_command_takes_spans_and_its_pages_say_what_they_lack(store, tmp_path):
+    flags = ["--listen=127.0.0.1:0", "--otlp-http=127.0.0.1:0", "--otlp-token-env=TOKEN"]
+    environ = os.environ | {"TOKEN": "s3cret", "PYTHONPROFILEIMPORTTIME": "1"}
+    with (log := tmp_path / "log").open("w") as err:
+        command = [*COMMAND, "watch", f"--records={store.name}", *flags]
+        process = subprocess.Popen(command, env=environ, stderr=err)
+    try:
+        await eventually(lambda: "watching" in log.read_text(), PATIENCE_S)
+        traces, ui = re.findall(r"http://\S+", log.read_text())
+        body = body_of(*(span(start=time.time() - 3 * n) for n in range(1, 61)))
+        async with httpx2.AsyncClient(timeout=PATIENCE_S) as http:
+            for token, status in (("wrong", 401), ("s3cret", 200)):
+                headers = PROTOBUF | {"authorization": f"Bearer {token}"}
+                answer = await http.post(traces, content=body, headers=headers)
+                assert answer.status_code == status
+            paths = ("/metrics", "/incidents", "/report")
+            metrics, incidents, report = [(await http.get(ui + path)).text for path in paths]
+        process.terminate()
+        assert await asyncio.to_thread(process.wait, PATIENCE_S) == 0
+    finally:
+        process.kill()
+    assert 'tailgate_otlp_spans_total{result="stored"} 60' in metrics
+    assert "The requests that failed, were cancelled or still hang" in report
+    assert "come from vLLM's spans" in incidents
+    imported = re.findall(r"\| +(\S+)\n", log.read_text())
+    assert "tailgate.watch.otlp" in imported and "grpc" not in imported

@@ -175,6 +175,7 @@ class Pages:
         closed = [incident for incident in recent if incident.closed_at]
         still_open = [incident for incident in recent if not incident.closed_at]
         recorded = self.store.period(Selection())
+        latest = self.store.frame(Selection(), ["source"], latest=1)
         return _render(
             "ui/incidents.html",
             query,
@@ -184,6 +185,7 @@ class Pages:
             days=days,
             last_record=recorded[1] if recorded and not is_made_up(recorded[1]) else None,
             has_records=recorded is not None,
+            from_spans="span" in latest["source"],
             **self._watching(query),
         )
 
