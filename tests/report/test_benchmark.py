@@ -56,6 +56,7 @@ def test_the_hours_follow_each_other_with_new_ids():
     assert records["request_id"].n_unique() == 300
 
 
+@pytest.mark.quiet  # A report runs at a low priority, so a busy machine starves it.
 def test_it_runs(monkeypatch, capsys):
     monkeypatch.setattr(report_speed, "_QUIET_S", 0.2)
     assert main(["report", "--records", "2000", "--runs", "1"]) in (0, 1)

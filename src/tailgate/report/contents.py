@@ -49,7 +49,7 @@ _NOT_IN_JSON = {"json": False}
 _JSON_NAMES = {"since": "from", "until": "to"}  # as in a finding's `where`
 
 _OWN_WORDS = {
-    "source": "gateway import load warmup",
+    "source": "gateway import load span warmup",
     "operation": "chat text_completion embeddings generate_content other",
     "dialect": "chat completions responses embeddings anthropic gemini",
     "request_class": "interactive batch",
