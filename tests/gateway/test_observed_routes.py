@@ -54,3 +54,11 @@ async def test_sagemakers_routes_reach_the_engine(harness):
     for method, path in (("POST", "/invocations"), ("GET", "/ping"), ("POST", "/sleep")):
         await gateway.send(path=path, method=method)
     assert [call.target for call in upstream.calls] == ["/invocations", "/ping"]
+
+
+async def test_a_scrape_of_the_engine_leaves_a_record_only_if_it_fails(harness):
+    upstream, gateway = await harness.pair(engine="vllm", pool={"observe": True})
+    assert (await gateway.send(path="/metrics", method="GET")).status == 200
+    await upstream.stop()
+    failed = await gateway.send(path="/metrics", method="GET")
+    assert (await gateway.record()).status == failed.status >= 500

@@ -150,8 +150,11 @@ class Exchange:
         finally:
             self.client.close()
             self.timeline.enter(Phase.FINISHED, monotonic())
-            record = build_record(self._services, self.request, self.client, self._dispatch, ending)
-            self._services.emit(record)
+            # A router in front of us may scrape the engine twenty times a second.
+            if not (ending.outcome == "ok" and self.request.is_scrape):
+                self._services.emit(
+                    build_record(self._services, self.request, self.client, self._dispatch, ending)
+                )
 
     # What can happen to a request from outside.
 

@@ -238,6 +238,10 @@ class ClientRequest:
             return value.decode("latin-1")[:LONGEST_LABEL]
 
     @property
+    def is_scrape(self) -> bool:
+        return self.path == "/metrics" and self.method == "GET"
+
+    @property
     def source(self) -> str:
         """Test traffic is left out of the SLOs, so only an operator's word is taken for it."""
         told = self.headers.get(b"x-tailgate-source", b"").lower()
