@@ -613,9 +613,12 @@ def _is_partition_due(
 
 
 def _newest(db: Connection, table: str) -> datetime | None:
-    newest: datetime | None
-    ((newest,),) = _execute(db, f"SELECT max(started_at) FROM ONLY {table}", {})
-    return newest and newest.astimezone(UTC)
+    return _moment(_execute(db, f"SELECT max(started_at) FROM ONLY {table}", {}))
+
+
+def _moment(cursor: psycopg.Cursor[tuple[datetime | None]]) -> datetime | None:
+    ((moment,),) = cursor.fetchall()
+    return moment and moment.astimezone(UTC)
 
 
 def _file_bytes(db: Connection, table: str) -> int:
@@ -626,11 +629,10 @@ def _file_bytes(db: Connection, table: str) -> int:
 def _max_size(db: Connection) -> int | None:
     """The server holds the bound, so that all gateways come to the same answer."""
     setting = "nullif(current_setting('tailgate.max_size', true), '')"
-    size: int | None
     ((size,),) = db.execute(f"SELECT pg_size_bytes({setting})")
     if size is not None and size < _SMALLEST_MAX_SIZE:
         raise StoreError("PostgreSQL's tailgate.max_size is under 1MB; write a size such as 25GB")
-    return size
+    return None if size is None else int(size)
 
 
 def fits_since(db: Connection) -> datetime | None:
@@ -670,6 +672,4 @@ def _newest_row_beyond(db: Connection, room: int, file_bytes: int) -> datetime |
         FROM (SELECT *, sum(bytes) OVER (ORDER BY expires, started_at DESC) FROM sample) AS running
         WHERE expires AND sum > :bytes
     """
-    newest: datetime | None
-    ((newest,),) = _execute(db, query, {"percent": 100 * share, "bytes": room * share})
-    return newest and newest.astimezone(UTC)
+    return _moment(_execute(db, query, {"percent": 100 * share, "bytes": room * share}))

@@ -185,7 +185,7 @@ class RecordStore:
         """Sets null fields from (record_id, queue_ms, prefill_ms). Returns how many changed."""
 
         def statement(some: EngineTimes) -> tuple[str, Mapping[str, Any]]:
-            rows, given = [], {}
+            rows, given = [], dict[str, Any]()
             for n, (record_id, queue_ms, prefill_ms) in enumerate(some):
                 rows.append(f"(:id{n}, CAST(:q{n} AS float8), CAST(:p{n} AS float8))")
                 given |= {f"id{n}": record_id, f"q{n}": queue_ms, f"p{n}": prefill_ms}

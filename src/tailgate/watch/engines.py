@@ -140,7 +140,7 @@ class Engines:
         self.unscraped = 0  # spans
         self._report = report
         self._engines: dict[tuple[str, str], _Engine] = {}  # by pool and name
-        self._strangers = TTLCache[str, None](MOST_UNSCRAPED, SCRAPES_KEPT_S)
+        self._strangers: TTLCache[str, None] = TTLCache(MOST_UNSCRAPED, SCRAPES_KEPT_S)
 
     @property
     def sending_few(self) -> int:

@@ -170,7 +170,7 @@ class Receiver:
                 if (body := await context.read()) is grpc.aio.EOF:
                     raise Refusal(Fault.TOO_LARGE, "no message came, or one that is too large")
                 sender = parse_address(unquote(context.peer()).partition(":")[2]).host
-                return (await self._export(body, sender)).SerializeToString()
+                return bytes((await self._export(body, sender)).SerializeToString())
         except Refusal as refusal:
             await context.abort(grpc.StatusCode[refusal.fault.code], str(refusal))
             raise
