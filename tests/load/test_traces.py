@@ -1,3 +1,4 @@
+import bz2
 import gzip
 import json
 import statistics
@@ -50,6 +51,7 @@ def with_times(*times):
         lambda text: text.encode("utf-16-le"),
         lambda text: text.encode("utf-16-be"),
         lambda text: text.encode("utf-32"),
+        lambda text: gzip.compress(text.encode()),
         lambda text: text.replace("\n", "\r\n") + "\x1a",
         lambda text: text.replace("\n", "\r"),
         lambda text: "\n" + text.replace("\n", "\n \n"),
@@ -70,6 +72,7 @@ def test_however_it_was_saved(read, text, requests, save):
         "sep=|\n" + CSV.replace(",", "|"),
         'Traffic, "March"\n,,\n' + CSV + ",,\n",
         CSV.replace("\n", ",,\n"),
+        CSV + "Total,1770,153\n",
         CSV.replace("ContextTokens", '"context tokens"'),
         CSV.replace("1396", '"1,396"'),
         CSV.replace("1396", "1.396"),
@@ -83,6 +86,10 @@ def test_csv_from_spreadsheets(read, text):
     assert read(text) == CSV_REQUESTS
 
 
+def test_a_json_array(read):
+    assert read(f"[{','.join(JSONL.splitlines())}]") == JSONL_REQUESTS
+
+
 def test_files_that_were_joined(read):
     assert read(CSV.encode("utf-8-sig") * 2) == [CSV_REQUESTS[0]] * 2 + [CSV_REQUESTS[1]] * 2
 
@@ -92,6 +99,7 @@ def test_files_that_were_joined(read):
     [
         ("2024-03-14T23:59:58Z", "2024-03-15T01:00:01+01:00"),
         ("2024-03-14 23:59:58 UTC", "2024-03-14 18:30:01-0530"),
+        ("2024-03-14 23:59:58 CET", "2024-03-14 23:00:01 UTC"),
         ("14/03/2024 23:59:58", "15/03/2024 00:00:01"),
         ("3/14/24 11:59:58 PM", "3/15/24 12:00:01 AM"),
         ("01/02/2024 11:59:58 am", "01/02/2024 12:00:01 pm"),  # one day: the order can't matter
@@ -110,10 +118,10 @@ def test_date_spellings(read, times):
     ("text", "words"),
     [
         (with_times("01/02/2024 23:59:58", "02/02/2024 00:00:01"), "line 3: the order of day"),
-        (with_times("13/02/2024 10:00:00", "02/14/2024 10:00:00"), "line 3: .* invalid, or unlike"),
-        (with_times("2024-02-30 10:00:00"), "line 2: .* invalid, or unlike"),
+        (with_times("13/02/2024 10:00:00", "02/14/2024 10:00:00"), "line 3: .* unlike the others"),
+        (with_times("2024-02-30 10:00:00"), "line 2: .* not a date and time"),
         (with_times("2024-03-14 10:00:00", "2024-03-14 10:00:00Z"), "line 3: .* time zone"),
-        (with_times("2024-03-14 10:00:00 CET"), "line 2: .* not a date and time"),
+        (with_times("2024-03-14 10:00:00 IST"), "line 2: .* not a date and time"),
         (with_times("2024-03-14 24:00:00"), "line 2: .* not a date and time"),
         (with_times("3/14/2024 23:59"), "line 2: .* has no seconds"),
         (with_times("59:58.3"), "line 2: .* not a date and time"),
@@ -125,13 +133,14 @@ def test_date_spellings(read, times):
         (CSV.replace("374", "37.4"), "line 2: ContextTokens is '37.4'"),
         (CSV.replace("374", "-374"), "line 2: ContextTokens"),
         (CSV.replace("374", "1710460798"), "line 2: ContextTokens"),
-        ("Title\n\n" + CSV.replace(",109", ""), "line 5: GeneratedTokens is ''"),
-        (CSV + "Total,1770,153\n", "line 4: 'Total'"),
+        ("Title\n\n" + CSV.replace(",109", ""), "line 5: there are 2 cells"),
+        (CSV.replace(",109", ","), "line 3: GeneratedTokens is ''"),
+        (CSV.replace("44\n", "44\nTotal,374,44\n"), "line 3: 'Total'"),
         (CSV + "########,17,15\n", "line 4: '########'"),
-        (CSV.replace("Tokens\n", "Tokens,timestamp\n"), "line 1: two columns are named TIMESTAMP"),
-        (CSV.replace("Generated", "Made"), "line 1: no column is named GeneratedTokens"),
-        (CSV.removeprefix(HEADER), "neither CSV with a header row"),
-        (JSONL[:-9], "line 2: .* not one whole JSON object"),
+        (CSV.replace("Tokens\n", "Tokens,timestamp\n"), "line 1: TIMESTAMP is given twice"),
+        (CSV.replace("Generated", "Made"), "line 1: GeneratedTokens is missing"),
+        (CSV.removeprefix(HEADER), "neither .* CSV with a header row"),
+        (JSONL[:-9], "line 2: .* not a whole JSON object"),
         (JSONL.replace("hash_ids", "hashes"), "line 1: hash_ids is missing"),
         (JSONL.replace("7,", '7, "Timestamp": 1,'), "line 2: timestamp is given twice"),
         (JSONL.replace("2000", "NaN"), "line 2: timestamp is nan"),
@@ -141,10 +150,9 @@ def test_date_spellings(read, times):
         (JSONL.replace("[0, 3]", "[0, null]"), "line 2: hash_ids holds None"),
         (JSONL.replace("[0, 3]", '"0 3"'), "line 2: hash_ids is '0 3', not a list"),
         (JSONL.replace("600", "32"), "line 2: 2 hash_ids don't fit"),
-        (f"[{JSONL}]", "line 1: this is a JSON array"),
-        (gzip.compress(CSV.encode(), mtime=0), "is compressed"),
+        (bz2.compress(CSV.encode()), "is compressed"),
         (HEADER, "holds no requests"),
-        ("", "holds no requests"),
+        ("", "is empty"),
     ],
     ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
 )

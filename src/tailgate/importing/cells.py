@@ -36,7 +36,7 @@ from tailgate.importing.tables import LINE, Chunks, Remarks
 from tailgate.record import JSON_COLUMNS, LONGEST_LABEL, Outcome, Record
 from tailgate.times import DATE_ORDERS, UNIX_UNITS, readings
 
-SOURCES = ["gateway", "import", "load", "warmup"]
+SOURCES = ["gateway", "import", "load", "span", "warmup"]
 LONGEST_MS = 30 * MS_PER["days"]
 LARGEST_COUNT = 2**31 - 1
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)

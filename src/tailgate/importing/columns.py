@@ -47,7 +47,7 @@ _OTHER_NAMES = {
     "first_token_at": "completion_start_time",
     "total_ms": "total total_time total_latency total_duration latency duration elapsed "
     "elapsed_time response_time request_duration request_latency e2e e2e_latency e2el "
-    "end_to_end_latency time_taken",
+    "end_to_end_latency end_to_end e2e_time time_taken",
     "ttft_ms": "time_to_first_token first_token first_token_latency",
     "tpot_ms": "time_per_output_token",
     "queue_ms": "queue_time time_in_queue",
@@ -55,7 +55,8 @@ _OTHER_NAMES = {
     "decode_ms": "decode_time",
     "output_tokens": "completion_tokens generated_tokens response_tokens tokens_out out_tokens "
     "output_token_count completion_token_count num_output_tokens tokens_generated eval_count "
-    "generation_tokens number_output_tokens output_sequence_length",
+    "generation_tokens number_output_tokens output_sequence_length "
+    "num_completion_tokens num_generated_tokens",
     "input_tokens": "prompt_tokens context_tokens request_tokens tokens_in in_tokens "
     "input_token_count prompt_token_count num_input_tokens num_prompt_tokens prompt_eval_count "
     "number_input_tokens input_sequence_length",
@@ -308,7 +309,9 @@ def listed(names: Iterable[str]) -> str:
 def shown(value: object) -> str:
     """A long value may be a prompt that slipped into the wrong column, so it is never quoted."""
     text = str(value)
-    return repr(text) if _is_short(text, _LONGEST_VALUE) else f"a text of {len(text):,} characters"
+    if not _is_short(text, _LONGEST_VALUE):
+        return f"a text of {len(text):,} characters"
+    return repr(text) if isinstance(value, str) else text
 
 
 def _is_short(text: str, longest: int) -> bool:

@@ -35,7 +35,7 @@ from tailgate.importing.columns import (
     meaning_of,
     name_key,
 )
-from tailgate.importing.spans import operation_of
+from tailgate.importing.spans import holds_spans, operation_of
 from tailgate.importing.tables import Remarks, Row, Wanted, flattened, plain_value
 
 Json = dict[str, Any]
@@ -60,6 +60,7 @@ _FUNCTIONS: dict[str, Callable[[Any], Any]] = {
     "first": lambda items: items[0],
     "host": lambda url: urlsplit(url).netloc.rpartition("@")[2],  # the rest may hold a key
     "operation": operation_of,
+    "cancelled": lambda _: "cancelled",  # no function is reached from a false value
 }
 _TEXT_CHUNK = re.compile(r'"(?:content|text|reasoning|reasoning_content|text_output)": ?"[^"]')
 _ERROR_CHUNK = re.compile(r'"error": ?[{"]|"object": ?"error"')
@@ -87,7 +88,8 @@ def _from_token_gaps(row: Json) -> Json:
     ttft, gaps, run = row.get("ttfts") or 0, row.get("itls") or [], row["^"]
     if gaps and abs(gaps[0] - ttft) < _SAME_INSTANT_S:
         gaps = gaps[1:]  # until August 2024 the first token was listed as a gap too
-    added: Json = {"ttfts + itls": ttft + sum(gaps)}
+    # A server that gives no reason for a failure leaves its error empty.
+    added: Json = {"ttfts + itls": ttft + sum(gaps), "no tokens": not (ttft or row["output_lens"])}
     if gaps:
         timed = zip(gaps, accumulate(gaps, initial=ttft), strict=False)
         longest = heapq.nlargest(_GAPS_KEPT, timed)
@@ -106,10 +108,9 @@ def _from_token_gaps(row: Json) -> Json:
 
 def _from_raw_responses(row: Json) -> Json:
     """GenAI-Perf keeps each response as it came, and counts the tokens only in its summary."""
-    texts = [
-        output.get("response") or json.dumps(output) if isinstance(output, dict) else ""
-        for output in row.get("response_outputs") or ()
-    ]
+    # Its first releases kept each chunk's bare text.
+    outputs = (o if isinstance(o, dict) else {"text": o} for o in row.get("response_outputs") or ())
+    texts = [output.get("response") or json.dumps(output) for output in outputs]
     times = [ns / 1e9 for ns in row["response_timestamps"]]
     chunks = [len(_TEXT_CHUNK.findall(text)) for text in texts]
     with_text = [at for at, count in zip(times, chunks, strict=False) if count] or times
@@ -128,7 +129,7 @@ _VLLM_BENCH = Format(
     name="vllm bench serve",
     marks="ttfts input_lens | completed total_input_tokens request_throughput",
     rows="[]",
-    run_name="{^.label|^.tag} rate-{^.request_rate} concurrency-{^.max_concurrency}",
+    run_name="{^.label|^.tag} {^.date} rate-{^.request_rate} concurrency-{^.max_concurrency}",
     amend=_from_token_gaps,
     fields={
         "started_at": "date + start_times | start_times",
@@ -141,16 +142,19 @@ _VLLM_BENCH = Format(
         "median_gap_ms": "gaps.median",
         "max_gap_ms": "gaps.max",
         "gaps": "gaps.longest",
+        "cached_tokens": "cached_tokens",
+        "error": "no tokens",
     },
     to_save_requests="run it with --save-result --save-detailed",
 )
 _LANGFUSE = Format(
     name="Langfuse",
-    marks="type start_time trace_id level | type start_time trace_id usage_details",
-    left_out=("type", "(?!generation$)", "observation{s} other than generations"),
+    marks="type start_time trace_id level | start_time trace_id usage_details "
+    "| start_time trace_id completion_start_time prompt_name",
+    left_out=("type", "(?!generation$|none$)", "observation{s} other than generations"),
     fields={
         "request_id": "id",
-        "trace_id": "trace_id | ^.id",
+        "trace_id": "trace_id | ^.id | ^.trace.id",
         # Its latencies are seconds in one export and milliseconds in another. Its times are not.
         "started_at": "start_time",
         "first_token_at": "completion_start_time",
@@ -161,8 +165,13 @@ _LANGFUSE = Format(
         "session": "session_id | ^.session_id | ^.trace.session_id",
         "outcome": "level",
         # It counts each token under one key, so that `input` leaves out the cached ones.
-        "input_tokens": "usage_details.*input* | input_usage | usage.input | prompt_tokens",
-        "output_tokens": "usage_details.*output* | output_usage | usage.output | completion_tokens",
+        "input_tokens": "usage_details.*input* | usage_details.prompt_tokens | input_usage "
+        "| usage.input | prompt_tokens",
+        "output_tokens": "usage_details.*output* | usage_details.completion_tokens | output_usage "
+        "| usage.output | completion_tokens",
+        "cache_write_tokens": "usage_details.input_cache_creation "
+        "| usage_details.cache_creation_input_tokens",
+        "max_tokens": "model_parameters.max_tokens | model_parameters.max_completion_tokens",
         "cached_tokens": "usage_details.input_cached* | usage_details.input_cache_read* "
         "| usage_details.cache_read_input*",
         "reasoning_tokens": "usage_details.output_reasoning*",
@@ -201,7 +210,7 @@ FORMATS = (
             "outcome": "^list",
             "error": "info.error",
         },
-        summary_marks="run_info | run_id successful_requests_per_second_mean",
+        summary_marks="run_id run_index profile | run_id successful_requests_per_second_mean",
         to_save_requests="import its JSON report, benchmarks.json",
     ),
     Format(
@@ -223,6 +232,7 @@ FORMATS = (
         name="AIPerf",
         marks="metadata.request_start_ns metrics",
         left_out=("metadata.benchmark_phase", "warmup", "warm-up request{s}"),
+        unit="ms",
         fields={
             "request_id": "metadata.x_request_id",
             "started_at": "metadata.request_start_ns",
@@ -230,7 +240,9 @@ FORMATS = (
             "ttft_ms": "metrics.time_to_first_token | metrics.ttft",
             "input_tokens": "metrics.input_sequence_length | metrics.error_isl",
             "output_tokens": "metrics.output_sequence_length | metrics.output_token_count",
-            "error": "error.code | error.type | error | metadata.was_cancelled",
+            "error": "error.code | error.type | error",
+            "outcome": "metadata.was_cancelled.cancelled",
+            "cached_tokens": "metrics.usage_prompt_cache_read_tokens",
         },
         summary_marks="aiperf_version | metric avg p99 | request_latency.avg request_count",
         to_save_requests="import AIPerf's profile_export.jsonl or GenAI-Perf's profile_export.json",
@@ -255,7 +267,8 @@ FORMATS = (
     ),
     Format(
         name="inference-perf",
-        marks="start_time end_time info error | start_time end_time computed_metrics",
+        marks="start_time end_time info error | start_time end_time info.output_token_times "
+        "| start_time end_time computed_metrics",
         fields={
             "started_at": "start_time",
             "first_token_at": "info.response_metrics.output_token_times.first "
@@ -268,6 +281,8 @@ FORMATS = (
             "output_tokens": "info.response_metrics.output_tokens "
             "| info.response_info.output_tokens | info.output_tokens "
             "| computed_metrics.output_tokens",
+            "cached_tokens": "info.response_metrics.server_usage.prompt_tokens_details."
+            "cached_tokens",
             "error": "error.error_type",
         },
         summary_marks="load_summary successes failures",
@@ -463,6 +478,8 @@ def unwrapped(rows: Iterator[Row], remarks: Remarks) -> tuple[list[Json], Iterat
     head = list(islice(rows, 2))
     first = head[0][1] if head else {}
     keys = [key for key in _WRAPPERS if isinstance(first.get(key), list)]
+    if isinstance(first.get("spans"), list) and not holds_spans(first):
+        keys += ["spans"] * any(isinstance(s, dict) and holds_spans(s) for s in first["spans"][:1])
     # Among several objects, one that has measures of its own is a request and no page of them.
     if not keys or (len(head) > 1 and _measures_in(first)) or _known_format(first):
         return [row for _, row in head], chain(head, rows)

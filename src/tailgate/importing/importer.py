@@ -200,7 +200,9 @@ def _read(path: Path, hints: Hints, origin: Origin | None, log: Log) -> None:
         head, rows = formats.unwrapped(source.rows(), log.remarks)
         if head and spans.holds_spans(head[0]):
             return _read_spans(rows, hints, log)
-        if form := formats.format_of(head, wanted):
+        form = formats.format_of(head, wanted)
+        source.refuse_twin_columns()
+        if form:
             run = hints.labels.get("run")
             reading = formats.Reading(form, log.remarks, run if isinstance(run, str) else None)
             table = tabulate(reading.rows(rows), wanted)
@@ -437,15 +439,9 @@ def _completed(frame: pl.DataFrame, log: Log) -> pl.DataFrame:
         started_at=_start.fill_null(_end - (_total * 1000).cast(pl.Int64)),
         source=pl.col("source").fill_null("import"),
     )
-    frame = frame.with_columns(**_status_and_outcome(is_ours, is_tools=bool(log.tool)))
+    frame = frame.with_columns(**_status_and_outcome(is_ours))
     if log.tool:
-        # Tools write 0 for what they didn't measure, and the total for a first token that they
-        # didn't see. Some give a failure no time, so it gets that of the request before it.
-        measures = pl.col("total_ms", "ttft_ms", "input_tokens", "cost")
-        frame = frame.with_columns(pl.when(measures != 0).then(measures).name.keep()).with_columns(
-            ttft_ms=pl.when(~_CAME_AT_ONCE.fill_null(False) & (OK | (_ttft < _total))).then(_ttft),
-            started_at=pl.when(OK).then(_start).otherwise(_start.forward_fill().backward_fill()),
-        )
+        frame = _without_placeholders(frame)
     if _counts_cache_apart(log.columns):
         log.remarks.note("As in Anthropic's usage, cache reads and writes were added to the input.")
         written = pl.col("cache_write_tokens").fill_null(0)
@@ -454,6 +450,7 @@ def _completed(frame: pl.DataFrame, log: Log) -> pl.DataFrame:
     frame = frame.with_columns(cache=pl.coalesce("cache", known, pl.lit("unknown")))
     if not (is_ours and "tpot_ms" in log.columns):  # where the gateway gave no TPOT, it meant to
         streamed = OK & pl.col("stream").fill_null(True) & (_ttft < _total)
+        streamed &= ~(_CAME_AT_ONCE & (_output >= _FEWEST_TOKENS)).fill_null(False)
         decode = (_total - _ttft - pl.col("finish_ms").fill_null(0)).clip(0).round(6)
         frame = frame.with_columns(pl.col("decode_ms").fill_null(pl.when(streamed).then(decode)))
         # Reasoning may have been hidden, and so have come before the first token.
@@ -470,15 +467,26 @@ def _completed(frame: pl.DataFrame, log: Log) -> pl.DataFrame:
     return requests.with_columns(started_at=(pl.int_range(pl.len()) + log.rows) * 10**6)
 
 
-def _status_and_outcome(is_ours: bool, is_tools: bool) -> dict[str, pl.Expr]:
+def _without_placeholders(frame: pl.DataFrame) -> pl.DataFrame:
+    """Tools write 0 for what they didn't measure, and the total for an unseen first token."""
+    measures = pl.col("total_ms", "ttft_ms", "input_tokens", "cost")
+    return frame.with_columns(pl.when(measures != 0).then(measures).name.keep()).with_columns(
+        ttft_ms=pl.when(~_CAME_AT_ONCE.fill_null(False) & (OK | (_ttft < _total))).then(_ttft),
+        output_tokens=pl.when((_output > 0) | _input.is_not_null()).then(_output),
+        # A tool may count the prompt with a tokenizer of its own, and the server its cached part.
+        cached_tokens=pl.when(_cached <= _input).then(_cached),
+        # Some give a failure no time, so it gets that of the request before it.
+        started_at=pl.when(OK).then(_start).otherwise(_start.forward_fill().backward_fill()),
+    )
+
+
+def _status_and_outcome(is_ours: bool) -> dict[str, pl.Expr]:
     status, error, said = pl.col("status"), pl.col("error"), pl.col("outcome")
     own_code = status.cast(pl.Int64, strict=False)
     code = own_code.fill_null(error.cast(pl.Int64, strict=False))
     word = said.fill_null(pl.when(own_code.is_null(), status != "ok").then(status))
     has_failed = (word == "upstream_error") | (code >= 400) | error.is_not_null()
     has_failed |= pl.col("finish_reason") == "error"
-    if is_tools:  # a server that gives no reason leaves them an empty error
-        has_failed |= (_total == 0) & (_output.fill_null(0) <= 1)
     by_code = {code: spans.outcome_of(code) for code in range(400, 500)}
     outcome = (
         pl.when(word.is_not_null() if is_ours else word != "upstream_error")

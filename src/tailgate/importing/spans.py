@@ -21,12 +21,18 @@ from tailgate.record import Outcome, Record, cache_result
 _OTLP_ROOTS = ("resourceSpans", "resource_spans", "batches")  # the last is Tempo's
 _OTLP_SCOPES = ("scopeSpans", "scope_spans", "instrumentationLibrarySpans")
 _TRACE_DIGITS, _SPAN_DIGITS = 32, 16
+_STATUS_ERROR = 2
+_FIRST_UNIX_NS = 10**18
 _MALFORMED = (AttributeError, KeyError, OverflowError, TypeError, ValueError)
 
 # Each field comes from the first of its attributes that the span or its resource has.
 _SECONDS = {
     "total_ms": ("gen_ai.latency.e2e",),
-    "ttft_ms": ("gen_ai.latency.time_to_first_token", "gen_ai.response.time_to_first_chunk"),
+    "ttft_ms": (
+        "gen_ai.latency.time_to_first_token",
+        "gen_ai.response.time_to_first_chunk",
+        "gen_ai.server.time_to_first_token",
+    ),
     "upstream_ttft_ms": ("gen_ai.latency.time_to_first_token",),
     "queue_ms": ("gen_ai.latency.time_in_queue",),
     "prefill_ms": ("gen_ai.latency.time_in_model_prefill",),
@@ -87,7 +93,7 @@ def holds_spans(document: dict[str, Any]) -> bool:
 
 
 def records_from_otlp(document: dict[str, Any]) -> Converted:
-    """From OTLP's JSON form, Jaeger's or the console exporter's. Bad input is only counted."""
+    """From OTLP's JSON form, Jaeger's or one flat span. Bad input is only counted."""
     converted = Converted()
     try:
         spans = list((_layout_of(document) or _otlp_spans)(document))
@@ -118,7 +124,10 @@ def _layout_of(document: dict[str, Any]) -> Any:
         return _otlp_spans
     if {"spans", "processes"} <= document.keys():
         return _jaeger_spans
-    return _console_spans if {"context", "attributes", "start_time"} <= document.keys() else None
+    has_id = "span_id" in document or isinstance(document.get("context"), dict)
+    return (
+        _flat_spans if has_id and {"name", "attributes", "start_time"} <= document.keys() else None
+    )
 
 
 def _otlp_spans(document: dict[str, Any]) -> Iterator[_Span]:
@@ -136,7 +145,7 @@ def _otlp_spans(document: dict[str, Any]) -> Iterator[_Span]:
                     _first(span, ("spanId", "span_id")),
                     _first(span, ("startTimeUnixNano", "start_time_unix_nano")),
                     _first(span, ("endTimeUnixNano", "end_time_unix_nano")),
-                    (span.get("status") or {}).get("code") in (2, "STATUS_CODE_ERROR"),
+                    _is_error((span.get("status") or {}).get("code")),
                     resource | attributes(span),
                 )
 
@@ -156,19 +165,28 @@ def _jaeger_spans(trace: dict[str, Any]) -> Iterator[_Span]:
         )
 
 
-def _console_spans(span: dict[str, Any]) -> Iterator[_Span]:
-    def nanoseconds(text: str) -> int:
-        return (datetime.fromisoformat(text) - EPOCH) // timedelta(microseconds=1) * 1000
+def _flat_spans(span: dict[str, Any]) -> Iterator[_Span]:
+    """As Python's console exporter prints a span, or as a program saves the SDK's fields."""
 
+    def nanoseconds(time: str | int) -> int:
+        if isinstance(time, int) and time >= _FIRST_UNIX_NS:
+            return time
+        return (datetime.fromisoformat(str(time)) - EPOCH) // timedelta(microseconds=1) * 1000
+
+    ids, status = span.get("context") or span, span.get("status") or {}
     yield _Span(
         span.get("name"),
-        span["context"]["trace_id"].removeprefix("0x"),
-        span["context"]["span_id"].removeprefix("0x"),
+        ids["trace_id"].removeprefix("0x"),
+        ids["span_id"].removeprefix("0x"),
         nanoseconds(span["start_time"]),
         nanoseconds(span["end_time"]),
-        (span.get("status") or {}).get("status_code") == "ERROR",
+        _is_error(_first(status, ("status_code", "code")) if isinstance(status, dict) else status),
         ((span.get("resource") or {}).get("attributes") or {}) | span["attributes"],
     )
+
+
+def _is_error(status: Any) -> bool:
+    return status == _STATUS_ERROR or str(status).upper().endswith("ERROR")
 
 
 def _is_engines(span: _Span) -> bool:

@@ -47,8 +47,9 @@ _UNREADABLE = {
     (b"version https://git-lfs",): "is a Git LFS pointer; fetch the file with `git lfs pull`",
 }
 # A few accented names can't tell one code page from another, so only the common one is a candidate.
-_ENCODINGS = ["utf_8", "cp1252"]
+_CODE_PAGE = "cp1252"
 _WIDE_ENCODINGS = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
+_MOST_NULS = 0.1  # of the characters in UTF-8; in UTF-16 every digit and comma brings one
 _MOST_MESS = 0.6  # prompts of random tokens look garbled in their true encoding too
 
 _DELIMITERS = "\t;|,"  # a name may hold a comma, so the others come first
@@ -164,6 +165,7 @@ class Source:
     longest_line: int
     header: list[str] = field(default_factory=list)  # of a CSV file, once its rows are asked for
     delimiter: str | None = None
+    header_line: int | None = None
 
     def rows(self) -> Iterator[Row]:
         if self.encoding is None:
@@ -184,10 +186,13 @@ class Source:
             named = zip_longest(self.header, units[: len(self.header)], fillvalue="")
             self.header = [f"{n} ({u})" if u and not unit_in(n) else n for n, u in named]
             body = islice(body, 1, None)
+        self.header_line = line
+        return self._fitted(_without_footer(body, self.remarks))
+
+    def refuse_twin_columns(self) -> None:
         for name, count in Counter(self.header).items():
             if count > 1 and name and self.wanted(name):
-                raise LogError(f"two columns are named {name!r}; rename one", line)
-        return self._fitted(_without_footer(body, self.remarks))
+                raise LogError(f"two columns are named {name!r}; rename one", self.header_line)
 
     def table(self, rows: Iterable[Row]) -> Table:
         """Of the file's own rows. Parquet has columns already, and is read by them."""
@@ -299,11 +304,17 @@ def _encoding(named: str | None, sample: bytes, remarks: Remarks) -> str:
             return io.TextIOWrapper(io.BytesIO(), named).encoding
         except LookupError:
             raise LogError(f"--encoding {named} is unknown; write cp1251 or shift_jis") from None
-    candidates = _ENCODINGS + _WIDE_ENCODINGS * (b"\0" in sample)
+    # The library ranks by how tidy the text looks, and would take odd but valid UTF-8 for cp1252.
+    # Other encodings seldom spell UTF-8 by chance, so most of its characters being whole is proof.
+    text = sample.decode(errors="replace")
+    not_ascii = len(text) - len(text.encode("ascii", errors="ignore"))
+    if 2 * text.count("\ufffd") <= not_ascii and text.count("\0") <= _MOST_NULS * len(text):
+        return "utf_8"
+    candidates = [_CODE_PAGE, *_WIDE_ENCODINGS * (b"\0" in sample)]
     found = charset_normalizer.from_bytes(sample, cp_isolation=candidates, threshold=_MOST_MESS)
     if (best := found.best()) is None:
         raise LogError("is not in UTF-8, UTF-16 or cp1252; name its encoding with --encoding")
-    if best.encoding == "cp1252":
+    if best.encoding == _CODE_PAGE:
         remarks.note("The file is not UTF-8 and was read as cp1252; --encoding says otherwise.")
     return best.encoding
 

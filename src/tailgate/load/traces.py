@@ -73,22 +73,31 @@ def requests_in(path: str | Path) -> Iterator[TraceRequest]:
 
 def _rows(source: Source, names: Sequence[str]) -> Iterator[tuple[int, list[Any]]]:
     """The named values of each row. The first bad row ends the reading."""
+    layout: tuple[str, ...] | None = None
     for line, row in source.rows():
         if source.remarks.first_bad and source.remarks.first_bad[0] < line:
             break
-        keys = [name_key(key) for key in row]
-        for name in names:
-            if (count := keys.count(name_key(name))) != 1:
-                state = "is given twice" if count else "is missing"
-                raise LogError(f"{name} {state}. Each request needs {', '.join(names)}", line)
-        values = dict(zip(keys, row.values(), strict=True))
-        yield line, [values[name_key(name)] for name in names]
+        if tuple(row) != layout:
+            layout, keys = tuple(row), _keys_of(names, list(row), line)
+        yield line, [row[key] for key in keys]
     if source.remarks.first_bad:
         line, cause = source.remarks.first_bad
         raise LogError(cause, line)
 
 
+def _keys_of(names: Sequence[str], keys: list[str], line: int | None) -> list[str]:
+    """How the file spells each of the names."""
+    found = []
+    for name in names:
+        if len(alike := [key for key in keys if name_key(key) == name_key(name)]) != 1:
+            state = "is given twice" if alike else "is missing"
+            raise LogError(f"{name} {state}. Each request needs {', '.join(names)}", line)
+        found += alike
+    return found
+
+
 def _read_azure(source: Source) -> Iterator[TraceRequest]:
+    _keys_of(_AZURE, source.header, source.header_line)
     order, start, has_bare_count = _survey(source)
     for line, (time, *texts) in _rows(source, _AZURE):
         counts = []
