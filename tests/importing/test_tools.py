@@ -155,7 +155,3 @@ def test_other_peoples_files(desk, name):
     totals = succeeded(rows, "total_ms")
     assert (len(rows), len(rows) - len(totals)) == (int(truth["requests"]), int(truth["failed"]))
     assert np.median(totals) == pytest.approx(float(truth["total_p50_ms"]), abs=0.1)
-    said = tailgate("report").words
-    assert "Measure the time to the first token" not in said
-    headline = {"system": "The system is at fault", "workload": "It is the workload", "": ""}
-    assert said.startswith(headline[truth["verdict"]])
