@@ -20,6 +20,6 @@ WORKDIR /var/lib/tailgate
 VOLUME /var/lib/tailgate
 ENV PATH=/opt/tailgate/bin:$PATH MPLCONFIGDIR=/var/lib/tailgate/.matplotlib PYTHONUNBUFFERED=1
 USER 65532:65532
-EXPOSE 8080 9464
+EXPOSE 8080 8090 9464
 ENTRYPOINT ["tailgate"]
 CMD ["serve", "--listen", "0.0.0.0:8080", "--admin-listen", "0.0.0.0:9464"]

@@ -3,8 +3,11 @@
 # requests to port 8080. Keep its health checks and scrapes on vLLM's 8000: on 8080, /health is tailgate's.
 #
 # All pods forward their records to one PostgreSQL, so that a report can compare the replicas. It and
-# the analysis pod are at the end of this file. To use a database of your own, delete the three
-# objects called tailgate-postgres, and change TAILGATE_RECORDS twice.
+# the analysis pod, which runs `tailgate watch`, are at the end of this file. To use a database of your
+# own, delete the three objects called tailgate-postgres, and change TAILGATE_RECORDS twice.
+#
+# For alerts, have Prometheus scrape the port named admin on the pods that have the label
+# tailgate-postgres: client, and load helm/tailgate/files/alerts.yaml.
 #
 # Make the keys first. All pods share them, so that a user has one fingerprint:
 #   kubectl create secret generic tailgate --from-literal=fingerprint-key="$(openssl rand -hex 24)" \
@@ -145,7 +148,9 @@ spec:
           command:
             - sh
             - -c
-            - printenv SETTINGS > "$TAILGATE_CONFIG" && exec tailgate ui --since 2h
+            - >-
+              printenv SETTINGS > "$TAILGATE_CONFIG" &&
+              exec tailgate watch --since 2h --metrics-listen 0.0.0.0:9464
           env:
             - name: SETTINGS
               value: |
@@ -163,8 +168,13 @@ spec:
             - name: ADMIN_TOKEN
               valueFrom:
                 secretKeyRef: {name: tailgate, key: admin-token}
+          ports:
+            - {name: admin, containerPort: 9464}
+          readinessProbe:
+            httpGet: {path: /healthz, port: admin}
+            timeoutSeconds: 10
           resources:
-            requests: {cpu: 50m, memory: 256Mi}
+            requests: {cpu: 500m, memory: 1Gi}
             limits: {memory: 2Gi}
           securityContext:
             allowPrivilegeEscalation: false

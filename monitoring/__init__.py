@@ -1,1 +1,4 @@
-"""The source of the Grafana dashboards, the alert rules and their runbooks."""
+"""The source of the alert rules, their page in the manual, and the Grafana dashboards.
+
+`python -m monitoring` writes them all. Nothing here is installed, and nothing imports tailgate.
+"""

@@ -12,6 +12,9 @@ from tailgate.config import schema, units
 from tailgate.config.schema import Section
 
 PATH = Path(__file__).parents[1] / "deploy/helm/tailgate/values.schema.json"
+MOST_PODS = 1000
+LAST_PORT = 65535
+HOUR_S = 3600
 
 
 def text(pattern, *other_types, **more):
@@ -55,11 +58,13 @@ DNS_NAME = rf"{LABEL}(\.{LABEL})*"
 POSITIVE = r"(0*[1-9][0-9]*(\.[0-9]+)?|0*\.0*[1-9][0-9]*)"
 URL = r"https?://[^\s/@?#]+(/[^\s?#]*)?"
 REPLICA_URL = rf"{URL}(\?api-version=[^\s&#]+)?"
-PORT = text(LABEL, "integer", minimum=1, maximum=65535)
+PORT = text(LABEL, "integer", minimum=1, maximum=LAST_PORT)
 NAME = text(r"[!-~]([ -~]{0,251}[!-~])?")
 SECRET = section(secret=text(DNS_NAME), key=text(r"[-._a-zA-Z0-9]+"))
 SECRET["dependencies"] = {"secret": ["key"], "key": ["secret"]}
+PODS = whole(1, MOST_PODS)
 VOLUME_SIZE = text("[1-9][0-9]*[MGT]i?")
+SHARE = text(r"0?\.[0-9]+|1\.0", "number", minimum=0, maximum=1)  # `--set` gives it as text.
 AMOUNTS = mapped(text(r"[0-9]+(\.[0-9]+)?([mkMGT]|[KMGT]i)?", "number", minimum=0))
 
 DEFINITIONS = {
@@ -93,7 +98,7 @@ BEYOND_TYPES = {
 
 
 def schema_of(kind, notes=()):
-    """Of a setting with this type and these annotations."""
+    """The schema of a setting with this type and these annotations."""
     origin, arguments = get_origin(kind), get_args(kind)
     for note in notes:
         if known := BY_VALIDATOR.get(getattr(note, "func", None)):
@@ -103,7 +108,7 @@ def schema_of(kind, notes=()):
     if origin in (Union, UnionType):
         kinds = [one for one in arguments if one is not NoneType]
         return PORT if kinds == [int, str] else schema_of(*kinds, notes)
-    if origin is Literal:  # Helm reads a bare `on` as true
+    if origin is Literal:  # Helm reads a bare `on` as true.
         return one_of(*arguments, *([True, False] if "on" in arguments else []))
     if origin is tuple:
         return listed(schema_of(arguments[0]))
@@ -146,20 +151,20 @@ def values_schema():
             pullPolicy=one_of("Always", "IfNotPresent", "Never"),
             pullSecrets=listed(text(DNS_NAME)),
         ),
-        replicas=whole(1, 1000),
+        replicas=PODS,
         autoscaling=complete(
             enabled=SWITCH,
-            minReplicas=whole(1, 1000),
-            maxReplicas=whole(1, 1000),
+            minReplicas=PODS,
+            maxReplicas=PODS,
             cpuPercent=whole(1, 1000),
         ),
         resources=shared("resources"),
         analysis=complete(resources=shared("resources")),
         ui=complete(mode=one_of("none", "container", "deployment"), since=text("[1-9][0-9]*[mhd]")),
         shutdown=complete(
-            preStopSeconds=whole(1, 3600),
-            delaySeconds=whole(1, 3600),
-            drainSeconds=whole(1, 86400),
+            preStopSeconds=whole(1, HOUR_S),
+            delaySeconds=whole(1, HOUR_S),
+            drainSeconds=whole(1, 24 * HOUR_S),
         ),
         records=section(
             *("persistent", "size", "storageClass"),
@@ -181,8 +186,12 @@ def values_schema():
         keys=complete(fingerprint=secret, adminToken=secret, clients=secret),
         rbac=complete(create=SWITCH, readPods=SWITCH, readNodes=SWITCH),
         serviceAccount=complete(annotations=LABELS),
-        service=complete(port=whole(1, 65535), annotations=LABELS),
-        networkPolicy=complete(enabled=SWITCH, dataFrom=OBJECTS, adminFrom=OBJECTS, uiFrom=OBJECTS),
+        service=complete(port=whole(1, LAST_PORT), annotations=LABELS),
+        networkPolicy=section(
+            *("enabled", "dataFrom", "adminFrom", "uiFrom"),
+            enabled=SWITCH,
+            **dict.fromkeys(("dataFrom", "adminFrom", "uiFrom", "otlpFrom"), OBJECTS),
+        ),
         monitoring=complete(
             kind=one_of("auto", "managed", "operator", "none"),
             interval=text("[1-9][0-9]*[sm]"),
@@ -197,14 +206,12 @@ def values_schema():
             cloudTrace=SWITCH,
             protocol=one_of("http/protobuf", "grpc"),
             headers=secret,
-            sampleRatio=text(
-                r"0?\.[0-9]+|1\.0", "number", minimum=0, maximum=1
-            ),  # --set gives text
+            sampleRatio=SHARE,
         ),
         loadBalancer=complete(
             kind=one_of("none", "gateway", "ingress"),
             google=SWITCH,
-            lagSeconds=whole(0, 3600),
+            lagSeconds=whole(0, HOUR_S),
             hostnames=listed(text(rf"(\*\.)?{DNS_NAME}")),
             gateway=complete(parentRefs=listed(OBJECT | {"required": ["name"]})),
             ingress=complete(
@@ -221,7 +228,13 @@ def values_schema():
         extraVolumes=OBJECTS,
         extraVolumeMounts=OBJECTS,
     )
-    values["properties"]["global"] = OBJECT  # a parent chart adds it
+    values["properties"] |= {
+        "global": OBJECT,  # A parent chart adds it.
+        # It is optional, because `helm upgrade --reuse-values` adds no new defaults.
+        "watch": section(
+            publicUrl=text(f"({URL})?"), webhook=secret, alone=SWITCH, otlpToken=secret
+        ),
+    }
     draft = {"$schema": "http://json-schema.org/draft-07/schema#"}
     made = {"$comment": "Written by scripts/chart_schema.py"}
     return json.dumps(draft | made | values | {"definitions": DEFINITIONS}, indent=1) + "\n"

@@ -1,7 +1,7 @@
-# The gateway before three simulated replicas, with an hour of traffic, Prometheus and Grafana.
+# The gateway before three simulated replicas, with an hour of traffic, `watch`, Prometheus and Grafana.
 #   docker compose --file deploy/compose/compose.yaml up --build
-#   docker compose --file deploy/compose/compose.yaml exec gateway tailgate report
-# Grafana is at http://127.0.0.1:3000, Prometheus on 9090 and the gateway on 8080.
+#   docker compose --file deploy/compose/compose.yaml exec watch tailgate report
+# The incidents are at http://127.0.0.1:8090, Grafana on 3000, Prometheus on 9090 and the gateway on 8080.
 name: tailgate
 
 x-tailgate: &tailgate
@@ -25,6 +25,22 @@ services:
     environment:
       TAILGATE_CONFIG: /etc/tailgate/tailgate.yaml
     stop_grace_period: 20s
+    volumes:
+      - ./tailgate.yaml:/etc/tailgate/tailgate.yaml:ro
+      - records:/var/lib/tailgate
+
+  watch:
+    <<: *tailgate
+    depends_on: [gateway]
+    command:
+      - watch
+      - --listen=0.0.0.0:8090
+      - --allow-unauthenticated  # Like Grafana's, its port is published on loopback only.
+      - --public-url=http://127.0.0.1:8090
+      - --metrics-listen=0.0.0.0:9465
+    environment:
+      TAILGATE_CONFIG: /etc/tailgate/tailgate.yaml
+    ports: ["127.0.0.1:8090:8090"]
     volumes:
       - ./tailgate.yaml:/etc/tailgate/tailgate.yaml:ro
       - records:/var/lib/tailgate

@@ -5,4 +5,4 @@ rule_files: [alerts.yaml]
 scrape_configs:
   - job_name: tailgate
     static_configs:
-      - targets: ["fleet:9464"]  # the gateway has the fleet's address
+      - targets: ["fleet:9464", "watch:9465"]  # The gateway has the fleet's address.

@@ -1,9 +1,5 @@
-"""Three dashboards, each of which answers one question from the top down."""
+"""Three dashboards, each of which answers one question from the top down.
 
-from monitoring.dashboards import cache, replicas, workload
-
-BUILDERS = {
-    "workload-or-system": workload.build,
-    "which-replica": replicas.build,
-    "cache": cache.build,
-}
+`queries` writes their PromQL, `panels` draws it, and `board` lays the panels out below the open
+incidents.
+"""

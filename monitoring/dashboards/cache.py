@@ -3,12 +3,13 @@
 from grafana_foundation_sdk.builders.dashboard import CustomVariable
 from grafana_foundation_sdk.models.dashboard import VariableOption
 
-from monitoring.alerts.cache import DROP, HIT_RATE, USUAL
+from monitoring.cache_alerts import DROP, HIT_RATE, USUAL
 from monitoring.dashboards.board import board, label_variable
 from monitoring.dashboards.panels import SHARE, Panel, lines, number, ranking
 from monitoring.dashboards.queries import (
     RANGE,
     STEP,
+    TTFT,
     engine_ratio,
     increase,
     percentile,
@@ -16,7 +17,7 @@ from monitoring.dashboards.queries import (
     ratio,
     select,
 )
-from monitoring.promql import TTFT, total
+from monitoring.promql import total
 
 TEMPLATE = "pool, template"
 NAME = "{{template}} ({{pool}})"

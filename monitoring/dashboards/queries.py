@@ -1,14 +1,20 @@
-"""Selectors that apply only those variables which a metric has as labels."""
+"""The dashboards' PromQL. A selector applies only the variables that its metric has as labels."""
 
-from monitoring.promql import once, quantile, total
+from monitoring.promql import once, total
 
 STEP = "$__rate_interval"
 RANGE = "$__range"
 
+TTFT = "gen_ai_server_time_to_first_token_seconds"
+TPOT = "gen_ai_server_time_per_output_token_seconds"
+DURATION = "gen_ai_server_request_duration_seconds"
+REQUESTS = "tailgate_requests_total"
+
 # By the start of a metric's name; the first match counts. A label that a series lacks would match
 # "All", and then empty the panel as soon as someone chose a value.
 _VARIABLES = {
-    ("process_", "tailgate_event_loop_", "tailgate_dropped_", "tailgate_slo_target_"): (),
+    ("process_", "tailgate_event_loop_", "tailgate_dropped_", "tailgate_watch_"): (),
+    ("tailgate_lost_",): ("model",),
     ("tailgate_template_",): ("pool", "model", "template"),
     ("tailgate:cache_",): ("pool", "template"),
     ("tailgate_cost_", "tailgate_cache_"): ("pool", "model"),
@@ -22,7 +28,7 @@ _VARIABLES = {
 
 
 def select(metric: str, *matchers: str, fleet: bool = False) -> str:
-    """With `fleet`, whichever replicas are chosen."""
+    """With `fleet`, it covers all replicas, whichever are chosen."""
     names = next(names for starts, names in _VARIABLES.items() if metric.startswith(starts))
     chosen = [f'{name}=~"${name}"' for name in names if not (fleet and name == "replica")]
     return f"{metric}{{{', '.join((*chosen, *matchers))}}}" if chosen or matchers else metric
@@ -50,7 +56,7 @@ def percentile(
     q: float, histogram: str, *matchers: str, by: str = "", over: str = STEP, fleet: bool = False
 ) -> str:
     buckets = rate(f"{histogram}_bucket", *matchers, over=over, fleet=fleet)
-    return f"{quantile(q, by, buckets)} >= 0"
+    return f"histogram_quantile({q}, {total(f'{by}, le' if by else 'le', buckets)}) >= 0"
 
 
 def mean(histogram: str) -> str:
@@ -60,7 +66,7 @@ def mean(histogram: str) -> str:
 def engine_ratio(
     part: str, whole: str, by: str = "", over: str = STEP, ago: str = "", fleet: bool = False
 ) -> str:
-    """Of two of the engines' own counters."""
+    """The ratio of two of the engines' own counters."""
     rates = (
         rate(f"tailgate_engine_{name}_total", over=over, ago=ago, fleet=fleet)
         for name in (part, whole)

@@ -5,7 +5,11 @@ from collections.abc import Callable
 from monitoring.dashboards.board import board
 from monitoring.dashboards.panels import SHARE, Panel, lines, ranking
 from monitoring.dashboards.queries import (
+    DURATION,
     RANGE,
+    REQUESTS,
+    TPOT,
+    TTFT,
     engine_ratio,
     gauge,
     increase,
@@ -13,11 +17,15 @@ from monitoring.dashboards.queries import (
     rate,
     ratio,
 )
-from monitoring.promql import BROKEN, DURATION, FAILED, TPOT, TTFT, once, total
+from monitoring.promql import once, total
+
+SLOW_TPOT, SLOW_TTFT = 1.5, 2  # times that of its peers
 
 REPLICA = "pool, replica"
 FLEET = "fleet: {{pool}}"
 _SERVED = 'replica!="none"'
+_BROKEN = 'outcome=~"truncated|idle_timeout|response_timeout|shutdown"'
+_FAILED = 'outcome=~"upstream_error|first_token_timeout"'
 _OF_ENGINE = " It is the engine's own figure, for all its models."
 Queries = dict[str, str]
 
@@ -74,7 +82,7 @@ def _suspects() -> list[Panel]:
             "suffix:x",
             name,
             _against_peers(TPOT),
-            amber_from=1.5,
+            amber_from=SLOW_TPOT,
             if_empty=alone,
         ),
         ranking(
@@ -83,7 +91,7 @@ def _suspects() -> list[Panel]:
             "suffix:x",
             name,
             _against_peers(TTFT),
-            amber_from=2,
+            amber_from=SLOW_TTFT,
             if_empty=alone,
         ),
         ranking(
@@ -114,7 +122,7 @@ def _load() -> list[list[Panel]]:
                 "Requests",
                 "Slow with more requests is overload. Slow with as many or fewer is the replica.",
                 "reqps",
-                _counted("tailgate_requests_total", _SERVED),
+                _counted(REQUESTS, _SERVED),
             ),
             lines(
                 "Input tokens",
@@ -189,7 +197,6 @@ def _resources() -> list[Panel]:
 
 
 def _faults() -> list[list[Panel]]:
-    requests = "tailgate_requests_total"
     return [
         [
             lines(
@@ -209,7 +216,7 @@ def _faults() -> list[list[Panel]]:
                 "Broken answers",
                 "Cut by the engine, a timeout or the gateway's shutdown.",
                 "reqps",
-                _counted(requests, _SERVED, BROKEN),
+                _counted(REQUESTS, _SERVED, _BROKEN),
             ),
         ],
         [
@@ -218,7 +225,7 @@ def _faults() -> list[list[Panel]]:
                 "`retried` ones were hidden from the client, at the cost of time.",
                 "reqps",
                 {
-                    "{{replica}} failed": total(REPLICA, rate(requests, _SERVED, FAILED)),
+                    "{{replica}} failed": total(REPLICA, rate(REQUESTS, _SERVED, _FAILED)),
                     "{{replica}} retried": total(REPLICA, rate("tailgate_retries_total")),
                 },
             ),

@@ -1,11 +1,14 @@
 """Were requests slow because of what they asked for, or because of the system?"""
 
-from monitoring.alerts.gateway import OVERLOADED
 from monitoring.dashboards.board import board
 from monitoring.dashboards.panels import SHARE, Panel, lines, number, spread
 from monitoring.dashboards.queries import (
+    DURATION,
     RANGE,
+    REQUESTS,
     STEP,
+    TPOT,
+    TTFT,
     engine_ratio,
     gauge,
     mean,
@@ -13,10 +16,15 @@ from monitoring.dashboards.queries import (
     rate,
     ratio,
 )
-from monitoring.promql import DURATION, LAG, TPOT, TTFT, WAIT, total
+from monitoring.promql import total
 
-REQUESTS = "tailgate_requests_total"
-_OVERHEAD = "tailgate_gateway_overhead_seconds"
+OVERLOADED = 0.4  # the share of its time that a gateway is behind
+MANY_FAILURES = 0.01  # of all requests
+
+LAG = "tailgate_event_loop_lag_seconds"
+WAIT = "tailgate_admission_wait_seconds"
+OVERHEAD = "tailgate_gateway_overhead_seconds"
+
 _NO_SLOS = "Set slos"
 _ALL_REPLICAS = "Model and replica don't apply."
 
@@ -64,7 +72,7 @@ def _summary() -> list[Panel]:
             "from a replica aren't failures.",
             SHARE,
             {"": ratio(f"({total('', failed)} or vector(0))", everything)},
-            amber_from=0.01,
+            amber_from=MANY_FAILURES,
         ),
         number(
             "SLO burn rate",
@@ -133,7 +141,7 @@ def _stages() -> list[Panel]:
                 "TTFT": mean(TTFT),
                 "engine queue": engine_ratio("queued_seconds", "dequeued_requests"),
                 "admission wait": mean(WAIT),
-                "gateway's work": mean(_OVERHEAD),
+                "gateway's work": mean(OVERHEAD),
             },
         ),
         lines(

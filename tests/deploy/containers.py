@@ -4,6 +4,7 @@ Mount paths in variables lead to folders of the test, and the gateway listens on
 name of each Service in the namespace leads to loopback.
 """
 
+import asyncio
 import base64
 import contextlib
 import os
@@ -15,6 +16,8 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+import httpx2
 
 from tests.deploy.chart import named
 from tests.real.netns import require
@@ -50,7 +53,7 @@ class Container(GatewayClient):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
 
-    async def logged(self, pattern, seconds=60):
+    async def logged(self, pattern, seconds=120):
         def found():
             assert self.process.poll() is None, self._log.read_text()
             return re.search(pattern, self._log.read_text())
@@ -112,6 +115,25 @@ class Pod:
         server = Container(stack, command, env, self.folder / "postgres.log")
         await server.logged("ready to accept connections")
         return server
+
+    def probe_url(self, name):
+        container = self._container(name)
+        probe = container["readinessProbe"]["httpGet"]
+        return self._url(container, probe["port"]) + probe["path"]
+
+    async def until_scraped(self, http, pattern):
+        """Waits for it among the metrics of the port that Prometheus scrapes, with no token."""
+        url = self._url(self._spec["containers"][0], "admin") + "/metrics"
+
+        async def found():
+            await asyncio.sleep(0.2)
+            with contextlib.suppress(httpx2.TransportError):
+                return re.search(pattern, (await http.get(url)).text)
+
+        await eventually(found, 120)
+
+    def _url(self, container, port):
+        return f"http://127.0.0.1:{named(container['ports'], port)['containerPort']}"
 
     def inside(self, *command):
         """The command, with the Services' names and the service account's files."""

@@ -17,6 +17,20 @@ def rules_of(spec):
     return [(group["name"], group["rules"]) for group in spec["groups"]]
 
 
+def scraped(release, monitor):
+    """The containers that it scrapes, as the API server reads its selector."""
+    selector = monitor["selector"]
+    terms = [f"{key}={value}" for key, value in selector["matchLabels"].items()]
+    terms += [
+        f"{term['key']} {term['operator'].lower()} ({','.join(term['values'])})"
+        for term in selector["matchExpressions"]
+    ]
+    (endpoint,) = monitor.get("endpoints") or monitor["podMetricsEndpoints"]
+    pods = release.get("pods", "--selector", ",".join(terms))["items"]
+    containers = [one for pod in pods for one in pod["spec"]["containers"]]
+    return [one["name"] for one in containers if named(one["ports"], endpoint["port"])]
+
+
 def test_the_least_values_give_two_gateways_a_database_an_analysis_pod_and_dashboards(release):
     notes = release.install()
     *stateful, analysis = (pod["spec"] for _, pod in sorted(release.pods(4).items()))
@@ -96,8 +110,8 @@ def test_gateway_api_with_managed_prometheus_and_postgres(crds, release):
     service, scrape, rules, route, backend, health = (
         one["spec"] for one in release.get(*kinds)["items"]
     )
-    for selector in (service["selector"], scrape["selector"]["matchLabels"]):
-        assert sum(selector.items() <= pod for pod in labels) == 2
+    assert sum(service["selector"].items() <= pod for pod in labels) == 2
+    assert scraped(release, scrape) == ["gateway", "gateway", "analysis"]
     assert rules_of(rules) == rules_of(ALERTS)
     assert "timeouts" not in route["rules"][0]
     assert backend["default"]["timeoutSec"] == 3630
@@ -126,5 +140,6 @@ def test_ingress_with_the_operator_autoscaling_and_own_keys(crds, release):
     assert (config["default"], backend["spec"]["timeoutSec"]) == ("tailgate", 3630)
     assert rules_of(rules["spec"]) == rules_of(ALERTS)
     assert scrape["metadata"]["labels"]["release"] == "prometheus"
+    assert scraped(release, scrape["spec"]) == ["gateway", "analysis"]
     assert ingress["metadata"]["annotations"]["kubernetes.io/ingress.class"] == "gce"
     assert "secret/tailgate\n" not in release.kubectl("get", "secrets", "--output", "name")

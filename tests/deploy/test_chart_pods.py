@@ -1,6 +1,7 @@
 """The installed chart's containers, run as processes against the cluster that holds them."""
 
 import asyncio
+import base64
 import contextlib
 import re
 import shlex
@@ -9,11 +10,14 @@ import subprocess
 from asyncio import to_thread
 from urllib.parse import quote
 
+import httpx2
 import psycopg
 import pytest
 
+from tailgate.store.records import RecordStore
 from tests.deploy.chart import RELEASED_CHART, ROOT, secret
 from tests.deploy.containers import Pod, image_env
+from tests.monitoring.slow_replica import healthy_then_a_slow_replica
 from tests.real.netns import add_address
 from tests.real.postgres import PASSWORD, Postgres, sql
 from tests.store.test_released import RELEASED, made, restore
@@ -22,6 +26,7 @@ from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(300)]
 UI = "http://127.0.0.1:8090"
+LOOKED = r"tailgate_watch_last_success_timestamp_seconds [1-9]"
 
 
 async def add_model(harness, cluster, service, number):
@@ -49,9 +54,14 @@ async def send_as_alice(gateway, request_id):
     return sent
 
 
+def database_url(analysis):
+    """Of the chart's database, with the analysis pod's password."""
+    return f"postgresql://tailgate:{analysis.env('analysis')['PGPASSWORD']}@127.0.0.1/tailgate"
+
+
 async def until_stored(analysis, count):
-    """The records in the chart's database, oldest first, read with the analysis pod's password."""
-    url = f"postgresql://tailgate:{analysis.env('analysis')['PGPASSWORD']}@127.0.0.1/tailgate"
+    """The requests' records in the chart's database, oldest first."""
+    url = database_url(analysis)
 
     async def enough():
         await asyncio.sleep(0.2)
@@ -104,8 +114,8 @@ async def test_gateways_serve_before_the_database_is_up_and_the_notes_find_their
     ui = analysis.start(harness, "analysis")
     first, second = await start_gateways(harness, pods)
     assert (await send_as_alice(first, "early")).headers["x-tailgate-replica"] == "qwen-0"
-    await ui.logged("shows postgresql")
-    assert (await first.http.get(f"{UI}/healthz")).is_success
+    await ui.logged("watching postgresql")
+    assert (await first.http.get(analysis.probe_url("analysis"))).is_success
 
     server = await database.start_postgres(harness)
     await send_as_alice(second, "complaint")
@@ -138,6 +148,7 @@ async def test_gateways_serve_before_the_database_is_up_and_the_notes_find_their
     assert "complaint" in found
     assert "qwen-0" in explained and record["record_id"] in explained
     assert (tmp_path / "report.html").read_text().lower().startswith("<!doctype html>")
+    await analysis.until_scraped(first.http, LOOKED)
 
     account = f"--as=system:serviceaccount:{release.namespace}:tailgate"
     rights = release.cluster.kubectl("auth", "can-i", "--list", "--no-headers", account)
@@ -172,8 +183,8 @@ async def test_keys_spans_postgres_and_the_ui_are_wired_up(harness, release, tmp
     assert engine.calls[-1].headers["authorization"] == "Bearer sk-vllm"
     await eventually(lambda: "tailgate-0" in str(collector.exports))
 
-    url = (await ui.logged(r"shows postgresql\S+ at (http://127.0.0.1:8090)"))[1]
-    url += "/explain?id=complaint"
+    await ui.logged(f"the UI and /metrics are at {UI}")
+    url = f"{UI}/explain?id=complaint"
     token = await run_notes(notes, [], release, tmp_path, "get secret")
 
     async def shows_the_request():
@@ -187,7 +198,9 @@ async def test_keys_spans_postgres_and_the_ui_are_wired_up(harness, release, tmp
     assert await to_thread(ui.process.wait, 30) == 0
 
 
-async def test_an_upgrade_forwards_what_the_volumes_hold(harness, release, tmp_path):
+async def test_an_upgrade_forwards_what_the_volumes_hold_and_finds_incidents(
+    harness, release, tmp_path
+):
     await add_model(harness, release.cluster, "llama", 63)
     values = {"services": ["default/llama"], "records": {"retention": "5000w"}}
     await to_thread(release.install, chart=RELEASED_CHART, **values)
@@ -205,6 +218,7 @@ async def test_an_upgrade_forwards_what_the_volumes_hold(harness, release, tmp_p
     release.kubectl("delete", "pods", "--ignore-not-found", *(pod.name for pod in old_pods))
     *pods, database, analysis = await to_thread(pods_of, release, 4, tmp_path)
     assert [pod.containers for pod in pods] == [["gateway"]] * 2
+    analysis.start(harness, "analysis")
     first, _ = await start_gateways(harness, pods)
     await database.start_postgres(harness)
     await send_as_alice(first, "after")
@@ -214,6 +228,37 @@ async def test_an_upgrade_forwards_what_the_volumes_hold(harness, release, tmp_p
     before, after = (record for record in records if record["record_id"] not in earlier)
     assert (before["request_id"], after["request_id"]) == ("before", "after")
     assert before["user"] == after["user"] is not None
+
+    healthy, faulty = healthy_then_a_slow_replica()
+    await to_thread(RecordStore(database_url(analysis)).add, healthy + faulty)
+    await analysis.until_scraped(first.http, r'tailgate_incident{.*"slow_replica".*"slow"} 1')
+    with pytest.raises(httpx2.ConnectError):  # The released chart's values have the UI off.
+        await first.http.get(UI)
+
+
+async def test_watch_alone_takes_spans_with_the_notes_token_and_scrapes_the_engines(
+    harness, release, tmp_path
+):
+    engine = await add_model(harness, release.cluster, "gemma", 64)
+    release.add_secret("mine", slack="http://127.0.0.1:9/hook")
+    watch = {"alone": True, "webhook": secret("slack")}
+    notes = await to_thread(release.install, services=["default/gemma"], watch=watch)
+    database, analysis = await to_thread(pods_of, release, 2, tmp_path)
+    running = analysis.start(harness, "analysis")
+    await database.start_postgres(harness)
+    await run_notes(notes, [], release, tmp_path, "create secret")
+    copied = release.cluster.get("default", "secret", "tailgate-otlp")["data"]["token"]
+    await running.logged("watching postgresql")
+
+    async def export(token):
+        url, headers = "http://127.0.0.1:4318/v1/traces", {"authorization": f"Bearer {token}"}
+        return (await http.post(url, json={"resourceSpans": []}, headers=headers)).status_code
+
+    async with httpx2.AsyncClient(timeout=60) as http:
+        await analysis.until_scraped(http, LOOKED)
+        assert await export(base64.b64decode(copied).decode()) == 200
+        assert await export(analysis.env("analysis")["ADMIN_TOKEN"]) == 401
+    await eventually(lambda: "/metrics" in [probe.target for probe in engine.probes], 60)
 
 
 async def test_the_database_takes_a_new_password_and_has_no_superuser_on_the_network(
@@ -250,7 +295,8 @@ async def test_sidecars_name_their_replicas_after_the_pods_and_share_a_store(
         assert (await gateway.send()).headers["x-tailgate-replica"] == pod.name
     records = await until_stored(analysis, 2)
     assert [record["replica"] for record in records] == [pod.name for pod in pods]
-    await ui.logged("shows postgresql")
+    await ui.logged("watching postgresql")
+    await analysis.until_scraped(gateway.http, LOOKED)
     url = f"{UI}/explain?id={records[0]['record_id']}"
     page = await gateway.http.get(url, headers={"authorization": "Bearer token"}, timeout=60)
     assert page.is_success and pods[0].name in page.text

@@ -61,6 +61,9 @@ WRONG = [
         "gce-regional-external opens your models",
     ),
     ({"loadBalancer": {"gateway": {"parentRefs": [{"name": "g"}]}}}, "gateway.parentRefs"),
+    ({"watch": {"publicUrl": "tailgate.example.com"}}, "/watch/publicUrl"),
+    ({"watch": {"otlpToken": secret("token")}}, "watch.otlpToken: needs watch.alone"),
+    ({"watch": {"alone": True}, "keys": {"clients": secret("key")}}, "keys.clients: is for the"),
 ]
 
 
@@ -162,6 +165,16 @@ def test_an_empty_list_of_peers_closes_the_admin_port():
         [{"port": 8080}],
         [{"port": 5432}],
     ]
+
+
+def test_watch_alone_takes_spans_only_from_the_engines_namespaces():
+    objects = render(services=["models/llm", "research/oss"], watch={"alone": True})
+    assert [name for kind, name in objects if kind == "StatefulSet"] == ["tailgate-postgres"]
+    rule = objects["NetworkPolicy", "tailgate"]["spec"]["ingress"][0]
+    offered = objects["Service", "tailgate-otlp"]["spec"]["ports"]
+    assert [port["port"] for port in rule["ports"]] == [port["port"] for port in offered]
+    ((namespaces,),) = (peer["namespaceSelector"]["matchExpressions"] for peer in rule["from"])
+    assert namespaces["values"] == ["models", "research"]
 
 
 def test_only_the_releases_own_pods_may_reach_its_database():

@@ -6,6 +6,7 @@ from asyncio import to_thread
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.deploy.chart import ROOT
 from tests.deploy.containers import Container, image_env
@@ -52,7 +53,7 @@ def test_prometheus_accepts_its_settings_and_the_rules(services, tmp_path):
     assert "rules found" in output_of(promtool, "check", "config", tmp_path / "prometheus.yaml")
 
 
-async def test_the_traffic_reaches_the_fleet_through_the_gateway(services, harness, tmp_path):
+async def test_the_traffic_passes_the_gateway_and_watch_reads_it(services, harness, tmp_path):
     require()  # the ports are fixed
 
     def start(name, *more):
@@ -64,6 +65,7 @@ async def test_the_traffic_reaches_the_fleet_through_the_gateway(services, harne
         return Container(harness, command, image_env() | env, tmp_path / f"{name}.log")
 
     fleet, gateway = start("fleet"), start("gateway")
+    watch = start("watch")
     await fleet.logged("127.0.0.1:8002")
     await gateway.as_gateway()
 
@@ -75,3 +77,16 @@ async def test_the_traffic_reaches_the_fleet_through_the_gateway(services, harne
     assert await to_thread(start("traffic", "--seconds", "1.5").process.wait, 60) == 0
     assert await gateway.metric("tailgate_template_requests_total") > 0
     assert await gateway.metric("tailgate_cost_total") > 0
+
+    await watch.logged("watching")
+    settings = Path(mounted(services["prometheus"])["/etc/prometheus/prometheus.yaml"])
+    (job,) = yaml.safe_load(settings.read_text())["scrape_configs"]
+    ports = dict(target.split(":") for target in job["static_configs"][0]["targets"])
+
+    async def sees_the_model():
+        metrics = await gateway.http.get(f"http://127.0.0.1:{ports['watch']}/metrics")
+        return 'model="sim"' in metrics.text
+
+    await eventually(sees_the_model, 60)
+    (published,) = services["watch"]["ports"]
+    assert (await gateway.http.get(f"http://127.0.0.1:{published['target']}/")).is_success

@@ -1,10 +1,8 @@
 """When the cache alerts fire, and when they must not."""
 
-from monitoring.promql import DURATION, TTFT
-from tests.monitoring.scenarios import DAY, HOUR, Case, changes, engine, histogram, series, value_at
+from tests.monitoring.scenarios import DAY, HOUR, Case, changes, engine, series, value_at
 
 TEMPLATE, POOL = "TailgateTemplateCacheDrop", "TailgatePoolCacheDrop"
-PAGE = "TailgateCacheDropSlowsRequests"
 DROP_AT = 2 * HOUR
 END = DROP_AT + 30
 DROPS = changes(0.9, DROP_AT, 0.1)
@@ -52,10 +50,6 @@ def fingerprints(warm_share, name="bot"):
     ]
 
 
-def latency(seconds, name=TTFT):
-    return histogram(name, 20, seconds, (0.25, 0.5, 1, 2.5), pool="qwen", replica="a", model="m")
-
-
 def by_night(day, night, dusk=14 * HOUR):
     return lambda minute: night if minute % DAY >= dusk else day
 
@@ -66,10 +60,8 @@ def fires(
     subject = {
         TEMPLATE: f"The cache hit rate of template {name} in pool qwen",
         POOL: "The cache hit rate of pool qwen",
-        PAGE: "Pool qwen is slow, and the cache hit rate"
-        + (f" of template {name}" if name else ""),
     }[alert]
-    labels = {"pool": "qwen"} | ({"template": name} if name and alert != POOL else {})
+    labels = {"pool": "qwen"} | ({"template": name} if alert == TEMPLATE else {})
     annotations = {"usual": usual, "reason": reason}
     if alert == TEMPLATE:
         annotations["command"] = "tailgate report --since 3h --template " + more.pop(
@@ -189,26 +181,5 @@ CASES = [
         POOL,
         "one small template drops",
         template(DROPS, requests=5) + template(0.9, requests=50, name="search"),
-    ),
-    fires(PAGE, "first tokens are late too", template(DROPS) + latency(changes(0.2, DROP_AT, 2))),
-    fires(
-        PAGE,
-        "unstreamed calls on stock vLLM are slow too",
-        stock_vllm(DROPS) + latency(changes(0.4, DROP_AT, 2), DURATION),
-        name=None,
-        reason="not reported",
-    ),
-    quiet(
-        PAGE,
-        "five slow, cold minutes",
-        template(changes(0.9, DROP_AT, 0, DROP_AT + 5))
-        + latency(changes(0.2, DROP_AT, 2, DROP_AT + 5)),
-    ),
-    quiet(PAGE, "a drop that nobody feels", template(DROPS) + latency(0.2)),
-    quiet(PAGE, "slow with a working cache", template(0.9) + latency(changes(0.2, DROP_AT, 2))),
-    quiet(
-        PAGE,
-        "only the answers got longer",
-        template(DROPS) + latency(0.2) + latency(changes(0.4, DROP_AT, 2), DURATION),
     ),
 ]

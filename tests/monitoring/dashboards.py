@@ -3,7 +3,7 @@
 import json
 import re
 
-from monitoring.files import ROOT
+from monitoring.__main__ import ROOT
 
 BOARDS = {path.stem: json.loads(path.read_text()) for path in (ROOT / "grafana").glob("*.json")}
 

@@ -7,13 +7,14 @@ from itertools import accumulate
 
 import yaml
 
-from monitoring.files import CHART_FILES, ROOT
+from monitoring.__main__ import CHART_FILES, ROOT
 from tests.real.parts import program
 
 HOUR, DAY = 60, 24 * 60
 SITE = {"cluster": "serving", "namespace": "llm"}
 # Managed Prometheus puts these on every scraped series, and on the result of every rule.
 MANAGED = SITE | {"project_id": "bank", "location": "europe-west2"}
+STALE = "stale"  # the marker that Prometheus writes when a series ends
 GATEWAYS = ("tailgate-0", "tailgate-1")
 GROUPS = yaml.safe_load((ROOT / CHART_FILES / "alerts.yaml").read_text())["groups"]
 ALERTS = {rule["alert"]: rule for group in GROUPS for rule in group["rules"] if "alert" in rule}
@@ -39,8 +40,8 @@ class Series:
         values = [value_at(self.value, minute) for minute in range(0, minutes + 1, step)]
         if self.name.endswith(("_total", "_sum", "_count", "_bucket")):
             values = accumulate((value * step for value in values[:-1]), initial=0)
-        text = " ".join("_" if value is None else f"{value:.4f}" for value in values)
-        return {"series": selector(self.name, self.labels | added), "values": text}
+        text = " ".join({None: "_", STALE: STALE}.get(one) or f"{one:.4f}" for one in values)
+        return {"series": selector(self.name, added | self.labels), "values": text}
 
 
 def selector(name, labels):
@@ -53,21 +54,6 @@ def series(name, value, gateways=GATEWAYS[:1], **labels):
 
 def engine(signal, value, replica="a"):
     return series(f"tailgate_engine_{signal}", value, GATEWAYS, pool="qwen", replica=replica)
-
-
-def histogram(name, per_minute, seconds, bounds, mean=None, **labels):
-    """Every observation is `seconds`, but for outliers that make the mean another."""
-
-    def within(bound):
-        return lambda m: value_at(per_minute, m) * (value_at(seconds, m) <= float(bound))
-
-    def summed(minute):
-        return value_at(per_minute, minute) * value_at(mean or seconds, minute)
-
-    made = series(f"{name}_count", per_minute, **labels) + series(f"{name}_sum", summed, **labels)
-    for bound in (*bounds, "+Inf"):
-        made += series(f"{name}_bucket", within(bound), le=bound, **labels)
-    return made
 
 
 @dataclass
@@ -85,6 +71,7 @@ class Case:
     step: int = 1
     has_site: bool = True
     resolves: bool = False  # it fired, but no longer does
+    only_in: range | None = None  # the minutes in which it fires, as one and the same alert
 
     def __str__(self):
         return f"{self.alert}: {self.story}"
@@ -93,11 +80,17 @@ class Case:
         fired = selector("ALERTS", {"alertname": self.alert, "alertstate": "firing"})
         quiet = self.not_before if self.summary else self.minutes
         ever = f"count(max_over_time({fired}[30d]))"
-        expr = f"absent({ever}) or {fired}" if self.resolves else ever
+        counts = [(f"absent({ever}) or {fired}" if self.resolves else ever, quiet, 0)]
+        if self.only_in:
+            counts += [(f"count({fired})", m, int(m in self.only_in)) for m in range(self.minutes)]
+            counts.append((ever, self.minutes, 1))
         return {
             "interval": f"{self.step}m",
             "input_series": [one.as_input(self.minutes, self.step, added) for one in self.inputs],
-            "promql_expr_test": [{"expr": expr, "eval_time": f"{quiet}m", "exp_samples": []}],
+            "promql_expr_test": [
+                {"expr": expr, "eval_time": f"{minute}m", "exp_samples": [{"value": 1}] * count}
+                for expr, minute, count in counts
+            ],
             "alert_rule_test": [self._firing(added)] if self.summary else [],
         }
 
@@ -107,7 +100,8 @@ class Case:
             "exp_labels": (SITE if self.has_site else {}) | added | rule["labels"] | self.labels,
             "exp_annotations": rule["annotations"] | {"summary": self.summary} | self.annotations,
         }
-        return {"alertname": self.alert, "eval_time": f"{self.minutes}m", "exp_alerts": [alert]}
+        last = self.only_in[-1] if self.only_in else self.minutes
+        return {"alertname": self.alert, "eval_time": f"{last}m", "exp_alerts": [alert]}
 
     def _rules_needed(self, added):
         """Others only cost time. What an alert needs must come before it, in its group."""

@@ -2,11 +2,11 @@
 
 import pytest
 
-from monitoring.files import CHART_FILES, ROOT
-from tests.monitoring import cache_cases, fleet_cases, slo_cases
+from monitoring.__main__ import CHART_FILES, ROOT
+from tests.monitoring import cache_cases, fleet_cases, incident_cases, slo_cases
 from tests.monitoring.scenarios import ALERTS, MANAGED, promtool
 
-CASES = [*cache_cases.CASES, *fleet_cases.CASES, *slo_cases.CASES]
+CASES = [*incident_cases.CASES, *cache_cases.CASES, *fleet_cases.CASES, *slo_cases.CASES]
 
 
 def test_each_alert_has_a_firing_and_a_quiet_case():

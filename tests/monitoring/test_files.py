@@ -8,7 +8,7 @@ import shlex
 import pytest
 import yaml
 
-from monitoring.files import CHART_FILES, ROOT, generated
+from monitoring.__main__ import CHART_FILES, ROOT, generated
 from tests.monitoring.dashboards import BOARDS, panels
 from tests.monitoring.scenarios import ALERTS, GROUPS
 from tests.support.commands import tailgate
@@ -49,6 +49,7 @@ def test_both_kinds_of_rule_object_have_the_fields(crd):
 def test_every_query_names_its_metrics_exactly_as_managed_prometheus_demands():
     queries = [rule["expr"] for group in GROUPS for rule in group["rules"]]
     queries += [target["expr"] for _, panel in panels() for target in panel["targets"]]
+    queries += [one["expr"] for board in BOARDS.values() for one in board["annotations"]["list"]]
     assert not [query for query in queries if re.search(r"__name__|(?<!\w){", query)]
 
 
@@ -61,10 +62,10 @@ async def test_each_runbook_starts_from_a_command_that_works(harness, monkeypatc
     monkeypatch.setenv("TAILGATE_CONFIG", str(gateway.config))
 
     page = (ROOT / "docs" / "alerts.md").read_text()
-    commands = dict(re.findall(r"^### (\w+)\n[^#]*?```sh\n(.*)\n```", page, re.M))
-    assert commands.keys() == ALERTS.keys()
-    for command in set(commands.values()):
-        program, *arguments = shlex.split(command)
+    commands = dict(re.findall(r"^### (\w+)\n[^#]*?Run\s`([^`]+)`", page, re.M))
+    links = [alert["annotations"]["runbook"] for alert in ALERTS.values()]
+    assert links == [f"docs/alerts.md#{heading.lower()}" for heading in commands]
+    for program, *arguments in {tuple(shlex.split(command)) for command in commands.values()}:
         ran = await asyncio.to_thread(tailgate, *arguments)
         assert (program, ran.code) == ("tailgate", 0), ran.text
         assert re.search(r"\b1 request\b|REPLICA", ran.text), ran.text
@@ -91,6 +92,12 @@ def test_the_panels_tile_the_page(name):
         )
     ]
     assert sorted(cells) == list(itertools.product(range(len(cells) // 24), range(24)))
+
+
+@pytest.mark.parametrize("name", BOARDS)
+def test_a_dashboard_starts_with_the_incidents(name):
+    first_row = [panel["title"] for panel in BOARDS[name]["panels"] if panel["gridPos"]["y"] == 1]
+    assert first_row == ["Open incidents", "Causes and fixes", "Time lost by cause"]
 
 
 def test_each_panel_has_a_unit_and_says_how_to_read_it():

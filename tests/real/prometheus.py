@@ -46,21 +46,25 @@ async def _running(name, folder, settings, *flags):
         process.wait()
 
 
-def alertmanager(folder):
-    settings = {"route": {"receiver": "nobody"}, "receivers": [{"name": "nobody"}]}
+def alertmanager(folder, webhook):
+    """It posts each alert to the webhook at once."""
+    settings = {
+        "route": {"receiver": "test", "group_by": ["..."], "group_wait": "0s"},
+        "receivers": [{"name": "test", "webhook_configs": [{"url": webhook}]}],
+    }
     flags = ("--storage.path=alerts", "--cluster.listen-address=")
     return _running("prometheus-alertmanager", folder, settings, *flags)
 
 
 @contextlib.asynccontextmanager
-async def prometheus_scraping(gateways, folder, *flags, every="2s", **settings):
-    """Yields a function that calls its HTTP API, once it holds a scrape of each gateway."""
+async def prometheus_scraping(pods, folder, *flags, every="2s", **settings):
+    """Yields a function that calls its HTTP API, once it holds a scrape of each `admin_url`."""
     targets = [
         {
-            "targets": [gateway.admin_url.removeprefix("http://")],
+            "targets": [pod.admin_url.removeprefix("http://")],
             "labels": GKE_LABELS | {"pod": f"tailgate-{number}"},
         }
-        for number, gateway in enumerate(gateways)
+        for number, pod in enumerate(pods)
     ]
     job = {"job_name": "tailgate", "scrape_interval": every, "static_configs": targets}
     settings["scrape_configs"] = [job]
@@ -73,7 +77,7 @@ async def prometheus_scraping(gateways, folder, *flags, every="2s", **settings):
         return data["result"] if path in ("query", "query_range") else data
 
     async def scraped():
-        return len(await api("query", "max_over_time(up[1m]) == 1")) == len(gateways)
+        return len(await api("query", "max_over_time(up[1m]) == 1")) == len(pods)
 
     async with _running("prometheus", folder, settings, *flags) as http:
         await eventually(scraped, 60)

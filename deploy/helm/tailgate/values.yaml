@@ -38,11 +38,17 @@ resources:
   requests: {cpu: 1, memory: 1Gi}
   limits: {memory: 1Gi}
 
-# The pod in which find, explain, report and the UI run, away from the requests' path.
+# The pod in which `watch`, its UI and your commands run, away from the requests' path.
 analysis:
   resources:
-    requests: {cpu: 50m, memory: 256Mi}
+    requests: {cpu: 500m, memory: 1Gi}
     limits: {cpu: 1, memory: 2Gi}
+
+watch:
+  publicUrl: ""  # where people reach the UI, for links. Empty: http://localhost:8090, by port-forward
+  webhook: {}    # {secret: NAME, key: KEY}, which holds a URL, such as that of a Slack webhook
+  alone: false   # true: no gateways. vLLM sends its spans to `watch`, which scrapes `services`
+  otlpToken: {}  # what senders of spans must present; generated once if not given
 
 ui:
   mode: deployment  # with a Service. container: for port-forward only. none: no UI
@@ -98,6 +104,7 @@ networkPolicy:
             operator: In
             values: [gmp-system, gke-gmp-system, monitoring]
   uiFrom: []    # Empty: nobody
+  otlpFrom: []  # with watch.alone. Empty: the namespaces of `services`
 
 monitoring:
   kind: auto  # managed, operator or none. auto: the Operator if the cluster has it, else managed

@@ -54,6 +54,27 @@ POOL_KEY_{{ print .secret "/" .key | sha256sum | trunc 12 | upper }}
 {{- end -}}
 {{- end -}}
 
+{{/* `watch`, filled in. `helm upgrade --reuse-values` would miss defaults in values.yaml. */}}
+{{- define "tailgate.watch" -}}
+{{- $given := .Values.watch | default dict -}}
+{{- dict
+  "publicUrl" ($given.publicUrl | default "http://localhost:8090")
+  "webhook" $given.webhook
+  "alone" ($given.alone | default false)
+  "otlpToken" ($given.otlpToken | default (dict "secret" (print (include "tailgate.name" .) "-otlp") "key" "token"))
+  | toJson
+-}}
+{{- end -}}
+
+{{/* Where the engines run. */}}
+{{- define "tailgate.engineNamespaces" -}}
+{{- $namespaces := list -}}
+{{- range include "tailgate.services" . | fromJsonArray -}}
+  {{- $namespaces = append $namespaces .namespace -}}
+{{- end -}}
+{{- uniq $namespaces | toJson -}}
+{{- end -}}
+
 {{- define "tailgate.runsPostgres" -}}
 {{- if not (or .Values.postgres.url .Values.postgres.urlFrom) }}yes{{ end -}}
 {{- end -}}

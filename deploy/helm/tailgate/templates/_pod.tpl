@@ -117,16 +117,22 @@ imagePullPolicy: {{ .pullPolicy }}
 {{- end }}
 {{- end -}}
 
-{{- define "tailgate.gatewayEnv" -}}
+{{- define "tailgate.poolKeysEnv" -}}
 {{- $keys := dict -}}
-{{- with .Values.keys.clients }}{{ $_ := set $keys "CLIENT_KEYS" . }}{{ end -}}
 {{- range include "tailgate.pools" . | fromJsonArray -}}
   {{- with .apiKey }}{{ $_ := set $keys (include "tailgate.keyVariable" .) . }}{{ end -}}
 {{- end -}}
-{{- include "tailgate.storeEnv" . }}
 {{- range $name, $source := $keys }}
 {{ include "tailgate.fromSecret" (list $name $source) }}
 {{- end }}
+{{- end -}}
+
+{{- define "tailgate.gatewayEnv" -}}
+{{- include "tailgate.storeEnv" . }}
+{{- with .Values.keys.clients }}
+{{ include "tailgate.fromSecret" (list "CLIENT_KEYS" .) }}
+{{- end }}
+{{- include "tailgate.poolKeysEnv" . }}
 {{- with .Values.tracing }}
 {{- if or .endpoint .cloudTrace }}
 - name: OTEL_EXPORTER_OTLP_ENDPOINT

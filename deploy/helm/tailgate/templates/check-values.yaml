@@ -3,7 +3,26 @@
   {{- fail "services: is empty; list your vLLM Services, as in --set 'services={llm-service}'" }}
 {{- end }}
 
-{{- $guarded := or .Values.keys.clients .Values.settings.allow_unauthenticated }}
+{{- $alone := (.Values.watch).alone }}
+{{- if $alone }}
+  {{- $ofGateways := dict
+    "loadBalancer.kind" (ne .Values.loadBalancer.kind "none")
+    "autoscaling.enabled" .Values.autoscaling.enabled
+    "keys.clients" .Values.keys.clients
+    "tracing" (or .Values.tracing.endpoint .Values.tracing.cloudTrace)
+  }}
+  {{- range $key, $isSet := $ofGateways }}
+    {{- if $isSet }}
+      {{- fail (print $key ": is for the gateways, and with watch.alone there are none") }}
+    {{- end }}
+  {{- end }}
+{{- else if (.Values.watch).otlpToken }}
+  {{- fail "watch.otlpToken: needs watch.alone=true" }}
+{{- else if .Values.networkPolicy.otlpFrom }}
+  {{- fail "networkPolicy.otlpFrom: needs watch.alone=true" }}
+{{- end }}
+
+{{- $guarded := or $alone .Values.keys.clients .Values.settings.allow_unauthenticated }}
 {{- $guard := "set keys.clients, or settings.allow_unauthenticated=true" }}
 {{- $pools := include "tailgate.pools" . | fromJsonArray }}
 {{- $places := dict }}

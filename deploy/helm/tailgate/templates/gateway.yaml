@@ -1,4 +1,5 @@
-{{- $name := include "tailgate.name" . -}}
+{{- if not (.Values.watch).alone }}
+{{- $name := include "tailgate.name" . }}
 apiVersion: apps/v1
 kind: StatefulSet
 {{ include "tailgate.metadata" (dict "root" .) }}
@@ -58,3 +59,4 @@ spec:
       {{- include "tailgate.podSpec" (dict "root" . "user" 65532) | nindent 6 }}
       volumes: {{- include "tailgate.volumes" . | nindent 8 }}
   {{- include "tailgate.recordsVolume" (dict "root" . "size" .Values.records.size) }}
+{{- end }}

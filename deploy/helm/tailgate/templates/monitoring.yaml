@@ -8,7 +8,9 @@ kind: {{ ternary "PodMonitoring" "PodMonitor" $managed }}
 {{ $metadata }}
 spec:
   selector:
-    matchLabels: {{- include "tailgate.gatewayLabels" . | nindent 6 }}
+    matchLabels: {{- include "tailgate.releaseLabels" . | nindent 6 }}
+    matchExpressions:
+      - {key: app.kubernetes.io/component, operator: In, values: [gateway, ui]}
   {{ ternary "endpoints" "podMetricsEndpoints" $managed }}:
     - {port: admin, path: /metrics, interval: {{ .Values.monitoring.interval }}}
 {{- if .Values.monitoring.rules }}

@@ -8,6 +8,17 @@ spec:
     matchLabels: {{- include "tailgate.releaseLabels" $ | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
+    {{- if ($.Values.watch).alone }}
+    - ports: [{port: 4317}, {port: 4318}]
+      {{- with .otlpFrom }}
+      from: {{- toYaml . | nindent 8 }}
+      {{- else }}
+      from:
+        - namespaceSelector:
+            matchExpressions:
+              - {key: kubernetes.io/metadata.name, operator: In, values: {{ include "tailgate.engineNamespaces" $ }}}
+      {{- end }}
+    {{- else }}
     - ports: [{port: 8080}]
       {{- with .dataFrom }}
       from:
@@ -18,6 +29,7 @@ spec:
         - ipBlock: {cidr: 130.211.0.0/22}
         {{- end }}
       {{- end }}
+    {{- end }}
     {{- with .adminFrom }}
     - ports: [{port: 9464}]
       from: {{- toYaml . | nindent 8 }}

@@ -1,3 +1,4 @@
+{{- if not (.Values.watch).alone }}
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 {{ include "tailgate.metadata" (dict "root" .) }}
@@ -27,5 +28,6 @@ spec:
       stabilizationWindowSeconds: 900
       policies:
         - {type: Pods, value: 1, periodSeconds: 300}
+{{- end }}
 {{- end }}
 {{- end }}

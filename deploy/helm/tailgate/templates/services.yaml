@@ -1,3 +1,4 @@
+{{- if not (.Values.watch).alone }}
 {{- $annotations := deepCopy .Values.service.annotations }}
 {{- if eq (include "tailgate.google" .) "ingress" }}
   {{- $_ := set $annotations "cloud.google.com/neg" (toJson (dict "ingress" true)) }}
@@ -19,3 +20,4 @@ spec:
   selector: {{- include "tailgate.gatewayLabels" . | nindent 4 }}
   ports:
     - {name: admin, port: 9464, targetPort: admin}
+{{- end }}

@@ -9,8 +9,10 @@ kind: ConfigMap
 {{ include "tailgate.metadata" (dict "root" .) }}
 data:
   tailgate.yaml: |
+    {{- if not (.Values.watch).alone }}
     listen: 0.0.0.0:8080
     admin_listen: 0.0.0.0:9464
+    {{- end }}
     {{- with .Values.records.retention }}
     records: {retention: {{ toJson . }}}
     {{- end }}

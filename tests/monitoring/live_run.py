@@ -1,23 +1,31 @@
-"""One run on real parts: two gateways serve two pools, and an app changes its prompt's prefix.
+"""One run on real parts, which all tests of the alerts' way and of the dashboards share.
 
-The rules are the committed ones, with every duration divided by `SPEED`.
+Two gateways serve two pools, and an app changes its prompt's prefix. Meanwhile `tailgate watch`
+reads a store in which a replica is slow. The rules are the committed ones. Those that take hours
+have every duration divided by `SPEED`.
 """
 
 import asyncio
 import itertools
+import json
 import re
 import time
 from collections import Counter
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import yaml
 
-from monitoring.alerts.cache import USUAL
+from monitoring.cache_alerts import USUAL
+from tailgate.store.records import RecordStore
+from tests.deploy.containers import Container, image_env
 from tests.monitoring.dashboards import BOARDS, filled, panels
 from tests.monitoring.scenarios import GROUPS
+from tests.monitoring.slow_replica import healthy_then_a_slow_replica
 from tests.real.prometheus import alertmanager, prometheus_scraping
 from tests.support.events import chat_body
 from tests.support.harness import Harness
+from tests.support.waiting import free_port
 
 SPEED = 180
 TOKENS = 4
@@ -29,6 +37,7 @@ CHOICES = {
     "one": {"pool": "flagged", "model": "m", "replica": "slow", "template": "support-bot"},
     "stock": EVERYTHING | {"pool": "stock", "model": "s"},
 }
+PUBLIC_URL = "https://tailgate.example.com"
 _UNIT_S = {"m": 60, "h": 3600, "d": 86400}
 
 
@@ -45,13 +54,17 @@ def scaled_rules():
             key: scaled(entry[key]) for key in entry.keys() & {"expr", "for", "interval"}
         }
 
-    groups = [shorter(group) | {"rules": list(map(shorter, group["rules"]))} for group in GROUPS]
-    return yaml.safe_dump({"groups": groups})
+    incidents, *others = GROUPS
+    groups = [shorter(group) | {"rules": list(map(shorter, group["rules"]))} for group in others]
+    return yaml.safe_dump({"groups": [incidents | {"interval": "1s"}, *groups]})
 
 
 @dataclass
-class Incident:
+class Run:
     records: list = field(default_factory=list)
+    incidents: list = field(default_factory=list)
+    notified: list = field(default_factory=list)
+    marked: dict = field(default_factory=dict)  # by choice and dashboard
     alerts_before: list = field(default_factory=list)
     alerts: list = field(default_factory=list)
     rule_errors: list = field(default_factory=list)
@@ -116,6 +129,22 @@ async def _fleet(harness):
     return gateways, (slow, stock[0])
 
 
+async def _add_once_counted(store, records, api):
+    """Prometheus must have seen the counter of lost time at 0, or it would miss the rise."""
+    await _until(lambda: api("query", "tailgate_lost_seconds_total"))
+    await asyncio.to_thread(store.add, records)
+
+
+def _start_watch(harness, store):
+    address = f"127.0.0.1:{free_port()}"
+    command = ["tailgate", "watch", "--records", store, "--listen", "127.0.0.1:0"]
+    command += ["--public-url", PUBLIC_URL, "--metrics-listen", address]
+    # Its OTLP port only adds the metrics that two alerts read.
+    command += ["--otlp-http", "127.0.0.1:0"]
+    Container(harness, command, image_env(), harness.folder / "watch.log")
+    return SimpleNamespace(admin_url=f"http://{address}")
+
+
 async def _until(check):
     """Seldom, since asking Prometheus takes time from the traffic."""
     async with asyncio.timeout(80):
@@ -123,18 +152,19 @@ async def _until(check):
             await asyncio.sleep(0.5)
 
 
-async def _play(incident, gateways, limited, api, manager):
-    async def alerts():
-        everything = (await manager.get("/api/v2/alerts")).json()
-        return [alert for alert in everything if "Cache" in alert["labels"]["alertname"]]
+async def _play(run, gateways, limited, api, receiver):
+    def alerts(part):
+        sent = (alert for call in receiver.calls for alert in json.loads(call.body)["alerts"])
+        return [alert for alert in sent if part in alert["labels"]["alertname"]]
 
     async def have_baselines():
         return len(await api("query", USUAL)) == 5  # two pools and three templates
 
     async def all_arrived():
-        incident.alerts = await alerts()
-        names = Counter(alert["labels"]["alertname"] for alert in incident.alerts)
-        return names["TailgateTemplateCacheDrop"] == names["TailgatePoolCacheDrop"] == 2
+        run.alerts, run.notified = alerts("Cache"), alerts("Incident")
+        names = Counter(alert["labels"]["alertname"] for alert in run.alerts)
+        drops = names["TailgateTemplateCacheDrop"], names["TailgatePoolCacheDrop"]
+        return drops == (2, 2) and run.notified
 
     traffic = Traffic(gateways)
     sending = asyncio.create_task(traffic.run())
@@ -145,13 +175,13 @@ async def _play(incident, gateways, limited, api, manager):
         for replica, fault in faults.items():
             replica.lift(fault)
         await _until(have_baselines)
-        incident.alerts_before = await alerts()
+        run.alerts_before = alerts("Cache")
         traffic.stamped = {"support-bot", "mailer"}
         await _until(all_arrived)
     finally:
         traffic.going = False
         await sending
-    incident.records = [record for gateway in gateways for record in gateway.records]
+    run.records = [record for gateway in gateways for record in gateway.records]
 
 
 async def _scraped_anew(api):
@@ -159,39 +189,49 @@ async def _scraped_anew(api):
     await _until(lambda: api("query", f"count(timestamp(tailgate_queued_requests) > {now}) == 4"))
 
 
-async def _ask_as_grafana(incident, api, start, end):
-    incident.seconds = int(end - start)
+async def _ask_as_grafana(run, api, start, end):
+    run.seconds = int(end - start)
     period = {"start": start, "end": end}
-    windows = {"__range": f"{incident.seconds}s", "__rate_interval": "5s", "baseline": "12s"}
+    windows = {"__range": f"{run.seconds}s", "__rate_interval": "5s", "baseline": "12s"}
     for (choice, chosen), (board, panel) in itertools.product(CHOICES.items(), panels()):
         for target in panel["targets"]:
             key = (choice, board, panel["title"], panel["type"], target["legendFormat"])
             expr = filled(scaled(target["expr"]), chosen | windows)
             if target["instant"]:
-                incident.drawn[key] = await api("query", expr, time=end)
+                run.drawn[key] = await api("query", expr, time=end)
                 continue
-            incident.drawn[key] = await api("query_range", expr, step=3, **period)
+            run.drawn[key] = await api("query_range", expr, step=3, **period)
             if choice == "all":
                 whole = filled(
                     target["expr"], chosen | windows | {"__rate_interval": windows["__range"]}
                 )
-                incident.whole[key[1:]] = await api("query", whole, time=end)
+                run.whole[key[1:]] = await api("query", whole, time=end)
                 if target["exemplar"]:
-                    incident.exemplars[key[1:]] = await api("query_exemplars", expr, **period)
+                    run.exemplars[key[1:]] = await api("query_exemplars", expr, **period)
+    for (choice, chosen), name in itertools.product(CHOICES.items(), BOARDS):
+        (annotation,) = BOARDS[name]["annotations"]["list"]
+        expr = filled(annotation["expr"], chosen | {"__interval": "3s"})
+        run.marked[choice, name] = await api("query_range", expr, step=3, **period)
     for variable in BOARDS["cache"]["templating"]["list"]:
         if asked := re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]):
             match = {"match[]": filled(asked[1], CHOICES["one"])}
-            incident.options[variable["name"]] = await api(f"label/{asked[2]}/values", **match)
+            run.options[variable["name"]] = await api(f"label/{asked[2]}/values", **match)
 
 
-async def run(folder):
-    incident = Incident()
+async def play(folder):
+    run = Run()
     (folder / "rules.yml").write_text(scaled_rules())
-    async with Harness(folder) as harness, alertmanager(folder) as manager:
+    store = RecordStore(str(folder / "watched.db"))
+    healthy, faulty = healthy_then_a_slow_replica()
+    store.add(healthy)
+    async with Harness(folder) as harness:
+        watch = _start_watch(harness, folder / "watched.db")
+        receiver = await harness.upstream()
+        manager = await harness.enter_async_context(alertmanager(folder, f"{receiver.url}/alerts"))
         gateways, limited = await _fleet(harness)
         address = manager.base_url.netloc.decode()
         async with prometheus_scraping(
-            gateways,
+            [*gateways, watch],
             folder,
             "--rules.alert.resend-delay=1s",
             every="1s",
@@ -199,11 +239,14 @@ async def run(folder):
             alerting={"alertmanagers": [{"static_configs": [{"targets": [address]}]}]},
         ) as api:
             start = time.time() - 1
-            await _play(incident, gateways, limited, api, manager)
+            await asyncio.gather(
+                _add_once_counted(store, faulty, api), _play(run, gateways, limited, api, receiver)
+            )
             await _scraped_anew(api)
             end = time.time()
             rules = [rule for group in (await api("rules"))["groups"] for rule in group["rules"]]
-            incident.rule_errors = [rule for rule in rules if rule["health"] != "ok"]
-            incident.metric_names = set(await api("label/__name__/values"))
-            await _ask_as_grafana(incident, api, start, end)
-    return incident
+            run.rule_errors = [rule for rule in rules if rule["health"] != "ok"]
+            run.metric_names = set(await api("label/__name__/values"))
+            await _ask_as_grafana(run, api, start, end)
+    run.incidents = store.incidents()
+    return run
