@@ -164,6 +164,24 @@ def test_a_failure_is_blamed_on_whoever_made_it(outcome, reason, status, cause):
     assert explain(records[210].record_id, to_frame(records)).findings[0].cause == cause
 
 
+def test_failures_that_a_log_gives_no_time_still_count():
+    records = fleet(150)
+    for record in records[20:]:
+        fail(record, "upstream_error", status=429)
+        record.total_ms = None
+    (found,) = diagnosed(records).findings
+    assert (found.cause, found.requests) == ("rate_limited", 130)
+
+
+def test_an_unexplained_delay_asks_only_for_what_the_log_lacks():
+    records = fleet(replica=None)
+    for record in records[::10]:
+        delay(record, 9000)
+    found = diagnosed(records).findings[0]
+    assert found.cause == "unexplained"
+    assert "the replica" in found.fix and "first token" not in found.fix
+
+
 def test_a_failure_on_another_route_is_the_replicas():
     records = fleet(100, operation="other")
     for record in records:

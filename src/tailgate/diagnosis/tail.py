@@ -93,6 +93,9 @@ NEEDED_COLUMNS = (
     "engine_deferred_max",
 )
 _OUTCOME = pl.col("outcome").fill_null("ok")
+_FAILED = ~_OUTCOME.is_in(("ok", "cancelled"))
+# Some logs give a failure no time, and it counts all the same.
+_TOTAL = pl.coalesce("total_ms", pl.when(_FAILED).then(0.0))
 _OF_VICTIMS = ("record_id", "model", "started_at", "total_ms")
 
 
@@ -109,7 +112,7 @@ def diagnose(
     groups = [rows for rows in _models(frame) if shown[rows].any()]
     enough = any(len(rows) >= policy.FEWEST_REQUESTS for rows in groups)
     # Failures need no healthy time to be told, so a small model's count beside the others.
-    failed = frame.select(~_OUTCOME.is_in(("ok", "cancelled"))).to_series().to_numpy()
+    failed = frame.select(_FAILED).to_series().to_numpy()
     groups = [
         rows
         for rows in groups
@@ -204,19 +207,20 @@ def _models(frame: pl.DataFrame) -> Iterator[Rows]:
 
 
 def _judged(frame: pl.DataFrame) -> pl.Expr:
-    timed = pl.col("total_ms").is_finite() & (pl.col("total_ms") >= 0)
+    timed = _TOTAL.is_finite() & (_TOTAL >= 0)
     return timed & pl.col("source").ne_missing("warmup") & ~_callers_mistake(frame)
 
 
 def _callers_mistake(frame: pl.DataFrame) -> pl.Expr:
     ending = pl.struct(_OUTCOME, "error_reason", "status")
-    endings = frame.filter(~_OUTCOME.is_in(("ok", "cancelled"))).select(ending.unique()).to_series()
+    endings = frame.filter(_FAILED).select(ending.unique()).to_series()
     theirs = [source_of(*each.values()) is Source.CALLER for each in endings]
     return ending.is_in(endings.filter(pl.Series(theirs, dtype=pl.Boolean)).implode())
 
 
 def _attribution(frame: pl.DataFrame, rows: Rows, events: Sequence[FleetEvent]) -> Attribution:
     own = frame.select(name for name in (*NEEDED_COLUMNS, "prefix") if name in frame)
+    own = own.with_columns(_TOTAL)
     everything = len(rows) == len(frame) and frame["started_at"].is_sorted()
     return Attribution(Features(own if everything else own[rows], events))
 

@@ -20,6 +20,7 @@ _MOSTLY_REASONING = 0.6  # of the output tokens
 _SOME_CUT_OFF, _MANY_CUT_OFF = 0.1, 0.3
 _FEWEST_TURNS = 3
 _NEARLY_ALWAYS = 0.8
+_FIRST_TO_MEASURE = {"ttft_ms": "the time to the first token", "replica": "the replica"}
 
 
 def largest_part(ledger: Ledger) -> dict[str, Flags]:
@@ -175,16 +176,14 @@ def _unexplained(case: Case) -> Wording:
     early_ms = case.ledger.before_first_token.get("unexplained", 0 * case.lost_ms)
     early = 2 * early_ms[case.rows].sum() > case.lost_ms[case.rows].sum()
     stage = f"{'before' if early else 'after'} the first token"
+    missing = [words for name, words in _FIRST_TO_MEASURE.items() if not features.has(name)]
     if case.mostly(features.incomplete):
         fix = (
             "The replicas had many requests that aren't in these records, and their prompts may "
             "be the cause. Read every gateway's records together, and look for other callers."
         )
-    elif not (features.has("ttft_ms") and features.has("replica")):
-        fix = (
-            "Measure the time to the first token and the replica of each request: stream the "
-            "calls, and put tailgate in front of the engines."
-        )
+    elif missing:
+        fix = f"Add {' and '.join(missing)} to the log, or stream the calls through tailgate."
     elif not early:
         fix = "Look at the engine's log and the node at those times, and at any sidecar."
     elif features.has("queue_ms") and 2 * case.median("queue_ms") < case.median(early_ms):
