@@ -13,6 +13,7 @@ from tailgate.config import PoolSettings, Settings
 from tailgate.config.loading import keys_of
 from tailgate.config.schema import Discovery, Price
 from tailgate.diagnosis.attribution import CAUSES
+from tailgate.gateway import upstreams
 from tailgate.gateway.headers import CREDENTIAL_HEADERS
 from tailgate.record import COLUMNS, MissReason, Reason
 from tailgate.telemetry import spans
@@ -108,7 +109,7 @@ def test_headers():
     """Those beyond HTTP's own, which any proxy handles."""
     in_code = r'b"(x-[a-z-]*[a-z]|trace(?:parent|state)|baggage|server-timing|retry-after[a-z-]*)"'
     used = set(re.findall(in_code, source("gateway/**/*.py") + source("fleet/*.py"))) - {"x-gzip"}
-    used |= {name.decode() for name in CREDENTIAL_HEADERS}
+    used |= {name.decode() for name in (*CREDENTIAL_HEADERS, *upstreams._INTERNAL)}
     assert first_column(section("gateway", "Headers")) == used
 
 
