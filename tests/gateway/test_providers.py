@@ -167,7 +167,7 @@ async def test_the_manuals_fallback_works(harness):
         await harness.upstream(replies({}, 503)),
         await harness.upstream(reasoning_model),
     )
-    pools = yaml.safe_load(example("settings", "yaml"))["pools"]
+    pools = yaml.safe_load(example("settings", "The file", "yaml"))["pools"]
     pools[0]["replicas"], pools[1]["replicas"] = [ours.url], [f"{provider.url}/v1"]
     gateway = await harness.gateway(pools=pools, environ={"OPENAI_API_KEY": "sk"})
     received = await gateway.send(chat_body(max_tokens=50, temperature=0.2, top_k=5, stop=["x"]))
