@@ -166,6 +166,9 @@ def test_odd_values_are_read_or_counted_but_never_crash(rows, as_csv):
         "3/14/2026 3:00:05 AM PDT",
         "20260314T100005Z",
         "20260314_100005",
+        "1,773,482,405.00",
+        "1.773.482.405",
+        "1\u00a0773\u00a0482\u00a0405,0",
     ],
 )
 def test_times_as_date_prints_them_compact_or_with_a_named_zone(desk, time):

@@ -107,6 +107,12 @@ def test_a_proxys_logs_agree_with_what_its_client_saw(desk, name):
     assert_not_stored("SECRET")
 
 
+def test_litellms_response_time_is_refused_as_the_total(desk):
+    payloads = (TOOLS / "litellm_payloads.jsonl.gz").read_bytes() * 2
+    said = desk.refusal(payloads, "--map", "total_ms=response_time:s")
+    assert "'response_time' is far less" in said and "the time to the first token" in said
+
+
 def test_vllms_spans_agree_with_its_benchmark(desk):
     rows, own = imported(desk, TOOLS / "vllm_spans.jsonl.gz"), saved("vllm_bench.json")
     of_the_benchmark = rows[: own["completed"]]
@@ -155,3 +161,7 @@ def test_other_peoples_files(desk, name):
     totals = succeeded(rows, "total_ms")
     assert (len(rows), len(rows) - len(totals)) == (int(truth["requests"]), int(truth["failed"]))
     assert np.median(totals) == pytest.approx(float(truth["total_p50_ms"]), abs=0.1)
+    said = tailgate("report").words
+    assert "Measure the time to the first token" not in said
+    headline = {"system": "The system is at fault", "workload": "It is the workload", "": ""}
+    assert said.startswith(headline[truth["verdict"]])

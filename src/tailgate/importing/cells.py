@@ -63,6 +63,7 @@ _NO_DATE = datetime(1, 1, 1)  # noqa: DTZ001
 _ISO = re.compile(r"^(?:\d{4}-\d\d-\d\d[T ]\d\d:\d\d|\d{8}[T_ -]\d{6})")
 # Fewer digits before an exponent mean that a spreadsheet has rounded the time away.
 _NUMERIC = re.compile(r"^(?:\d{1,20}(?:[.,]\d+)?|\d[.,]\d{9,}[eE]\+?\d\d?)$", re.ASCII)
+_GROUPED = re.compile(r"\d{1,3}(?:[\s.,'\u2019]\d{3}){3,}(?:[.,]\d+)?")  # a spreadsheet's Unix time
 _SECONDS = r"([0-5]\d(?:[.,]\d+)?)"
 _CLOCK = re.compile(rf"(?<!\d)(\d\d?):([0-5]\d)(?::{_SECONDS})?")
 _DOTTED_CLOCK = re.compile(rf"(?<= )(\d\d?)\.([0-5]\d)(?:\.{_SECONDS})?$")  # as Finns write it
@@ -376,6 +377,8 @@ def read_moment(text: str, unit: str | None = None) -> dict[str, datetime]:
     with suppress(ValueError, OverflowError):
         if _NUMERIC.match(text):
             moment = _numeric_moment(Decimal(text.replace(",", ".")), unit)
+        elif _GROUPED.fullmatch(text):
+            moment = _numeric_moment(Decimal(str(read_number(text, None))), unit)
         elif _ISO.match(text):
             moment = datetime.fromisoformat(text)
     found = dict.fromkeys(DATE_ORDERS, moment) if moment else _written_readings(text)

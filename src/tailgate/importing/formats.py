@@ -438,7 +438,7 @@ class Reading:
         if self.format.left_out is None:
             return True
         path, pattern, noun = self.format.left_out
-        matches = bool(re.match(pattern, str(_find(row, path)[1]), re.I))
+        matches = bool(re.match(pattern, name_key(str(_find(row, path)[1]))))
         self._remarks.left_out[noun] += matches
         return not matches
 

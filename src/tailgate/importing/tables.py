@@ -9,6 +9,7 @@ import gzip
 import hashlib
 import io
 import json
+import math
 import re
 import tempfile
 import zlib
@@ -485,7 +486,7 @@ def plain_value(value: Any) -> Any:
     if type(value) is not dict or value.keys() != {"value", "unit"}:
         return value
     number, unit = value["value"], UNIT_WORDS.get(str(value["unit"]).lower())
-    if unit and type(number) in (int, float):
+    if unit and type(number) in (int, float) and abs(number) < math.inf:
         return f"{number * MS_PER[unit] / MS_PER['ns']:.0f}ns"  # with no decimal mark to ask about
     return number
 
