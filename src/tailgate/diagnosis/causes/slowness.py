@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+import polars as pl
 
 from tailgate.diagnosis import policy
 from tailgate.diagnosis.baseline import Slowdown
@@ -175,7 +176,9 @@ def _slow_replica(case: Case) -> Wording:
         else "Check its GPU (clocks, temperature, a shared or weaker card), its CPU limit, and "
         "its engine's version and flags."
     )
-    shield = f"Take it out with routing.exclude: [{target}], or move the pod. "
+    has_gateway = not mostly(case.features.flags(pl.col("source") == "span"))
+    way_out = f"with routing.exclude: [{target}]" if has_gateway else "of your router's pool"
+    shield = f"Take it out {way_out}, or move the pod. "
     slow = f"took {times(factor)} as long for each token" if factor >= _MEASURABLY else "was slow"
     return Wording(
         f"{case.replica or 'a replica'} {slow}",
