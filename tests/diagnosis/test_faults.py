@@ -169,8 +169,8 @@ def test_failures_that_a_log_gives_no_time_still_count():
     for record in records[20:]:
         fail(record, "upstream_error", status=429)
         record.total_ms = None
-    (found,) = diagnosed(records).findings
-    assert (found.cause, found.requests) == ("rate_limited", 130)
+    diagnosis = diagnosed(records)
+    assert system_causes(diagnosis) == ["rate_limited"] and diagnosis.findings[0].requests == 130
 
 
 def test_an_unexplained_delay_asks_only_for_what_the_log_lacks():
