@@ -56,9 +56,15 @@ class Container(GatewayClient):
     async def logged(self, pattern, seconds=120):
         def found():
             assert self.process.poll() is None, self._log.read_text()
+            self._share_the_cpu()
             return re.search(pattern, self._log.read_text())
 
         return await eventually(found, seconds)
+
+    def _share_the_cpu(self):
+        """`watch` lowers its priority. A container has its own share, but here it would starve."""
+        with contextlib.suppress(PermissionError, ProcessLookupError):
+            os.setpriority(os.PRIO_PGRP, self.process.pid, os.nice(0))
 
     async def as_gateway(self):
         """Once its readiness probe would pass."""

@@ -218,9 +218,10 @@ async def test_an_upgrade_forwards_what_the_volumes_hold_and_finds_incidents(
     release.kubectl("delete", "pods", "--ignore-not-found", *(pod.name for pod in old_pods))
     *pods, database, analysis = await to_thread(pods_of, release, 4, tmp_path)
     assert [pod.containers for pod in pods] == [["gateway"]] * 2
-    analysis.start(harness, "analysis")
+    watch = analysis.start(harness, "analysis")
     first, _ = await start_gateways(harness, pods)
     await database.start_postgres(harness)
+    await watch.logged("watching")
     await send_as_alice(first, "after")
 
     earlier = {record["record_id"] for record in made(stored, "records")}

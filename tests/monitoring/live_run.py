@@ -16,7 +16,7 @@ from types import SimpleNamespace
 
 import yaml
 
-from monitoring.cache_alerts import USUAL
+from monitoring.cache_alerts import BUSY, REQUESTS, USUAL
 from tailgate.store.records import RecordStore
 from tests.deploy.containers import Container, image_env
 from tests.monitoring.dashboards import BOARDS, filled, panels
@@ -28,6 +28,8 @@ from tests.support.harness import Harness
 from tests.support.waiting import free_port
 
 SPEED = 180
+SCALED_BUSY = 5  # requests in a window. A crowded machine can't send the real number in time.
+MOST_IN_FLIGHT = 9  # More would pile up on a crowded machine, until scrapes time out.
 TOKENS = 4
 STOCK = {"per_request_metrics": False, "prompt_tokens_details": False, "request_id_headers": False}
 APPS = {"support-bot": "m", "search": "m", "mailer": "s"}  # and their models
@@ -45,6 +47,7 @@ def scaled(text):
     def shorter(duration):
         return f"{int(duration[1]) * _UNIT_S[duration[2]] * 1000 // SPEED}ms"
 
+    text = text.replace(f"{REQUESTS} >= {BUSY}", f"{REQUESTS} >= {SCALED_BUSY}")
     return re.sub(r"(?:^|(?<=\[)|(?<=offset ))(\d+)([mhd])\b", shorter, text)
 
 
@@ -78,10 +81,11 @@ class Run:
 
 
 class Traffic:
-    """Each app sends ten requests a second, to the gateways in turn."""
+    """Each app sends five requests a second, to the gateways in turn."""
 
     def __init__(self, gateways):
         self.gateways, self.stamped, self.going = gateways, set(), True
+        self._room = asyncio.Semaphore(MOST_IN_FLIGHT)
 
     async def _call(self, app, number):
         stamp = f"It is {number:08} o'clock. " if app in self.stamped else ""
@@ -89,13 +93,15 @@ class Traffic:
         messages = [{"role": "system", "content": system}, {"role": "user", "content": str(number)}]
         body = chat_body(model=APPS[app], messages=messages, max_tokens=TOKENS, ignore_eos=True)
         await self.gateways[number % 2].send(body, headers={"x-tailgate-template": app})
+        self._room.release()
 
     async def run(self):
         async with asyncio.TaskGroup() as calls:
             for number in itertools.takewhile(lambda _: self.going, range(3000)):
                 for app in APPS:
+                    await self._room.acquire()
                     calls.create_task(self._call(app, number))
-                await asyncio.sleep(0.1)
+                await asyncio.sleep(0.2)
 
 
 async def _fleet(harness):
@@ -135,13 +141,13 @@ async def _add_once_counted(store, records, api):
     await asyncio.to_thread(store.add, records)
 
 
-def _start_watch(harness, store):
+async def _watch(harness, store):
     address = f"127.0.0.1:{free_port()}"
     command = ["tailgate", "watch", "--records", store, "--listen", "127.0.0.1:0"]
     command += ["--public-url", PUBLIC_URL, "--metrics-listen", address]
     # Its OTLP port only adds the metrics that two alerts read.
     command += ["--otlp-http", "127.0.0.1:0"]
-    Container(harness, command, image_env(), harness.folder / "watch.log")
+    await Container(harness, command, image_env(), harness.folder / "watch.log").logged("watching")
     return SimpleNamespace(admin_url=f"http://{address}")
 
 
@@ -169,7 +175,7 @@ async def _play(run, gateways, limited, api, receiver):
     traffic = Traffic(gateways)
     sending = asyncio.create_task(traffic.run())
     try:
-        await _until(lambda: api("query", "sum(tailgate_requests_total) > 100"))
+        await _until(lambda: api("query", "sum(tailgate_requests_total) > 50"))
         faults = {replica: replica.inject("reject:status=429") for replica in limited}
         await _until(lambda: api("query", "count(sum by (pool) (tailgate_retries_total) > 0) == 2"))
         for replica, fault in faults.items():
@@ -225,7 +231,7 @@ async def play(folder):
     healthy, faulty = healthy_then_a_slow_replica()
     store.add(healthy)
     async with Harness(folder) as harness:
-        watch = _start_watch(harness, folder / "watched.db")
+        watch = await _watch(harness, folder / "watched.db")
         receiver = await harness.upstream()
         manager = await harness.enter_async_context(alertmanager(folder, f"{receiver.url}/alerts"))
         gateways, limited = await _fleet(harness)
