@@ -27,7 +27,7 @@ from tests.support.events import chat_body
 from tests.support.harness import Harness
 from tests.support.waiting import free_port
 
-SPEED = 180
+SPEED = 60
 SCALED_BUSY = 5  # requests in a window. A crowded machine can't send the real number in time.
 MOST_IN_FLIGHT = 9  # More would pile up on a crowded machine, until scrapes time out.
 TOKENS = 4
@@ -101,7 +101,7 @@ class Traffic:
                 for app in APPS:
                     await self._room.acquire()
                     calls.create_task(self._call(app, number))
-                await asyncio.sleep(0.2)
+                await asyncio.sleep(0.6)
 
 
 async def _fleet(harness):
@@ -153,9 +153,9 @@ async def _watch(harness, store):
 
 async def _until(check):
     """Seldom, since asking Prometheus takes time from the traffic."""
-    async with asyncio.timeout(80):
+    async with asyncio.timeout(200):
         while not await check():
-            await asyncio.sleep(0.5)
+            await asyncio.sleep(1.5)
 
 
 async def _play(run, gateways, limited, api, receiver):
@@ -198,7 +198,7 @@ async def _scraped_anew(api):
 async def _ask_as_grafana(run, api, start, end):
     run.seconds = int(end - start)
     period = {"start": start, "end": end}
-    windows = {"__range": f"{run.seconds}s", "__rate_interval": "5s", "baseline": "12s"}
+    windows = {"__range": f"{run.seconds}s", "__rate_interval": "15s", "baseline": "36s"}
     for (choice, chosen), (board, panel) in itertools.product(CHOICES.items(), panels()):
         for target in panel["targets"]:
             key = (choice, board, panel["title"], panel["type"], target["legendFormat"])
@@ -240,7 +240,7 @@ async def play(folder):
             [*gateways, watch],
             folder,
             "--rules.alert.resend-delay=1s",
-            every="1s",
+            every="3s",
             rule_files=["rules.yml"],
             alerting={"alertmanagers": [{"static_configs": [{"targets": [address]}]}]},
         ) as api:
