@@ -22,6 +22,7 @@ from tailgate.wire.json_values import LONGEST_EVENT, Shape, is_text
 
 LONGEST_GAPS = 8
 _SUMMARY = Event.SUMMARY  # an enum member is slow to look up on every token
+_BUCKET_BOUNDS_S = (*GAP_BOUNDS_S, float("inf"))
 _FOLD_AT = 4096  # gaps kept one by one; the median of a longer stream is that of an even sample
 
 _END_OF_CHUNK = b"\r\n"
@@ -76,7 +77,7 @@ class StreamTimer:
         self._gaps = array("d")
         self._sample: list[float] = []
         self._sample_step = 1
-        self._counts = [0] * (len(GAP_BOUNDS_S) + 1)
+        self._counts = [0] * len(_BUCKET_BOUNDS_S)
         self._sum_s = 0.0
         self.longest_interval_s = 0.0  # held silences included
 
@@ -144,12 +145,12 @@ class StreamTimer:
     def _fold(self) -> None:
         """Turns the gaps into counts and a sample, so that a long stream's memory is bounded."""
         ordered = sorted(self._gaps)
-        below = 0
-        for position, bound in enumerate((*GAP_BOUNDS_S, float("inf"))):
-            upto = bisect_right(ordered, bound, below)
-            self._counts[position] += upto - below
-            if (below := upto) == len(ordered):
-                break
+        counted = 0
+        while counted < len(ordered):
+            bucket = bisect_left(_BUCKET_BOUNDS_S, ordered[counted])
+            upto = bisect_right(ordered, _BUCKET_BOUNDS_S[bucket], counted)
+            self._counts[bucket] += upto - counted
+            counted = upto
         self._sum_s += sum(ordered)
         self.longest_interval_s = max(self.longest_interval_s, ordered[-1])
         self._sample += ordered[self._sample_step // 2 :: self._sample_step]

@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
+from operator import add
 from typing import Literal
 
 from prometheus_client.core import Metric
@@ -100,7 +101,7 @@ class Histogram(Family):
 
     def observe_counts(self, key: Labels, counts: Sequence[int], total_ms: float) -> None:
         buckets = self.buckets.get(key) or self._begin(key)
-        buckets.counts = [old + new for old, new in zip(buckets.counts, counts, strict=True)]
+        buckets.counts = list(map(add, buckets.counts, counts))
         buckets.total += total_ms / 1000
 
     def point_to(self, key: Labels, ms: float, ids: dict[str, str]) -> None:
