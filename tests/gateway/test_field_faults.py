@@ -122,7 +122,8 @@ async def test_10_made_up_models_and_paths_neither_grow_series_nor_crowd_out_rea
             path = f"/v1/made-up-{n}" if n % 5 == 0 else CHAT
             await gateway.send(chat_body(False, model=f"made-up-{n}"), path)
 
-    await asyncio.gather(*(flood(range(start, 5000, 10)) for start in range(10)))
+    # That is more names than the metrics remember as candidates for a label.
+    await asyncio.gather(*(flood(range(start, 1600, 10)) for start in range(10)))
     for model in ("m", "unlisted", "unlisted"):
         await gateway.send(chat_body(model=model))
     await gateway.assert_nothing_left()
