@@ -470,7 +470,7 @@ def flattened(row: dict[str, Any], wanted: Wanted, path: str = "") -> dict[str, 
     """Nested keys are joined with dots. An object that is wanted by its own name is kept too."""
     if not path and dict not in map(type, row.values()):
         return row
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, nested in row.items():
         name, value = path + key, plain_value(nested)
         is_entered = type(value) is dict and key != "replica_labels"
