@@ -209,13 +209,14 @@ def _described(report: Report, period: _Period, reader: Reader, floor: int) -> R
     replica, minutes = report.filters.get("replica"), minutes.filter("is_call")
     events = [e for e in reader.events(first, last) if not replica or e.replica in (None, replica)]
     timeouts = None if report.is_narrowed else suggest_timeouts(calls, floor, extremes)
+    are_spans = calls["source"].eq_missing("span").all()  # No flag adds a cached count to those.
     return replace(
         report,
         blind_spots=diagnosis.blind_spots,
         timeline=timeline(calls, events, floor, minutes if sample else None),
         slowest=[] if report.aggregate_only else slowest(extremes),
         timeouts=_scaled(timeouts, sample),
-        cache_note=_cache_note(_requests(minutes), report.cache),
+        cache_note=None if are_spans else _cache_note(_requests(minutes), report.cache),
     )
 
 
