@@ -46,7 +46,7 @@ WINDOW_S = 30  # before and after a time that is searched for
 LOOKED_BACK = timedelta(minutes=5)  # for fleet events
 
 # What is read, in requests: of those that match, and of the others around them.
-_MOST_SEARCHED = 200_000
+_MOST_SEARCHED = 100_000  # Two searches and a report at once must fit the UI's 2 GiB.
 _DURING, _BEFORE, _AFTER = 3000, 2000, 700
 _MOST_DURING = 20_000  # beside several requests
 _FEWEST_OF_A_MODEL = 1000
