@@ -29,6 +29,8 @@ SPELLINGS = {
         *("25 Dec 2026 10:40", "December 25th, 2026 at 10:40", "25 dec 10:40", "25.12.2026 10:40"),
         *("12/25/2026 10:40 AM", "Fri Dec 25 09:40:00 UTC 2026", "25/Dec/2026:10:40:00 +0100"),
         *("Fri, 25 Dec 2026 09:40:00 GMT", "1798191600", "1798191600000", "@1798191600.0"),
+        *('"10:40"', "[2026-12-25 10:40:00]", "approx. 10:40", "10\N{FULLWIDTH COLON}40"),
+        *("2026-12-25T11:40:00 02:00", "25 Dec 2026 04:40:00 -05:00", "last 80 minutes"),
         *("80m", "1h20m", "1 hour 20 minutes ago", "80 min ago", "-80m", "now-80m", "4800"),
     ],
     "2026-12-24T09:40": ["yesterday 10:40", "10:40 Yesterday", "thu 10:40"],
@@ -65,6 +67,8 @@ def test_a_span_is_as_long_as_its_spelling_is_vague(text, seconds):
         ("10.40", "ambiguous; write 10:40"),
         ("10:40-10:45", "is a range"),
         *((text, "is no time") for text in ("t1", "may", "2026-12", "a-1", "r300", "utc", "5th")),
+        *((text, "is no time") for text in ("10:40 10:45", "10:40/10:45")),
+        ("10:40 -10:45", "is a range"),
         ("6M", "minutes or months"),
         ("10:40 Mars/Olympus", "no time zone"),
         *((text, "is no time") for text in ("", "soon", "25:00", "13pm", "30 Feb", "10:40 BST")),
@@ -86,6 +90,15 @@ def test_what_cannot_be_told_is_named(text, message):
         *((text, "25T09:40", 5) for text in ("between 10:40 and 10:45", "9:40-9:45 UTC")),
         ("2026-12-25T10:40-10:45", "25T09:40", 5),
         ("2026-12-25T04:40-05:00 to 2026-12-25T04:45-05:00", "25T09:40", 5),
+        *((f"10:40{dash}10:45", "25T09:40", 5) for dash in (" -", "- ", "~", " -> ", " till ")),
+        *((f"10:40{dash}10:45", "25T09:40", 5) for dash in "\N{EM DASH}\N{MINUS SIGN}"),
+        *((f"11:40-11:45 {zone}", "25T09:40", 5) for zone in ("EET", "+02:00", "UTC+2")),
+        *((text, "25T09:40", 5) for text in ("1:40 PST to 1:45", "4:40-4:45 America/New_York")),
+        *((text, "24T09:40", 5) for text in ("10:40-10:45 yesterday", "10:40 to 10:45 on 24 Dec")),
+        *((text, "25T10:00", 60) for text in ("last 60 minutes", "the past hour", "since 11:00")),
+        ("11:00-now", "25T10:00", 60),
+        ("monday to tuesday", "20T23:00", 2 * 24 * 60),
+        ("9:40-9:45pm yesterday", "24T20:40", 5),
         ("yesterday 10:40-10:45", "24T09:40", 5),
         ("9:40-9:45pm", "24T20:40", 5),
         ("11:55-12:10", "25T10:55", 15),
@@ -100,7 +113,8 @@ def test_a_search_takes_a_range(text, start, minutes):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("485", "only a number"), ("10:40-05:00", "ends before it begins")]
+    ("text", "message"),
+    [("485", "only a number"), ("123456789", "only a number"), ("10:40-05:00", "ends before it")],
 )
 def test_a_search_guesses_at_nothing(text, message):
     with pytest.raises(ConfigError, match=message):

@@ -6,6 +6,7 @@ refused with both named.
 """
 
 import re
+import unicodedata
 from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
 from typing import NamedTuple
@@ -39,21 +40,32 @@ _NOISE = re.compile(r"(?<=/\d{4}):|[_@]|(?:GMT|UTC)(?=[+-]\d)|(?<=[+-]\d{4}) [A-
 _DAY_WORD = re.compile(
     r"\b(today|yesterday|(?:mon|tues?|wed(?:nes)?|thu(?:rs)?|fri|sat(?:ur)?|sun)(?:day)?)\b,?"
 )
-_FILLER = re.compile(r"\b(?:around|about|at|on)\b|~", re.I)
+_FILLER = re.compile(r"\b(?:around|about|approx(?:imately)?|roughly|at|on)\b\.?|~", re.I)
+_WRAPPING = " \"'`()[]\N{LEFT DOUBLE QUOTATION MARK}\N{RIGHT DOUBLE QUOTATION MARK}"
+_DASH = re.compile(
+    r"[\N{EN DASH}\N{EM DASH}\N{RIGHTWARDS ARROW}]|->|\.\.|(?<=:\d\d) ?~(?= ?\d\d?:)"
+)
+# An address that is typed by hand turns the plus before a timestamp's zone into a space.
+_LOST_PLUS = re.compile(r"(\dT\d\d:[\d:.]+) (?=\d\d:\d\d$)")
 _DOTTED_DAY = re.compile(r"(?<![\d.])(\d\d?)\.(\d\d?)\.(?!\d)")
-_SLIP = re.compile(r":\d(?!\d)|(?<![\d:])(?:1[3-9]|2\d) ?[ap]m")  # 10:4 or 13pm
+# As in 10:4, 13pm, or two times of day, of which dateutil would keep the last.
+_SLIP = re.compile(r":\d(?!\d)|(?<![\d:])(?:1[3-9]|2\d) ?[ap]m|\d:\d\d\b.*[ /]\d\d?:\d\d")
 _UNIT_WORD = re.compile(r"(?<![a-z])(?=(.))(?:sec(?:ond)?|min(?:ute)?|h(?:ou)?r|day|week)s?\b")
 _AGO = re.compile(r"(?:(?:now ?)?- ?|last )?((?:[\d.]+ ?[a-z]+ ?)+?|[\d.]+)(?: ago)?")
+_CLOCK = r"\d\d?(?::[\d:.]+(?: ?[ap]m)?| ?[ap]m)"
+_CLOCK_ONLY = re.compile(
+    rf"{_CLOCK} ?(?P<zone>z|{'|'.join(_ZONE_HOURS)}|[a-z]+/\S+|(?:utc|gmt)?(?:[+-][\d:]+)?)", re.I
+)
+_BEFORE_NOON = re.compile(r"(?<![\w:+-])(?:\d|1[01])(?::\d\d)+(?![\d:]| ?[ap]m)", re.I)
+_TO = r" (?:to|until|till|and|-) "
 _RANGE = re.compile(
-    r"(?:from |between )?(.+?)(?: (?:to|until|and|-) | ?(?:\N{EN DASH}|\.\.) ?"
-    r"|(?:(?<=:\d\d)|(?<=[ap]m))-(?=\d\d?(?::\d\d| ?[ap]m))(?!.* (?:to|until|and|-) ))(.+)",
+    rf"(?:from |between )?(.+?)"
+    rf"(?:{_TO}|(?:(?<=:\d\d)|(?<=[ap]m)) ?- ?(?={_CLOCK}|now)(?!.*{_TO}))(.+)",
     re.I,
 )
-_CLOCK_ONLY = re.compile(
-    r"\d\d?(?::[\d:.]+| ?[ap]m) ?(?:[ap]m|z|utc|gmt|[a-z]+/\S+|\+[\d:]+)?", re.I
-)
+_UNTIL_NOW = re.compile(r"(?:since|after) (.+)|(?:the )?(?:last|past) (\d.*|minute|hour|day)", re.I)
 # In a whole timestamp, such an ending is a zone west of Greenwich and not the end of a range.
-_WESTERN_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d(?:t[\d:.]+| \d\d:\d\d:[\d.]+)-\d\d:[03]0", re.I)
+_WESTERN_TIMESTAMP = re.compile(r"[^:]*(?:\dt[\d:.]+| \d\d?:\d\d:[\d.]+) ?-\d\d:[03]0", re.I)
 
 
 class Span(NamedTuple):
@@ -152,18 +164,23 @@ def is_range(text: str) -> bool:
 
 def parse_search(text: str, zone: tzinfo, now: datetime) -> Span:
     """A time to look around, or a range such as `10:40-10:45`. Raises ConfigError."""
-    if re.fullmatch(r"\d{1,7}", number := text.strip()):  # more likely an ID than seconds
+    if re.fullmatch(r"\d{1,7}|\d{9}", number := text.strip()):  # more likely an ID than seconds
         raise ConfigError(f"{number!r} is only a number; write 10:40, or {number}s ago")
     if (ends := _ends_of(text)) is None:
         return parse_span(text, zone, now)
     first, last = ends
-    if named := re.search(rf" (?:utc|gmt|{_ZONE_NAME.pattern})$", last.lower()):
-        zone = parse_zone(named[0])
+    zone = _own_zone(last) or _own_zone(first) or zone
+    dated = re.fullmatch(rf"({_CLOCK}) (.+)", last, re.I)
+    if dated and _CLOCK_ONLY.fullmatch(first) and not _CLOCK_ONLY.fullmatch(last):
+        first, last = f"{first} {dated[2]}", dated[1]  # as in "10:40-10:45 yesterday"
     starts = [first]
-    if re.search(r"\d ?pm", last, re.I) and re.search(r"(?<![\d:])(\d|1[01])(:\d\d)+$", first):
-        starts.insert(0, f"{first}pm")  # "9:40-9:45pm" begins in the evening, "11:50-1pm" doesn't
+    if re.search(r"\d ?pm", last, re.I) and _BEFORE_NOON.search(first):
+        # "9:40-9:45pm" begins in the evening, and "11:50-1pm" doesn't.
+        starts.insert(0, _BEFORE_NOON.sub(r"\g<0>pm", first))
     for spelling in starts:
-        start, end = parse_moment(spelling, zone, now), parse_moment(last, zone, now)
+        start, (end, its_end) = parse_moment(spelling, zone, now), parse_span(last, zone, now)
+        if its_end - end > _LONGEST_NIGHT:  # "monday to tuesday" takes in Tuesday
+            end = its_end
         if _CLOCK_ONLY.fullmatch(last):  # then it is on the day of the start, or in its night
             end = parse_moment(f"{start.astimezone(zone).date()} {last}", zone, now)
             end += _DAY * (end < start and end + _DAY - start <= _LONGEST_NIGHT)
@@ -173,21 +190,44 @@ def parse_search(text: str, zone: tzinfo, now: datetime) -> Span:
 
 
 def _ends_of(text: str) -> tuple[str, str] | None:
-    words = " ".join(_FILLER.sub(" ", text).split())
+    words = _tidied(text)
+    if recent := _UNTIL_NOW.fullmatch(words):
+        length = recent[2] and (recent[2] if recent[2][0].isdigit() else f"1 {recent[2]}")
+        return recent[1] or length, "now"
+    return _both_ends(words)
+
+
+def _both_ends(words: str) -> tuple[str, str] | None:
     if len(words) > _LONGEST_TEXT or _WESTERN_TIMESTAMP.fullmatch(words):
         return None
     found = _RANGE.fullmatch(words)
     return (found[1], found[2]) if found else None
 
 
+def _own_zone(text: str) -> tzinfo | None:
+    """The zone after its time of day, which holds for the other end of a range too."""
+    found = re.search(rf"(?<![\d:+-]){_CLOCK_ONLY.pattern}$", text, re.I)
+    if not (found and (name := found["zone"])):
+        return None
+    hours = _ZONE_HOURS.get(name.upper())
+    return parse_zone(name) if hours is None else timezone(timedelta(hours=hours))
+
+
+def _tidied(text: str) -> str:
+    """Without what a chat, a log line or another keyboard adds to a time."""
+    text = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
+    words = " ".join(_FILLER.sub(" ", _DASH.sub(" - ", text)).split())
+    return _LOST_PLUS.sub(r"\1+", words.strip(_WRAPPING))
+
+
 def parse_span(text: str, zone: tzinfo, now: datetime) -> Span:
     """In UTC. Without a day, the latest such time. Raises ConfigError."""
     typed = " ".join(text.split())
-    words = " ".join(_FILLER.sub(" ", typed).split())
+    words = _tidied(typed)
     try:
         if len(words) > _LONGEST_TEXT:
             raise ValueError(words)
-        if is_range(words):
+        if _both_ends(words):
             raise ConfigError("is a range; write one time, and a zone as UTC-5 or -0500")
         instant = _instant(words, now.astimezone(UTC))
         span = Span(instant, instant) if instant else _on_the_calendar(words.lower(), zone, now)
