@@ -248,7 +248,9 @@ def test_a_trace_is_one_run_with_each_steps_cause_and_the_time_between():
         (TRACE, 5000, "run", -5000),
         ("plan", 10_200, "run", 200),
         ("plan", 9900, "run", -100),
-        ("plan", 3000, "call", 2000),
+        ("plan", 4500, "run", -5500),  # it reaches into the next two calls
+        ("plan", 2000, "call", 1000),
+        ("answer", 8000, "call", 4000),
     ],
 )
 def test_a_runs_other_calls_are_not_blamed_on_buffering(any_id, client_ms, timed, outside_ms):

@@ -53,7 +53,7 @@ def test_each_is_marked_with_what_sets_it_apart():
     )
     records = tailgate_json(*AROUND, "--limit", "100")["records"]
     marks = {record["request_id"]: ", ".join(record["marks"]) for record in records}
-    assert marks["queued"] == "9.00 s in the engine's queue, first token 181.0x usual"
+    assert marks["queued"] == "9.00 s in the engine's queue, first token 181x usual"
     assert marks["wordy"].startswith(("answer 7.9x", "answer 8."))
     assert (marks["stalled"], marks["refused"]) == ("silent for 5.00 s", "upstream_error 429")
     assert marks["r300"].startswith(("each token 3.", "each token 4."))

@@ -1,10 +1,13 @@
 """What the UI's pages say, and where their links lead."""
 
 import html
+import json
 import re
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
+import polars as pl
 import pytest
 
 from tailgate.frame import to_frame
@@ -16,6 +19,7 @@ from tailgate.views import pages, timeline
 from tests.support.complaints import START, incident, stored, streamed, twenty_minutes
 from tests.support.ui import visiting
 
+RECORDED = Path(__file__).parents[1] / "recorded"
 RECORDS = twenty_minutes()
 TRACE = "4bf92f3577b34da6a3ce929d0e0e4736"
 SEARCH = "/find?q=2026-03-02+10:35-10:45"
@@ -43,19 +47,24 @@ def listed(page):
 async def test_it_opens_on_the_incidents_and_each_leads_to_those_it_harmed(tmp_path, monkeypatch):
     path, now = stored(tmp_path / "t.db", *RECORDS), datetime.now(UTC)
     over = incident("i0", summary="an old fault", began=now, ended=now, closed_at=now)
-    worst = [RECORDS[310].record_id, "expired", RECORDS[300].record_id]
+    worst = [RECORDS[310].record_id, "expired", RECORDS[500].record_id]
     RecordStore(str(path)).save_incidents([over, incident(worst_records=worst)], now)
     async with visiting(path, since="1m") as http:
         with monkeypatch.context() as patch:
             for reader in ("frame", "batches", "overlapping", "count_by_hour"):
                 patch.delattr(RecordStore, reader)  # they grow with the store
             first = await read(http, "/")
-        headline = "Replica slow is 4 times slower: since 2 Mar 10:40, still going on."
+        headline = "Replica slow is 4 times slower, since 2 Mar 10:40, still going on."
         assert first.index(headline) < first.index("An old fault")
         assert "Exclude it. <strong>Then P99 falls from 9.7 s to about 4 s." in first
         own = await read(http, link(first, "See the evidence"))
         assert "A token takes 40 ms there." in own
-        assert listed(own) == ["r310", "r300"]
+        assert listed(own) == ["r310", "r500"]  # the second came long after what the page draws
+        lost_s = [float(each) for each in re.findall(r'"lost">([\d.]+) s', own)]
+        assert lost_s == pytest.approx(
+            [0.75 * RECORDS[n].decode_ms / 1000 for n in (310, 500)], 0.1
+        )
+        assert "No request was open" in await read(http, link(own, "Now"))
         everyone = await read(http, link(own, "All requests of that time, the most harmed first"))
         assert "30 of them lost time" in everyone
         assert "slow_replica" in await read(http, link(own, "The report of that time"))
@@ -93,6 +102,8 @@ async def test_a_large_stores_report_is_of_its_latest_hours_unless_asked(tmp_pat
     [
         ("r300", "Read as the request ID r300."),
         (f"00-{TRACE.upper()}-00F067AA0BA902B7-01", f"Read as the trace ID {TRACE}."),
+        ("`r300`", "Read as the request ID r300."),
+        (f"projects/bank/traces/{TRACE}", f"Read as the trace ID {TRACE}."),
         ("2026-03-02 10:40-10:45", "as the time 2026-03-02 10:40:00 to 10:45:00 UTC."),
         ("around 21:50", "21:50:00 to 21:51:00 UTC, and searched 30 s before and after it too."),
     ],
@@ -162,6 +173,38 @@ async def test_the_replicas_card_repeats_the_diagnosis_and_blames_none_by_chance
     assert "No finding points at one of these 3 replicas." in cards[0]
     assert re.search(r"Replica c .* 4.0 times .*, from 10:38:\d\d to 10:(39|40)", cards[1])
     assert [re.search(r'replica=(\w)"', card)[1] for card in cards] == ["a", "c"]
+
+
+async def test_a_search_too_long_to_draw_leads_to_the_timeline_of_its_worst(tmp_path):
+    path = stored(tmp_path / "t.db", *RECORDS[:50], streamed(7200, request_id="it", queue_ms=9000))
+    async with visiting(path) as http:
+        page = await read(http, "/find?q=2026-03-02")
+        closer = await read(http, link(page, "See the timeline around the first request below"))
+    assert ['id="timeline"' in each for each in (page, closer)] == [False, True]
+    assert listed(closer) == ["it"]
+
+
+def drawn_from_real_vllm(name):
+    """The lane of the replica that was struck, and the fault's true span as shares of the width."""
+    frame = pl.read_parquet(RECORDED / f"{name}.parquet").sort("started_at")
+    truth = json.loads((RECORDED / f"{name}.json").read_text())
+    drawn = timeline.timeline_of(find.attribute(frame), [], find.extent_of(frame), UTC)
+    onset, end = (drawn.place(datetime.fromisoformat(truth[key])) for key in ("onset", "end"))
+    return drawn.lanes, truth, (onset, end)
+
+
+def test_a_freeze_of_real_vllm_is_marked_though_nothing_was_streamed():
+    lanes, truth, frozen = drawn_from_real_vllm("stall")
+    ((replica, freeze),) = [(lane.replica, mark) for lane in lanes for mark in lane.freezes]
+    assert replica == truth["place"]["replica"]
+    assert (freeze.start, freeze.end) == pytest.approx(frozen, abs=0.025)
+
+
+def test_the_prompt_that_held_up_real_vllm_is_named_where_the_harm_begins():
+    lanes, _, (onset, end) = drawn_from_real_vllm("prefill_interference")
+    (label,) = [mark for lane in lanes for mark in lane.labels]
+    assert re.fullmatch(r"1\d,\d{3}-token prompt", label.text)
+    assert onset - 0.01 < label.start < end
 
 
 def test_a_timeline_marks_long_prompts_freezes_and_restarts(monkeypatch):

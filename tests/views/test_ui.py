@@ -46,6 +46,12 @@ async def test_a_token_guards_all_but_healthz_and_is_taken_from_no_url(store):
         assert answer.status_code == 200
 
 
+async def test_signing_in_leads_on_to_the_page_asked_for_without_a_pasted_token(store):
+    async with visiting(store, b"s3cret") as http:
+        form = await http.get("/incidents/i1?token=s3cret&tz=UTC&click_token=1")
+    assert 'name="next" value="/incidents/i1?tz=UTC"' in form.text
+
+
 async def test_metrics_need_no_token_on_loopback(store):
     async with visiting(store, b"s3cret") as http:
         assert (await http.get("/metrics")).status_code == 200

@@ -170,8 +170,11 @@ def explain(
         seen_ms = None if client_ms is None else parse_client_ms(client_ms)
     selection, store = filters.selection(), source.store
     deadline = time.monotonic() + _WRITTEN_WITHIN_S
-    while not (found := look_up(store, any_id)[1]) and time.monotonic() < deadline:
+    while not (answer := look_up(store, any_id))[1] and time.monotonic() < deadline:
         time.sleep(_LOOK_AGAIN_S)
+    stored_id, found = answer
+    if stored_id != any_id.strip():
+        print(plain(f"Read as the ID {stored_id}"), file=sys.stderr)
     chosen = list(compress(found, to_frame(found).select(is_selected(selection)).to_series()))
     if not chosen:
         why = "the filters leave out every record with this ID" if found else None

@@ -144,14 +144,7 @@ def find_requests(
     events = events_around(store, frame)
     table = attribute(frame, events)
     ranked = _ordered(table.join(found.select("record_id"), "record_id", "semi"), search.order)
-    shown = ranked.slice(search.offset, search.limit).select(
-        "record_id", pl.when(IS_HARMED).then(pl.col("cause", "lost_ms"))
-    )
-    verdicts = {record_id: verdict for record_id, *verdict in shown.iter_rows()}
-    matches = [
-        Match(each.record, each.marks, *verdicts[each.record.record_id])
-        for each in marked(store, verdicts, table)
-    ]
+    matches = judged(store, ranked["record_id"].slice(search.offset, search.limit), table)
     extent, harmed = extent_of(found), ranked.filter(IS_HARMED).height
     summary = _summary(found["started_at"].sort(), harmed, search, zone)
     return Found(
@@ -344,18 +337,26 @@ def extent_of(frame: pl.DataFrame) -> Span:
     return Span(*frame.select(pl.min("started_at"), end=ENDED_AT.max()).row(0))
 
 
-def marked(store: RecordStore, ids: Iterable[str], table: pl.DataFrame | None) -> list[Match]:
-    """These records, each with what sets it apart from the healthy requests of a diagnosis."""
-    medians: dict[str | None, Medians] = {}
-    if table is not None:
-        models = table.filter(OK, ~IS_HARMED).group_by("model")
-        rows = models.agg(pl.col(*_UNUSUAL).median(), count=pl.len()).iter_rows(named=True)
-        medians = {row["model"]: row for row in rows if row["count"] >= _FEWEST_FOR_A_MEDIAN}
+def judged(store: RecordStore, ids: Iterable[str], table: pl.DataFrame | None) -> list[Match]:
+    """Those of the records that are still stored, each with its harm and what sets it apart.
+
+    `table` is a diagnosis's. If it lacks one of them, they are diagnosed anew.
+    """
+    records = [each for own in ids for each in store.by_id(own) if each.record_id == own]
+    if not records:
+        return []
+    is_asked = pl.col("record_id").is_in([record.record_id for record in records])
+    if table is None or table.filter(is_asked).height < len(records):
+        frame = frame_around_all(store, to_frame(records))
+        table = attribute(frame, events_around(store, frame))
+    harm = table.filter(is_asked, IS_HARMED).select("record_id", "cause", "lost_ms")
+    verdicts = {record_id: verdict for record_id, *verdict in harm.iter_rows()}
+    models = table.filter(OK, ~IS_HARMED).group_by("model")
+    rows = models.agg(pl.col(*_UNUSUAL).median(), count=pl.len()).iter_rows(named=True)
+    medians = {row["model"]: row for row in rows if row["count"] >= _FEWEST_FOR_A_MEDIAN}
     return [
-        Match(record, list(_marks(record, medians.get(record.model, {}))))
-        for record_id in ids
-        for record in store.by_id(record_id)
-        if record.record_id == record_id
+        Match(r, list(_marks(r, medians.get(r.model, {}))), *verdicts.get(r.record_id, ()))
+        for r in records
     ]
 
 
@@ -369,7 +370,11 @@ def _marks(r: Record, medians: Medians) -> Iterator[str]:
         name: value / medians[name] if (value := getattr(r, name)) and medians.get(name) else 1
         for name in _UNUSUAL
     }
-    unusual = {name: f"{times[name]:.1f}x usual" for name in times if times[name] >= _UNUSUAL[name]}
+    unusual = {
+        name: f"{ratio:.{int(ratio < 10)}f}x usual"
+        for name, ratio in times.items()
+        if ratio >= _UNUSUAL[name]
+    }
     if r.outcome != "ok":
         yield r.outcome + (f" {r.status}" if r.status and r.status >= 400 else "")
     if r.client_retry:

@@ -35,14 +35,14 @@ from tailgate.report.measures import ENDED_AT
 from tailgate.store.records import RecordStore
 from tailgate.text import counted
 
-_TRACE_ID = re.compile(
-    r"(?:traceparent ?[:=]? ?)?(?:[0-9a-f]{2}-)?([0-9a-f]{32})(?:-[0-9a-f]{16}-[0-9a-f]{2})?"
-)
+_TRACE_ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{32}(?![0-9a-f])")
+_AROUND_AN_ID = " \"'`<>()[],;."  # as a chat or a log line leaves it
 _LONGEST_BACKOFF = timedelta(minutes=10)  # after that, the ID was merely used again
 _LEAVING_SHOWS_WITHIN = timedelta(seconds=1)  # a retry may arrive before its client is seen to go
 _MOST_TRIES = 20  # more than that, and the client sends one ID with everything
 _MOST_SHOWN = 20  # records
 _MOST_STEPS = 100
+_NEARLY = 0.95  # the client's clock and the gateway's don't start together
 _NOT_THE_SYSTEMS_FAULT = ("ok", "client_error", "cancelled")
 
 _MOST_PEERS, _FEWEST_PEERS = 30, 3
@@ -197,12 +197,13 @@ class Inquiry:
 
 
 def look_up(store: RecordStore, typed: str) -> tuple[str, list[Record]]:
-    """The ID as it is stored, and its records. Tracing tools show a trace's in several ways."""
+    """The ID as it is stored, and its records. Tracing tools wrap a trace's in several ways."""
     any_id = typed.strip()
-    records = store.by_id(any_id)
-    if not records and (trace := _TRACE_ID.fullmatch(any_id.lower())):
-        return trace[1], store.by_id(trace[1])
-    return any_id, records
+    spellings = (any_id, any_id.strip(_AROUND_AN_ID), *_TRACE_ID.findall(any_id.lower())[:1])
+    for spelling in dict.fromkeys(spellings):
+        if records := store.by_id(spelling):
+            return spelling, records
+    return any_id, []
 
 
 def parse_client_ms(text: str) -> float:
@@ -267,10 +268,18 @@ def inquire(store: RecordStore, records: Sequence[Record], client_ms: float | No
 def _what_was_timed(
     client_ms: float, record: Record, tries: list[Try], run: Run | None, asked_for_run: bool
 ) -> tuple[Literal["try", "call", "run"], float]:
-    """What the client's time covers, and how long that took as the gateway saw it."""
+    """What the client's time covers, and how long that took as the gateway saw it.
+
+    An agent that has sent its next call has had its answer. So a time that reaches into a later
+    call, or is as long as the run, is not this call's alone.
+    """
     call_ms = waited_ms(tries)
-    if run and (asked_for_run or abs(client_ms - run.total_ms) < abs(client_ms - call_ms)):
-        return "run", run.total_ms
+    if run:
+        starts = (ms_between(tries[0].record.started_at, s.record.started_at) for s in run.steps)
+        goes_on = any(call_ms < start_ms < _NEARLY * client_ms for start_ms in starts)
+        is_whole = client_ms >= max(_NEARLY * run.total_ms, (call_ms + run.total_ms) / 2)
+        if asked_for_run or goes_on or is_whole:
+            return "run", run.total_ms
     return ("call", call_ms) if client_ms >= call_ms else ("try", record.total_ms or 0)
 
 

@@ -29,7 +29,7 @@ from tailgate.store.records import RecordStore
 from tailgate.times import Span, is_range, parse_period, parse_search, parse_zone, zone_name
 from tailgate.views import request as request_words
 from tailgate.views.html import Verbatim, render, report_html
-from tailgate.views.timeline import Timeline, timeline_of
+from tailgate.views.timeline import LONGEST, Timeline, timeline_of
 from tailgate.views.wording import lasted
 
 NAMES = ("model", "app", "template", "replica", "run")
@@ -196,13 +196,13 @@ class Pages:
         whole, view = _spans_of(incident, query.now)
         search = Search(span=view, selection=Selection(model=incident.model), limit=0)
         found = find_requests(self.store, search, query.zone, self.fingerprint)
-        worst = incident.worst_records[:_WORST_SHOWN]
         return _render(
             "ui/incident.html",
             query,
             incident=incident,
             whole=whole,
-            worst=find.marked(self.store, worst, found.table),
+            latest=Span(whole.end - _LONGEST_VIEW, whole.end + _AROUND_A_REQUEST),
+            worst=find.judged(self.store, incident.worst_records[:_WORST_SHOWN], found.table),
             timeline=_timeline(found, incident.model, incident.replica),
             **self._watching(query),
         )
@@ -254,6 +254,10 @@ class Pages:
                 order=query["sort"],
             )
             found = find_requests(self.store, search, query.zone, self.fingerprint)
+        timeline = _timeline(found, selection.model, selection.replica) if found else None
+        around_first = None
+        if found and found.matches and not (timeline or found.times_made_up):
+            around_first = _span_around(found.matches[0].record)
         return _render(
             "ui/find.html",
             query,
@@ -261,7 +265,8 @@ class Pages:
             names=names,
             found=found,
             pager=(page, _PAGE_ROWS, found.count if found else 0),
-            timeline=found and _timeline(found, selection.model, selection.replica),
+            timeline=timeline,
+            around_first=around_first,
             dead_end=found and not found.count and self._dead_end(query, span, names),
         )
 
@@ -289,8 +294,7 @@ class Pages:
         client_ms = parse_client_ms(query["client_ms"]) if query["client_ms"] else None
         inquiry = inquire(self.store, records, client_ms)
         record = inquiry.record
-        margin = max((ended_at(record) - record.started_at) / 2, _AROUND_A_REQUEST)
-        span = Span(record.started_at - margin, ended_at(record) + margin)
+        span = _span_around(record)
         table = inquiry.explanation.table.filter(pl.col("model").eq_missing(record.model))
         return _render(
             "ui/request.html",
@@ -313,6 +317,13 @@ class Pages:
 
 def _render(template: str, query: Query, **context: Any) -> str:
     return render(template, query=query, clock=find, zone_name=zone_name(query.zone), **context)
+
+
+def _span_around(record: Record) -> Span:
+    """Of a very long request, its beginning."""
+    length = min(ended_at(record) - record.started_at, LONGEST / 2)
+    margin = max(length / 2, _AROUND_A_REQUEST)
+    return Span(record.started_at - margin, record.started_at + length + margin)
 
 
 def _spans_of(incident: Incident, now: datetime) -> tuple[Span, Span]:

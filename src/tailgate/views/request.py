@@ -189,12 +189,15 @@ def about_client(inquiry: Inquiry) -> str | None:
         return f"measured {seen}, but the record has no total time to set beside that"
     inside = duration(inquiry.client_ms - outside_ms)
     if inquiry.client_timed == "run":
-        whole = f"measured {seen}, which is read as the whole run. Its calls span {inside}"
         if outside_ms <= 0:
-            return f"{whole}, so nothing was lost outside them"
+            return (
+                f"measured {seen}, which is read as the time of several calls. The whole run spans "
+                f"{inside}, so nothing is blamed on the way to the client"
+            )
         return (
-            f"{whole}; the other {duration(outside_ms)} came before the first or after the last, "
-            "in the agent's own code, its tools or the network"
+            f"measured {seen}, which is read as the whole run. Its calls span {inside}; the other "
+            f"{duration(outside_ms)} came before the first or after the last, in the agent's own "
+            "code, its tools or the network"
         )
     if outside_ms < 0:
         return (

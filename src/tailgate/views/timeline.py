@@ -9,6 +9,7 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta, tzinfo
+from itertools import pairwise
 from typing import Any
 
 import polars as pl
@@ -22,11 +23,11 @@ from tailgate.report.request import is_long_prompt
 from tailgate.text import counted, duration
 from tailgate.times import Span
 
-_LONGEST = timedelta(minutes=30)  # beyond that, a request is thinner than a pixel
+LONGEST = timedelta(minutes=30)  # beyond that, a request is thinner than a pixel
 _MOST_LANES = 8
 _MOST_BARS = 1500
 _MOST_PROMPTS = 40  # marked in a lane
-_LABEL_ROOM = 0.3  # of the width
+_LABEL_ROOM = 0.45  # of the width, which a label takes on a phone
 _NO_REPLICA = ""  # the lane of requests that reached none
 
 # A freeze is a silence of this length in most of a replica's streams at once.
@@ -59,6 +60,15 @@ class Mark:
     end: float
     text: str
 
+    @property
+    def is_labelled_before(self) -> bool:
+        """Its words begin at the mark, or end there if the edge leaves them no room."""
+        return self.start > 1 - _LABEL_ROOM
+
+    def would_cover(self, other: "Mark") -> bool:
+        own, theirs = (m.start - _LABEL_ROOM * m.is_labelled_before for m in (self, other))
+        return abs(own - theirs) < _LABEL_ROOM
+
 
 @dataclass(frozen=True)
 class Lane:
@@ -68,6 +78,7 @@ class Lane:
     bars: list[Bar]
     freezes: list[Mark]
     events: list[Mark]
+    prompts: list[Mark]  # long ones that may have harmed others, the longest first
 
     @property
     def rows(self) -> int:
@@ -77,8 +88,9 @@ class Lane:
     def labels(self) -> list[Mark]:
         """The marks that have room for their words, the longest freezes first."""
         chosen: list[Mark] = []
-        for mark in sorted((*self.freezes, *self.events), key=lambda each: each.start - each.end):
-            if all(abs(mark.start - other.start) >= _LABEL_ROOM for other in chosen):
+        freezes = sorted(self.freezes, key=lambda each: each.start - each.end)
+        for mark in (*freezes, *self.events, *self.prompts):
+            if not any(mark.would_cover(other) for other in chosen):
                 chosen.append(mark)
         return chosen
 
@@ -103,9 +115,13 @@ class Timeline:
         moves = {"Earlier": Span(start - half, start + half), "Later": Span(end - half, end + half)}
         if quarter:
             moves["Zoom in"] = Span(start + quarter, end - quarter)
-        if 4 * half <= _LONGEST:
+        if 4 * half <= LONGEST:
             moves["Zoom out"] = Span(start - half, end + half)
         return moves
+
+    @property
+    def has_long_prompts(self) -> bool:
+        return any(bar.is_long_prompt for lane in self.lanes for bar in lane.bars)
 
     @property
     def undrawn(self) -> int:
@@ -121,7 +137,7 @@ def timeline_of(
     record_ids: Collection[str] = (),
 ) -> Timeline | None:
     """From a diagnosis's table. `replica` comes first, and `record_ids` are always drawn."""
-    if not timedelta() < span.end - span.start <= _LONGEST or is_made_up(span.start):
+    if not timedelta() < span.end - span.start <= LONGEST or is_made_up(span.start):
         return None
     left_s, length_s = span.start.timestamp(), (span.end - span.start).total_seconds()
 
@@ -155,8 +171,9 @@ def timeline_of(
             for event in events
             if event.replica == name
         ]
-        bars, freezes = list(_bars(own, share, zone)), list(_freezes(own, 1000 * length_s))
-        lanes.append(Lane(name, own.height, int(own["is_harmed"].sum()), bars, freezes, marks))
+        bars, harmed = list(_bars(own, share, zone)), int(own["is_harmed"].sum())
+        freezes = [*_freezes(own, 1000 * length_s)] or [*_standstills(own, 1000 * length_s)]
+        lanes.append(Lane(name, own.height, harmed, bars, freezes, marks, _prompts(own)))
     ticks = clock_ticks(left_s, left_s + length_s, zone)
     return Timeline(
         span=span,
@@ -236,6 +253,34 @@ def _freezes(requests: pl.DataFrame, length_ms: float) -> Iterator[Mark]:
         if silent >= _MOST_STREAMS * streaming.height and start < 1 and end > 0:
             text = f"no tokens for {duration((end - start) * length_ms)}"
             yield Mark(_inside(start), _inside(end), text)
+
+
+def _standstills(requests: pl.DataFrame, length_ms: float) -> Iterator[Mark]:
+    """Without streams, a freeze shows as a time in which its victims waited and nothing ended."""
+    stalled = requests.filter(pl.col("cause") == "stall", pl.col("ttft_ms").is_null())
+    if stalled.is_empty():
+        return
+    shortest = max(stalled.select(pl.median("lost_ms")).item() / 2, _FREEZE_MS) / length_ms
+    for start, end in pairwise(requests["end"].sort()):
+        if end - start >= shortest and start < 1 and end > 0:
+            was_open = (pl.col("start") < end - shortest) & (pl.col("end") >= end)
+            waiting = requests.filter(was_open)
+            if stalled.filter(was_open).height >= max(_MOST_STREAMS * waiting.height, 1):
+                since = max(start, waiting["start"][0])
+                text = f"no answers for {duration((end - since) * length_ms)}"
+                yield Mark(_inside(since), _inside(end), text)
+
+
+def _prompts(requests: pl.DataFrame) -> list[Mark]:
+    """The longest of those that came while others were harmed."""
+    long = requests.filter(pl.col("is_long"), pl.col("start") >= 0)
+    longest = long.sort("uncached", descending=True).head(_MOST_PROMPTS)
+    harmed = requests.filter("is_harmed", ~pl.col("is_long"))
+    return [
+        Mark(start, start, f"{tokens:,}-token prompt")
+        for start, tokens in longest.select("start", "uncached").iter_rows()
+        if ((harmed["start"] <= start) & (harmed["end"] > start)).any()
+    ]
 
 
 def _inside(place: float) -> float:

@@ -274,9 +274,10 @@ def _login_form(wanted: str, refused: bool) -> Response:
 
 
 def _local(wanted: str) -> str:
-    """Only one of our own pages, and none whose address a token was pasted into."""
-    usable = _LOCAL_PATH.fullmatch(wanted) and not re.search(r"[?&]\w*token=", wanted)
-    return wanted.rstrip("?") if usable else "/"
+    """Only one of our own pages, and without a token that was pasted into its address."""
+    if not _LOCAL_PATH.fullmatch(wanted):
+        return "/"
+    return re.sub(r"(?<=[?&])\w*token=[^&]*&?", "", wanted).rstrip("?&")
 
 
 class _Server(uvicorn.Server):

@@ -622,9 +622,9 @@ def lasted(length: timedelta) -> str:
 def incident_headline(incident: Incident, zone: tzinfo, now: datetime, is_watched: bool) -> str:
     began, end = moment(incident.began, zone, now), incident.ended or incident.closed_at
     if end:
-        return sentence(f"{incident.summary}: at {began}, for {lasted(end - incident.began)}")
+        return sentence(f"{incident.summary}, for {lasted(end - incident.began)} from {began}")
     going_on = "still going on" if is_watched else "not over when last seen"
-    return sentence(f"{incident.summary}: since {began}, {going_on}")
+    return sentence(f"{incident.summary}, since {began}, {going_on}")
 
 
 def incident_gain(incident: Incident) -> str:
