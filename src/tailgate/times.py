@@ -52,11 +52,11 @@ _DOTTED_DAY = re.compile(r"(?<![\d.])(\d\d?)\.(\d\d?)\.(?!\d)")
 _SLIP = re.compile(r":\d(?!\d)|(?<![\d:])(?:1[3-9]|2\d) ?[ap]m|\d:\d\d\b.*[ /]\d\d?:\d\d")
 _UNIT_WORD = re.compile(r"(?<![a-z])(?=(.))(?:sec(?:ond)?|min(?:ute)?|h(?:ou)?r|day|week)s?\b")
 _AGO = re.compile(r"(?:(?:now ?)?- ?|last )?((?:[\d.]+ ?[a-z]+ ?)+?|[\d.]+)(?: ago)?")
-_CLOCK = r"\d\d?(?::[\d:.]+(?: ?[ap]m)?| ?[ap]m)"
+_CLOCK = r"\d\d?(?::[\d:.]+(?: ?[ap]m\b)?| ?[ap]m\b)"
 _CLOCK_ONLY = re.compile(
     rf"{_CLOCK} ?(?P<zone>z|{'|'.join(_ZONE_HOURS)}|[a-z]+/\S+|(?:utc|gmt)?(?:[+-][\d:]+)?)", re.I
 )
-_BEFORE_NOON = re.compile(r"(?<![\w:+-])(?:\d|1[01])(?::\d\d)+(?![\d:]| ?[ap]m)", re.I)
+_BEFORE_NOON = re.compile(r"(?<![\w:+-])(?:\d|1[01])(?::\d\d)+(?![\d:]| ?[ap]m\b)", re.I)
 _TO = r" (?:to|until|till|and|-) "
 _RANGE = re.compile(
     rf"(?:from |between )?(.+?)"

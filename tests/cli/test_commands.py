@@ -11,11 +11,12 @@ from tailgate.record import COLUMNS, FailedAttempt
 from tailgate.sim import EngineConfig
 from tailgate.sim.http import running_fleet
 from tailgate.store.sqlite import StoreWriter
+from tests.support.complaints import tailgate_json
 from tests.support.events import chat_body, token
 from tests.support.harness import GatewayClient
 from tests.support.process import ANY_PORTS, COMMAND, run
 from tests.support.records import record
-from tests.support.upstream import streams
+from tests.support.upstream import healthy, streams
 from tests.support.waiting import eventually, free_port
 
 
@@ -30,6 +31,31 @@ async def test_serve_logs_a_line_per_request_and_explain_reads_the_live_store(ha
     assert json.loads(explained.out)["records"] == [stored]
     missing = await run(harness.folder, "explain", "r2")
     assert (missing.code, "no record" in missing.err) == (1, True)
+
+
+async def test_an_agents_calls_through_the_gateway_are_one_run_and_no_retries(harness):
+    trace, both_came = "4bf92f3577b34da6a3ce929d0e0e4736", asyncio.Barrier(2)
+
+    async def answer_together(call):
+        await both_came.wait()
+        await healthy(call)
+
+    gateway = await harness.process("--upstream", (await harness.upstream(answer_together)).url)
+    headers = {"x-request-id": "job", "traceparent": f"00-{trace}-00f067aa0ba902b7-01"}
+    for _ in range(2):
+        await asyncio.gather(gateway.send(headers=headers), gateway.send(headers=headers))
+        await asyncio.sleep(0.1)
+    assert {each["outcome"] for each in await gateway.stored("job", 4)} == {"ok"}
+    asked = ("explain", headers["traceparent"].upper(), "--client-ms", "600s")
+    explained = tailgate_json(*asked, "--records", harness.folder / "tailgate.db")
+    assert (len(explained["tries"]), explained["client_timed"]) == (1, "run")
+    assert [step["gap_ms"] > 50 for step in explained["run"]["steps"]] == [
+        False,
+        False,
+        True,
+        False,
+    ]
+    assert "buffering" not in [finding["cause"] for finding in explained["findings"]]
 
 
 async def test_the_access_log_can_be_turned_off_and_sigterm_flushes_records(harness):

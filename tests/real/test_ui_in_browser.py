@@ -1,6 +1,7 @@
 """`tailgate ui` in Chromium."""
 
 from datetime import UTC, datetime
+from itertools import pairwise
 
 import pytest
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from tests.support.ui import running_ui
 pytestmark = pytest.mark.real
 
 LONG = "r" * 256
+TRACE = "4bf92f3577b34da6a3ce929d0e0e4736"
 JOINED = "\N{WOMAN}\N{ZERO WIDTH JOINER}\N{PERSONAL COMPUTER} \u0645\u06cc\u200c\u0631\u0648\u0645"
 
 
@@ -98,6 +100,7 @@ async def test_click_a_point_filter_and_search(browser, url):  # noqa: F811
 
 async def test_someone_paged_goes_from_the_link_to_the_cause_on_a_phone(browser, tmp_path):  # noqa: F811
     records = twenty_minutes()
+    records[301:304] = [replace(r, trace_id=TRACE) for r in records[301:304]]
     renamed = [replace(r, replica=LONG, app=JOINED) if r.replica == "slow" else r for r in records]
     fault = incident(replica=LONG, summary=f"replica {LONG} is slow", fix=f"Exclude {LONG}.")
     fault.worst_records = [records[310].record_id]
@@ -116,6 +119,13 @@ async def test_someone_paged_goes_from_the_link_to_the_cause_on_a_phone(browser,
 
             await check_it_fits()
             assert (await page.locator("h1").bounding_box())["height"] < 200
+            cause = await page.locator("#found .badge").bounding_box()
+            assert cause["x"] + cause["width"] < 360
+            ticks = await page.locator("svg.axis .fill-muted:visible").all()
+            boxes = [await tick.bounding_box() for tick in ticks]
+            assert boxes[1:]
+            assert all(a["x"] + a["width"] < b["x"] for a, b in pairwise(boxes))
+            assert await page.locator("svg a:not([tabindex='-1'])").count() == 0
             await follow(page, page.locator("svg.lane a:has(.fill-bad)").first)
             assert await page.locator("#verdict").inner_text() == "system"
             await check_it_fits()
@@ -126,6 +136,16 @@ async def test_someone_paged_goes_from_the_link_to_the_cause_on_a_phone(browser,
             await follow(page, page.get_by_role("link", name=JOINED))
             await press(page, "Search")  # the filter must survive its own form
             assert await page.locator("#found td.app").all_inner_texts() == [JOINED] * 30
+            await check_it_fits()
+
+            await follow(page, page.get_by_role("link", name="Started"))
+            assert await page.locator("#found .id").first.inner_text() == "r300"
+
+            await page.get_by_role("searchbox").fill(f"00-{TRACE.upper()}-00F067AA0BA902B7-01")
+            await press(page, "Find")
+            bars = [await bar.bounding_box() for bar in await page.locator("#run rect").all()]
+            assert len(bars) == 5  # three calls and the two gaps, each beginning where one ends
+            assert all(abs(a["x"] + a["width"] - b["x"]) < 1 for a, b in pairwise(bars))
             await check_it_fits()
 
             await press(page, "Sign out")

@@ -49,10 +49,16 @@ async def test_it_opens_on_the_incidents_and_each_leads_to_those_it_harmed(tmp_p
     over = incident("i0", summary="an old fault", began=now, ended=now, closed_at=now)
     worst = [RECORDS[310].record_id, "expired", RECORDS[500].record_id]
     RecordStore(str(path)).save_incidents([over, incident(worst_records=worst)], now)
+
+    def only_the_latest(*asked, latest, frame=RecordStore.frame):
+        assert latest == 1
+        return frame(*asked, latest=latest)
+
     async with visiting(path, since="1m") as http:
         with monkeypatch.context() as patch:
-            for reader in ("frame", "batches", "overlapping", "count_by_hour"):
+            for reader in ("batches", "overlapping", "count_by_hour"):
                 patch.delattr(RecordStore, reader)  # they grow with the store
+            patch.setattr(RecordStore, "frame", only_the_latest)
             first = await read(http, "/")
         headline = "Replica slow is 4 times slower, since 2 Mar 10:40, still going on."
         assert first.index(headline) < first.index("An old fault")
@@ -64,7 +70,9 @@ async def test_it_opens_on_the_incidents_and_each_leads_to_those_it_harmed(tmp_p
         assert lost_s == pytest.approx(
             [0.75 * RECORDS[n].decode_ms / 1000 for n in (310, 500)], 0.1
         )
-        assert "No request was open" in await read(http, link(own, "Now"))
+        start, end = dict(parse_qsl(urlsplit(link(own, "Now")).query))["q"].split(" to ")
+        assert RECORDS[-1].started_at < datetime.fromisoformat(start) < datetime.fromisoformat(end)
+        assert now < datetime.fromisoformat(end)
         everyone = await read(http, link(own, "All requests of that time, the most harmed first"))
         assert "30 of them lost time" in everyone
         assert "slow_replica" in await read(http, link(own, "The report of that time"))
@@ -170,8 +178,12 @@ async def test_the_replicas_card_repeats_the_diagnosis_and_blames_none_by_chance
     for slow_minutes in ((), (8, 9)):
         async with visiting(stored(tmp_path / f"{len(cards)}.db", *day(slow_minutes))) as http:
             cards.append((await read(http, "/report")).partition("<h3>Replicas")[2])
+            if slow_minutes:
+                closer = await read(http, link(cards[1], "Compare the replicas in that time"))
     assert "No finding points at one of these 3 replicas." in cards[0]
     assert re.search(r"Replica c .* 4.0 times .*, from 10:38:\d\d to 10:(39|40)", cards[1])
+    assert re.search(r"During the fault:</strong> .* took 40.0 ms, against 10.\d ms", cards[1])
+    assert "<td>40.0 ms</td>" in closer.partition("<h3>Replicas")[2]
     assert [re.search(r'replica=(\w)"', card)[1] for card in cards] == ["a", "c"]
 
 
@@ -185,7 +197,7 @@ async def test_a_search_too_long_to_draw_leads_to_the_timeline_of_its_worst(tmp_
 
 
 def drawn_from_real_vllm(name):
-    """The lane of the replica that was struck, and the fault's true span as shares of the width."""
+    """Its lanes, the truth, and the fault's true span as shares of the width."""
     frame = pl.read_parquet(RECORDED / f"{name}.parquet").sort("started_at")
     truth = json.loads((RECORDED / f"{name}.json").read_text())
     drawn = timeline.timeline_of(find.attribute(frame), [], find.extent_of(frame), UTC)
@@ -194,17 +206,24 @@ def drawn_from_real_vllm(name):
 
 
 def test_a_freeze_of_real_vllm_is_marked_though_nothing_was_streamed():
-    lanes, truth, frozen = drawn_from_real_vllm("stall")
+    lanes, truth, (onset, end) = drawn_from_real_vllm("stall")
     ((replica, freeze),) = [(lane.replica, mark) for lane in lanes for mark in lane.freezes]
     assert replica == truth["place"]["replica"]
-    assert (freeze.start, freeze.end) == pytest.approx(frozen, abs=0.025)
+    # Answers show only when they end, so the mark is somewhat wider than the freeze.
+    assert onset - 0.05 < freeze.start <= onset < end <= freeze.end < end + 0.05
 
 
 def test_the_prompt_that_held_up_real_vllm_is_named_where_the_harm_begins():
     lanes, _, (onset, end) = drawn_from_real_vllm("prefill_interference")
     (label,) = [mark for lane in lanes for mark in lane.labels]
-    assert re.fullmatch(r"1\d,\d{3}-token prompt", label.text)
+    assert label.text == "24,087-token prompt"
     assert onset - 0.01 < label.start < end
+
+
+def test_no_prompt_is_marked_beside_a_slow_replica_of_real_vllm():
+    lanes, _, _ = drawn_from_real_vllm("slow_replica")
+    assert [lane.labels for lane in lanes] == [[], []]
+    assert sum(bar.is_long_prompt for lane in lanes for bar in lane.bars) <= 3
 
 
 def test_a_timeline_marks_long_prompts_freezes_and_restarts(monkeypatch):

@@ -106,7 +106,7 @@ class Diagnosis:
     lines: list[HealthyLine] = field(default_factory=list)
     # The requests that are shown, in their order, with `expected_ms` and `expected_ttft_ms` (null
     # where unknown), `lost_ms`, `harm` (0 unless harmed), `slow`, `above_line` (twice its expected
-    # time) and `cause` (null unless slow).
+    # time), `cause` (null unless slow) and `computed_tokens` (of the prompt, which no cache held).
     table: pl.DataFrame
     # For each finding, the shown requests that it harmed: `record_id`, `model`, `started_at`,
     # `total_ms`, and the `harm` and `lost_ms` that are this cause's.

@@ -230,7 +230,7 @@ class _Table:
 
     def __init__(self, frame: pl.DataFrame) -> None:
         self._frame = frame
-        self._total, self._ttft, self._lost = np.full((3, len(frame)), np.nan)
+        self._total, self._ttft, self._lost, self._fresh = np.full((4, len(frame)), np.nan)
         self._harm, self._cause = np.zeros(len(frame)), np.zeros(len(frame), np.int8)
 
     def add(self, rows: Rows, attribution: Attribution) -> None:
@@ -238,7 +238,7 @@ class _Table:
         if ledger.baseline.fitted_on:
             self._total[rows], self._ttft[rows] = ledger.expected_ms, ledger.expected_ttft_ms
         self._lost[rows] = attribution.features.total - ledger.healthy_ms
-        self._harm[rows] = attribution.total_harm
+        self._harm[rows], self._fresh[rows] = attribution.total_harm, ledger.baseline.fresh
         for number, name in enumerate(CAUSES, start=1):
             if name in attribution.main_cause:
                 self._cause[rows[attribution.main_cause[name]]] = number
@@ -248,6 +248,7 @@ class _Table:
             expected_ms=pl.Series(self._total, nan_to_null=True),
             expected_ttft_ms=pl.Series(self._ttft, nan_to_null=True),
             lost_ms=pl.Series(self._lost, nan_to_null=True),
+            computed_tokens=pl.Series(self._fresh, nan_to_null=True),
             harm=pl.Series(self._harm),
             slow=pl.Series(self._cause > 0),
             above_line=pl.Series((self._harm > 0) & (self._lost >= self._total)),

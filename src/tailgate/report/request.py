@@ -49,8 +49,10 @@ _MOST_PEERS, _FEWEST_PEERS = 30, 3
 _SIMILAR = math.log(1.5)
 _SIZE_WEIGHTS = {"input_tokens": 0.5, "output_tokens": 2}  # output sets most of the time
 
+# On its stock flags vLLM counts no cached tokens, so the diagnosis works them out.
+COMPUTED = pl.coalesce(pl.col("computed_tokens").round().cast(pl.Int64, strict=False), UNCACHED)
 _LONG_PROMPT = 4  # times the usual uncached tokens
-_FEWEST_LONG_TOKENS = 1000
+_FEWEST_LONG_TOKENS = 3000  # where most prompts are cached, the usual is next to none
 _MOST_PROMPTS, _MOST_EVENTS = 3, 5
 _LOOKED_AHEAD = timedelta(minutes=1)  # a fault is noticed some time after its first victim
 
@@ -409,15 +411,15 @@ def _peers(record: Record, table: pl.DataFrame) -> Peers | None:
 
 
 def is_long_prompt(table: pl.DataFrame) -> pl.Expr:
-    usual = table.select(UNCACHED.median()).item() or 0
-    return UNCACHED.ge(max(_LONG_PROMPT * usual, _FEWEST_LONG_TOKENS)).fill_null(False)
+    usual = table.select(COMPUTED.median()).item() or 0
+    return COMPUTED.ge(max(_LONG_PROMPT * usual, _FEWEST_LONG_TOKENS)).fill_null(False)
 
 
 def _neighbours(record: Record, table: pl.DataFrame) -> Neighbours | None:
     if record.replica is None or is_made_up(record.started_at):
         return None
     start, end = record.started_at, ended_at(record)
-    others = table.with_columns(ended=ENDED_AT, uncached=UNCACHED).filter(
+    others = table.with_columns(ended=ENDED_AT, uncached=COMPUTED).filter(
         pl.col("record_id") != record.record_id, pl.col("started_at") <= end, start <= ENDED_AT
     )
     here = others.filter(pl.col("replica") == record.replica)

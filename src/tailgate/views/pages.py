@@ -194,6 +194,7 @@ class Pages:
         if incident is None:
             raise NotFound(f"{self.store.name} has no incident {incident_id[:60]!r}.")
         whole, view = _spans_of(incident, query.now)
+        latest = Span(whole.end - _LONGEST_VIEW, whole.end + _AROUND_A_REQUEST)
         search = Search(span=view, selection=Selection(model=incident.model), limit=0)
         found = find_requests(self.store, search, query.zone, self.fingerprint)
         return _render(
@@ -201,7 +202,7 @@ class Pages:
             query,
             incident=incident,
             whole=whole,
-            latest=Span(whole.end - _LONGEST_VIEW, whole.end + _AROUND_A_REQUEST),
+            latest=latest if whole.end > view.end else None,
             worst=find.judged(self.store, incident.worst_records[:_WORST_SHOWN], found.table),
             timeline=_timeline(found, incident.model, incident.replica),
             **self._watching(query),

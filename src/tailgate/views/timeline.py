@@ -15,11 +15,11 @@ from typing import Any
 import polars as pl
 
 from tailgate.diagnosis.results import is_made_up
-from tailgate.frame import SECONDS, UNCACHED
+from tailgate.frame import SECONDS
 from tailgate.record import FleetEvent
 from tailgate.report.find import IS_HARMED
 from tailgate.report.measures import ENDED_AT
-from tailgate.report.request import is_long_prompt
+from tailgate.report.request import COMPUTED, is_long_prompt
 from tailgate.text import counted, duration
 from tailgate.times import Span
 
@@ -151,7 +151,7 @@ def timeline_of(
         start=place(pl.lit(0)),
         first_token=place(pl.coalesce("ttft_ms", unstreamed_ms)),
         end=place(total_ms),
-        uncached=UNCACHED,
+        uncached=COMPUTED,
         is_harmed=IS_HARMED,
         is_long=is_long_prompt(table),
         is_wanted=pl.col("record_id").is_in(list(record_ids)),
@@ -272,10 +272,10 @@ def _standstills(requests: pl.DataFrame, length_ms: float) -> Iterator[Mark]:
 
 
 def _prompts(requests: pl.DataFrame) -> list[Mark]:
-    """The longest of those that came while others were harmed."""
+    """The longest of those that came while prompts held up others."""
     long = requests.filter(pl.col("is_long"), pl.col("start") >= 0)
     longest = long.sort("uncached", descending=True).head(_MOST_PROMPTS)
-    harmed = requests.filter("is_harmed", ~pl.col("is_long"))
+    harmed = requests.filter("is_harmed", pl.col("cause") == "prefill_interference")
     return [
         Mark(start, start, f"{tokens:,}-token prompt")
         for start, tokens in longest.select("start", "uncached").iter_rows()

@@ -362,7 +362,7 @@ def replicas(report: Report, model: ModelSection) -> str:
     told = [fault(report, faults[row.replica]) for row in rows if row.replica in faults]
     if not told:
         return f"No finding points at one of these {len(rows)} replicas."
-    return f"{' '.join(told[:3])} The figures are of the whole period, which dilutes a short fault."
+    return f"{' '.join(told[:3])} The columns are of the whole period."
 
 
 def fault(report: Report, finding: Finding) -> str:
