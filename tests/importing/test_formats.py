@@ -31,6 +31,11 @@ def table(*rows):
     return text.getvalue()
 
 
+def flat_table(*rows):
+    """As pandas saves nested rows: a column for each key, and whole numbers as 50.0."""
+    return pl.json_normalize(list(rows)).cast({pl.Int64: pl.Float64}).write_csv()
+
+
 def read(desk, content, fields=MEASURES):
     """Without a store, which is quicker. No field may hold the secret."""
     text = content if isinstance(content, str | bytes) else json.dumps(content, indent=2)
@@ -162,12 +167,15 @@ FILES = {
     "genai-bench in ms": genai_bench(),
     "langfuse": observations(),
     "langfuse as CSV": table(*observations()),
+    "langfuse, flattened": flat_table(*observations()),
+    "langfuse with columns of tokens": table(*observations(inputTokens=50, outputTokens=5)),
     "langfuse's API": {"data": observations(usage={"input": 50, "output": 5}), "meta": {}},
     "langfuse 2": lines(*observations(promptTokens=50, completionTokens=5)),
     "langfuse's blob export": lines(*map(in_snake_case, observations())),
     "a langfuse trace": {"trace": {"id": "t", "name": SECRET}, "observations": observations()},
     "litellm's API": {"data": spend_logs(), "total": 3},
     "litellm's table": table(*spend_logs()),
+    "litellm, flattened": flat_table(*spend_logs()),
     "flat spans": lines(*flat_spans()),
     "flat spans of a trace": {"trace_id": "ab" * 16, "spans": flat_spans()},
 }
@@ -229,6 +237,16 @@ def test_a_summary_names_the_flag_that_saves_requests(desk, summary, advice):
     assert advice in desk.refusal(json.dumps(summary))
 
 
+def test_without_its_gaps_a_benchmark_has_no_total_time(desk):
+    run = {key: value for key, value in bench().items() if key != "itls"}
+    assert read(desk, run, "ttft_ms total_ms")[0] == (200, None)
+
+
+def test_a_log_with_a_call_type_is_not_always_litellms(desk):
+    row = {"call_type": "chat", "start_time": at(0), "end_time": at(0.6), "ttft_ms": 200}
+    assert read(desk, table(row | {"input_tokens": 50, "output_tokens": 5})) == [GOOD]
+
+
 def test_arrays_of_unequal_length_are_refused(desk):
     assert "ttfts has 1 values, and others have 2" in desk.refusal(json.dumps(bench(ttfts=[0.2])))
 
@@ -257,6 +275,7 @@ def test_an_unknown_program_may_use_the_same_layouts(desk, file):
         ("exception", "none", "ReadTimeout"),
         ("timed_out", 0, 1),
         ("is_success", "yes", "no"),
+        ("finish_reason", "stop", "abort"),
     ],
 )
 def test_a_column_of_failures_is_used(desk, column, fine, failed):
@@ -266,13 +285,32 @@ def test_a_column_of_failures_is_used(desk, column, fine, failed):
 
 @pytest.mark.parametrize(
     ("column", "fine", "failed", "field"),
-    [("gateway_errors_seen", 0, 2, "error"), ("call_result", "done", "THROTTLED", "outcome")],
+    [
+        ("gateway_errors_seen", 0, 2, "error"),
+        ("call_result", "done", "THROTTLED", "outcome"),
+        ("upstream_status", 200, 502, "status"),
+        ("code", 200, 429, "status"),
+        ("result", "ok", "HTTP 500", "status"),
+        ("request_success", True, False, "outcome"),
+        ("wasSuccessful", 1, 0, "outcome"),
+        ("completed", "yes", "no", "outcome"),
+    ],
 )
 def test_a_column_that_may_be_one_stops_the_import(desk, column, fine, failed, field):
     text = table(ROW | {column: fine}, ROW | {column: failed})
     assert f"--map {field}={column}" in desk.refusal(text)
     outcomes = desk.values(text, "outcome", "--map", f"{field}={column}")
     assert outcomes == [("ok",), ("upstream_error",)]
+
+
+def test_dismissing_a_column_keeps_the_real_errors(desk):
+    text = table(ROW | {"area_code": 415, "error": ""}, ROW | {"area_code": 212, "error": "yes"})
+    assert "--map error=error if it isn't" in desk.refusal(text)
+    assert desk.values(text, "outcome", "--map", "error=error") == [("ok",), ("upstream_error",)]
+
+
+def test_a_number_is_no_status_where_its_name_only_ends_like_one(desk):
+    assert read(desk, table(ROW | {"encode": 450, "out_tok": 0}), "outcome") == [("ok",)]
 
 
 @pytest.mark.parametrize(

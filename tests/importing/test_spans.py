@@ -104,3 +104,33 @@ def test_spans_of_a_stored_trace_fill_its_records_and_add_none(desk, case):
 
 def test_spans_of_something_else_are_refused(desk):
     assert "none of vLLM's llm_request spans" in desk.refusal(document(span(1, name="GET")))
+
+
+def nested(*layers):
+    """Spans of one program, each inside the one before, with their operations and tokens."""
+    for number, (operation, tokens) in enumerate(layers, 1):
+        attributes = {"gen_ai.operation.name": operation}
+        if tokens:
+            attributes |= {"gen_ai.request.model": "m", "gen_ai.usage.input_tokens": 50}
+            attributes |= {"gen_ai.usage.output_tokens": tokens}
+        yield ReadableSpan(
+            "span",
+            SpanContext(int(TRACE, 16), number + 1, False),
+            parent=SpanContext(int(TRACE, 16), number, False),
+            attributes=attributes,
+            start_time=round(START.timestamp() + number) * 10**9,
+            end_time=round(START.timestamp() + 10 - number) * 10**9,
+        )
+
+
+NESTINGS = {
+    "a framework's loop": ([("execute_event_loop_cycle", None), ("chat", 5)], [(5, 6000)]),
+    "a framework's span of the call": ([("", 5), ("", None), ("generate_content", 5)], [(5, 4000)]),
+    "a call made by another's tool": ([("chat", 9), ("chat", 5)], [(9, 8000), (5, 6000)]),
+}
+
+
+@pytest.mark.parametrize("case", NESTINGS)
+def test_nested_spans_count_each_call_once(desk, case):
+    layers, calls = NESTINGS[case]
+    assert desk.values(document(*nested(*layers)), "output_tokens total_ms") == calls

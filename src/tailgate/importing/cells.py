@@ -30,6 +30,7 @@ from tailgate.importing.columns import (
     UNIT_WORDS,
     Column,
     LogError,
+    names_a_success,
     shown,
 )
 from tailgate.importing.tables import LINE, Chunks, Remarks
@@ -93,7 +94,7 @@ _WORDS = {
 _NO_ERROR = {*_NO.split(), "ok", "success", "no error", "no_error", "200"}
 _EMPTY_JSON = re.compile(r'[{\[](?:"[^"]*":|null|false|[\s"0,{}\[\]])*')
 _FAILED_WORD = re.compile(rf"(?:[a-z]+[_.]){{0,2}}(?:{FAILURE})\S*|[a-z]+(?:error|exception)")
-_STATUS = re.compile(r"([1-9]\d\d)(?:[.,]0+| [A-Za-z -]+)?")
+_STATUS = re.compile(r"(?:HTTP )?([1-9]\d\d)(?:[.,]0+| [A-Za-z -]+)?")
 _BY_PHRASE = {status.phrase: str(status.value) for status in HTTPStatus if status >= 400}
 _PHRASE = re.compile(rf"(?:^|\b[45]\d\d )({'|'.join(_BY_PHRASE)})\b")
 
@@ -434,6 +435,14 @@ def read_word(field: str, text: str) -> str:
 def is_failure(text: str) -> bool:
     """Whether it is a word such as THROTTLED, upstream_timeout or RateLimitError."""
     return _FAILED_WORD.fullmatch(text.lower().replace(" ", "_")) is not None
+
+
+def field_that_fails(name: str, text: str) -> str | None:
+    """The field as which a cell of an unused column would say that its request failed."""
+    if (code := _STATUS.fullmatch(text)) and code[1][0] in "45":
+        return "status"
+    is_denied = names_a_success(name) and text.lower() in _NO.split()
+    return "outcome" if is_denied or is_failure(text) else None
 
 
 def _errors(texts: pl.Series) -> pl.Series:

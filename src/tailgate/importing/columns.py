@@ -89,7 +89,9 @@ _ERROR = re.compile(
     r"(err(or(ed)?)?|exception|fail(ed|ure)?|timedout|(?<=s)timeout|throttled|ratelimited|aborted)s?"
     r"(code|status|msg|message|type|str|text|class|kind|name|details?|info|reason|flag|occurred)?"
 )
-_STATE = re.compile(r"(status|state|result|level|outcome|success|verdict)$")
+# The endings of names whose cells say how a request went. In the second kind, "no" is a failure.
+_STATE = re.compile(r"(status|state|result|level|outcome|verdict|(?<![a-z])(code|http))_*$")
+_SUCCESS = re.compile(r"(success|successful|succeeded|(?<![a-z])(ok|completed?|valid))_*$")
 _SUMMARY = re.compile(r"mean|median|avg|average|std|p\d\d(?!\d)", re.I)
 _FEWEST_STATISTICS = 3  # among the names of a file that is taken for a summary
 
@@ -187,13 +189,21 @@ def _without_unit(name: str, glued: bool = True) -> tuple[str, str | None]:
 
 
 def names_a_failure(name: str) -> bool:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name.rpartition(".")[2]).lower()
     is_ours = name in COLUMNS  # failed_attempts are those before the one that answered
-    return not is_ours and re.search(rf"(?<![a-z])(?:{FAILURE})", words) is not None
+    return not is_ours and re.search(rf"(?<![a-z])(?:{FAILURE})", _last_part(name)) is not None
 
 
 def names_a_state(name: str) -> bool:
-    return _STATE.search(name_key(name)) is not None
+    return names_a_success(name) or _STATE.search(_last_part(name)) is not None
+
+
+def names_a_success(name: str) -> bool:
+    return _SUCCESS.search(_last_part(name)) is not None
+
+
+def _last_part(name: str) -> str:
+    """Of a nested name, as words with underscores between them."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name.rpartition(".")[2]).lower()
 
 
 def could_be_used(name: str, maps: Sequence[Column]) -> bool:

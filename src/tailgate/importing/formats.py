@@ -42,6 +42,7 @@ Json = dict[str, Any]
 
 # What a file of a known format may also say in columns of its own, such as a fork's `has_error`.
 ADDED_BY_NAME = {"model", "replica", "app", "pool", "run", "status", "outcome", "error"}
+ADDED_BY_NAME |= {"input_tokens", "output_tokens"}
 
 _KEY = "\0{}"  # of the table's column for a declared field
 _WRAPPERS = ("records", "requests", "data", "results", "rows", "items", "entries", "logs")
@@ -89,7 +90,9 @@ def _from_token_gaps(row: Json) -> Json:
     if gaps and abs(gaps[0] - ttft) < _SAME_INSTANT_S:
         gaps = gaps[1:]  # until August 2024 the first token was listed as a gap too
     # A server that gives no reason for a failure leaves its error empty.
-    added: Json = {"ttfts + itls": ttft + sum(gaps), "no tokens": not (ttft or row["output_lens"])}
+    added: Json = {"no tokens": not (ttft or row.get("output_lens"))}
+    if "itls" in row:  # people drop them to save space, and the TTFT alone is no total
+        added["ttfts + itls"] = ttft + sum(gaps)
     if gaps:
         timed = zip(gaps, accumulate(gaps, initial=ttft), strict=False)
         longest = heapq.nlargest(_GAPS_KEPT, timed)
@@ -338,7 +341,8 @@ FORMATS = (
     ),
     Format(
         name="LiteLLM",  # its logging payloads and its spend logs
-        marks="call_type start_time end_time | api_base start_time end_time completion_start_time",
+        marks="call_type start_time end_time prompt_tokens "
+        "| api_base start_time end_time completion_start_time",
         left_out=("cache_hit", "true|t$", "answer{s} from LiteLLM's own cache"),
         fields={
             "request_id": "request_id | id",
@@ -387,6 +391,8 @@ class Reading:
                 for count, row in enumerate(_requests_of(run, form.rows), before + 1):
                     if form.rows:
                         self._remarks.place = "request"
+                    if form.name:
+                        _nest(row)
                     if count == before + 1:
                         self._begin_run(row)
                     if self._is_kept(row) and self._complete(row, count if form.rows else line):
@@ -589,6 +595,18 @@ def _requests_of(run: Json, rows: str) -> Iterator[Json]:
             yield from (row | around for row in _objects_at(run, path))
 
 
+def _nest(row: Json) -> None:
+    """Lets paths find what a table has in columns such as `metadata.status`."""
+    for name in [name for name, value in row.items() if "." in name and value not in ("", None)]:
+        *steps, last = name.split(".")
+        holder = row
+        with suppress(*_MALFORMED):  # a step may have a value of its own
+            for step in steps:
+                holder[step] = holder.get(step) or {}
+                holder = holder[step]
+            holder[last] = row[name]
+
+
 def _objects_at(holder: Json, path: str) -> list[Json]:
     """Goes through every item of each list on the way."""
     found = [holder]
@@ -633,7 +651,7 @@ def _step(holder: Json, step: str) -> Any:
     if "*" in step:
         counts = [count for key, count in holder.items() if fnmatchcase(key, step)]
         with suppress(*_MALFORMED):
-            return sum(map(int, counts)) if counts else _ABSENT
+            return sum(int(float(count)) for count in counts) if counts else _ABSENT
     key = None if "^" in step else _by_name_key(tuple(holder)).get(name_key(step))
     return _ABSENT if key is None else holder[key]
 

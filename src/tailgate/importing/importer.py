@@ -23,6 +23,7 @@ from tailgate.frame import CACHE_KNOWN, HIT_OR_MISS, OK, SCHEMA, to_frame
 from tailgate.importing import cells, formats, spans
 from tailgate.importing.cells import Reader, cells_of, is_free_text, known_texts
 from tailgate.importing.columns import (
+    FAILURE,
     MOMENTS,
     PEOPLE,
     Column,
@@ -217,15 +218,17 @@ def _read(path: Path, hints: Hints, origin: Origin | None, log: Log) -> None:
     if not log.tool:
         log.ignored = [name for name in table.names if name not in used and name[0] not in "\0^"]
     if not (log.tool or "outcome" in log.columns or any(c.field == "error" for c in hints.maps)):
-        _refuse_unused_failures(table, log.ignored)
+        _refuse_unused_failures(table, log)
     return _read_values(table, readers, hints, log, is_delimited=source.delimiter is not None)
 
 
 def _read_spans(documents: Iterable[Row], hints: Hints, log: Log) -> None:
     log.is_spans, remarks, found = True, log.remarks, []
+    parents: dict[str, str] = {}
     for line, document in documents:
         converted = spans.records_from_otlp(document)
         found += converted.records
+        parents |= converted.parents
         remarks.left_out["span{s} other than calls to a model"] += converted.other
         if converted.malformed:
             cause = "a span lacks its IDs or times, or has a measure that is no number"
@@ -234,7 +237,7 @@ def _read_spans(documents: Iterable[Row], hints: Hints, log: Log) -> None:
             remarks.note("Some names were left out, as they may hold prompts or error text.")
     if not (found or remarks.first_bad):
         raise LogError("has none of vLLM's llm_request spans, and no GenAI span of a model call")
-    kept = spans.innermost(found)
+    kept = spans.innermost(found, parents)
     remarks.left_out["span{s} of calls that a span further in has too"] += len(found) - len(kept)
     for start in range(0, len(kept), ROWS_AT_ONCE):
         log.append(to_frame(kept[start : start + ROWS_AT_ONCE]), hints.labels)
@@ -310,27 +313,27 @@ def _may_be_free_text(column: Column) -> str:
     return f"may hold prompts or error text. If it holds names of a few words, pass {column.flag}."
 
 
-def _refuse_unused_failures(table: Table, ignored: Sequence[str]) -> None:
+def _refuse_unused_failures(table: Table, log: Log) -> None:
     """Failed requests that pass for successes make a fleet look healthy, and very fast."""
-    suspects = [name for name in ignored if names_a_failure(name) or names_a_state(name)]
+    suspects = [name for name in log.ignored if names_a_failure(name) or names_a_state(name)]
+    # The flag that dismisses a suspect must not dismiss the file's real errors too.
+    as_now = Column("error", log.columns["error"].sources[0] if "error" in log.columns else "")
     for chunk in table.chunks if suspects else ():
         for name in (name for name in suspects if name in chunk):
             texts = known_texts(chunk[name])
             if names_a_failure(name):
-                target, is_sign = "error", cells_of(chunk, Column("error", name)).is_not_null()
+                is_sign = cells_of(chunk, Column("error", name)).is_not_null()
                 if is_sign.all():  # a number in every row is a setting, such as a timeout of 30
                     is_sign = ~texts.str.contains(r"^\d")
+                signs = dict.fromkeys(texts.filter(is_sign), "error")
             else:
-                words = [*filter(cells.is_failure, texts.drop_nulls().unique())]
-                target, is_sign = (
-                    "outcome",
-                    texts.is_in(pl.Series(words, dtype=pl.String).implode()),
-                )
-            if is_sign.any():
+                distinct = texts.drop_nulls().unique(maintain_order=True)
+                signs = {t: f for t in distinct if (f := cells.field_that_fails(name, t))}
+            for text, target in signs.items():
                 raise LogError(
                     f"{name} looks like a sign that this request failed. Pass "
-                    f"{Column(target, name).flag} if it is, or --map error= if it isn't",
-                    chunk[LINE].filter(is_sign)[0],
+                    f"{Column(target, name).flag} if it is, or {as_now.flag} if it isn't",
+                    chunk[LINE].filter(texts == text)[0],
                 )
 
 
@@ -486,7 +489,7 @@ def _status_and_outcome(is_ours: bool) -> dict[str, pl.Expr]:
     code = own_code.fill_null(error.cast(pl.Int64, strict=False))
     word = said.fill_null(pl.when(own_code.is_null(), status != "ok").then(status))
     has_failed = (word == "upstream_error") | (code >= 400) | error.is_not_null()
-    has_failed |= pl.col("finish_reason") == "error"
+    has_failed |= pl.col("finish_reason").str.contains(f"^(?i:{FAILURE})")
     by_code = {code: spans.outcome_of(code) for code in range(400, 500)}
     outcome = (
         pl.when(word.is_not_null() if is_ours else word != "upstream_error")

@@ -10,6 +10,7 @@ import base64
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
@@ -66,6 +67,7 @@ _OPERATIONS = {
     "chat": re.compile(r"chat|completion|generat|responses|messages"),
 }
 
+_DEEPEST_NESTING = 32  # of the spans around a call's. A damaged file may have a circle.
 _CLOCK_SKEW_MS = 250
 _ENGINE_PREFIX = re.compile(r"^(?:chatcmpl|cmpl|embd|resp|msg)[-_]")
 
@@ -76,12 +78,14 @@ class Converted:
     other: int = 0  # spans that are no call to a model
     malformed: int = 0
     withheld: int = 0  # names that were left out, as they may be prompts
+    parents: dict[str, str] = field(default_factory=dict)  # of all spans, named as records are
 
 
 class _Span(NamedTuple):
     name: Any
     trace_id: Any
     span_id: Any
+    parent_id: Any
     start_ns: Any
     end_ns: Any
     failed: bool
@@ -100,6 +104,8 @@ def records_from_otlp(document: dict[str, Any]) -> Converted:
     except _MALFORMED:
         return Converted(malformed=1)
     for span in spans:
+        with suppress(*_MALFORMED):  # as for a span that has no parent
+            converted.parents[_record_id(span, span.span_id)] = _record_id(span, span.parent_id)
         try:
             if _is_call(span):
                 converted.records.append(_record(span, converted))
@@ -143,6 +149,7 @@ def _otlp_spans(document: dict[str, Any]) -> Iterator[_Span]:
                     span.get("name"),
                     _first(span, ("traceId", "trace_id")),
                     _first(span, ("spanId", "span_id")),
+                    _first(span, ("parentSpanId", "parent_span_id")),
                     _first(span, ("startTimeUnixNano", "start_time_unix_nano")),
                     _first(span, ("endTimeUnixNano", "end_time_unix_nano")),
                     _is_error((span.get("status") or {}).get("code")),
@@ -154,10 +161,12 @@ def _jaeger_spans(trace: dict[str, Any]) -> Iterator[_Span]:
     for span in trace["spans"]:
         process = trace["processes"][span["processID"]]
         tags = {tag["key"]: tag["value"] for tag in (process.get("tags") or []) + span["tags"]}
+        parents = (one["spanID"].zfill(_SPAN_DIGITS) for one in span.get("references") or ())
         yield _Span(
             span["operationName"],
             span["traceID"].zfill(_TRACE_DIGITS),
             span["spanID"].zfill(_SPAN_DIGITS),
+            next(parents, None),
             int(span["startTime"]) * 1000,
             (int(span["startTime"]) + int(span["duration"])) * 1000,
             tags.get("error") is True,
@@ -178,6 +187,7 @@ def _flat_spans(span: dict[str, Any]) -> Iterator[_Span]:
         span.get("name"),
         ids["trace_id"].removeprefix("0x"),
         ids["span_id"].removeprefix("0x"),
+        str(_first(span, ("parent_id", "parent_span_id"))).removeprefix("0x"),
         nanoseconds(span["start_time"]),
         nanoseconds(span["end_time"]),
         _is_error(_first(status, ("status_code", "code")) if isinstance(status, dict) else status),
@@ -196,9 +206,13 @@ def _is_engines(span: _Span) -> bool:
 def _is_call(span: _Span) -> bool:
     if _is_engines(span):
         return True
-    if operation := span.attributes.get("gen_ai.operation.name"):
-        return not _NO_CALL.search(operation)
-    # Before the conventions named operations, a call had a model, and tokens unless it failed.
+    operation = span.attributes.get("gen_ai.operation.name") or ""
+    if _NO_CALL.search(operation):
+        return False
+    if operation_of(operation) != "other":
+        return True
+    # Frameworks make up operations, and older spans name none. But every call has a model, and
+    # tokens unless it failed.
     has_result = span.failed or _first(span.attributes, _COUNTS["input_tokens"]) is not None
     return has_result and _first(span.attributes, _NAMES["model"]) is not None
 
@@ -224,10 +238,9 @@ def _record(span: _Span, converted: Converted) -> Record:
         values["total_ms"] = (int(span.end_ns) - int(span.start_ns)) / 1e6
         if not 0 <= values["total_ms"] <= LONGEST_MS:
             raise ValueError("the span ends before it starts")
-    trace_id = _hex_id(span.trace_id, _TRACE_DIGITS)
     record = Record(
-        record_id=trace_id + _hex_id(span.span_id, _SPAN_DIGITS),
-        trace_id=trace_id,
+        record_id=_record_id(span, span.span_id),
+        trace_id=_hex_id(span.trace_id, _TRACE_DIGITS),
         started_at=EPOCH + timedelta(microseconds=int(span.start_ns) // 1000),
         source="import",
         engine="vllm" if span.name == "llm_request" else None,
@@ -270,6 +283,10 @@ def _first(holder: dict[str, Any], keys: Sequence[str]) -> Any:
     return next((holder[key] for key in keys if holder.get(key) is not None), None)
 
 
+def _record_id(span: _Span, span_id: str) -> str:
+    return _hex_id(span.trace_id, _TRACE_DIGITS) + _hex_id(span_id, _SPAN_DIGITS)
+
+
 def _hex_id(text: str, digits: int) -> str:
     """OTLP says hex, but protobuf's own JSON printer writes base64."""
     if not re.fullmatch(rf"[0-9a-fA-F]{{{digits}}}", text):
@@ -279,15 +296,16 @@ def _hex_id(text: str, digits: int) -> str:
     return text.lower()
 
 
-def innermost(records: Sequence[Record]) -> list[Record]:
-    """One record for a call that an app, a proxy and the engine all traced under one response ID.
+def innermost(records: Sequence[Record], parents: dict[str, str]) -> list[Record]:
+    """One record for a call that a framework, a client, a proxy and the engine all traced.
 
-    The spans of the program nearest to the engine are kept, and learn the model and the app from
-    the others.
+    Their spans are nested or share a response ID. Those nearest to the engine are kept, and learn
+    the model and the app from the others.
     """
     calls = defaultdict(list)
-    for record in records:
-        calls[record.upstream_request_id or record.record_id].append(record)
+    for record in _without_wrappers(records, parents):
+        # vLLM numbers the prompts of a completions call.
+        calls[(record.upstream_request_id or record.record_id).removesuffix("-0")].append(record)
     kept = []
     for views in calls.values():
         inner, *outer = sorted(views, key=lambda r: (r.upstream_ttft_ms is None, r.total_ms or 0))
@@ -297,6 +315,20 @@ def innermost(records: Sequence[Record]) -> list[Record]:
             record.app = outer[-1].app or record.app
         kept += own
     return kept
+
+
+def _without_wrappers(records: Sequence[Record], parents: dict[str, str]) -> list[Record]:
+    by_id, wrappers = {record.record_id: record for record in records}, set()
+    for record in records:
+        around = record.record_id
+        for _ in range(_DEEPEST_NESTING):
+            if (around := parents.get(around, "")) in ("", record.record_id):
+                break
+            # With another answer it is a call of its own, as one whose tool calls a model too.
+            if (outer := by_id.get(around)) and outer.output_tokens in (None, record.output_tokens):
+                wrappers.add(around)
+                record.model, record.app = record.model or outer.model, outer.app or record.app
+    return [record for record in records if record.record_id not in wrappers]
 
 
 def pair_up(spans: Sequence[Record], stored: Sequence[Record]) -> list[tuple[Record, Record]]:
