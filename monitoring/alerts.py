@@ -207,7 +207,7 @@ FLEET = (
     ),
 )
 
-SLOS = (
+SLOS: tuple[Alert | Recording, ...] = (
     *map(_burn_rate, BURN_WINDOWS),
     Alert(
         "TailgateSLOFastBurn",

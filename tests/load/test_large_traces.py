@@ -65,7 +65,7 @@ def test_the_run_is_what_the_whole_trace_would_give(tmp_path_factory, rows, boun
     ("size", "cause"), [(3 * 2**30, "larger than 256 MiB"), (2**21, r"line 3: this is over 1 MiB")]
 )
 def test_past_a_limit_it_is_refused(tmp_path, size, cause):
-    (path := tmp_path / "trace").write_text(azure([(0, 1)]))
+    (path := tmp_path / "trace").write_text(azure([(0, 1)]) + "9" * 2**21)
     os.truncate(path, size)
     with pytest.raises(TraceError, match=cause):
         read_trace(path)

@@ -45,7 +45,7 @@ def test_one_notification_holds_the_cause_the_place_the_fix_the_gain_and_a_link(
     assert alert["status"] == "firing" and place.items() <= alert["labels"].items()
     assert not alert["labels"].keys() & {"instance", "pod", "summary", "fix", "link"}
     assert said["summary"].startswith("slow_replica since 20")
-    assert incident.alert["summary"] in said["summary"] and "slower" in said["summary"]
+    assert incident.alert["summary"] in said["summary"] and "times as long" in said["summary"]
     assert "routing.exclude: [slow]" in said["fix"]
     assert re.fullmatch(r"Without it, P9\d falls from .+ to about .+\.", said["gain"])
     assert said["link"] == f"{PUBLIC_URL}/incidents/{incident.incident_id}"

@@ -33,9 +33,9 @@ class Answer:
 
 
 class Sdks(contextlib.AsyncExitStack):
-    def __init__(self, url):
+    def __init__(self, url, **options):
         super().__init__()
-        options = {"api_key": "unused", "max_retries": 0, "timeout": 100}
+        options |= {"api_key": "unused", "max_retries": 0, "timeout": 100}
         self.openai = openai.AsyncOpenAI(base_url=f"{url}/v1", **options)
         self.anthropic = anthropic.AsyncAnthropic(base_url=url, **options)
         self.push_async_callback(self.openai.close)

@@ -36,7 +36,8 @@ async def client(gateway):
 
 @pytest.fixture
 async def direct(engine):
-    async with Sdks(engine.url) as sdks:
+    # llama.cpp closes a connection after a stream without a word, and these SDKs don't retry.
+    async with Sdks(engine.url, default_headers={"connection": "close"}) as sdks:
         yield sdks
 
 

@@ -133,7 +133,7 @@ async def test_someone_paged_goes_from_the_link_to_the_cause_on_a_phone(browser,
             await follow(page, page.get_by_role("link", name="Incidents"))
             await check_it_fits()
             await follow(page, page.get_by_role("link", name="See the evidence"))
-            await follow(page, page.get_by_role("link", name=JOINED))
+            await follow(page, page.get_by_role("link", name=JOINED, exact=True))
             await press(page, "Search")  # the filter must survive its own form
             assert await page.locator("#found td.app").all_inner_texts() == [JOINED] * 30
             await check_it_fits()

@@ -122,7 +122,7 @@ def quantile_fit(
     """By reweighted least squares. The times must be above 0."""
     short = np.quantile(times, _SHORT_QUANTILE)  # a few times near 0 must not outweigh the rest
     weights = importance / np.maximum(times, short) ** 2
-    free = np.ones(columns.shape[1])
+    free: Floats = np.ones(columns.shape[1])
     for _ in range(_REWEIGHTINGS):
         coefficients = free = _non_negative_least_squares(columns, times, weights, free > 0)
         if (over := coefficients > most).any():

@@ -388,8 +388,8 @@ def _cautions(sides: Sides, metrics: list[Metric], errors: Metric) -> Iterator[s
     if errors.result == "no_difference_shown" and more >= max(
         _NOTABLE_ERRORS, _NOTABLE_ERROR_FACTOR * fewer
     ):
-        side = "B" if more == errors.b else "A"
-        yield f"{side} failed more often, but in too few separate moments to rule out chance."
+        worse = "B" if more == errors.b else "A"
+        yield f"{worse} failed more often, but in too few separate moments to rule out chance."
 
 
 def _mean_difference(sides: Sides, value: pl.Expr, risk: float) -> tuple[float, float, int]:

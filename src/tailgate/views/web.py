@@ -91,7 +91,9 @@ def ui_app(pages: Pages, access: "Access", defaults: Mapping[str, str]) -> FastA
     @app.get("/incidents")
     async def incidents(request: Request) -> Response:
         # It is cheap, so it doesn't wait its turn behind someone's large search.
-        return await answer(request, "/incidents", partial(asyncio.to_thread, pages.incidents))
+        return await answer(
+            request, "/incidents", lambda query: asyncio.to_thread(pages.incidents, query)
+        )
 
     @app.get("/incidents/{incident_id}")
     async def incident(request: Request, incident_id: str) -> Response:

@@ -141,8 +141,8 @@ class Service:
             except Exception:
                 log.exception("summing up an hour failed")
 
-    def _digest_an_hour(self) -> int:
-        return digest_finished_hours(self._store, datetime.now(UTC), 1, self._settings)
+    def _digest_an_hour(self) -> bool:
+        return digest_finished_hours(self._store, datetime.now(UTC), 1, self._settings) > 0
 
     def _say(self, part: str, trouble: str | None) -> None:
         """Once for each change, and not at every look."""
