@@ -173,6 +173,7 @@ FILES = {
     "langfuse 2": lines(*observations(promptTokens=50, completionTokens=5)),
     "langfuse's blob export": lines(*map(in_snake_case, observations())),
     "a langfuse trace": {"trace": {"id": "t", "name": SECRET}, "observations": observations()},
+    "langfuse traces in a wrapper": {"traces": [{"id": "t", "observations": observations()}]},
     "litellm's API": {"data": spend_logs(), "total": 3},
     "litellm's table": table(*spend_logs()),
     "litellm, flattened": flat_table(*spend_logs()),
@@ -235,6 +236,13 @@ VLLM_SUMMARY = {"completed": 9, "total_input_tokens": 9, "request_throughput": 1
 )
 def test_a_summary_names_the_flag_that_saves_requests(desk, summary, advice):
     assert advice in desk.refusal(json.dumps(summary))
+
+
+def test_a_failure_that_llmperf_did_not_time_wrote_no_token(desk):
+    good = {"number_input_tokens": 50, "number_output_tokens": 5, "error_code": None}
+    good |= {"ttft_s": 0.2, "end_to_end_latency_s": 0.6}
+    bad = {"number_output_tokens": 1, "ttft_s": 0, "end_to_end_latency_s": 0, "error_code": 429}
+    assert read(desk, [good, good | bad]) == [GOOD, ("upstream_error", 50, None, None, None)]
 
 
 def test_without_its_gaps_a_benchmark_has_no_total_time(desk):

@@ -538,13 +538,15 @@ def _unknown_layout(first: Json, wanted: Wanted, is_alone: bool) -> Format | Non
         return Format(name="", marks="", rows="[]", run_name=run_name)
     # A summary may stand beside the requests, but a request may also list its own attempts.
     enough = max(2, _measures_in(first) + (not is_alone))
-    found = [lists for lists, row in _lists_in(first) if _measures_in(row) >= enough]
+    found = [(lists, row) for lists, row in _lists_in(first) if _measures_in(row) >= enough]
     if len(found) > 1:
-        names = listed(".".join(lists) for lists in found)
+        names = listed(".".join(lists) for lists, _ in found)
         raise LogError(f"has several lists of requests: {names}. Save one alone, as with jq")
     if not found:
         return None
-    *outer, rows = found[0]
+    (*outer, rows), row = found[0]
+    if (known := _known_format(row)) and not known.rows:  # a tool's rows, in a script's wrapping
+        return replace(known, runs=".".join(outer), rows=rows)
     return Format(
         name="", marks="", runs=".".join(outer), rows=rows, run_name="" if outer else run_name
     )

@@ -475,7 +475,10 @@ def _without_placeholders(frame: pl.DataFrame) -> pl.DataFrame:
     measures = pl.col("total_ms", "ttft_ms", "input_tokens", "cost")
     return frame.with_columns(pl.when(measures != 0).then(measures).name.keep()).with_columns(
         ttft_ms=pl.when(~_CAME_AT_ONCE.fill_null(False) & (OK | (_ttft < _total))).then(_ttft),
-        output_tokens=pl.when((_output > 0) | _input.is_not_null()).then(_output),
+        # llmperf counts one token in the empty answer of a failure that it didn't time.
+        output_tokens=pl.when(
+            (_output > 0) | _input.is_not_null(), OK | _total.is_not_null() | (_output != 1)
+        ).then(_output),
         # A tool may count the prompt with a tokenizer of its own, and the server its cached part.
         cached_tokens=pl.when(_cached <= _input).then(_cached),
         # Some give a failure no time, so it gets that of the request before it.
