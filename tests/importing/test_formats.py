@@ -311,6 +311,18 @@ def test_a_column_that_may_be_one_stops_the_import(desk, column, fine, failed, f
     assert outcomes == [("ok",), ("upstream_error",)]
 
 
+def test_an_error_gives_the_status_that_it_names(desk):
+    statuses = {
+        "HTTP Error 429": 429,  # inference-perf
+        "Error code: 400 - {'error': 'too long'}": 400,
+        "litellm.RateLimitError: slow down": 429,
+        "FileNotFoundError": None,
+        "no answer in 500 ms": None,
+    }
+    found = read(desk, [ROW | {"error": text} for text in statuses], "status")
+    assert found == [(status,) for status in statuses.values()]
+
+
 def test_dismissing_a_column_keeps_the_real_errors(desk):
     text = table(ROW | {"area_code": 415, "error": ""}, ROW | {"area_code": 212, "error": "yes"})
     assert "--map error=error if it isn't" in desk.refusal(text)

@@ -95,6 +95,7 @@ def test_aiperf(desk):
 def test_a_proxys_logs_agree_with_what_its_client_saw(desk, name):
     rows, seen = imported(desk, TOOLS / f"{name}.jsonl.gz"), saved("litellm_client.json")
     assert [row["outcome"] == "ok" for row in rows] == [call["ok"] for call in seen]
+    assert {row["status"] for row in rows if row["outcome"] != "ok"} == {400}
     # The first call also paid for the client's and the proxy's imports.
     for row, call in zip(rows[1:], seen[1:], strict=True):
         assert row["output_tokens"] == call["output_tokens"] or not call["ok"]

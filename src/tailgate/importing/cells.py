@@ -95,8 +95,18 @@ _NO_ERROR = {*_NO.split(), "ok", "success", "no error", "no_error", "200"}
 _EMPTY_JSON = re.compile(r'[{\[](?:"[^"]*":|null|false|[\s"0,{}\[\]])*')
 _FAILED_WORD = re.compile(rf"(?:[a-z]+[_.]){{0,2}}(?:{FAILURE})\S*|[a-z]+(?:error|exception)")
 _STATUS = re.compile(r"(?:HTTP )?([1-9]\d\d)(?:[.,]0+| [A-Za-z -]+)?")
-_BY_PHRASE = {status.phrase: str(status.value) for status in HTTPStatus if status >= 400}
-_PHRASE = re.compile(rf"(?:^|\b[45]\d\d )({'|'.join(_BY_PHRASE)})\b")
+_NAMED_STATUS = re.compile(
+    r"(?:^|\b(?:HTTP(?: Error)?|code|status)[ :=]+)([45]\d\d)(?!\d| ?m?s\b)", re.IGNORECASE
+)
+# The last are the exceptions of OpenAI's and Anthropic's clients, and of LiteLLM.
+_BY_PHRASE = {status.phrase: status.value for status in HTTPStatus if status >= 400} | {
+    "BadRequestError": 400,
+    "AuthenticationError": 401,
+    "PermissionDeniedError": 403,
+    "NotFoundError": 404,
+    "RateLimitError": 429,
+}
+_PHRASE = re.compile(rf"(?:^(?:\w+\.)?|\b[45]\d\d )({'|'.join(_BY_PHRASE)})\b")
 
 _MOST_WORDS, _MOST_WORDS_IF_MAPPED = 4, 13
 _CODES = (
@@ -445,15 +455,20 @@ def field_that_fails(name: str, text: str) -> str | None:
     return "outcome" if is_denied or is_failure(text) else None
 
 
+def status_in(error: str) -> int | None:
+    """The HTTP status that an error's message or type names."""
+    if code := _NAMED_STATUS.search(error):
+        return int(code[1])
+    return _BY_PHRASE[phrase[1]] if (phrase := _PHRASE.search(error)) else None
+
+
 def _errors(texts: pl.Series) -> pl.Series:
     """The HTTP status that each names, or else "yes" or null. Its text may quote a prompt."""
 
     def read(text: str) -> str | None:
         if text.lower() in _NO_ERROR or _EMPTY_JSON.fullmatch(text):
             return None
-        if code := re.match(r"[45]\d\d(?!\d| ?m?s\b)", text):
-            return code[0]
-        return _BY_PHRASE[phrase[1]] if (phrase := _PHRASE.search(text)) else "yes"
+        return str(status_in(text) or "yes")
 
     found = {text: read(text) for text in texts.drop_nulls().unique()}
     return pl.Series([found.get(text) for text in texts.to_list()], dtype=pl.String)

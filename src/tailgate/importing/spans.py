@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
-from tailgate.importing.cells import EPOCH, LARGEST_COUNT, LONGEST_MS, YEARS, is_name
+from tailgate.importing.cells import EPOCH, LARGEST_COUNT, LONGEST_MS, YEARS, is_name, status_in
 from tailgate.importing.columns import Column
 from tailgate.record import Outcome, Record, cache_result
 
@@ -253,6 +253,7 @@ def _record(span: _Span, converted: Converted) -> Record:
     if record.replica and not is_engines and (port := attributes.get("server.port")):
         record.replica += f":{int(port)}"
     if span.failed or "error.type" in attributes:
+        record.status = record.status or status_in(str(attributes.get("error.type")))
         record.outcome = outcome_of(record.status)
     _derive(record, is_engines)
     return record
