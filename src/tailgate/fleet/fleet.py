@@ -1,7 +1,7 @@
 """All the pools: which one serves a model, and what happens when their settings change.
 
-A prompt that is meant for one of our own models never goes to a provider by accident. While that
-can't be told, the request is refused.
+A prompt that is meant for one of our own models never goes to a provider by accident. Until it is
+known whose model a request names, the request is refused.
 """
 
 import asyncio
@@ -88,7 +88,7 @@ class Fleet:
         return self.supervisors[name].pool if name in self.supervisors else None
 
     def pool_for(self, model: str) -> Pool | None:
-        """The first pool that serves the model, or else ours whose models aren't known."""
+        """The first pool that serves the model, or else our one pool that has listed no models."""
         unlisted: list[Pool] = []
         for supervisor in self.supervisors.values():
             if self._serves(supervisor, model) and not self._must_stay_inside(model, supervisor):
@@ -190,7 +190,7 @@ def is_ours(pool: Pool) -> bool:
 
 
 def _may_be_ours(pool: Pool, beside: Pool) -> bool:
-    """An engine counts as outside for its https:// URL, yet is likelier ours than a provider is."""
+    """An engine at an https:// URL counts as outside, but may be ours when `beside` has none."""
     return not is_external_pool(pool.settings) or (_has_engine(pool) and not _has_engine(beside))
 
 

@@ -129,7 +129,7 @@ class Pool:
         return any(even_if_asked_to_wait or r.retry_after <= now for r in eligible)
 
     def has_one_starting_requests(self, demand: RoutingRequest, now: float) -> bool:
-        """Whether a request that waited in vain at one replica has better hopes at another."""
+        """Whether any replica that could take the request is not stalled."""
         return any(r.health.stalled_since is None for r in self._eligible(demand, now))
 
     def release(self, lease: Lease, result: Result, now: float) -> None:

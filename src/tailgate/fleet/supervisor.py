@@ -349,7 +349,7 @@ def _is_busy(replica: Replica) -> bool:
 
 
 def _may_eject(pool: Pool, replica: Replica) -> bool:
-    """At most half of a pool is ejected, since a fault of so many is unlikely to be theirs."""
+    """At most half of a pool is ejected, since a wider fault probably lies elsewhere."""
     members = [other for other in pool.replicas if not other.is_leaving]
     ejected = sum(other.health.ejected is not None for other in members)
     return replica.is_leaving or 2 * (ejected + 1) <= len(members)

@@ -6,7 +6,7 @@ Read `phases` first, and then follow a request:
     exchange     owns it from there to its record
     request      reads its body, and `destination` checks it and finds its pool
     dispatch     gets it a slot at a replica, and decides on retries
-    attempt      is one call to a replica, with the `headers` and by the `upstreams` that suit it
+    attempt      is one call to a replica: `upstreams` builds it, and `headers` filters what passes
     response     cuts what comes back into events, which `timing` times
     recording    turns all of that into one Record
 

@@ -191,7 +191,7 @@ class Attempt:
     # Whether to hold the response back.
 
     def _may_be_spared(self, status: int) -> bool:
-        """Whether the client might get something better than this error."""
+        """Whether another attempt might spare the client this error."""
         if self.is_fallback or status in _RETRIED_STATUSES or may_say_not_here(self.lease, status):
             return True
         is_untried = not self.replica.server.takes_usage_option
@@ -312,7 +312,7 @@ class Attempt:
         return self.timer.is_stalled(now, self._client.blocked_s(now))
 
     def why_failed(self) -> Reason | None:
-        """For the retry rules. None unless the client has nothing yet, and could do better."""
+        """The reason for the retry rules. None if the client has bytes, or no retry could help."""
         response, failure = self.response, self.failure
         if self.phase is Phase.FORWARDING:
             return None
@@ -332,7 +332,7 @@ class Attempt:
         return _RETRIED_STATUSES.get(response.status, otherwise)
 
     def ending(self) -> Ending:
-        """For the record and the client, if this attempt is the final one."""
+        """How the request ends, if this attempt is the final one."""
         response, failure = self.response, self.failure
         if response is not None:
             # A head whose body broke off before its first byte is no answer to pass on.
@@ -358,7 +358,7 @@ class Attempt:
         return Ending("upstream_error", failure, f"no answer from the upstream: {why}")
 
     def result_for_pool(self) -> Result:
-        """For the replica's standing, and for what the pool believes it has cached."""
+        """What the pool learns about the replica's health and cache."""
         response, failure, dialect = self.response, self.failure, self._request.call.dialect
         reader = response.reader if response else None
         if failure and failure.retry is Retry.UNSENT:
@@ -401,7 +401,7 @@ def served(reader: Reader, cached_tokens: int | None) -> Result:
 
 
 def note_cache_request(pool: Pool, lease: Lease, call: Call) -> None:
-    """Once the answer has begun, so that it adds nothing to the time to first token."""
+    """Reads a provider's cache marks. It runs after the first bytes, so TTFT doesn't grow."""
     if lease.visit is None or call.dialect is None or call.fields is None:
         return
     if lease.replica.server.caches_like_a_provider(call.dialect.name):

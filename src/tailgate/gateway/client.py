@@ -55,11 +55,11 @@ class Client(ABC):
 
     @abstractmethod
     def listen(self, listener: Listener) -> None:
-        """Until `close`."""
+        """Tells the listener when the client falls behind or leaves, until `close`."""
 
     @abstractmethod
     def set_timeout(self, seconds: float) -> None:
-        """How long the client may take nothing of its response."""
+        """How long the client may go without reading any of its response."""
 
     @abstractmethod
     def start(self, status: int, headers: Headers, first: bytes = b"") -> None: ...
@@ -220,7 +220,7 @@ def _is_path(url: bytes) -> bool:
 
 
 class DirectClient(Client):
-    """Writes to the socket itself, and puts together what would wake the client twice."""
+    """Writes straight to the socket. It joins writes that would wake the client twice."""
 
     def __init__(self, receive: Receive, connection: ClientConnection) -> None:
         super().__init__(receive, connection.request_came_at)

@@ -84,10 +84,10 @@ class Dispatch:
 
     @property
     def final(self) -> Attempt | None:
-        """The attempt that speaks for the request: the last, or else the last with an answer.
+        """The attempt whose result the client gets: the last, or else the last with an answer.
 
-        A fallback that failed doesn't speak. The caller asked for another model, so that error is
-        no news of their request.
+        A failed fallback is passed over, because its error is about a model that the caller
+        didn't ask for.
         """
         attempts = self.attempts
         if not attempts or attempts[-1] not in self.reasons or self._stopped:
@@ -103,14 +103,14 @@ class Dispatch:
         return (answered or own)[-1] if own else None
 
     def remember_response(self, attempt: Attempt) -> None:
-        """So that a later request that names it goes to the replica that keeps it."""
+        """Notes which replica stores a Response, so that later requests for it go there."""
         reader = attempt.response.reader if attempt.response else None
         stored = self._request.call.dialect is RESPONSES and attempt.lease.demand is self.demand
         if stored and reader and reader.response_id:
             self._services.fleet.remember_response(reader.response_id, attempt.replica)
 
     def answer_began(self, attempt: Attempt) -> None:
-        """While the request's body is still held."""
+        """Must be called before the request's body is dropped."""
         note_cache_request(self._pool_tried, attempt.lease, self._request.call)
 
     def _aim_at(self, destination: Destination) -> None:
@@ -136,7 +136,7 @@ class Dispatch:
             deadline = self._request.timeline.came_at + pool.timeouts.response
             lease = await self._admission.acquire(pool, demand, deadline)
             if pool is not self.pool and not (self._may_leave or lease.replica.server.is_ours):
-                return False  # it joined while the request waited
+                return False  # an outside replica joined while the request waited
             while not self._stopped:
                 attempt = await self._attempt(pool, lease, on_first_bytes)
                 attempt.result = result = attempt.result_for_pool()
@@ -261,7 +261,7 @@ class Dispatch:
         return demand_on(pool, self._request)
 
     def _learn(self, attempt: Attempt) -> None:
-        """Which response the server keeps, and whether it takes our request for usage."""
+        """Notes which Response the server stores, and whether it accepts `include_usage`."""
         self.remember_response(attempt)
         server = attempt.replica.server
         if attempt.response is None or attempt.response.status != 200:

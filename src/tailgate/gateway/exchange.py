@@ -54,7 +54,7 @@ class Exchange:
 
     @property
     def attempt(self) -> Attempt | None:
-        """The one under way."""
+        """The attempt that is under way, if any."""
         attempts = self._dispatch.attempts if self._dispatch else None
         return attempts[-1] if attempts and attempts[-1].ended_at is None else None
 

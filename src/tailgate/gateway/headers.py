@@ -50,7 +50,7 @@ Sampler = Callable[[str, bool | None], bool]
 def end_to_end(
     headers: Headers, lookup: Mapping[bytes, bytes], without: Iterable[bytes]
 ) -> Headers:
-    """In their order, repeats included, less those for this hop alone and those named."""
+    """The headers in their order, without the hop-by-hop ones, ours, and those in `without`."""
     dropped = _HOP_BY_HOP.union(without)
     if b"connection" in lookup:
         named = b",".join(value for name, value in headers if name == b"connection")
@@ -92,7 +92,7 @@ def without_keys(query: bytes) -> bytes:
 def without_client_keys(
     headers: Headers, query: bytes, client_keys: Collection[bytes]
 ) -> tuple[Headers, bytes]:
-    """Under any name and scheme, since some clients repeat their key. Other credentials stay."""
+    """Drops them under any name, since some clients repeat their key. Other credentials stay."""
     kept = [pair for pair in headers if pair[1].rpartition(b" ")[2] not in client_keys]
     return kept, b"&".join(pair for pair in query.split(b"&") if _value(pair) not in client_keys)
 

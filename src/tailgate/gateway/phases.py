@@ -57,9 +57,9 @@ class Timeline:
     def __init__(self, came_at: float) -> None:
         self.phase = Phase.RECEIVING
         self.came_at = self._since = came_at
-        self.entered = {self.phase: came_at}  # for the first time; an attempt keeps its own times
+        self.entered = {self.phase: came_at}  # only the first entry; each attempt keeps its own
         self.queued_s = 0.0
-        self.stopped_by: Reason | None = None  # the client has gone, or the gateway is going
+        self.stopped_by: Reason | None = None  # the client left, or the gateway is shutting down
 
     def enter(self, phase: Phase, now: float) -> None:
         if phase not in MOVES[self.phase]:

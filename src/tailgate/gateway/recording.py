@@ -180,7 +180,7 @@ def _span(attempt: Attempt, start: float, failure: str | None) -> AttemptSpan:
 
 
 def _status(attempt: Attempt, reason: Reason) -> int | None:
-    """Where the reason alone doesn't tell it."""
+    """A failed attempt's HTTP status, or None if its reason already tells it."""
     response = attempt.response
     if response is not None and reason is Reason.FALLBACK_REFUSED:
         return response.status
@@ -272,7 +272,7 @@ def add_token_times(
 
 
 def account_for(record: Record, settings: Settings) -> None:
-    """Adds what the settings make of it: its template's name, its SLO and its cost."""
+    """Adds what depends on the settings: the template's name, the SLO's result and the cost."""
     transient = record.transient
     assert transient is not None
     if record.template in settings.templates:

@@ -71,7 +71,7 @@ _INFERENCE = re.compile(
         )
     )
 )
-# Matched by the pattern above too, at several times the cost.
+# A short cut: the pattern above matches these too, but takes several times as long.
 _USUAL = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings")
 _MODEL_LIST = re.compile(rf"({_OPENAI}|{_GOOGLE})/models(/.+)?")
 _REST_OF_API = re.compile(
@@ -117,7 +117,7 @@ class Refusal(Exception):
 
 
 class ClientLeft(Exception):
-    """Before its request had arrived whole."""
+    """The client hung up before its request had arrived whole."""
 
 
 class Route(Enum):
@@ -207,7 +207,7 @@ class ClientRequest:
         self.fingerprinted = await reader.read(self.call, self.body)
 
     def rename_model(self, model: str) -> None:
-        """Wherever the client named it: in the path, the body or both."""
+        """Renames it wherever the client named it: in the path, the body or both."""
         name = quote(model, safe="@").encode()
         self.raw_path = _MODEL_IN_PATH.sub(lambda found: found[1] + name, self.raw_path, count=1)
         self.path = unquote(self.raw_path)
@@ -219,7 +219,7 @@ class ClientRequest:
             self.call.read_body(self.body)
 
     def forget_labels(self, identities: Identities) -> None:
-        """So that a stranger can write nothing into records, metrics, spans or the log."""
+        """Keeps a refused caller's text out of records, metrics, spans and the log."""
         self.headers = {name: self.headers[name] for name in _FRAMING if name in self.headers}
         self.identity = identities.assign({})
         self.app = self.session = self.call.options.model = None
@@ -291,7 +291,7 @@ class Upload:
             due = min(now + timeouts.client, due + len(piece) / SLOWEST_BYTES_PER_S)
 
     async def _next_piece(self, client: Client) -> tuple[bytes, bool]:
-        """And whether more follow."""
+        """The body's next piece, and whether more follow."""
         message = await client.receive()
         if message["type"] != "http.request":
             raise ClientLeft

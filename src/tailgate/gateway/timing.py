@@ -41,7 +41,7 @@ TURNS_TO_READ = 2
 TURNS_TO_CONNECT = 8
 
 # The rest are `Overload`'s.
-LONG_WAIT_S = 0.15  # more than a CPU limit stops a container for
+LONG_WAIT_S = 0.15  # longer than the pause that a container's CPU limit causes
 SHORT_WAIT_S = 0.03  # the longest that is accepted during an overload
 ALWAYS_ADMITTED = 32  # open requests. So few can't be what keeps the loop busy
 
@@ -305,7 +305,7 @@ class Overload:
         self._shedding: _Shedding | None = None
 
     def refuses(self, wait_s: float, now: float, open_requests: int) -> bool:
-        """Every request must be put to it, as the gateway starts on it."""
+        """Call this for every request, at the moment when the gateway starts on it."""
         if self._shedding is not None:
             self._review(self._shedding, now)
         elif self._stays_behind(wait_s, now):

@@ -89,7 +89,7 @@ class ConnectionLimiter:
         return False
 
     def find_place(self, occupant: Occupant) -> bool:
-        """A free one, or else that of the connection that has been unused the longest."""
+        """Takes a free place, or else that of the connection that has been unused the longest."""
         if len(self.placed) >= self.limit:
             if (unused := self._longest_unused()) is None:
                 return False

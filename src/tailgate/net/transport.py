@@ -198,7 +198,7 @@ def unusable_pem(error: OSError) -> str:
 
 
 def proxy_for(origin: Origin, environ: Mapping[str, str], named: str | None = None) -> str | None:
-    """The one that is named. Failing that, the environment's, for what may well be a provider."""
+    """The named proxy. Without one, the environment's if the server may be a provider."""
     if named not in (None, PROXY_OF_ENVIRONMENT):
         return named
     is_public = origin.scheme == "https" and not origin.is_local

@@ -92,7 +92,7 @@ def _check_embeddable(settings: Settings) -> None:
     if keyed and not (settings.client_keys_env or settings.allow_unauthenticated):
         raise ConfigError(
             f"pool {keyed.name}: would let anyone who reaches the app use its key; set "
-            "client_keys_env, or allow_unauthenticated: true if your own app checks its callers"
+            "client_keys_env, or allow_unauthenticated: true if your middleware checks its callers"
         )
 
 
@@ -158,7 +158,7 @@ class Wiring:
             await asyncio.to_thread(self.outputs.flush_and_close)
 
     def reload(self) -> None:
-        """All of the new settings, or none of them."""
+        """Applies all of the new settings, or none of them."""
         services = self.services
         try:
             settings, secrets = checked_settings(self.sources, running=services.settings)
@@ -315,14 +315,14 @@ _OF_REPLICA: dict[str, tuple[str, Read]] = {
     "engine_preemptions_total": ("The engine's preemptions.", _signal("preemptions")),
     "engine_generated_tokens_total": ("The engine's output tokens.", _signal("generated_tokens")),
     "engine_prefix_cache_hits_total": ("The engine's prefix cache hits.", _signal("prefix_hits")),
-    "engine_prefix_cache_queries_total": ("And its queries.", _signal("prefix_queries")),
+    "engine_prefix_cache_queries_total": ("Prefix cache queries.", _signal("prefix_queries")),
     "engine_queued_seconds_total": ("The engine's summed queue time.", _signal("queue_time_sum")),
-    "engine_dequeued_requests_total": ("The requests in that sum.", _signal("queue_time_count")),
+    "engine_dequeued_requests_total": ("Requests that left its queue.", _signal("queue_time_count")),
 }
 
 
 def _add_fleet_metrics(metrics: Metrics, relay: Relay) -> None:
-    """Those that are read from the fleet and the settings at each scrape, not from records."""
+    """Adds the metrics that are read from the fleet and the settings at each scrape."""
     fleet = relay.services.fleet
 
     def by_replica(read: Read) -> Values:
