@@ -93,7 +93,9 @@ Seed = Annotated[int, typer.Option(metavar="N", help="For arrival times. The tex
 class Common:
     """The flags that all four tests take."""
 
-    url: Annotated[str, _text_option("URL", "The target, with or without /v1.", "--url")]
+    url: Annotated[
+        str, _text_option("URL", "The target's address, or its whole base URL.", "--url")
+    ]
     model: Annotated[str, _text_option("NAME", "The model to ask for.")]
     api: Annotated[
         Api | None,

@@ -64,7 +64,8 @@ def create_app(
     """The relay as a FastAPI app, to run under any ASGI server or to mount in another app.
 
     `settings` is a `Settings`, a mapping with the keys of a settings file, or that file's path.
-    Unless it is a `Settings`, the `TAILGATE_*` variables count too. Bad ones raise ConfigError.
+    Unless it is a `Settings`, the `TAILGATE_*` variables count too. Bad settings raise ConfigError.
+    Those variables, keys and proxies are read from `environ`; `OTEL_*` always from the process.
 
     Nothing is opened until the app's lifespan begins. A host must enter that for it:
 
@@ -317,7 +318,10 @@ _OF_REPLICA: dict[str, tuple[str, Read]] = {
     "engine_prefix_cache_hits_total": ("The engine's prefix cache hits.", _signal("prefix_hits")),
     "engine_prefix_cache_queries_total": ("Prefix cache queries.", _signal("prefix_queries")),
     "engine_queued_seconds_total": ("The engine's summed queue time.", _signal("queue_time_sum")),
-    "engine_dequeued_requests_total": ("Requests that left its queue.", _signal("queue_time_count")),
+    "engine_dequeued_requests_total": (
+        "Requests that left its queue.",
+        _signal("queue_time_count"),
+    ),
 }
 
 
