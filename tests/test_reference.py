@@ -143,7 +143,8 @@ def test_every_flag_that_is_named_exists():
     named = set(re.findall(r"`(?:[a-z]+ )?(--[a-z-]+)", text))
     flags = (flag for _, command in commands(get_command(app)) for flag in command.params)
     taken = {name for flag in flags for name in (*flag.opts, *flag.secondary_opts)}
-    assert named - taken == {"--help", "--version", *VLLM_FLAGS, *OTHER_ENGINES_FLAGS}
+    of_others = {*VLLM_FLAGS, *OTHER_ENGINES_FLAGS, "--factory"}  # the last is uvicorn's
+    assert named - taken == {"--help", "--version", *of_others}
 
 
 def test_make_targets():
