@@ -173,6 +173,16 @@ def test_failures_that_a_log_gives_no_time_still_count():
     assert system_causes(diagnosis) == ["rate_limited"] and diagnosis.findings[0].requests == 130
 
 
+def test_many_failures_do_not_make_the_answers_look_long():
+    records = fleet(150)
+    for record in records:
+        record.output_tokens, record.total_ms = 100, 2000
+    for record in records[20:]:
+        fail(record, "upstream_error", status=429)
+        record.output_tokens, record.total_ms = 0, None
+    assert [found.cause for found in diagnosed(records).findings] == ["rate_limited"]
+
+
 def test_an_unexplained_delay_asks_only_for_what_the_log_lacks():
     records = fleet(replica=None)
     for record in records[::10]:

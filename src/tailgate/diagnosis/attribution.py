@@ -142,10 +142,12 @@ class Attribution:
         """The top tenth, as far as it stands out by its work: where all are alike, none is slow."""
         features, ledger = self.features, self.ledger
         total, ttft = features.total, features.ttft
-        long = total >= max(quantile(total, _TOP_TENTH), _STANDS_OUT * median(total))
-        long &= ledger.expected_ms >= _MORE_WORK * median(ledger.expected_ms)
+        ok = features.ok  # a failure does no work, and would make every answer look long
+        long = total >= max(quantile(total[ok], _TOP_TENTH), _STANDS_OUT * median(total[ok]))
+        long &= ledger.expected_ms >= _MORE_WORK * median(ledger.expected_ms[ok])
         late = ttft >= max(quantile(ttft, _TOP_TENTH), 2 * median(ttft))
-        late &= ttft - median(ttft) >= min(_VISIBLY_LATE * median(total), policy.LONG_SILENCE_MS)
+        visible_ms = min(_VISIBLY_LATE * median(total[ok]), policy.LONG_SILENCE_MS)
+        late &= ttft - median(ttft) >= visible_ms
         return np.asarray(
             long | (late & (ledger.expected_ttft_ms >= _MOSTLY_ITS_PROMPT * known(ttft)))
         )
