@@ -32,7 +32,7 @@ def demo_report(folder):
 
 
 def incident_page(folder):
-    rows = pl.read_parquet(ROOT / "tests/recorded/slow_replica.parquet").to_dicts()
+    rows = pl.read_parquet(ROOT / "tests/recorded/prefill_interference.parquet").to_dicts()
     store = RecordStore(str(folder / "incident.db"))
     looks = replay([from_row(row) for row in rows], store)
     watcher, now = next(look for look in looks if look[0].incidents)
@@ -56,7 +56,7 @@ def draw(html, last_element, path):
         clip = {"x": 0, "y": 0, "width": WIDTH, "height": box["y"] + box["height"] + MARGIN}
         shot = page.screenshot(full_page=True, clip=clip)
     picture = Image.open(io.BytesIO(shot)).convert("RGB")
-    picture.quantize().save(path, optimize=True)
+    picture.quantize(method=Image.Quantize.MAXCOVERAGE).save(path, optimize=True)
 
 
 if __name__ == "__main__":
