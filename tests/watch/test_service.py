@@ -71,7 +71,7 @@ async def test_the_webhook_hears_of_each_change_once_and_of_no_name(store, harne
     (text,) = hook.calls[-1].json().values()
     assert text.startswith("tailgate: slow_replica since 20") and "times" in text
     assert text.endswith(f"https://tailgate.example/incidents/{incident.incident_id}")
-    assert not re.search("qwen|pod-|alice", text)
+    assert not re.search("qwen|pod-|alice", text) and "aliases" in text
 
     monkeypatch.setattr(incidents, "QUIET", timedelta(0))
     monkeypatch.setattr(incidents, "SHORTEST_OPEN", timedelta(0))

@@ -124,6 +124,8 @@ async def _watch(source: StoreFlags, ui: UiFlags, flags: WatchFlags, otlp: OtlpF
             port = serving(Router(service.routes), address, "--metrics-listen")
             log.info("/metrics alone is at %s", await ports.enter_async_context(port))
 
+        if not flags.public_url and (flags.no_ui or not ui.address.is_loopback):
+            log.warning("without --public-url, alerts may have no link that people can open")
         log.info("watching %s", source.store.name)
         looking = asyncio.create_task(service.run(flags.public_url or url))
         for number in (signal.SIGINT, signal.SIGTERM):

@@ -120,11 +120,14 @@ class Service:
 
     def _news(self, incident: Incident) -> str:
         title = f"tailgate: {incident.cause} since {minute_in_words(incident.began)}"
-        if incident.closed_at is None:
-            return f"{title}. {incident.nameless} {self._link(incident)}"
-        what = "" if incident.announced else f" {incident.nameless}"
-        ended = minute_in_words(incident.ended or incident.closed_at)
-        return f"{title} ended at {ended}.{what} {self._link(incident)}"
+        if incident.closed_at:
+            title += f" ended at {minute_in_words(incident.ended or incident.closed_at)}"
+        link = self._link(incident)
+        if incident.closed_at and incident.announced:
+            return f"{title}. {link}"
+        # Or someone would paste an alias into routing.exclude.
+        aliases = "Any names here are aliases, and the UI has the real ones."
+        return f"{title}. {incident.nameless} {aliases} {link}"
 
     def _link(self, incident: Incident) -> str:
         return self._ui_url and f"{self._ui_url}/incidents/{incident.incident_id}"
