@@ -148,6 +148,11 @@ async def test_someone_paged_goes_from_the_link_to_the_cause_on_a_phone(browser,
             assert all(abs(a["x"] + a["width"] - b["x"]) < 1 for a, b in pairwise(bars))
             await check_it_fits()
 
+            await page.set_viewport_size({"width": 1280, "height": 800})
+            await page.goto(f"{address}/find?q=2026-03-02+10:40")
+            table, card = (page.locator(each) for each in ("#found", ".scroll:has(#found)"))
+            assert (await table.bounding_box())["width"] <= (await card.bounding_box())["width"]
+
             await press(page, "Sign out")
             await page.goto(f"{address}/incidents/i1")
             assert await page.locator("h1").inner_text() == "Sign in"

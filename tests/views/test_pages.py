@@ -62,9 +62,11 @@ async def test_it_opens_on_the_incidents_and_each_leads_to_those_it_harmed(tmp_p
             first = await read(http, "/")
         headline = "Replica slow is 4 times slower, since 2 Mar 10:40, still going on."
         assert first.index(headline) < first.index("An old fault")
-        assert "Exclude it. <strong>Then P99 falls from 9.7 s to about 4 s." in first
+        assert "Exclude it. <strong>Without the fault, P99 falls from 9.7 s to about 4 s." in first
         own = await read(http, link(first, "See the evidence"))
         assert "A token takes 40 ms there." in own
+        searched = await read(http, "/find?q=i1")
+        assert ("Read as the incident ID i1." in searched, listed(searched)) == (True, listed(own))
         assert listed(own) == ["r310", "r500"]  # the second came long after what the page draws
         lost_s = [float(each) for each in re.findall(r'"lost">([\d.]+) s', own)]
         assert lost_s == pytest.approx(
@@ -149,6 +151,18 @@ async def test_a_filter_that_matches_nothing_is_named(store, path, reason, way_b
         page = await read(http, path)
         assert reason in page
         assert "slow_replica" in await read(http, link(page, way_back))
+
+
+async def test_no_filter_is_blamed_for_a_time_without_requests(store):
+    async with visiting(store) as http:
+        page = await read(http, "/find?q=2026-03-01+10:40&app=chat")
+    assert ("covers 2026-03-02" in page, "Remove app" in page) == (True, False)
+
+
+async def test_a_refused_request_does_not_hide_the_reports_times(tmp_path):
+    refused = streamed(1, model=None, outcome="rejected", status=401)
+    async with visiting(stored(tmp_path / "t.db", *RECORDS[:40], refused)) as http:
+        assert "Median time" in await read(http, "/report")
 
 
 @pytest.mark.parametrize(
@@ -245,6 +259,9 @@ def test_a_timeline_marks_long_prompts_freezes_and_restarts(monkeypatch):
     assert (freeze.start, freeze.end) == pytest.approx((0.25, 0.4))
     assert (freeze.text, calm.freezes, frozen.rows) == ("no tokens for 3.00 s", [], 4)
     assert down.events == [timeline.Mark(0.75, 0.75, "restarted")]
+
+    held_up = table.with_columns(cause=pl.lit("prefill_interference"), harm=1.0)
+    assert timeline.timeline_of(held_up, events, span, UTC, "frozen").lanes[0].freezes == []
 
     monkeypatch.setattr(timeline, "_MOST_BARS", 5)
     thinned = timeline.timeline_of(table, events, span, UTC)

@@ -236,14 +236,16 @@ def _why_nothing(store: RecordStore, search: Search, zone: tzinfo) -> str:
     return f"No request that matches the filters{when}.{unfiltered}{covers}"
 
 
-def unmatched_filters(store: RecordStore, span: Span | None, selection: Selection) -> list[str]:
-    """Of a selection that finds nothing, the filters that find nothing even by themselves."""
+def unmatched_filters(
+    store: RecordStore, span: Span | None, selection: Selection
+) -> list[str] | None:
+    """The filters that find nothing even by themselves. None if there is nothing to filter."""
 
     def finds(part: Selection) -> bool:
         return not _matching(store, span, part, most=1).is_empty()
 
     if not finds(Selection()):
-        return []
+        return None
     times = Selection(since=selection.since, until=selection.until)
     if not finds(times):
         return [name for name in ("since", "until") if getattr(times, name)]

@@ -189,7 +189,7 @@ class Pages:
             **self._watching(query),
         )
 
-    def incident(self, incident_id: str, query: Query) -> str:
+    def incident(self, incident_id: str, query: Query, reading: str | None = None) -> str:
         incident = self.store.incident(incident_id)
         if incident is None:
             raise NotFound(f"{self.store.name} has no incident {incident_id[:60]!r}.")
@@ -200,6 +200,7 @@ class Pages:
         return _render(
             "ui/incident.html",
             query,
+            reading=reading,
             incident=incident,
             whole=whole,
             latest=latest if whole.end > view.end else None,
@@ -243,6 +244,9 @@ class Pages:
         if typed and (records := look_up(self.store, typed))[1]:
             asked = replace(query, path="/explain", given={**query.filters, "id": records[0]})
             return self._explain(asked, records[1], _read_as_id(*records))
+        if typed and self.store.incident(typed):
+            asked = replace(query, path="/incidents", given=query.filters)
+            return self.incident(typed, asked, f"Read as the incident ID {typed}.")
         span, reading = _read_as_time(query) if typed else (None, None)
         names = find.recent_names(self.store, NAMES, span.end if span else selection.until)
         found = None
@@ -277,13 +281,14 @@ class Pages:
         selection = query.selection
         given = [name for name in ("since", "until", *selection.equal) if query[name]]
         culprits = find.unmatched_filters(self.store, span, selection)
+        if culprits is None or not given:
+            return None
         told = " or ".join(f"{name} “{query[name]}”" for name in culprits)
         reason = f"No request {'of this time ' * bool(span or selection.since)}has {told}."
         if not culprits or culprits[0] in ("since", "until"):
             told = " and ".join(f"{name} “{query[name]}”" for name in culprits or given)
             reason = f"No request is left by {told}{' together' * (len(culprits or given) > 1)}."
-        ways_back = list(_ways_back(query, culprits or given, given, names))
-        return DeadEnd(reason, ways_back) if given else None
+        return DeadEnd(reason, list(_ways_back(query, culprits or given, given, names)))
 
     def explain(self, query: Query) -> str:
         _, records = look_up(self.store, query["id"])

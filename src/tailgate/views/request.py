@@ -214,13 +214,14 @@ def about_client(inquiry: Inquiry) -> str | None:
 
 
 def about_run(run: Run) -> str:
-    text = (
-        f"{counted(len(run.steps), 'call')} in {duration(run.total_ms)}: "
-        f"{duration(run.total_ms - run.between_ms)} in calls and {duration(run.between_ms)} "
-        "between them, in the agent's own code and tools"
-    )
+    text = f"{counted(len(run.steps), 'call')} in {duration(run.total_ms)}"
+    if run.between_ms:
+        text += (
+            f": {duration(run.total_ms - run.between_ms)} in calls and {duration(run.between_ms)} "
+            "between them, in the agent's own code and tools"
+        )
     if harmed := [step.lost_ms for step in run.steps if step.lost_ms]:
-        text += f". The system cost {counted(len(harmed), 'call')} {duration(sum(harmed))}"
+        text += f". {len(harmed):,} of the calls lost {duration(sum(harmed))} to faults"
     if len(run.shown) < len(run.steps):
         text += f". Only the {len(run.shown)} that cost most are shown"
     return text

@@ -40,6 +40,7 @@ _ROUND_SECONDS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200,
 _ROUND_STEPS = (*_ROUND_SECONDS, *(_DAY_S * 2**power for power in range(-1, 22)))
 
 _GAPS = pl.col("gaps").str.json_decode(pl.List(pl.List(pl.Float64)))
+_IS_HELD_UP = IS_HARMED.fill_null(False) & pl.col("cause").eq_missing("prefill_interference")
 
 
 @dataclass(frozen=True)
@@ -238,8 +239,9 @@ def _freezes(requests: pl.DataFrame, length_ms: float) -> Iterator[Mark]:
     shortest_ms = (_FREEZE_GAPS * pl.col("median_gap_ms").fill_null(0)).clip(_FREEZE_MS)
     began_ms, ms = pl.col("gap").list.get(0), pl.col("gap").list.get(1)
     began = pl.col("start") + began_ms / length_ms
+    # A silence that a long prompt explains is marked as that prompt.
     silences = (
-        streams.filter(pl.col("max_gap_ms") >= shortest_ms)
+        streams.filter(pl.col("max_gap_ms") >= shortest_ms, ~_IS_HELD_UP)
         .with_columns(gap=_GAPS)
         .explode("gap")
         .filter(ms >= shortest_ms)
@@ -275,7 +277,7 @@ def _prompts(requests: pl.DataFrame) -> list[Mark]:
     """The longest of those that came while prompts held up others."""
     long = requests.filter(pl.col("is_long"), pl.col("start") >= 0)
     longest = long.sort("uncached", descending=True).head(_MOST_PROMPTS)
-    harmed = requests.filter("is_harmed", pl.col("cause") == "prefill_interference")
+    harmed = requests.filter(_IS_HELD_UP)
     return [
         Mark(start, start, f"{tokens:,}-token prompt")
         for start, tokens in longest.select("start", "uncached").iter_rows()

@@ -632,9 +632,8 @@ def incident_gain(incident: Incident) -> str:
     for name, gain in sorted((incident.gain or {}).items(), reverse=True):
         if gain["without_ms"] < _NOTICED_GAIN * gain["now_ms"]:
             change = f"from {rough(gain['now_ms'])} to about {rough(gain['without_ms'])}"
-            if incident.ended or incident.closed_at:
-                return f"Without it, {name.upper()} would have fallen {change}."
-            return f"Then {name.upper()} falls {change}."
+            falls = "would have fallen" if incident.ended or incident.closed_at else "falls"
+            return f"Without the fault, {name.upper()} {falls} {change}."
     return ""
 
 
