@@ -8,7 +8,7 @@ FOREVER = float("inf")
 PLACE = {"incident": "4f2a", "cause": "slow_replica", "model": "m", "replica": "a"}
 TEXTS = {
     "fix": "Add a to routing.exclude.",
-    "gain": "Without it, P99 falls from 9.7 s to about 4.0 s.",
+    "gain": "Without the fault, P99 falls from 9.7 s to about 4.0 s.",
     "link": "http://localhost:8090/incidents/4f2a",
 }
 SAID = TEXTS | {"since": "2026-03-02 03:12 UTC", "summary": "replica a is 3 times slower"}

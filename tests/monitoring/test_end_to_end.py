@@ -47,7 +47,7 @@ def test_one_notification_holds_the_cause_the_place_the_fix_the_gain_and_a_link(
     assert said["summary"].startswith("slow_replica since 20")
     assert incident.alert["summary"] in said["summary"] and "times as long" in said["summary"]
     assert "routing.exclude: [slow]" in said["fix"]
-    assert re.fullmatch(r"Without it, P9\d falls from .+ to about .+\.", said["gain"])
+    assert re.fullmatch(r"Without the fault, P9\d falls from .+ to about .+\.", said["gain"])
     assert said["link"] == f"{PUBLIC_URL}/incidents/{incident.incident_id}"
     assert all(said[part] in said["description"] for part in ("fix", "gain", "link"))
 

@@ -99,6 +99,14 @@ def test_a_fault_that_comes_back_is_the_same_incident_and_another_replicas_is_no
     assert near(first.began, 60) and near(first.ended, 232) and near(second.began, 380)
 
 
+def test_an_incident_keeps_its_harm_when_one_inside_it_closes(store):
+    records = slowed(traffic(400), 100, 300, "r1")
+    freeze(records, "r2", at(160), 12_000)
+    slow, stall = watched(records, store)
+    assert stall.closed_at < at(300)
+    assert slow.requests == pytest.approx(len(during(records, 100, 300, "r1")), rel=0.1)
+
+
 def catch_up(watcher, now):
     watcher.look(now)
     while watcher.is_behind:

@@ -191,7 +191,7 @@ def gain_in_words(gain: dict[str, Gain] | None) -> str:
     for name, each in sorted((gain or {}).items(), reverse=True):
         if each.without_ms <= _WORTH_A_FIX * each.now_ms:
             now, without = duration(each.now_ms), duration(each.without_ms)
-            return f"Without it, {name.upper()} falls from {now} to about {without}."
+            return f"Without the fault, {name.upper()} falls from {now} to about {without}."
     return ""
 
 

@@ -75,7 +75,9 @@ class Watcher:
             since = recent["started_at"][-MOST_IN_WINDOW]
         self._step = min(_LONGEST_STEP, (until - since) / 2)
 
-        changed = self._tracker.update(self.incidents, Look(since, until, self.sightings))
+        told = (each.ended + _AFTERMATH for each in self.incidents if each.closed_at and each.ended)
+        look = Look(max((since, *told)), until, self.sightings)
+        changed = self._tracker.update(self.incidents, look)
         if not all(each.nameless for each in changed):
             changed = _with_nameless(changed, frame, events, until)
         before = {each.incident_id: each for each in self.incidents}
