@@ -27,6 +27,8 @@ MOST_OPEN = 100
 LEAST_HARM = 25.0
 
 _SAME_ONSET = timedelta(seconds=60)
+_FAR_WORSE = 2  # times the harm
+_FOR_LACK_OF_A_CULPRIT = ("slow_replica", "fleet_slowdown", "stall", "unexplained")
 _WORST_KEPT = 200  # requests
 _WORTH_A_FIX = 0.9  # of a percentile
 
@@ -52,8 +54,12 @@ class Sighting:
         return cast(datetime, self.victims.select(ENDED_AT.max()).item())
 
     @property
+    def replica(self) -> str | None:
+        return self.finding.where.replica
+
+    @property
     def key(self) -> tuple[str | None, ...]:
-        return self.model, self.finding.cause, self.finding.where.replica
+        return self.model, self.finding.cause, self.replica
 
 
 @dataclass(frozen=True)
@@ -73,26 +79,32 @@ class Tracker:
         seen_before, self._last_seen = self._last_seen, {seen.key for seen in look.sightings}
 
         changed: list[Incident] = []
-        strangers = []
+        told, news = [], []
         for seen in look.sightings:
             incident = next((each for each in live if _is_same(each, seen)), None)
-            if incident is None:
-                strangers.append(seen)
-            elif incident.closed_at is None or _is_back(incident, seen):
+            if incident and incident.closed_at is None:
                 live.remove(incident)
                 changed.append(_followed(incident, seen, look))
+                told.append(seen)
+            elif seen.key in seen_before and _proven_harm(seen, incident, look) >= LEAST_HARM:
+                news.append((seen, incident))
 
         room = MOST_OPEN - sum(each.closed_at is None for each in (*live, *changed))
-        for seen in strangers:
-            if seen.key not in seen_before or not _harms_enough(seen.victims):
+        for seen, closed in news:
+            if any(_is_symptom(seen, root) for root in told):
                 continue
             # The first looks know least, so a later one may give the same fault a better name.
             if misnamed := next((each for each in live if _is_renamed(each, seen)), None):
                 live.remove(misnamed)
-                renamed = replace(misnamed, alert={}, announced=None, nameless="")
-                changed.append(_followed(renamed, seen, look))
+                incident = replace(misnamed, alert={}, announced=None, nameless="")
+            elif closed in live:
+                live.remove(incident := closed)
             elif (room := room - 1) >= 0:
-                changed.append(_followed(_new(seen, look), seen, look))
+                incident = _new(seen, look)
+            else:
+                continue
+            changed.append(_followed(incident, seen, look))
+            told.append(seen)
 
         unseen = (each for each in live if each.closed_at is None)
         changed += (replace(each, ended=each.ended or each.counted_until) for each in unseen)
@@ -100,27 +112,36 @@ class Tracker:
 
 
 def _is_same(incident: Incident, seen: Sighting) -> bool:
-    same_cause = incident.cause == seen.finding.cause
-    return same_cause and incident.model == seen.model and _same_place(incident, seen)
+    return incident.cause == seen.finding.cause and _same_place(incident, seen)
 
 
-def _same_place(incident: Incident, seen: Sighting) -> bool:
+def _same_place(one: Incident | Sighting, other: Sighting) -> bool:
     """One look may name a replica where another can't tell."""
-    return len({incident.replica, seen.finding.where.replica} - {None}) <= 1
+    return one.model == other.model and len({one.replica, other.replica} - {None}) <= 1
+
+
+def _same_trouble(one: Incident | Sighting, other: Sighting) -> bool:
+    return abs(one.began - other.began) <= _SAME_ONSET and _same_place(one, other)
 
 
 def _is_renamed(incident: Incident, seen: Sighting) -> bool:
-    same_onset = abs(incident.began - seen.began) <= _SAME_ONSET
-    is_open = incident.closed_at is None
-    return is_open and incident.model == seen.model and same_onset and _same_place(incident, seen)
+    return incident.closed_at is None and _same_trouble(incident, seen)
 
 
-def _is_back(incident: Incident, seen: Sighting) -> bool:
-    return _harms_enough(seen.victims.filter(ENDED_AT.gt(incident.closed_at)))
+def _is_symptom(seen: Sighting, root: Sighting) -> bool:
+    """A fault that fills the fleet brings queues and pauses with it. That is one page, not five."""
+    harm, roots_harm = (each.victims["harm"].sum() for each in (seen, root))
+    return _same_trouble(root, seen) and bool(harm < _FAR_WORSE * roots_harm)
 
 
-def _harms_enough(victims: pl.DataFrame) -> bool:
-    return float(victims["harm"].sum()) >= LEAST_HARM
+def _proven_harm(seen: Sighting, closed: Incident | None, look: Look) -> float:
+    """Of what is new since that incident closed."""
+    victims = seen.victims.filter(ENDED_AT.gt(closed.closed_at)) if closed else seen.victims
+    if seen.finding.cause in _FOR_LACK_OF_A_CULPRIT:
+        # A request gets its record when it ends, so the culprit may be a neighbour still running.
+        life = pl.duration(microseconds=1000 * pl.col("total_ms").median())
+        victims = victims.filter(ENDED_AT + life <= look.until)
+    return float(victims["harm"].sum())
 
 
 def _new(seen: Sighting, look: Look) -> Incident:
