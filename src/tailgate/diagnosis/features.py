@@ -21,6 +21,7 @@ from tailgate.diagnosis.statistics import (
     known,
     median,
     merged,
+    mostly,
     moving_mean,
     quantile,
     ratio,
@@ -48,6 +49,10 @@ _LOST = (
     *("other_replica", "replica_restarted", "no_breakpoint"),
 )
 _FEWEST_HITS = 5
+_NEIGHBOURS = 15  # requests, over which the engine's counters are trusted
+_SHARINGS = 6
+_FAR_LESS = 0.5
+_ALIKE_IN_LENGTH = 1.5  # the largest ratio of two prompts
 _SAME_LENGTH = 1.25  # the largest ratio of two hits that end at one prefix
 _HOLDS_THE_PREFIX = 0.9  # of its length, since lengths in tokens may be estimates
 _USUALLY_CACHED = 0.75  # of a prompt, where no hit shows the real share
@@ -60,6 +65,7 @@ _PLAIN_STREAMS = 0.3  # of tokens in an event: below the streams that hide some
 _LARGE_PROMPTS = 0.95
 _SHORTEST_PROMPTS = 0.02
 _SHORT_HITS, _LONG_HITS = 0.2, 0.7
+_GOOD_TIMES = 0.75  # of the cache
 
 
 @dataclass(frozen=True)
@@ -302,13 +308,49 @@ def cache_use(features: Features) -> CacheUse:
     counted = cached = features.number("cached_tokens")
     if not features.has("cached_tokens") and "prefix" in features.frame:
         cached = known(cached, _share_sent_before(features) * features.input)
-    guessed = np.isnan(cached)
-    if guessed.any():
-        cached = known(cached, _repeated_by_template_or_session(features))
-    cached = np.minimum(cached, features.input)
-    # A guess at what was cached shows no loss, unless the gateway saw the miss.
-    lost = _lost(features, cached) * (~guessed | features.flags(pl.col("miss_reason").is_in(_LOST)))
+    if mostly(np.isnan(cached)) and features.has("engine_hit_rate") and features.has("prefill_ms"):
+        cached, guessed = _shared_out(features), np.zeros(features.count, bool)
+        lost = _lost_by_counters(features, cached)
+    else:
+        guessed = np.isnan(cached)
+        if guessed.any():
+            cached = known(cached, _repeated_by_template_or_session(features))
+        cached = np.minimum(cached, features.input)
+        # A guess at what was cached shows no loss, unless the gateway saw the miss.
+        seen = ~guessed | features.flags(pl.col("miss_reason").is_in(_LOST))
+        lost = _lost(features, cached) * seen
     return CacheUse(cached, np.isnan(counted), guessed, lost, _first_use(features))
+
+
+def _shared_out(features: Features) -> Floats:
+    """The engine's counters say how many tokens it computed, and the prefill times say whose."""
+    hit_rate, prefill_ms = features.number("engine_hit_rate"), features.ms("prefill_ms")
+    fresh = features.input * (1 - known(hit_rate, median(hit_rate)))
+    for rows in split_by(features.replica, np.arange(features.count)):
+        computed, share = moving_mean(fresh[rows], _NEIGHBOURS), prefill_ms[rows]
+        # No prompt takes more than its own length, and what is left over goes to the others.
+        for _ in range(_SHARINGS):
+            share = share * ratio(computed, moving_mean(share, _NEIGHBOURS))
+            share = np.minimum(share, features.input[rows])
+        fresh[rows] = share
+    return np.asarray(features.input - fresh)
+
+
+def _lost_by_counters(features: Features, cached: Floats) -> Floats:
+    """By what prompts of that length find at other times, while the cache gave far less.
+
+    New prompts beside the usual ones lower its hit rate too, but not the tokens that it gives.
+    """
+    hits = moving_mean(cached, _NEIGHBOURS)
+    spacing = moving_mean(np.diff(features.began, prepend=0), _NEIGHBOURS)
+    fell = np.ones(features.count, bool)
+    for level in (ratio(hits, moving_mean(features.input, _NEIGHBOURS)), ratio(hits, spacing)):
+        fell &= level < _FAR_LESS * quantile(level, _GOOD_TIMES)
+    table = pl.DataFrame({"size": features.input, "have": cached, "fell": fell})
+    alike = (pl.col("size").log1p() / np.log(_ALIKE_IN_LENGTH)).floor()
+    should = pl.col("have").filter(~pl.col("fell")).median().over(alike)
+    lost = pl.when(pl.col("fell") & (pl.col("have") < should / 2)).then(should - pl.col("have"))
+    return table.select(lost.otherwise(0)).to_series().to_numpy()
 
 
 def _share_sent_before(features: Features) -> Floats:

@@ -42,10 +42,9 @@ _BUSY_TIMES, _FULLY_SLOWED = 0.85, 0.9  # quantiles
 
 
 def cause_of(features: Features, slowdown: Slowdown) -> str:
-    struck = slowdown.struck(features)
-    middle = (features.sent + features.ended) / 2
-    if _had_more_work(features, struck & (middle > slowdown.since) & (middle < slowdown.until)):
+    if _had_more_work(features, slowdown):
         return "load"
+    struck = slowdown.struck(features)
     # Unrecorded prompts would lengthen an answer just so, but not its median gap.
     unpaused_ms = features.decode_ms - features.gaps.summed(features.gaps.length)
     gap_ms = known(features.number("median_gap_ms"), unpaused_ms / (features.output - 1).clip(1))
@@ -62,15 +61,19 @@ def cause_of(features: Features, slowdown: Slowdown) -> str:
     return "fleet_slowdown" if everywhere and not alone else "slow_replica"
 
 
-def _had_more_work(features: Features, struck: Flags) -> bool:
+def _had_more_work(features: Features, slowdown: Slowdown) -> bool:
     """More than at other times. The fit has never seen such a load, and takes it for slowness."""
+    middle = (features.sent + features.ended) / 2
+    struck = slowdown.struck(features) & (middle > slowdown.since) & (middle < slowdown.until)
     lives = features.replica[struck], features.sent[struck], features.ended[struck]
     if median(features.open.mean(*lives) + features.unrecorded.mean(*lives)) < _NOT_ALONE:
         return False  # they had the replica to themselves
-    if features.unrecorded_share(struck) - features.unrecorded_share(~struck) >= _BYPASSING:
+    # The gauges are read when a request is sent, which may be long before it is slowed.
+    read_then = struck & (features.sent > slowdown.since)
+    if features.unrecorded_share(read_then) - features.unrecorded_share(~struck) >= _BYPASSING:
         return True
     # Slowness fills a replica, but it brings no arrivals.
-    middle, reach = (features.sent + features.ended) / 2, max(median(features.total), 1)
+    reach = max(median(features.total), 1)
     for work in (np.ones(features.count), features.input):
         nearby = Coverage(features.replica, features.sent - reach, features.sent + reach, work)
         came = nearby.at(features.replica, middle) + median(work)
