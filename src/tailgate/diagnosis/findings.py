@@ -110,10 +110,6 @@ def _harmful(attribution: Attribution, cause: Cause, harm: Floats, shown: Flags)
     # Scattered harm of an everyday kind counts only where a request lost a second more.
     spare = np.minimum(1, policy.LONG_SILENCE_MS / attribution.ledger.expected_ms)
     scattered = harm * (harm >= 1 + spare) if cause.everyday else harm
-    for among in (np.ones(features.count, bool), shown):
-        enough = max(policy.FAULT_HARM, policy.FAULT_HARM_PER_REQUEST * among.sum())
-        if scattered[among].sum() >= enough and _several(harm[among]):
-            found |= among
     background = median(
         np.array([part.mean() for part in np.array_split(harm, _PARTS) if len(part)])
     )
@@ -122,6 +118,11 @@ def _harmful(attribution: Attribution, cause: Cause, harm: Floats, shown: Flags)
         nearly = attribution.harm[cause.name] * ~attribution.harmed
         harm = harm + (nearly - policy.NEARLY_HARMED).clip(0)
     _add_incidents(features, cause, harm, background, found)
+    # An incident doesn't make a fault of the ordinary harm around it.
+    for among in (np.ones(features.count, bool), shown):
+        enough = max(policy.FAULT_HARM, policy.FAULT_HARM_PER_REQUEST * among.sum())
+        if scattered[among & ~found].sum() >= enough and _several(harm[among]):
+            found |= among
     return np.flatnonzero(found & (harm >= _TOUCHED))
 
 

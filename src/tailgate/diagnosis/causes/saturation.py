@@ -261,6 +261,7 @@ def name_limits(ledger: Ledger) -> None:
         ("gateway_queue", waited_here),
         ("slot_limit", waited & no_slot),
         ("replica_overload", _alone_in_trouble(ledger, periods, load_ms)),
+        ("replica_overload", _steered_round_another(ledger, periods)),
     ):
         # A limit that most of a busy period's time was lost to names all of that period.
         named = periods.members_of(2 * periods.summed(load_ms * sign) > periods.summed(load_ms))
@@ -316,13 +317,22 @@ def _work_here_and_elsewhere(
     features, fleet = ledger.features, np.zeros(len(replica), np.intp)
     here = ledger.offered_work.mean(replica, since, until)
     everywhere = ledger.offered_to_fleet.mean(fleet, since, until)
-    unrecorded = [
-        features.unrecorded.mean(fleet + number, since, until)
-        for number in range(features.replicas)
-    ]
     unrecorded_here = features.unrecorded.mean(replica, since, until)
-    elsewhere = everywhere - here + np.sum(unrecorded, axis=0) - unrecorded_here
+    unrecorded = _unrecorded_on_each(features, since, until).sum(axis=0)
+    elsewhere = everywhere - here + unrecorded - unrecorded_here
     return here + unrecorded_here, elsewhere / max(1, features.replicas - 1)
+
+
+def _unrecorded_on_each(features: Features, since: Floats, until: Floats) -> Floats:
+    """A row for each replica, and a column for each stretch of time."""
+    replicas = (np.full(len(since), number) for number in range(features.replicas))
+    return np.array([features.unrecorded.mean(each, since, until) for each in replicas])
+
+
+def _one_stands_out(unrecorded: Floats, least: Floats | float) -> Flags:
+    ranked = np.sort(unrecorded, axis=0)
+    others = ranked[:-1].max(axis=0, initial=0)
+    return np.asarray(ranked[-1] >= np.maximum(least, policy.TIMES_THE_REST * others))
 
 
 def _lopsided(ledger: Ledger, periods: BusyPeriods) -> Flags:
@@ -347,18 +357,21 @@ def _alone_in_trouble(ledger: Ledger, periods: BusyPeriods, load_ms: Floats) -> 
     return periods.members_of(alone)
 
 
+def _steered_round_another(ledger: Ledger, periods: BusyPeriods) -> Flags:
+    """One replica was full of requests that have no record, so routing sent its share here."""
+    features = ledger.features
+    here = ledger.offered_work.mean(periods.group, *periods.filling)
+    unrecorded = _unrecorded_on_each(features, *periods.filling)
+    found = _one_stands_out(unrecorded, least=np.maximum(1, here / 2))
+    return periods.members_of(found & (features.replicas > 1))
+
+
 def _bypassed(case: Case) -> Wording | None:
-    """Routing steers round such a replica, so those that suffer may well be on the others."""
     features = case.features
     since, until = features.began[case.rows], features.ended[case.rows]
-    replicas = (np.full(len(since), number) for number in range(features.replicas))
-    unrecorded = np.array(
-        [features.unrecorded.mean(each, since, until).mean() for each in replicas]
-    )
+    unrecorded = _unrecorded_on_each(features, since, until).mean(axis=1)
     most, name = unrecorded.max(), features.replica_names[int(unrecorded.argmax())]
-    if name is None or most < max(
-        1, policy.TIMES_THE_REST * np.sort(unrecorded)[:-1].max(initial=0)
-    ):
+    if name is None or not _one_stands_out(unrecorded, least=1):
         return None
     return Wording(
         f"replica {name} was overloaded by requests that have no record here",
