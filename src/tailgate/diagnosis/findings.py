@@ -93,9 +93,9 @@ def faults_of(attribution: Attribution, shown: Flags) -> list[Fault]:
             stray < min(whole * _MOST_STRAY, policy.FAULT_HARM)
         ):
             rows = rows[inside]
-            dated = np.union1d(
-                rows, np.flatnonzero(spell & scope & (everyones >= policy.NEARLY_HARMED))
-            )
+            # Those that it nearly harmed show its edges, if the spell has any.
+            nearly = spell & scope & (everyones >= policy.NEARLY_HARMED) & (scope & ~spell).any()
+            dated = np.union1d(rows, np.flatnonzero(nearly))
         period = period_of(attribution.ledger, cause, dated, scope)
         # One hiccup harms a whole batch at once, and is over before anyone could act.
         brief = period.until - period.since < policy.LONG_SILENCE_MS

@@ -143,7 +143,7 @@ class BusyPeriods:
         self._ledger, self._group = ledger, group
         lives = group[self.rows], features.began[self.rows], features.ended[self.rows]
         self.number = episodes(*lives)
-        self.group, self.since, _ = merged(*lives)
+        self.group, self.since, self.until = merged(*lives)
         # Arrivals count while it filled up, and not on its long fringes or while it drains.
         weight, began = self.lost_ms / ledger.expected_ms, features.began
         centre = self.summed(weight * began) / self.summed(weight)
@@ -261,7 +261,7 @@ def name_limits(ledger: Ledger) -> None:
         ("gateway_queue", waited_here),
         ("slot_limit", waited & no_slot),
         ("replica_overload", _alone_in_trouble(ledger, periods, load_ms)),
-        ("replica_overload", _steered_round_another(ledger, periods)),
+        ("replica_overload", _one_was_bypassed(ledger, periods)),
     ):
         # A limit that most of a busy period's time was lost to names all of that period.
         named = periods.members_of(2 * periods.summed(load_ms * sign) > periods.summed(load_ms))
@@ -357,11 +357,11 @@ def _alone_in_trouble(ledger: Ledger, periods: BusyPeriods, load_ms: Floats) -> 
     return periods.members_of(alone)
 
 
-def _steered_round_another(ledger: Ledger, periods: BusyPeriods) -> Flags:
-    """One replica was full of requests that have no record, so routing sent its share here."""
+def _one_was_bypassed(ledger: Ledger, periods: BusyPeriods) -> Flags:
+    """Requests that have no record filled one replica. Routing sends its share to the others."""
     features = ledger.features
-    here = ledger.offered_work.mean(periods.group, *periods.filling)
-    unrecorded = _unrecorded_on_each(features, *periods.filling)
+    here = ledger.offered_work.mean(periods.group, periods.since, periods.until)
+    unrecorded = _unrecorded_on_each(features, periods.since, periods.until)
     found = _one_stands_out(unrecorded, least=np.maximum(1, here / 2))
     return periods.members_of(found & (features.replicas > 1))
 

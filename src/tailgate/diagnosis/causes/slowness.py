@@ -11,7 +11,6 @@ from tailgate.diagnosis.features import Features
 from tailgate.diagnosis.ledger import TRAITS, Case, Cause, Ledger, Stage, Symptom, Wording
 from tailgate.diagnosis.statistics import (
     Coverage,
-    Flags,
     Rows,
     known,
     median,
