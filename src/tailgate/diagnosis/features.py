@@ -51,7 +51,6 @@ _LOST = (
 _FEWEST_HITS = 5
 _NEIGHBOURS = 15  # requests, over which the engine's counters are trusted
 _SHARINGS = 6
-_FAR_LESS = 0.5
 _ALIKE_IN_LENGTH = 1.5  # the largest ratio of two prompts
 _SAME_LENGTH = 1.25  # the largest ratio of two hits that end at one prefix
 _HOLDS_THE_PREFIX = 0.9  # of its length, since lengths in tokens may be estimates
@@ -337,20 +336,20 @@ def _shared_out(features: Features) -> Floats:
 
 
 def _lost_by_counters(features: Features, cached: Floats) -> Floats:
-    """By what prompts of that length find at other times, while the cache gave far less.
-
-    New prompts beside the usual ones lower its hit rate too, but not the tokens that it gives.
-    """
-    hits = moving_mean(cached, _NEIGHBOURS)
-    spacing = moving_mean(np.diff(features.began, prepend=0), _NEIGHBOURS)
-    fell = np.ones(features.count, bool)
-    for level in (ratio(hits, moving_mean(features.input, _NEIGHBOURS)), ratio(hits, spacing)):
-        fell &= level < _FAR_LESS * quantile(level, _GOOD_TIMES)
+    """While the hit rate was down, by what prompts of that length nearly always find."""
+    hit_rate = ratio(moving_mean(cached, _NEIGHBOURS), moving_mean(features.input, _NEIGHBOURS))
+    fell = hit_rate < quantile(hit_rate, _GOOD_TIMES) / policy.FIT_ERROR
+    by_prompt, by_time = (
+        ratio(ratio(cached[fell].sum(), per[fell].sum()), cached[~fell].sum() / per[~fell].sum())
+        for per in (features.input, np.diff(features.began, prepend=0))
+    )
+    # New prompts beside the usual ones lower it too, but the cache then gives as much as ever.
+    fell &= by_time < np.sqrt(by_prompt)
     table = pl.DataFrame({"size": features.input, "have": cached, "fell": fell})
     alike = (pl.col("size").log1p() / np.log(_ALIKE_IN_LENGTH)).floor()
-    should = pl.col("have").filter(~pl.col("fell")).median().over(alike)
-    lost = pl.when(pl.col("fell") & (pl.col("have") < should / 2)).then(should - pl.col("have"))
-    return table.select(lost.otherwise(0)).to_series().to_numpy()
+    should = pl.col("have").filter(~pl.col("fell")).quantile(_SHORT_HITS).over(alike)
+    lost = pl.when("fell").then(should - pl.col("have")).clip(0).fill_null(0)
+    return table.select(lost).to_series().to_numpy()
 
 
 def _share_sent_before(features: Features) -> Floats:

@@ -86,9 +86,10 @@ def _forgotten_ms(ledger: Ledger) -> Floats:
     late = features.staged & long_enough & (late_ms > prefix_ms / policy.FIT_ERROR)
     fits = late & (late_ms < policy.FIT_ERROR * prefix_ms)
     hits = features.number("engine_hit_rate")
-    # A wait of any other kind has that length only now and then.
     by_counters = median(hits[fits]) < median(hits) / policy.FIT_ERROR
-    shown = fits.sum() >= _FEWEST_WITNESSES and (by_counters or mostly(fits[late]))
+    # Counters that are unknown or always low can't fall. But other waits seldom have that length.
+    by_length = median(hits, 0) < 1 / 2 and mostly(fits[late])
+    shown = fits.sum() >= _FEWEST_WITNESSES and (by_counters or by_length)
     return np.asarray(prefix_ms * fits * shown)
 
 
@@ -113,7 +114,10 @@ def _ranks_step_together(ledger: Ledger, long_ms: Floats, none_near: Flags) -> b
         return False
     shifted = (met_afar(lives * median(features.total)) for lives in _SHIFTS)
     by_chance = float(np.mean([_borne_out(each, lost_ms) for each in shifted]))
-    return _borne_out(met, lost_ms) >= max(_REALLY_LOST_EVERYWHERE, _BEYOND_CHANCE * by_chance)
+    # In an overload everyone loses so much that any prompt is borne out, but it explains little.
+    explains = _borne_out(lost_ms * (met > 0), policy.FIT_ERROR * met) >= _REALLY_LOST_EVERYWHERE
+    least = max(_REALLY_LOST_EVERYWHERE, _BEYOND_CHANCE * by_chance)
+    return explains and _borne_out(met, lost_ms) >= least
 
 
 def _cache_miss(case: Case) -> Wording:
