@@ -1,6 +1,7 @@
 """Trials recorded on real vLLM, and the properties that a diagnosis of any records must have."""
 
 import json
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -13,18 +14,26 @@ from tailgate.frame import SCHEMA
 from tests.diagnosis.formula import system_causes
 
 RECORDED = Path(__file__).parents[1] / "recorded"
+NAMES = sorted(path.stem for path in RECORDED.glob("*.json"))
 WORKLOAD = ("long_output", "reasoning", "long_prompt")
 
 
-@pytest.fixture(scope="module", params=sorted(path.stem for path in RECORDED.glob("*.json")))
-def trial(request):
-    frame = pl.read_parquet(RECORDED / f"{request.param}.parquet").sort("started_at")
+@cache
+def recorded(name):
+    frame = pl.read_parquet(RECORDED / f"{name}.parquet").sort("started_at")
     frame = pl.concat((pl.DataFrame(schema=SCHEMA), frame), how="diagonal")
-    return frame, json.loads((RECORDED / f"{request.param}.json").read_text()), diagnose(frame)
+    return frame, json.loads((RECORDED / f"{name}.json").read_text()), diagnose(frame)
 
 
-def test_the_cause_its_place_and_its_onset_are_right(trial):
-    _, truth, diagnosis = trial
+# A bypass shows as requests with no record, so it can't be told once records are dropped.
+@pytest.fixture(params=[name for name in NAMES if name != "bypassed_replica"])
+def trial(request):
+    return recorded(request.param)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_cause_its_place_and_its_onset_are_right(name):
+    _, truth, diagnosis = recorded(name)
     top = diagnosis.findings[0].to_json() if diagnosis.verdict == "system" else None
     score = Score(RECORDED, truth, top)
     assert score.is_right, top
@@ -70,7 +79,7 @@ def test_a_filter_never_turns_harm_into_workload(trial, key):
     frame, _, diagnosis = trial
     struck = diagnosis.table.filter(cause=diagnosis.findings[0].cause)
     worst = struck[key][len(struck) // 2]
-    only = pl.col(key) >= worst if key == "started_at" else pl.col(key) == worst
+    only = pl.col(key) >= worst if key == "started_at" else pl.col(key).eq_missing(worst)
     narrowed = diagnose(frame, only=only)
     assert narrowed.table.equals(diagnosis.table.filter(only))
     assert not narrowed.table.filter(pl.col("harm") > 0, pl.col("cause").is_in(WORKLOAD)).height

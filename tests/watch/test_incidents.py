@@ -8,7 +8,7 @@ from benchmarks.watch import replay
 from tailgate.store.records import RecordStore
 from tailgate.watch import watcher as watching
 from tailgate.watch.watcher import Watcher
-from tests.diagnosis.formula import START, fail, fleet, freeze, slow_down
+from tests.diagnosis.formula import START, diagnosed, fail, fleet, freeze, slow_down, system_causes
 
 
 def at(seconds):
@@ -105,6 +105,26 @@ def test_an_incident_keeps_its_harm_when_one_inside_it_closes(store):
     slow, stall = watched(records, store)
     assert stall.closed_at < at(300)
     assert slow.requests == pytest.approx(len(during(records, 100, 300, "r1")), rel=0.1)
+
+
+def test_what_a_fault_brings_with_it_pages_nobody_again(store):
+    records = slowed(traffic(340), 100, 200)
+    freeze(records, "r2", at(130), 6000)
+    assert "stall" in system_causes(diagnosed(records))
+    assert [each.cause for each in watched(records, store)] == ["fleet_slowdown"]
+
+
+def test_an_engine_is_blamed_only_once_the_neighbours_have_their_records(store):
+    records = traffic(150)
+    freeze(records, "r2", at(100), 30_000)
+    store.add(records)
+    watcher = Watcher(store)
+    for now in (at(135), at(136)):
+        catch_up(watcher, now)
+    assert [each.finding.cause for each in watcher.sightings] == ["stall"]
+    assert store.incidents() == []
+    catch_up(watcher, at(170))
+    assert [each.cause for each in store.incidents()] == ["stall"]
 
 
 def catch_up(watcher, now):
