@@ -26,6 +26,7 @@ MOST_OPEN = 100
 # harm than a finding does. A request that lost as much time again as it should take has 1.
 LEAST_HARM = 25.0
 
+_STEADY = timedelta(seconds=15)  # by which two looks may differ on an onset
 _SAME_ONSET = timedelta(seconds=60)
 _FAR_WORSE = 2  # times the harm
 _FOR_LACK_OF_A_CULPRIT = ("slow_replica", "fleet_slowdown", "stall", "unexplained")
@@ -71,12 +72,12 @@ class Look:
 
 class Tracker:
     def __init__(self) -> None:
-        self._last_seen: set[tuple[str | None, ...]] = set()
+        self._last_seen: Sequence[Sighting] = ()
 
     def update(self, known: Iterable[Incident], look: Look) -> list[Incident]:
         """The incidents that this look opens or changes."""
         live = [each for each in known if look.until - (each.closed_at or look.until) < COMES_BACK]
-        seen_before, self._last_seen = self._last_seen, {seen.key for seen in look.sightings}
+        seen_before, self._last_seen = self._last_seen, look.sightings
 
         changed: list[Incident] = []
         told, news = [], []
@@ -86,7 +87,7 @@ class Tracker:
                 live.remove(incident)
                 changed.append(_followed(incident, seen, look))
                 told.append(seen)
-            elif seen.key in seen_before and _proven_harm(seen, incident, look) >= LEAST_HARM:
+            elif _agrees(seen, seen_before) and _proven_harm(seen, incident, look) >= LEAST_HARM:
                 news.append((seen, incident))
 
         room = MOST_OPEN - sum(each.closed_at is None for each in (*live, *changed))
@@ -113,6 +114,11 @@ class Tracker:
 
 def _is_same(incident: Incident, seen: Sighting) -> bool:
     return incident.cause == seen.finding.cause and _same_place(incident, seen)
+
+
+def _agrees(seen: Sighting, before: Iterable[Sighting]) -> bool:
+    """A real fault keeps its onset. An error at the edge of the records moves on with that edge."""
+    return any(each.key == seen.key and abs(each.began - seen.began) <= _STEADY for each in before)
 
 
 def _same_place(one: Incident | Sighting, other: Sighting) -> bool:
