@@ -68,7 +68,7 @@ log = logging.getLogger("tailgate")
 
 MOST_READ_WHOLE = 300_000  # records
 MOST_IN_A_SLICE = 80_000  # With its history, a slice stays under `MOST_PREFIXES`.
-MOST_SAMPLED = 150_000
+MOST_SAMPLED = 100_000
 KEPT_SHARE = 0.05  # of an hour's requests are in the sample that the store keeps
 # Another release may diagnose otherwise, so its digests are made again. Raise the last number
 # when a digest changes between releases.
