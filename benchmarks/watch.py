@@ -14,6 +14,7 @@ from random import Random
 
 import msgspec
 
+from benchmarks.processes import BrokenRun
 from benchmarks.results import print_table, progress, target
 from benchmarks.trials import is_healthy
 from benchmarks.trials.gateway import EPOCH, VirtualGateway
@@ -24,7 +25,7 @@ from tailgate.store.records import RecordStore
 from tailgate.watch.service import LOOK_EVERY_S
 from tailgate.watch.watcher import Watcher
 
-_DAY_S = 86400
+_DAY_S, _HOUR = 86400, timedelta(hours=1)
 _NIGHT, _WEEKEND = 0.04, 0.3  # of the peak's traffic
 _PEAK_RATES = 0.6, 1.2  # requests a second; a busier week takes too long to simulate
 _CHECKED_CALLS = 2000
@@ -124,6 +125,7 @@ def _cores(store, rate, minutes):
     world = draw_world(Random(1), Shape(replicas=(8, 8), busy=(6, 8)), _CHECKED_CALLS)
     world.config = replace(world.config, per_request_metrics=False, prompt_tokens_details=False)
     pattern = VirtualGateway(world).run().records()
+    store.add([_copied(pattern[0], 0xFFFFFF, 0, -_HOUR)])  # A store's first hour gets no digest.
     copies = math.ceil(rate * world.period_s / len(pattern))
     for turn in range(math.ceil(60 * minutes / world.period_s)):
         later = timedelta(seconds=turn * world.period_s)
@@ -136,7 +138,9 @@ def _cores(store, rate, minutes):
     for left in reversed(range(_LOOKS_TIMED)):
         watcher.look(last - timedelta(seconds=left * LOOK_EVERY_S))
     look_s, began = (time.process_time() - began) / _LOOKS_TIMED, time.process_time()
-    digest_finished_hours(store, last + timedelta(days=1), at_most=math.ceil(minutes / 60) + 1)
+    hours = math.ceil(minutes / 60)
+    if digest_finished_hours(store, EPOCH + (hours + 1) * _HOUR, at_most=hours) < hours:
+        raise BrokenRun("an hour got no digest")
     digest_cores = (time.process_time() - began) / requests * rate
     progress(f"a look takes {look_s:.2f} CPU seconds, and digests {digest_cores:.3f} cores")
     return look_s / LOOK_EVERY_S + digest_cores
