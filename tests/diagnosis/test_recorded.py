@@ -1,6 +1,7 @@
 """Trials recorded on real vLLM, and the properties that a diagnosis of any records must have."""
 
 import json
+from datetime import datetime, timedelta
 from functools import cache
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 from benchmarks.vllm.scoring import Score
 from tailgate.diagnosis.tail import attribute, diagnose, explain
 from tailgate.frame import SCHEMA
+from tailgate.watch.incidents import ENDED_AT
 from tests.diagnosis.formula import system_causes
 
 RECORDED = Path(__file__).parents[1] / "recorded"
@@ -38,6 +40,14 @@ def test_the_cause_its_place_and_its_onset_are_right(name):
     score = Score(RECORDED, truth, top)
     assert score.is_right, top
     assert top is None or score.onset_error_s <= 10
+
+
+def test_requests_that_are_still_running_are_no_bypass():
+    frame, truth, _ = recorded("replica_overload")
+    now = datetime.fromisoformat(truth["onset"]) + timedelta(seconds=34)
+    top = diagnose(frame.filter(ENDED_AT.le(now))).findings[0]
+    assert top.cause == "replica_overload" and "no record here" not in top.summary
+    assert "no record here" in recorded("bypassed_replica")[2].findings[0].summary
 
 
 def test_the_claimed_times_add_up_and_all_views_agree(trial):

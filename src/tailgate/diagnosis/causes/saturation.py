@@ -366,12 +366,22 @@ def _one_was_bypassed(ledger: Ledger, periods: BusyPeriods) -> Flags:
     return periods.members_of(found & (features.replicas > 1))
 
 
+def _are_still_running(features: Features, among: Flags) -> bool:
+    """A request has no record until it ends. But the gateway counts it, and none lacks a span."""
+    there = features.ms("engine_running") + features.ms("engine_waiting")
+    counted_here = features.ms("inflight")[among].sum() >= there[among].sum() > 0
+    return bool(counted_here or mostly(features.flags(pl.col("source") == "span")))
+
+
 def _bypassed(case: Case) -> Wording | None:
     features = case.features
     since, until = features.began[case.rows], features.ended[case.rows]
     unrecorded = _unrecorded_on_each(features, since, until).mean(axis=1)
-    most, name = unrecorded.max(), features.replica_names[int(unrecorded.argmax())]
-    if name is None or not _one_stands_out(unrecorded, least=1):
+    replica = int(unrecorded.argmax())
+    most, name = unrecorded[replica], features.replica_names[replica]
+    then = (features.began >= since.min()) & (features.began <= until.max())
+    is_ours = _are_still_running(features, then & (features.replica == replica))
+    if name is None or is_ours or not _one_stands_out(unrecorded, least=1):
         return None
     return Wording(
         f"replica {name} was overloaded by requests that have no record here",
