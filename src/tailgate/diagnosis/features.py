@@ -161,6 +161,11 @@ class Features:
         return self.flags(pl.col("is_provider"))
 
     @cached_property
+    def from_spans(self) -> bool:
+        """Most of the records were made of the engines' spans, with no gateway in the path."""
+        return mostly(self.flags(pl.col("source") == "span"))
+
+    @cached_property
     def on_llama_cpp(self) -> Flags:
         return self.flags(pl.col("engine") == "llamacpp")
 

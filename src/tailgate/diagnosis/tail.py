@@ -432,14 +432,13 @@ def blind_spots(features: Features) -> list[BlindSpot]:
     generates = not features.flags(pl.col("operation").is_in(("embeddings", "other"))).all()
     # No setting gives a time or a count to a request that failed, or a queue time to llama.cpp.
     vllm_flags_help = ours and bool(ok.any()) and not mostly(features.on_llama_cpp[ok])
-    from_spans = mostly(features.flags(pl.col("source") == "span"))
     lacking = {
-        _UNFINISHED: from_spans,
+        _UNFINISHED: features.from_spans,
         _TOKENS: generates and mostly(np.isnan(features.output[ok])),
         _INPUT: not (has("input_tokens") or has("prompt_bytes")),
         _FIRST_TOKEN: generates and mostly(np.isnan(features.ttft[ok])),
         _REPLICA: not has("replica"),
-        _SIGNALS: (ours or from_spans) and not has("engine_running"),
+        _SIGNALS: (ours or features.from_spans) and not has("engine_running"),
         _QUEUE: vllm_flags_help and not has("queue_ms"),
         _CACHED: vllm_flags_help and not has("cached_tokens"),
         _OTHERS: mostly(features.incomplete),

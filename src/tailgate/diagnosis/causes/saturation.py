@@ -370,7 +370,7 @@ def _are_still_running(features: Features, among: Flags) -> bool:
     """A request has no record until it ends. But the gateway counts it, and none lacks a span."""
     there = features.ms("engine_running") + features.ms("engine_waiting")
     counted_here = features.ms("inflight")[among].sum() >= there[among].sum() > 0
-    return bool(counted_here or mostly(features.flags(pl.col("source") == "span")))
+    return bool(counted_here or features.from_spans)
 
 
 def _bypassed(case: Case) -> Wording | None:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import numpy as np
-import polars as pl
 
 from tailgate.diagnosis import policy
 from tailgate.diagnosis.baseline import Slowdown
@@ -178,7 +177,7 @@ def _slow_replica(case: Case) -> Wording:
         else "Check its GPU (clocks, temperature, a shared or weaker card), its CPU limit, and "
         "its engine's version and flags."
     )
-    has_gateway = not mostly(case.features.flags(pl.col("source") == "span"))
+    has_gateway = not case.features.from_spans
     way_out = f"with routing.exclude: [{target}]" if has_gateway else "of your router's pool"
     shield = f"Take it out {way_out}, or move the pod. "
     slow = f"took {times(factor)} as long for each token" if factor >= _MEASURABLY else "was slow"
