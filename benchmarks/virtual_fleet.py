@@ -13,6 +13,7 @@ from tailgate.prefix import Prompt
 
 KEY = b"shared by the gateways"
 SCRAPE_EVERY_S = 1.0
+TICK_EVERY_S = 0.25
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +23,7 @@ class Call:
     output_tokens: int
     session: str | None = None
     stream: bool = True
+    batch: bool = False
 
 
 @dataclass(slots=True)
@@ -30,6 +32,7 @@ class Outcome:
     replica: str | None = None
     ttft_s: float = math.inf  # stays so for a request that is rejected or fails
     cached_tokens: int = 0
+    total_s: float = math.inf
 
 
 @dataclass
@@ -59,6 +62,7 @@ class VirtualFleet:
         self.set_replicas([f"s{self.seed}-r{number}" for number in range(self.replicas)])
         for pool in self.pools:
             self.clock.call_later(self._rng.random() * SCRAPE_EVERY_S, self._scrape, pool)
+            self.clock.call_later(TICK_EVERY_S, self._tick, pool)
 
     def set_replicas(self, names):
         for name in names:
@@ -99,22 +103,26 @@ class VirtualFleet:
             def finish(request):
                 if request.outcome == "ok":
                     outcome.ttft_s = request.truth.first_token_at - arrived_at
+                    outcome.total_s = clock.now - arrived_at
                     outcome.cached_tokens = request.truth.cached_tokens
                 pool.release(lease, self._result(request), clock.now)
                 end()
 
             outcome.replica = lease.replica.name
+            engine = self.engines[outcome.replica]
             request = sim.Request(call.tokenized, call.output_tokens, on_finish=finish)
             if call.stream:
-                request.on_first_token = lambda _: lease.first_token()
-            return self.engines[outcome.replica].submit(request)
+                request.on_first_token = lambda _: lease.first_token(engine.stream_of(request))
+            return engine.submit(request)
 
         def time_out(waiter):
             if waiter in pool.queue:
                 pool.queue.remove(waiter)
                 end()
 
-        demand = RoutingRequest(prompt=call.prompt, session=call.session, stream=call.stream)
+        demand = RoutingRequest(
+            prompt=call.prompt, session=call.session, stream=call.stream, batch=call.batch
+        )
         try:
             if waiter := pool.request(demand, clock.now, start):
                 clock.call_later(pool.settings.routing.queue_timeout, time_out, waiter)
@@ -131,8 +139,11 @@ class VirtualFleet:
         now = self.clock.now
         for replica in pool.replicas if self.signals else ():
             pool.take_signals(replica, signals_of(self.engines[replica.name]), now)
-        pool.tick(now)
         self.clock.call_later(SCRAPE_EVERY_S, self._scrape, pool)
+
+    def _tick(self, pool):
+        pool.tick(self.clock.now)
+        self.clock.call_later(TICK_EVERY_S, self._tick, pool)
 
 
 def signals_of(engine, rank=0):

@@ -7,9 +7,9 @@ describes its needs as a `RoutingRequest`, holds a `Lease` while it runs, and en
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from tailgate.config import PoolSettings
 from tailgate.fleet.signals import DeferralWatch, Signals, SlotDetector, hit_rate, made_progress
@@ -244,6 +244,22 @@ class Result:
     cache_write_tokens: int | None = None
 
 
+class Stream(Protocol):
+    """An answer's tokens, as they come."""
+
+    @property
+    def chunks(self) -> int: ...
+
+    @property
+    def first_at(self) -> float | None: ...
+
+    @property
+    def last_at(self) -> float: ...
+
+    def recent_gaps(self, count: int) -> Sequence[float]:
+        """The seconds before each of its last chunks. There may be fewer than `count`."""
+
+
 class Lease:
     """A request's slot on a replica.
 
@@ -267,6 +283,7 @@ class Lease:
         self.prompt_tokens = uncached  # until its first token
         self.prefill_tokens = uncached  # the same, but an unstreamed call's soon stop counting
         self.has_token = False
+        self.stream: Stream | None = None  # from its first token on
         self.unlisted_model = None if demand.model in replica.server.models else demand.model
 
         self.inflight = replica.inflight  # not counting this request
@@ -286,7 +303,8 @@ class Lease:
         self.engine_hit_rate: float | None = None
         self._hits_counted_from = fresh
 
-    def first_token(self) -> None:
+    def first_token(self, stream: Stream | None = None) -> None:
+        self.stream = stream
         self.replica.health.request_started(self.granted_at)
         self.prompt_tokens = 0.0
         self.leave_prefill()

@@ -162,7 +162,7 @@ class Attempt:
         # A deadline comes nearer only at the first token and at the end of the output.
         if (milestone := stream.over_at or self.timer.first_at) != self._milestone:
             self._milestone = milestone
-            self.lease.first_token()
+            self.lease.first_token(self.timer)
             if not last:
                 self._watch()
         shape = stream.next_shape

@@ -9,7 +9,7 @@ import asyncio
 import heapq
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from statistics import median
@@ -119,6 +119,9 @@ class StreamTimer:
     def silence_s(self, now: float, blocked: float) -> float:
         gap = now - self.last_at - (blocked - self._blocked_at_last)
         return gap if gap > 0 else 0.0
+
+    def recent_gaps(self, count: int) -> Sequence[float]:
+        return self._gaps[-count:]
 
     def is_stalled(self, now: float, blocked: float) -> bool:
         explained = self.first_at is None or self._unseen_since is not None

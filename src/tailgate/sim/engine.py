@@ -46,6 +46,28 @@ _HISTOGRAMS = (
 )
 
 
+class Stream:
+    """The times of a request's tokens. They are worked out when asked for, which is cheaper."""
+
+    def __init__(self, job: Job, stepper: Stepper) -> None:
+        self._job, self._stepper = job, stepper
+        self.first_at = job.request.truth.first_token_at
+
+    @property
+    def chunks(self) -> int:
+        self._stepper.catch_up()
+        return self._job.generated or self._job.request.truth.generated_tokens
+
+    @property
+    def last_at(self) -> float:
+        self._stepper.catch_up()
+        return self._stepper.stepped_at
+
+    def recent_gaps(self, count: int) -> list[float]:
+        count = min(count, self.chunks - 1)
+        return [*self._stepper.recent_steps_s][-count:] if count > 0 else []
+
+
 class Engine:
     """A vLLM process: one or more data-parallel ranks behind one port."""
 
@@ -96,6 +118,11 @@ class Engine:
         if job := self._jobs.get(request):
             self._withdraw(job, "cancelled")
             _report_finished([job])
+
+    def stream_of(self, request: Request) -> Stream:
+        """For a request that has just had its first token."""
+        job = self._jobs.get(request) or Job(request, False, 1)
+        return Stream(job, self._stepper_of(request.truth.rank or 0))
 
     def stats(self) -> list[RankStats]:
         """By rank. A frozen engine keeps showing its last values."""

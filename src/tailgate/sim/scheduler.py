@@ -35,6 +35,8 @@ _TOKEN_BUCKETS = (
 )
 # fmt: on
 
+_STEPS_KEPT = 16
+
 
 class Timer:
     """A scheduled callback."""
@@ -428,6 +430,9 @@ class Stepper:
         self._stretch: _Stretch | None = None
         self._timer: Timer | None = None
         self._paused_at: float | None = None
+        # What a stream sees, kept here so that nobody has to watch every token for it.
+        self.recent_steps_s: deque[float] = deque(maxlen=_STEPS_KEPT)
+        self.stepped_at = 0.0
 
     def catch_up(self) -> None:
         """Bring the ranks up to the step that is running now."""
@@ -494,7 +499,8 @@ class Stepper:
 
     def _end(self, stretch: _Stretch) -> None:
         self._skip(stretch, stretch.steps - 1)
-        now = self._clock.now
+        now = self.stepped_at = self._clock.now
+        self.recent_steps_s.append(now - stretch.start)
         news = [job for rank in self._ranks for job in rank.end_step(now - stretch.start, now)]
         self._stretch = None
         self._set_timer()
@@ -505,7 +511,8 @@ class Stepper:
         if not steps:
             return
         seconds = stretch.seconds(steps)
-        stretch.start += seconds
+        self.stepped_at = stretch.start = stretch.start + seconds
+        self.recent_steps_s.extend([seconds / steps] * min(steps, _STEPS_KEPT))
         stretch.first_s += stretch.growth_s * steps
         stretch.steps -= steps
         for rank in self._ranks:
