@@ -18,11 +18,11 @@ from random import Random
 from benchmarks.processes import HOST, BrokenRun
 from benchmarks.results import percentile, target
 from benchmarks.routes import ROUTER, Stack
-from benchmarks.virtual_fleet import KEY, Call, Outcome, VirtualFleet
 from tailgate import sim
 from tailgate.load.sender import Limits, LoadRun
 from tailgate.load.traces import BLOCK_TOKENS, TraceError, TraceRequest, read_trace
 from tailgate.load.workloads import Arrival, made_up_text
+from tailgate.plan.virtual_fleet import KEY, Call, Outcome, VirtualFleet
 from tailgate.prefix import PrefixTracker
 
 MOONCAKE, AZURE = "mooncake_conversation.jsonl", "azure_2023_conversation.csv"

@@ -7,13 +7,13 @@ from functools import lru_cache
 from random import Random
 
 from benchmarks.trials.world import BLOCK
-from benchmarks.virtual_fleet import KEY, SCRAPE_EVERY_S, signals_of
 from tailgate import sim
 from tailgate.config import PoolSettings, Routing, Timeouts
 from tailgate.fleet.pool import Membership, NoReplica, Pool, QueueFull
 from tailgate.fleet.replica import Result, RoutingRequest
 from tailgate.gateway.recording import add_replica, add_token_times, ms
 from tailgate.gateway.timing import StreamTimer
+from tailgate.plan.virtual_fleet import KEY, SCRAPE_EVERY_S, signals_of
 from tailgate.record import FailedAttempt, FleetEvent, Record, Transient, cache_result
 from tailgate.wire.dialect import Event
 

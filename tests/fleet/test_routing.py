@@ -6,8 +6,8 @@ from random import Random
 
 import pytest
 
-from benchmarks.virtual_fleet import KEY, Call, VirtualFleet
 from tailgate import sim
+from tailgate.plan.virtual_fleet import KEY, Call, VirtualFleet
 from tailgate.prefix import PrefixTracker
 
 ENGINE = sim.EngineConfig(block_size=64)

@@ -1,19 +1,23 @@
 """Real pools in front of simulated engines, on the virtual clock."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from random import Random
 
 from tailgate import sim
-from tailgate.config import PoolSettings, Routing, Timeouts
+from tailgate.config import PoolSettings, Timeouts
+from tailgate.fleet.admission import Waiter
 from tailgate.fleet.pool import Membership, NoReplica, Pool, QueueFull
-from tailgate.fleet.replica import Endpoint, Result, RoutingRequest
+from tailgate.fleet.replica import Endpoint, Lease, Result, RoutingRequest
 from tailgate.fleet.signals import Signals
 from tailgate.prefix import Prompt
 
 KEY = b"shared by the gateways"
 SCRAPE_EVERY_S = 1.0
 TICK_EVERY_S = 0.25
+
+Then = Callable[[], object]
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,14 +51,16 @@ class VirtualFleet:
     signals: bool = True
     outcomes: list[Outcome] = field(default_factory=list)
 
-    def __post_init__(self):
+    def __post_init__(self) -> None:
         self.clock = sim.VirtualClock()
-        self.engines = {}
+        self.engines: dict[str, sim.Engine] = {}
         self._rng = Random(self.seed)
         self._open = 0
-        settings = PoolSettings(
-            discovery={"dns": {"name": "engines", "port": 8000}},
-            routing=Routing(policy=self.policy),
+        settings = PoolSettings.model_validate(
+            {
+                "discovery": {"dns": {"name": "engines", "port": 8000}},
+                "routing": {"policy": self.policy},
+            }
         )
         self.pools = [Pool(settings, Timeouts(), KEY, _ignore) for _ in range(self.gateways)]
         self._memberships = [Membership(pool) for pool in self.pools]
@@ -64,7 +70,7 @@ class VirtualFleet:
             self.clock.call_later(self._rng.random() * SCRAPE_EVERY_S, self._scrape, pool)
             self.clock.call_later(TICK_EVERY_S, self._tick, pool)
 
-    def set_replicas(self, names):
+    def set_replicas(self, names: Sequence[str]) -> None:
         for name in names:
             if name not in self.engines:
                 self.engines[name] = sim.Engine(self.clock, self.config, name)
@@ -74,7 +80,7 @@ class VirtualFleet:
                 pool.set_down(server, None, self.clock.now)
             membership.sweep()
 
-    def send(self, call, at=None, then=None):
+    def send(self, call: Call, at: float | None = None, then: Then | None = None) -> Outcome:
         """`then` is called when the answer has ended."""
         outcome = Outcome(call.tokenized.tokens)
         self.outcomes.append(outcome)
@@ -82,26 +88,27 @@ class VirtualFleet:
         self.clock.call_at(self.clock.now if at is None else at, self._arrive, call, outcome, then)
         return outcome
 
-    def run(self):
+    def run(self) -> list[Outcome]:
         """Until every call has ended."""
         while self._open:
             self.clock.run(self.clock.now + SCRAPE_EVERY_S)
         return self.outcomes
 
-    def _arrive(self, call, outcome, then):
+    def _arrive(self, call: Call, outcome: Outcome, then: Then | None) -> None:
         pool, clock, arrived_at = self._rng.choice(self.pools), self.clock, self.clock.now
 
-        def end():
+        def end() -> None:
             self._open -= 1
             if then:
                 then()
 
-        def start(lease):
+        def start(lease: Lease | None) -> None:
             if lease is None:
-                return end()
+                end()
+                return
 
-            def finish(request):
-                if request.outcome == "ok":
+            def finish(request: sim.Request) -> None:
+                if request.outcome == "ok" and request.truth.first_token_at is not None:
                     outcome.ttft_s = request.truth.first_token_at - arrived_at
                     outcome.total_s = clock.now - arrived_at
                     outcome.cached_tokens = request.truth.cached_tokens
@@ -113,9 +120,9 @@ class VirtualFleet:
             request = sim.Request(call.tokenized, call.output_tokens, on_finish=finish)
             if call.stream:
                 request.on_first_token = lambda _: lease.first_token(engine.stream_of(request))
-            return engine.submit(request)
+            engine.submit(request)
 
-        def time_out(waiter):
+        def time_out(waiter: Waiter) -> None:
             if waiter in pool.queue:
                 pool.queue.remove(waiter)
                 end()
@@ -129,24 +136,24 @@ class VirtualFleet:
         except (NoReplica, QueueFull):
             end()
 
-    def _result(self, request):
+    def _result(self, request: sim.Request) -> Result:
         if request.outcome != "ok":
             return Result("declined")
         cached = request.truth.cached_tokens if self.config.prompt_tokens_details else None
         return Result("served", request.prompt.tokens, cached, request.output_tokens)
 
-    def _scrape(self, pool):
+    def _scrape(self, pool: Pool) -> None:
         now = self.clock.now
         for replica in pool.replicas if self.signals else ():
             pool.take_signals(replica, signals_of(self.engines[replica.name]), now)
         self.clock.call_later(SCRAPE_EVERY_S, self._scrape, pool)
 
-    def _tick(self, pool):
+    def _tick(self, pool: Pool) -> None:
         pool.tick(self.clock.now)
         self.clock.call_later(TICK_EVERY_S, self._tick, pool)
 
 
-def signals_of(engine, rank=0):
+def signals_of(engine: sim.Engine, rank: int = 0) -> Signals:
     """What stock vLLM's /metrics would say."""
     stats = engine.stats()[rank]
     return Signals(
@@ -164,5 +171,5 @@ def signals_of(engine, rank=0):
     )
 
 
-def _ignore(*event):
+def _ignore(kind: str, replica: str | None = None, reason: str | None = None) -> None:
     pass
