@@ -2,17 +2,22 @@
 
 Each load gets fresh processes and a warm-up. The routes take turns, and a figure is the median of
 the runs. A load yields (measure, route, value) for one run.
+
+Over TLS, the replicas serve it and each proxy verifies them. vllm-router can't serve TLS itself, so
+clients use plain HTTP, but for those of a second tailgate that stands beside the others.
 """
 
 import asyncio
 from collections import defaultdict
+from functools import partial
 from statistics import median
 
 from benchmarks.processes import BrokenRun, fetch
 from benchmarks.results import figure, print_table, progress, target
-from benchmarks.routes import DIRECT, LITELLM, PEERS, ROUTER, TAILGATE, Stack
+from benchmarks.routes import DIRECT, LITELLM, PEERS, ROUTER, SERVING_TLS, TAILGATE, Stack
+from benchmarks.streams import ANTHROPIC, CHAT, RESPONSES, TOOLS
 
-ROUTES = (DIRECT, *PEERS, TAILGATE)
+PLAIN, TLS = "plain", "tls"
 STREAMS, STREAM_TOKENS = 100, 200
 SHORT_CLIENTS, SHORT_EACH = 10, 200
 QUIET_REQUESTS = 60
@@ -21,11 +26,22 @@ OPEN_STREAMS, OPEN_TOKENS = 2000, 8
 LITELLM_STREAMS, LITELLM_SHORT_EACH = 10, 10
 LABELS = {
     "cpu_us_per_token": f"CPU per token at {STREAMS} streams (µs)",
+    "cpu_us_per_tools_token": "CPU per token of a tool call (µs)",
+    "cpu_us_per_responses_token": "CPU per token of the Responses API (µs)",
+    "cpu_us_per_anthropic_token": "CPU per token of Anthropic's API (µs)",
     "cpu_us_per_request": "CPU per one-token request (µs)",
     "added_ttft_ms": "Added TTFT when quiet (ms)",
     "resident_mb": f"Resident at {OPEN_STREAMS:,} open streams (MB)",
 }
-MOST_TIMES_ROUTER = {"cpu_us_per_token": 1.3, "cpu_us_per_request": 4}
+_TOKEN_MEASURES = [key for key in LABELS if key.endswith("_token")]
+LABELS |= {f"{key}_{TLS}": label.replace(" (", ", over TLS (") for key, label in LABELS.items()}
+MOST_TIMES_ROUTER = {
+    **dict.fromkeys(_TOKEN_MEASURES, 1.3),
+    **{f"{key}_{TLS}": 1.5 for key in _TOKEN_MEASURES},
+    "cpu_us_per_token": 1.0,
+    "cpu_us_per_request": 3,
+    f"cpu_us_per_request_{TLS}": 3,
+}
 LEAST_TIMES_CHEAPER_THAN_LITELLM = 10
 UNDER = {"added_ttft_ms": 2, "resident_mb": 200}
 _WARM_UP_CLIENTS = 50
@@ -38,12 +54,12 @@ _AS_PROMETHEUS = {
 }
 
 
-async def drive(route, clients, requests_each, tokens):
+async def drive(route, clients, requests_each, tokens, kind=CHAT):
     """The checked replies, and the proxy's CPU time in microseconds."""
 
     async def one_after_another(number):
         await asyncio.sleep(number * _CONNECT_EVERY_S)
-        return [await route.stream(tokens) for _ in range(requests_each)]
+        return [await route.stream(tokens, kind=kind) for _ in range(requests_each)]
 
     def spent_s():
         return route.proxy.cpu_s() if route.proxy else 0
@@ -62,11 +78,12 @@ def _proxied(routes):
     return [route for route in routes if route.proxy]
 
 
-async def busy_streams(routes):
+async def busy_streams(routes, kind=CHAT):
+    measure = "cpu_us_per_token" if kind == CHAT else f"cpu_us_per_{kind}_token"
     for route in _proxied(routes):
         streams = LITELLM_STREAMS if route.name == LITELLM else STREAMS
-        _, cpu_us = await drive(route, streams, 1, STREAM_TOKENS)
-        yield "cpu_us_per_token", route, cpu_us / (streams * STREAM_TOKENS)
+        _, cpu_us = await drive(route, streams, 1, STREAM_TOKENS, kind)
+        yield measure, route, cpu_us / (streams * STREAM_TOKENS)
 
 
 async def short_requests(routes):
@@ -103,6 +120,7 @@ async def open_streams(routes):
 # Each load, and the milliseconds that its replicas take for a token.
 LOADS = {
     "streams": (busy_streams, 25),
+    **{kind: (partial(busy_streams, kind=kind), 25) for kind in (TOOLS, RESPONSES, ANTHROPIC)},
     "short": (short_requests, 5),
     "quiet": (quiet_requests, 5),
     "memory": (open_streams, 1000),
@@ -112,31 +130,35 @@ LOADS = {
 def add_arguments(parser):
     parser.add_argument("--runs", type=int, default=7, help="of each load (default: 7)")
     parser.add_argument("--only", choices=LOADS, nargs="+", default=LOADS)
+    parser.add_argument("--over", choices=(PLAIN, TLS), nargs="+", default=(PLAIN, TLS))
     parser.add_argument("--peers", choices=PEERS, nargs="*", default=PEERS)
 
 
 async def run(options):
     names = [DIRECT, *options.peers, TAILGATE]
     values = defaultdict(lambda: defaultdict(list))
-    for load in options.only:
-        async for key, route, value in _measure(load, names, options.runs):
-            values[key][route.name].append(value)
+    for over in sorted(options.over):
+        if over == TLS:
+            names.append(SERVING_TLS)
+        for load in options.only:
+            async for key, route, value in _measure(load, over, names, options.runs):
+                values[key if over == PLAIN else f"{key}_{TLS}"][route.name].append(value)
     rows = [[LABELS[key], *(_spread(by[name]) for name in names[1:])] for key, by in values.items()]
     print_table(["Median (range)", *names[1:]], rows)
     return list(judge(values).values())
 
 
-async def _measure(load, names, runs):
+async def _measure(load, over, names, runs):
     scenario, token_ms = LOADS[load]
     with Stack() as stack:
-        urls = await stack.replay(token_ms, token_ms)
+        urls = await stack.replay(token_ms, token_ms, tls=over == TLS)
         routes = [await stack.route(name, urls) for name in names]
         scraping = asyncio.create_task(_keep_scraping(routes))
         stack.callback(scraping.cancel)
         for route in routes:
             await asyncio.wait_for(drive(route, _WARM_UP_CLIENTS, 1, tokens=1), _RUN_WITHIN_S)
         for number in range(runs):
-            progress(f"{load}: run {number + 1} of {runs}")
+            progress(f"{load}, {over}: run {number + 1} of {runs}")
             async with asyncio.timeout(_RUN_WITHIN_S):
                 measured = [each async for each in scenario(routes)]
             if scraping.done():

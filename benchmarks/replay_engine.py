@@ -1,7 +1,8 @@
 """Replicas that replay a real vLLM's events at a set pace, and cost little whatever the load.
 
 A request's first token comes after a fixed time. Its others come with the replica's steps, each of
-which gives every stream a token. Its arguments are REPLICAS TTFT_MS TPOT_MS.
+which gives every stream a token. Its arguments are REPLICAS TTFT_MS TPOT_MS, and for TLS a PEM file
+with a key and its certificate.
 """
 
 import asyncio
@@ -9,6 +10,7 @@ import gc
 import json
 import random
 import re
+import ssl
 import sys
 import time
 from functools import partial
@@ -23,7 +25,8 @@ _BYTES_PER_TOKEN = 4
 MODEL = "smol"
 _FOLDER = Path(__file__).parents[1] / "tests/captures/vllm"
 _ANSWERS = ("stalled", "usage-no-flags", "multibyte", "reasoning", "queued")
-_ID = re.compile(rb'(?<="id":"chatcmpl-)[^"]*')
+_ID = re.compile(rb'(?:(?<="id":"chatcmpl-)|(?<="resp_)|(?<="msg_))[^"]*')
+_SEED = re.compile(rb"Case (\d+):")  # in the prompt, since not every API has a field for it
 _CREATED = re.compile(rb'(?<="created":)\d+')
 _TEXT = re.compile(rb'(?<="delta":\{"content":)"(?:[^"\\]|\\.)*"')
 
@@ -61,6 +64,24 @@ def _ending_like(name):
     return [before + _TEXT.search(token)[0] + after for token in TOKENS]
 
 
+def _script(name, before_text):
+    """A stream's events before its tokens, a token's, and those after. All have blanks."""
+    events = _events(name)
+    for pattern, blank in {
+        rb'(?<=%b)"(?:[^"\\]|\\.)*"' % before_text: b"%(text)b",
+        rb'"The capital of France is Paris\."': b"%(answer)b",
+        rb'(?<="sequence_number":)\d+': b"%(number)d",
+        rb'(?:(?<="input_tokens":)|(?<="prompt_tokens":))\d+': b"%(input)d",
+        rb'(?:(?<="output_tokens":)|(?<="completion_tokens":))[1-9]\d*': b"%(output)d",
+        rb'(?<="total_tokens":)\d+': b"%(total)d",
+        rb'(?<="time_to_first_token_ms":)[\d.]+': b"%(ttft_ms)a",
+        rb'(?<="generation_time_ms":)[\d.]+': b"%(decode_ms)a",
+    }.items():
+        events = [re.sub(pattern, blank, event) for event in events]
+    first, *_, last = (at for at, event in enumerate(events) if b"%(text)b" in event)
+    return events[:first], events[first], events[last + 1 :]
+
+
 HEAD = b"HTTP/1.1 200 OK\r\n%b\r\n" % b"".join(
     f"{name}: {'%(id)b' if name == 'x-request-id' else value}\r\n".encode()
     for name, value in _load("chat-stream-usage")["headers"]
@@ -70,6 +91,7 @@ TOKENS = [
     event for name in _ANSWERS for event in _events(f"chat-stream-{name}") if _is_token(event)
 ]
 TEXTS = [json.loads(_TEXT.search(token)[0]) for token in TOKENS]
+_QUOTED_TEXTS = [_TEXT.search(token)[0].replace(b"%%", b"%") for token in TOKENS]
 LAST = _ending_like("chat-request-id")
 LAST_BEFORE_USAGE = _ending_like("chat-stream-usage-no-flags")
 USAGE = _with_blanks(
@@ -83,6 +105,9 @@ USAGE = _with_blanks(
         b'"generation_time_ms":': b"%(decode_ms)a",
     },
 )
+TOOL_CALL = _script("chat-stream-tool-call", b'"arguments":')
+ANTHROPIC = _script("messages-stream", b'"text_delta","text":')
+RESPONSES = _script("responses-stream", b'"delta":')
 MODELS = _body("models")
 VERSION = json.dumps({"version": _load("models")["version"]}).encode()
 _LABELS = b'{engine="0",model_name="smol"} '
@@ -99,14 +124,16 @@ METRICS = _with_blanks(
 
 
 def answer(seed, tokens):
-    """The text of the stream that a request with this `seed` gets."""
+    """The text of the stream that a request with this seed gets."""
     return "".join(TEXTS[(seed + position) % len(TEXTS)] for position in range(tokens))
 
 
 class Request(msgspec.Struct):
-    messages: list[msgspec.Raw]
-    max_tokens: int
-    seed: int = 0
+    messages: list[msgspec.Raw] = []
+    input: list[msgspec.Raw] = []
+    max_tokens: int = 0
+    max_output_tokens: int = 0
+    tools: list[msgspec.Raw] | None = None
     stream_options: dict | None = None
 
 
@@ -146,19 +173,25 @@ class Replica:
 
 
 class Stream:
-    def __init__(self, replica, transport, request_id, body):
+    """A chat's text, or the events of another `script`."""
+
+    def __init__(self, replica, transport, request_id, body, script=None):
         request = msgspec.json.decode(body, type=Request)
+        messages = request.messages or request.input
         self._replica, self._write = replica, transport.write
+        self._script = TOOL_CALL if request.tools else script
         self._arrived_at = time.monotonic()
-        self._position, self._left = request.seed, request.max_tokens
+        self._seed = self._position = int(_SEED.search(body)[1])
+        self._left = request.max_tokens or request.max_output_tokens
         self._wants_usage = (request.stream_options or {}).get("include_usage")
-        prompt_tokens = sum(map(len, request.messages)) // _BYTES_PER_TOKEN
+        prompt_tokens = sum(map(len, messages)) // _BYTES_PER_TOKEN
         self._blanks = {
             b"id": request_id or b"%016x" % random.getrandbits(64),
+            b"number": 0,
             b"input": prompt_tokens,
-            b"output": request.max_tokens,
-            b"total": prompt_tokens + request.max_tokens,
-            b"cached": replica.cached_tokens(request.messages),
+            b"output": self._left,
+            b"total": prompt_tokens + self._left,
+            b"cached": replica.cached_tokens(messages),
         }
         replica.figures[b"running"] += 1
         for name in (b"input", b"cached"):
@@ -169,24 +202,37 @@ class Stream:
     def _begin(self):
         self._began_at = time.monotonic()
         self._replica.join_steps(self)
-        self._write(self._chunk(ROLE))
+        for event in self._script[0] if self._script else [ROLE]:
+            self._write(self._chunk(event))
         self.send_token()
 
     def send_token(self):
         token = self._position % len(TOKENS)
         self._position += 1
         self._replica.figures[b"generated"] += 1
+        self._blanks[b"text"] = _QUOTED_TEXTS[token]
         if self._left > 1:
             self._left -= 1
-            self._write(self._chunk(TOKENS[token]))
+            self._write(self._chunk(self._script[1] if self._script else TOKENS[token]))
             return
-        if self._wants_usage:
-            self._write(self._chunk(LAST_BEFORE_USAGE[token]))
-            self._blanks[b"ttft_ms"] = (self._began_at - self._arrived_at) * 1000
-            self._blanks[b"decode_ms"] = (time.monotonic() - self._began_at) * 1000
-        closing = USAGE if self._wants_usage else LAST[token]
-        self._write(self._chunk(closing) + self._chunk(DONE) + b"0\r\n\r\n")
+        self._blanks[b"ttft_ms"] = (self._began_at - self._arrived_at) * 1000
+        self._blanks[b"decode_ms"] = (time.monotonic() - self._began_at) * 1000
+        *alone, closing, last = self._last_events(token)
+        for event in alone:
+            self._write(self._chunk(event))
+        self._write(self._chunk(closing) + self._chunk(last) + b"0\r\n\r\n")
         self.end()
+
+    def _last_events(self, token):
+        if not self._script:
+            events = [LAST_BEFORE_USAGE[token], USAGE] if self._wants_usage else [LAST[token]]
+            return [*events, DONE]
+        self._blanks[b"answer"] = msgspec.json.encode(answer(self._seed, self._blanks[b"output"]))
+        _, event, ending = self._script
+        return [
+            event,
+            *(each for each in ending if self._wants_usage or b'"choices":[]' not in each),
+        ]
 
     def end(self):
         if self._left:
@@ -197,6 +243,7 @@ class Stream:
 
     def _chunk(self, template):
         event = template % self._blanks
+        self._blanks[b"number"] += 1
         return b"%x\r\n%b\r\n" % (len(event), event)
 
 
@@ -232,7 +279,11 @@ class Server(asyncio.Protocol):
     def on_message_complete(self):
         match self._path:
             case b"/v1/chat/completions":
-                self._stream = Stream(self._replica, self._transport, self._request_id, self._body)
+                self._begin()
+            case b"/v1/messages":
+                self._begin(ANTHROPIC)
+            case b"/v1/responses":
+                self._begin(RESPONSES)
             case b"/metrics":
                 self._answer(METRICS % self._replica.figures, kind=b"text/plain")
             case b"/v1/models":
@@ -244,16 +295,22 @@ class Server(asyncio.Protocol):
             case _:
                 self._answer(b'{"detail":"Not Found"}', b"404 Not Found")
 
+    def _begin(self, script=None):
+        self._stream = Stream(self._replica, self._transport, self._request_id, self._body, script)
+
     def _answer(self, body, status=b"200 OK", kind=b"application/json"):
         head = b"HTTP/1.1 %b\r\ncontent-type: %b\r\ncontent-length: %d\r\n\r\n"
         self._transport.write(head % (status, kind, len(body)) + body)
 
 
-async def serve(replicas, ttft_ms, tpot_ms):
-    loop, step_s = asyncio.get_running_loop(), tpot_ms / 1000
+async def serve(replicas, ttft_ms, tpot_ms, pem=None):
+    loop, step_s, tls = asyncio.get_running_loop(), tpot_ms / 1000, None
+    if pem:
+        tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        tls.load_cert_chain(pem)
     for number in range(int(replicas)):
         replica = Replica(ttft_ms / 1000, step_s, phase_s=step_s * number / replicas)
-        server = await loop.create_server(partial(Server, replica), HOST, 0, backlog=4096)
+        server = await loop.create_server(partial(Server, replica), HOST, 0, backlog=4096, ssl=tls)
         print("port", server.sockets[0].getsockname()[1], flush=True)
     gc.freeze()
     await asyncio.Future()
@@ -261,4 +318,4 @@ async def serve(replicas, ttft_ms, tpot_ms):
 
 if __name__ == "__main__":
     # Not uvloop, which would join the writes that the captures show apart.
-    asyncio.run(serve(*map(float, sys.argv[1:])))
+    asyncio.run(serve(*map(float, sys.argv[1:4]), *sys.argv[4:]))

@@ -6,17 +6,20 @@ import json
 import os
 import secrets
 import shutil
+import ssl
 import time
 from pathlib import Path
 from random import Random
 
+import trustme
+
 from benchmarks.collector import Collector
 from benchmarks.processes import HOST, BrokenRun, Processes, comes_true, fetch, free_ports, query
 from benchmarks.replay_engine import MODEL
-from benchmarks.streams import Prompts, Reply
+from benchmarks.streams import CHAT, PATHS, Prompts, Reply
 from tailgate.net.client import Client
 
-DIRECT, TAILGATE = "direct", "tailgate"
+DIRECT, TAILGATE, SERVING_TLS = "direct", "tailgate", "tailgate, serving TLS too"
 NGINX, ROUTER, LITELLM = PEERS = ("nginx", "vllm-router", "litellm")
 REPLICAS = 4
 _KEY = f"sk-{secrets.token_hex(16)}"  # LiteLLM wants one, so every route is sent it
@@ -39,7 +42,7 @@ http {{
   server {{
     listen {host}:{port} backlog=4096;
     location / {{
-      proxy_pass http://replicas; proxy_http_version 1.1; proxy_set_header Connection "";
+      proxy_pass {scheme}://replicas; proxy_http_version 1.1; proxy_set_header Connection "";
       proxy_buffering off;
     }}
   }}
@@ -50,18 +53,18 @@ http {{
 class Route:
     """A port that takes requests, and the proxy behind it, if there is one."""
 
-    def __init__(self, name, proxy, port, metrics_port=None):
+    def __init__(self, name, proxy, port, metrics_port=None, tls=None):
         self.name, self.proxy, self.metrics_port = name, proxy, metrics_port
-        self.url = f"http://{HOST}:{port}"
+        self.url = f"{'https' if tls else 'http'}://{HOST}:{port}"
         self.requests = 0  # that have ended
         self._prompts = Prompts()
         headers = {"authorization": f"Bearer {_KEY}", "content-type": "application/json"}
-        self._client = Client(self.url, headers=headers)
+        self._client = Client(self.url, headers=headers, tls=tls)
 
-    async def stream(self, tokens, headers=None, keep_alive=True, within_s=None):
+    async def stream(self, tokens, headers=None, keep_alive=True, within_s=None, kind=CHAT):
         """The reply once it has ended, broken off, or taken `within_s`."""
-        seed, body = self._prompts.next(tokens)
-        request = self._client.request("POST", "/v1/chat/completions", body, headers)
+        seed, body = self._prompts.next(tokens, kind)
+        request = self._client.request("POST", PATHS[kind], body, headers)
         request.fresh_connection = not keep_alive
         reply = Reply(seed, tokens)
         transfer = self._client.transport.send(request, reply)
@@ -99,8 +102,8 @@ class Route:
 class Gateway(Route):
     """tailgate with everything on, which has to prove that it did all of it."""
 
-    def __init__(self, started, store, collector, output):
-        super().__init__(TAILGATE, *started)
+    def __init__(self, started, store, collector, output, name=TAILGATE, tls=None):
+        super().__init__(name, *started, tls)
         self.store, self._collector, self._output = store, collector, output
         self._lines_logged = 0
         ((self._last_old_row,),) = query(store, "SELECT coalesce(max(rowid), 0) FROM records")
@@ -125,33 +128,54 @@ class Gateway(Route):
 class Stack(Processes):
     """Fresh replicas, and routes to them."""
 
-    async def replay(self, ttft_ms, tpot_ms, replicas=REPLICAS):
+    ca = pem = None  # files for TLS: an authority, and a key with its certificate for this host
+
+    async def replay(self, ttft_ms, tpot_ms, replicas=REPLICAS, tls=False):
         """Starts replicas whose pace no load changes, and returns their URLs."""
-        engine = self.start_module("engine", "benchmarks.replay_engine", replicas, ttft_ms, tpot_ms)
+        arguments = [replicas, ttft_ms, tpot_ms]
+        if tls:
+            authority = trustme.CA()
+            self.ca, self.pem = str(self.folder / "ca.pem"), str(self.folder / "host.pem")
+            authority.cert_pem.write_to_path(self.ca)
+            authority.issue_cert(HOST).private_key_and_cert_chain_pem.write_to_path(self.pem)
+            arguments.append(self.pem)
+        engine = self.start_module("engine", "benchmarks.replay_engine", *arguments)
         ports = await engine.wait_for_log(r"port (\d+)\n", replicas)
-        return [f"http://{HOST}:{port}" for port in ports]
+        return [f"{'https' if tls else 'http'}://{HOST}:{port}" for port in ports]
 
     async def route(self, name, urls, **options):
         if name == DIRECT:
-            return Route(name, None, urls[0].rpartition(":")[2])
-        if name == TAILGATE:
-            return await self._tailgate(urls, **options)
+            return Route(name, None, urls[0].rpartition(":")[2], tls=self._client_tls())
+        if name in (TAILGATE, SERVING_TLS):
+            return await self._tailgate(name, urls, **options)
         if not (command := shutil.which(name)):
             raise BrokenRun(f"{name} is not on PATH; `make bench` installs it")
         start = {NGINX: self._nginx, ROUTER: self._router, LITELLM: self._litellm}[name]
         return Route(name, *await start(Path(command).absolute(), urls, **options))
 
-    async def _tailgate(self, urls, store=None):
-        store = store.resolve() if store else self.folder / "tailgate.db"
+    def _client_tls(self):
+        return self.ca and ssl.create_default_context(cafile=self.ca)
+
+    def _trusting(self):
+        """The environment in which a peer verifies the replicas' certificate."""
+        return {"SSL_CERT_FILE": self.ca} if self.ca else {}
+
+    async def _tailgate(self, name, urls, store=None):
+        stem = "tailgate" if name == TAILGATE else "serving-tls"
+        store = store.resolve() if store else self.folder / f"{stem}.db"
         replicas = [{"url": url, "name": f"r{number}"} for number, url in enumerate(urls)]
         pool = {"name": "default", "replicas": replicas, "routing": {"policy": "prefix"}}
         settings = {"pools": [pool], "records": {"url": str(store), "retention": "3650d"}}
-        (self.folder / "tailgate.yaml").write_text(json.dumps(_EVERYTHING_ON | settings))
+        if self.ca:
+            pool["tls"] = {"ca": self.ca}
+        if name == SERVING_TLS:
+            settings["tls"] = {"cert": self.pem, "key": self.pem}
+        (self.folder / f"{stem}.yaml").write_text(json.dumps(_EVERYTHING_ON | settings))
         collector = Collector(*free_ports(1))
         await collector.start()
         self.callback(collector.stop)
         program, _, admin_port = started = await self.serve(
-            "--config", "tailgate.yaml", env=collector.env
+            "--config", f"{stem}.yaml", env=collector.env
         )
 
         async def has_read_every_engine():
@@ -159,7 +183,9 @@ class Stack(Processes):
             return page.count(b"\ntailgate_engine_running_requests{") == len(urls)
 
         await program.wait_until(has_read_every_engine)
-        return Gateway(started, store, collector, self.enter_context(program.output.open("rb")))
+        output = self.enter_context(program.output.open("rb"))
+        tls = self._client_tls() if name == SERVING_TLS else None
+        return Gateway(started, store, collector, output, name, tls)
 
     async def _nginx(self, command, urls):
         (port,) = free_ports(1)
@@ -168,7 +194,8 @@ class Stack(Processes):
             user="user root;" if os.getuid() == 0 else "",  # its default group may not exist
             host=HOST,
             port=port,
-            servers=" ".join(f"server {url.removeprefix('http://')};" for url in urls),
+            servers=" ".join(f"server {url.partition('://')[2]};" for url in urls),
+            scheme=urls[0].partition("://")[0],
             temporary=" ".join(f"{kind}_temp_path {kind};" for kind in kinds),
         )
         (self.folder / "nginx.conf").write_text(settings)
@@ -181,6 +208,7 @@ class Stack(Processes):
             *(ROUTER, command, "--policy", policy, "--host", HOST, "--port", port),
             *("--prometheus-host", HOST, "--prometheus-port", metrics_port),
             *("--worker-startup-check-interval", 1, "--worker-urls", *urls),
+            env=self._trusting(),
         )
         return await program.wait_for_port(port), port, metrics_port
 
@@ -195,5 +223,5 @@ class Stack(Processes):
         env = {"LITELLM_MASTER_KEY": _KEY, "LITELLM_TELEMETRY_DISABLED": "true"}
         env |= {f"LITELLM_LOCAL_{name}": "True" for name in _LITELLM_DOWNLOADS}
         flags = ("--config", "litellm.yaml", "--host", HOST, "--port", port)
-        program = self.start(LITELLM, command, *flags, env=env)
+        program = self.start(LITELLM, command, *flags, env=env | self._trusting())
         return await program.wait_for_port(port, "/health/liveliness"), port

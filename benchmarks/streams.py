@@ -17,7 +17,16 @@ _VOCABULARY = (
     "summarise explain transfer balance dispute mortgage limit review file. today, 2,400 17 why? "
     'Zürich €90 "urgent"'
 )
-_CARRIES_TOKEN = re.compile(rb'"content":"[^"]')
+_CARRIES_TOKEN = re.compile(rb'"(content|arguments|text|delta)":"[^"]')
+_TOOL = {"type": "function", "function": {"name": "file_case", "parameters": {"type": "object"}}}
+CHAT, TOOLS, RESPONSES, ANTHROPIC = "chat", "tools", "responses", "anthropic"
+PATHS = {
+    CHAT: "/v1/chat/completions",
+    TOOLS: "/v1/chat/completions",
+    RESPONSES: "/v1/responses",
+    ANTHROPIC: "/v1/messages",
+}
+_ENDINGS = (b"data: [DONE]\n\n", b'"type":"response.completed"}\n\n', b'"message_stop"}\n\n')
 
 
 class Prompts:
@@ -31,7 +40,7 @@ class Prompts:
         self._systems = [self._passage(_SYSTEM_BYTES) for _ in range(_SYSTEM_PROMPTS)]
         self._count = 0
 
-    def next(self, tokens):
+    def next(self, tokens, kind=CHAT):
         """A request's seed, which chooses its answer, and its body."""
         self._count += 1
         question = self._passage(self._random.randint(*_QUESTION_BYTES))
@@ -39,13 +48,33 @@ class Prompts:
             {"role": "system", "content": self._random.choice(self._systems)},
             {"role": "user", "content": f"Case {self._count}: {question}"},
         ]
-        request = {"model": MODEL, "messages": messages, "stream": True, "seed": self._count}
-        request |= {"max_tokens": tokens, "ignore_eos": True}
+        request = {"model": MODEL, "stream": True}
+        if kind == RESPONSES:
+            request |= {"input": messages, "max_output_tokens": tokens}
+        elif kind == ANTHROPIC:
+            system, *turns = messages
+            request |= {"system": system["content"], "messages": turns, "max_tokens": tokens}
+        else:
+            request |= {"messages": messages, "seed": self._count}
+            request |= {"max_tokens": tokens, "ignore_eos": True}
+        if kind == TOOLS:
+            request["tools"] = [_TOOL]
         return self._count, json.dumps(request, ensure_ascii=False).encode()
 
     def _passage(self, size):
         start = self._random.randrange(len(self._text) - size)
         return self._text[start : start + size]
+
+
+def _text_of(event):
+    match event:
+        case {"choices": [{"delta": {"tool_calls": [{"function": {"arguments": text}}]}}]}:
+            return text
+        case {"choices": [{"delta": {"content": str(text)}}]}:
+            return text
+        case {"delta": str(text)} | {"delta": {"text": text}}:
+            return text
+    return ""
 
 
 @dataclass
@@ -72,11 +101,10 @@ class Reply:
     def verify(self, answer=answer):
         """Every token arrived, in order, and the stream ended properly."""
         body = b"".join(self.pieces)
-        if self.status != 200 or not body.endswith(b"data: [DONE]\n\n"):
+        if self.status != 200 or not body.endswith(_ENDINGS):
             raise BrokenRun(f"a stream had status {self.status} and ended with {body[-200:]!r}")
         events = [json.loads(line[6:]) for line in body.splitlines() if line.startswith(b"data: {")]
-        deltas = [choice["delta"] for event in events for choice in event["choices"]]
-        text = "".join(delta.get("content") or "" for delta in deltas)
+        text = "".join(map(_text_of, events))
         if text != (expected := answer(self.seed, self.tokens)):
             raise BrokenRun(f"a stream read {text!r} in place of {expected!r}")
 

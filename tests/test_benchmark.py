@@ -14,7 +14,7 @@ from benchmarks.processes import BrokenRun, Processes, query
 from benchmarks.results import target
 from benchmarks.routes import DIRECT, LITELLM, ROUTER, TAILGATE, Stack
 from benchmarks.routing import MOONCAKE
-from benchmarks.streams import Reply
+from benchmarks.streams import PATHS, Reply
 from benchmarks.timing_error import Timing, judge_report, judge_timings
 from tests.support.events import DONE, token
 
@@ -31,9 +31,11 @@ def test_only_a_whole_stream_counts(pieces):
 @pytest.mark.parametrize(
     ("key", "name", "meets", "misses"),
     [
-        ("cpu_us_per_token", "cpu_us_per_token", 13, 13.1),
+        ("cpu_us_per_token", "cpu_us_per_token", 10, 10.1),
+        ("cpu_us_per_tools_token", "cpu_us_per_tools_token", 13, 13.1),
+        ("cpu_us_per_token_tls", "cpu_us_per_token_tls", 15, 15.1),
         ("cpu_us_per_token", "cpu_us_per_token_litellm", 50, 50.1),
-        ("cpu_us_per_request", "cpu_us_per_request", 40, 40.1),
+        ("cpu_us_per_request", "cpu_us_per_request", 30, 30.1),
         ("cpu_us_per_request", "cpu_us_per_request_litellm", 50, 50.1),
         ("added_ttft_ms", "added_ttft_ms", 1.99, 2),
         ("resident_mb", "resident_mb", 199, 200),
@@ -95,12 +97,14 @@ def test_a_missed_target_exits_1_and_a_broken_run_2(met, status):
 
 async def test_the_replayed_streams_leave_everything_in_the_gateway():
     with Stack() as stack:
-        urls = await stack.replay(ttft_ms=1, tpot_ms=1, replicas=2)
+        urls = await stack.replay(ttft_ms=1, tpot_ms=1, replicas=2, tls=True)
         gateway = await stack.route(TAILGATE, urls)
         for route in (await stack.route(DIRECT, urls), gateway):
-            replies, _ = await overhead.drive(route, clients=2, requests_each=2, tokens=50)
-            assert {'"', "\n", "🚀"} <= set(replay_engine.answer(replies[0].seed, 50))
-        assert query(gateway.store, "SELECT output_tokens, chunks FROM records") == [(50, 50)] * 4
+            for kind in PATHS:
+                (reply,), _ = await overhead.drive(route, 1, 1, tokens=50, kind=kind)
+                assert {'"', "\n", "🚀"} <= set(replay_engine.answer(reply.seed, 50))
+        counts = query(gateway.store, "SELECT output_tokens, chunks FROM records")
+        assert counts == [(50, 50), (50, 51), (50, 50), (50, 50)]  # a tool's name is a chunk
         gateway.requests += 1
         with pytest.raises(BrokenRun, match="5 requests left"):
             await gateway.settle(within_s=0)
@@ -120,7 +124,7 @@ async def test_a_program_s_cost_includes_its_children():
 @pytest.mark.parametrize(
     ("arguments", "last_goal"),
     [
-        ("overhead --only quiet --runs 1 --peers", "Added TTFT when quiet"),
+        ("overhead --only quiet --over plain --runs 1 --peers", "Added TTFT when quiet"),
         (
             "overload --share 1 --capacity 20 --loads 0.5 --seconds 0.5 --peers",
             "0.5x: recorded P99",
