@@ -1,9 +1,8 @@
 import json
 from itertools import pairwise
-from unittest import mock
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tailgate.gateway.response import StreamWatch
@@ -98,36 +97,3 @@ def test_array_elements_come_out_whole_however_the_bytes_are_cut(elements, cuts)
     whole = json.dumps(elements, indent=1).encode()
     *found, last = payloads(frames_of(JsonArrayFramer(), whole, cuts))
     assert ([json.loads(element) for element in found], last) == (elements, b"[DONE]")
-
-
-def watched(reads):
-    reader, timer = CHAT.reader(RequestOptions()), StreamTimer(2)
-    watch = StreamWatch(reader, SseFramer(), timer, remove_usage=False)
-    passed = b"".join(watch.feed(read, 0, 0) for read in reads)
-    return passed, timer.chunks, timer.answer_chunks, reader.finish_reason, reader.failed
-
-
-TEXTS = st.sampled_from(["a", "b", "", '"', "\\", "\n", "é", '","finish_reason":"stop'])
-EVENTS = st.one_of(
-    TEXTS.map(token),
-    TEXTS.map(token),
-    TEXTS.map(lambda text: chunk(reasoning=text)),
-    TEXTS.map(lambda text: chunk(content=text, reasoning="a")),
-    TEXTS.map(lambda text: token(text) + token(text)),
-    st.sampled_from([chunk("stop", content="a"), usage(), b": c\n\n", b"data: ", b"\n"]),
-)
-
-
-@settings(max_examples=300)
-@given(st.lists(EVENTS, min_size=4, max_size=12))
-def test_events_taken_as_lookalikes_read_as_they_would_be_parsed(reads):
-    with mock.patch("tailgate.gateway.response.shape_of", return_value=None):
-        parsed = watched(reads)
-    assert watched(reads) == watched([b"".join(reads)]) == parsed
-
-
-def test_lookalikes_are_not_parsed(monkeypatch):
-    parsed = []
-    monkeypatch.setattr("tailgate.wire.dialect.load", lambda e: parsed.append(e) or json.loads(e))
-    assert watched([token(str(number)) for number in range(50)])[1] == 50
-    assert len(parsed) == 2

@@ -21,15 +21,16 @@ from tailgate.wire.framing import (
     inflate_read,
 )
 from tailgate.wire.gemini import GEMINI
-from tailgate.wire.json_values import Excerpt, Shape, identifier, shape_of
+from tailgate.wire.json_values import Excerpt, identifier
 from tailgate.wire.request import Call, with_moved_fields
+from tailgate.wire.shapes import Outline, Shape, outline_of, shape_of
 
 log = logging.getLogger(__name__)
 
 _LARGEST_WHOLE_BODY = 256 * 1024  # parsing more would hold up other streams
 _FIRST_TOKEN_KIND = Event.REASONING
-# Shapes to learn in a row that fit no next event. Some servers number or pad every event.
-_MOST_USELESS_SHAPES = 8
+# Once so many tokens in a row are all unlike, as with log probabilities, we stop comparing them.
+_MOST_UNLIKE_TOKENS = 8
 _ID_HEADERS = (b"x-request-id", b"request-id", b"apim-request-id")
 _PADDING = b" \t\r\n\xef\xbb\xbf"  # keep-alives, and a byte order mark
 _SSE_STARTS = (b"data:", b"event:", b"id:", b"retry:", b":")
@@ -265,8 +266,8 @@ class StreamWatch:
         # The finishing event waits here for the fields that the engine moves to our usage chunk.
         self.withheld = self._withheld_data = b""
         self._shape: Shape | None = None  # of the last event, if that was a token
-        self._chunks_at_shape = 0
-        self._shapes_left = _MOST_USELESS_SHAPES
+        self._outline: Outline | None = None  # of the last token that was parsed
+        self._unlike_tokens = 0
         self.last_kind = Event.OTHER
         self.blind = False  # measuring failed, so nothing is known about how the stream ends
         self.over_at: float | None = None  # when the output ended, less the time blocked until then
@@ -280,11 +281,11 @@ class StreamWatch:
         for frame in frames:
             raw, payload = frame
             if self._shape is not None:
-                if self._shape.fits(raw):
+                if self._shape.fullmatch(raw):
                     self._timer.token(self.last_kind, now, blocked)
                     forward.append(raw)
                     continue
-                self._forget_shape()
+                self._shape = None
             if payload and self._read(payload, now, blocked) and self._remove_usage:
                 forward.append(self.release(payload))
                 self._owes_line_feed = (
@@ -300,7 +301,7 @@ class StreamWatch:
                 self.withheld, self._withheld_data = raw, payload
                 continue
             forward.append(raw)
-            if self._timer.chunks > 1 and self._shapes_left and type(payload) is bytes:
+            if self.last_kind >= _FIRST_TOKEN_KIND and type(payload) is bytes:
                 self._learn_shape(raw)
         return b"".join(forward)
 
@@ -322,16 +323,17 @@ class StreamWatch:
         """A next read of this shape needs timing and forwarding, and nothing else."""
         return None if self._shape is None or self.framer.held else self._shape
 
-    def _learn_shape(self, event: bytes) -> None:
-        is_token = self.last_kind >= _FIRST_TOKEN_KIND and self.over_at is None and not self.blind
-        if is_token and isinstance(self.framer, SseFramer):
-            self._shapes_left -= 1
-            self._shape, self._chunks_at_shape = shape_of(event), self._timer.chunks
-
-    def _forget_shape(self) -> None:
-        self._shape = None
-        if self._timer.chunks > self._chunks_at_shape:  # it was of use
-            self._shapes_left = _MOST_USELESS_SHAPES
+    def _learn_shape(self, token: bytes) -> None:
+        """A shape is dear to make, so it takes two tokens in a row with one outline."""
+        if self.over_at is not None or self.blind or self._unlike_tokens > _MOST_UNLIKE_TOKENS:
+            return
+        before, self._outline = self._outline, outline_of(token)
+        self._unlike_tokens += 1
+        if before is None or before != self._outline:
+            return
+        may_bring_id = self._reader.response_id is None and b"id" in before
+        if not may_bring_id and (shape := shape_of(before)).fullmatch(token):
+            self._shape, self._unlike_tokens = shape, 0
 
     def read_unterminated(self, now: float, blocked: float) -> None:
         if payload := self.framer.payload(self.framer.held):

@@ -18,10 +18,11 @@ from time import monotonic
 from tailgate.fleet.replica import Health
 from tailgate.record import GAP_BOUNDS_S
 from tailgate.wire.dialect import Event
-from tailgate.wire.json_values import LONGEST_EVENT, Shape, is_text
+from tailgate.wire.shapes import LONGEST_EVENT, Shape
 
 LONGEST_GAPS = 8
-_SUMMARY = Event.SUMMARY  # an enum member is slow to look up on every token
+# An enum member is slow to look up on every token.
+_SUMMARY, _TOOL_CALL = Event.SUMMARY, Event.TOOL_CALL
 _BUCKET_BOUNDS_S = (*GAP_BOUNDS_S, float("inf"))
 _FOLD_AT = 4096  # gaps kept one by one; the median of a longer stream is that of an even sample
 
@@ -64,8 +65,8 @@ class StreamTimer:
         self.first_answer_at: float | None = None
         self.last_at = 0.0
         self.chunks = 0
-        self.answer_chunks = 0
-        self.reads = 0
+        self._thought_chunks = 0  # of reasoning, or of its summary
+        self._joined_chunks = 0  # that came in one read with the one before
         self.stalls = 0
         self.held_s = 0.0
         self.saw_reasoning = False
@@ -90,31 +91,40 @@ class StreamTimer:
         """Events of one socket read share their `now`."""
         if self.first_at is None:
             self.first_at = now
-            self.reads = 1
             if self._unseen_since is not None and now - self._unseen_since > self._stall_s:
                 self.held_s = now - self._unseen_since
         else:
             gap = self.silence_s(now, blocked) if blocked else now - self.last_at
-            if now != self.last_at:
-                self.reads += 1
+            if now == self.last_at:
+                self._joined_chunks += 1
             self._gaps.append(gap)
             if gap > self._notable_above:
-                self._note_long(gap, excused=kind is Event.TOOL_CALL or kind is _SUMMARY)
-            if len(self._gaps) == _FOLD_AT:
+                self._note_long(gap, excused=kind is _TOOL_CALL or kind is _SUMMARY)
+            if not self.chunks % _FOLD_AT:
                 self._fold()
         self.chunks += 1
         self.last_at = now
         self._blocked_at_last = blocked
         self._unseen_since = None
-        if kind > _SUMMARY:
-            self.answer_chunks += 1
-            if self.first_answer_at is None:
-                self.first_answer_at = now
-        elif kind is _SUMMARY:
-            self.saw_summary = True
-            self._unseen_since = now
+        if kind <= _SUMMARY:
+            self._note_thought(kind, now)
+        elif self.first_answer_at is None:
+            self.first_answer_at = now
+
+    def _note_thought(self, kind: Event, now: float) -> None:
+        self._thought_chunks += 1
+        if kind is _SUMMARY:
+            self.saw_summary, self._unseen_since = True, now
         else:
             self.saw_reasoning = True
+
+    @property
+    def answer_chunks(self) -> int:
+        return self.chunks - self._thought_chunks
+
+    @property
+    def reads(self) -> int:
+        return self.chunks - self._joined_chunks
 
     def silence_s(self, now: float, blocked: float) -> float:
         gap = now - self.last_at - (blocked - self._blocked_at_last)
@@ -189,7 +199,7 @@ class TokenLane:
     through the HTTP parser and the stream's watch, and may open a new lane.
     """
 
-    __slots__ = ("_after", "_before", "_blocked", "_client", "_health", "_kind", "_timer")
+    __slots__ = ("_blocked", "_client", "_health", "_kind", "_shape", "_timer")
 
     def __init__(
         self,
@@ -200,7 +210,7 @@ class TokenLane:
         health: Health,
         client: asyncio.Transport,
     ) -> None:
-        self._before, self._after = shape.before, shape.after + _END_OF_CHUNK
+        self._shape = shape
         self._kind = kind
         self._timer = timer
         self._blocked = blocked
@@ -208,14 +218,11 @@ class TokenLane:
         self._client = client
 
     def take(self, read: bytes) -> bool:
-        size_line = _SIZE_LINES.get(len(read))
-        if size_line is None:
+        size = len(read)
+        size_line = _SIZE_LINES.get(size)
+        if size_line is None or not read.startswith(size_line) or not read.endswith(_END_OF_CHUNK):
             return False
-        before, after = size_line + self._before, self._after
-        start, end = len(before), len(read) - len(after)
-        if start >= end or read[:start] != before or read[end:] != after:
-            return False
-        if is_text(read, start, end) is None or self._client.is_closing():
+        if not self._shape.fullmatch(read, len(size_line), size - 2) or self._client.is_closing():
             return False
         self._health.last_token_at = now = monotonic()
         self._timer.token(self._kind, now, self._blocked)

@@ -1,13 +1,12 @@
 """Reading JSON that someone else wrote: a value of the wrong type is unknown, never an error.
 
-Two cases aren't parsed at all. Of a document too large to keep, an `Excerpt` reads the two ends.
-Most token events differ from the one before only in their text, and a `Shape` recognises those.
+A document that is too large to keep isn't parsed at all: an `Excerpt` reads its two ends.
 """
 
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -35,15 +34,6 @@ _EVENT_NAME = re.compile(rb"event: ?([\w.]{1,80})")
 _WRAPPING_EVENTS = ("response.", "message_start")  # their facts stand one level further down
 _LARGEST_OBJECT = 4096
 _MOST_LOOKS = 512  # at each end
-
-_PLAIN = rb'[^"\\\x00-\x1f]*'
-_ESCAPE = rb'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})'
-_TEXT = rb"%b(?:%b%b)*" % (_PLAIN, _ESCAPE, _PLAIN)
-_TOKEN = re.compile(
-    rb'"(?:content|text|reasoning|reasoning_content|thinking)": ?"(?!")(%b)"' % _TEXT
-)
-LONGEST_EVENT = 2048  # that has a shape
-is_text = re.compile(_TEXT).fullmatch
 
 
 def load(text: bytes | msgspec.Raw | None) -> Any:
@@ -175,27 +165,3 @@ def _object_after(match: re.Match[bytes]) -> Json | None:
         return dict(json.JSONDecoder().raw_decode(source)[0])
     except (ValueError, RecursionError):
         return None
-
-
-class Shape(NamedTuple):
-    """A whole event, less the text of its token."""
-
-    before: bytes
-    after: bytes
-
-    def fits(self, event: bytes) -> bool:
-        """Whether it is this event again, with any text that isn't empty."""
-        start, end = len(self.before), len(event) - len(self.after)
-        return (
-            start < end
-            and event.startswith(self.before)
-            and event.endswith(self.after)
-            and is_text(event, start, end) is not None
-        )
-
-
-def shape_of(event: bytes) -> Shape | None:
-    found = _TOKEN.search(event) if len(event) <= LONGEST_EVENT else None
-    if found is None or not event.endswith(b"\n\n"):
-        return None
-    return Shape(event[: found.start(1)], event[found.end(1) :])
