@@ -45,7 +45,7 @@ monitoring: .venv/dev.stamp  ## write the dashboards, alert rules, runbooks and 
 	$(BIN)/python -m monitoring
 	$(BIN)/python scripts/chart_schema.py
 
-fuzz: .venv/dev.stamp  ## fuzz the parsers and the plain transport, 30 s a target
+fuzz: .venv/dev.stamp  ## fuzz the parsers, the client and the data port, 30 s a target
 	@$(BIN)/pip install --quiet atheris==3.0.0
 	@$(BIN)/python -m fuzz $(ARGS)
 

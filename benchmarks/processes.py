@@ -59,10 +59,11 @@ async def comes_true(check, within_s=30):
         await asyncio.sleep(_POLL_EVERY_S)
 
 
-async def fetch(port, path, body=b"", headers=None):
+async def fetch(port, path, body=b"", headers=None, tls=None):
     """The body of a successful GET, or POST."""
+    client = Client(f"https://{HOST}:{port}", tls=tls) if tls else Client(f"http://{HOST}:{port}")
     try:
-        async with asyncio.timeout(_ANSWER_WITHIN_S), Client(f"http://{HOST}:{port}") as client:
+        async with asyncio.timeout(_ANSWER_WITHIN_S), client:
             response = await client.fetch("POST" if body else "GET", path, body, headers)
     except (HttpError, TimeoutError) as error:
         raise BrokenRun(f"{path} failed: {error!r}") from error
@@ -131,9 +132,9 @@ class Program:
 
         return await self.wait_until(matches)
 
-    async def wait_for_port(self, port, path="/health"):
+    async def wait_for_port(self, port, path="/health", tls=None):
         async def answers():
-            return await fetch(port, path) is not None
+            return await fetch(port, path, tls=tls) is not None
 
         await self.wait_until(answers)
         return self

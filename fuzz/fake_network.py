@@ -22,6 +22,9 @@ class FakeSocket(asyncio.Transport):
 
     abort = close
 
+    def set_protocol(self, protocol):
+        self._protocol = protocol
+
     def is_closing(self):
         return self._closing
 
@@ -46,7 +49,7 @@ class FakeNetwork(asyncio.SelectorEventLoop):
         super().__init__()
         self.sockets = []
 
-    async def create_connection(self, protocol_factory, *address, **tls):
+    async def create_connection(self, protocol_factory, *address):
         protocol = protocol_factory()
         self.sockets.append(socket := FakeSocket(protocol))
         protocol.connection_made(socket)

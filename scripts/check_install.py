@@ -1,5 +1,6 @@
 """Uses the installed `tailgate`: traced streams through the gateway, the HTML report and the UI."""
 
+import json
 import os
 import re
 import subprocess
@@ -8,12 +9,13 @@ import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from urllib.request import ProxyHandler, Request, build_opener
 
-import httpx2
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 TOKENS = 20
 ANY_PORT = "127.0.0.1:0"
+http = build_opener(ProxyHandler({}))
 
 
 @contextmanager
@@ -34,13 +36,14 @@ def tailgate(*arguments):
     assert process.wait(30) == 0, log.read_text()
 
 
-def stream(http, url):
+def stream(url):
     """When each token arrived."""
     body = {"model": "sim", "messages": [{"role": "user", "content": "Hi"}], "stream": True}
     body |= {"max_tokens": TOKENS, "ignore_eos": True}
-    with http.stream("POST", f"{url}/v1/chat/completions", json=body) as response:
-        lines = response.raise_for_status().iter_lines()
-        return [time.monotonic() for line in lines if re.search(r'"content": ?"[^"]', line)]
+    kind = {"content-type": "application/json"}
+    request = Request(f"{url}/v1/chat/completions", json.dumps(body).encode(), kind)
+    with http.open(request, timeout=60) as lines:
+        return [time.monotonic() for line in lines if re.search(rb'"content": ?"[^"]', line)]
 
 
 class Collector(BaseHTTPRequestHandler):
@@ -62,13 +65,10 @@ collector = HTTPServer(("127.0.0.1", 0), Collector)
 threading.Thread(target=collector.serve_forever, daemon=True).start()
 os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"] = f"http://127.0.0.1:{collector.server_port}"
 
-with (
-    httpx2.Client(trust_env=False, timeout=60) as http,
-    tailgate("simulate", "--replicas", "1", "--port", "0") as engine,
-):
+with tailgate("simulate", "--replicas", "1", "--port", "0") as engine:
     ports = ("--listen", ANY_PORT, "--admin-listen", ANY_PORT)
     with tailgate("serve", "--upstream", engine, *ports) as gateway:
-        streams = [stream(http, gateway) for _ in range(40)]
+        streams = [stream(gateway) for _ in range(40)]
     assert {len(arrivals) for arrivals in streams} == {TOKENS}
     assert max(arrivals[-1] - arrivals[0] for arrivals in streams) > 0.1, "tokens came in one lump"
     assert len(spans) == 2 * len(streams), f"{len(spans)} spans, not one a request and an attempt"
@@ -78,6 +78,6 @@ with (
     assert report.returncode == 0 and "Matplotlib" not in report.stderr, report.stderr
     assert "<svg" in Path("report.html").read_text()
     with tailgate("ui", "--listen", ANY_PORT) as ui:
-        assert "<svg" in http.get(ui).raise_for_status().text
+        assert b"<svg" in http.open(ui, timeout=60).read()
 
 print(f"{len(streams)} streams, their spans, the HTML report and the UI all work.")

@@ -27,8 +27,8 @@ _ERROR_EVENT = re.compile(rb"(?:event: error\n)?data: (\{[^\n]*\})\n\n")
 
 
 class Traffic:
-    def __init__(self, port, seed, rate):
-        self._port, self._seed, self._rate = port, seed, rate
+    def __init__(self, port, seed, rate, tls=None):
+        self._port, self._seed, self._rate, self._tls = port, seed, rate, tls
         self.sent = 0
         self.seen = []
         self._open = {}  # from a plan to its connection
@@ -82,12 +82,12 @@ class Traffic:
         while self._idle and not small_window:
             if not (connection := self._idle.pop()).transport.is_closing():
                 return connection
-        return await Connection.open(self._port, small_window)
+        return await Connection.open(self._port, small_window, self._tls)
 
 
 class Connection(asyncio.Protocol):
     @classmethod
-    async def open(cls, port, small_window):
+    async def open(cls, port, small_window, tls):
         line, loop = socket.socket(), asyncio.get_running_loop()
         try:
             line.setblocking(False)
@@ -97,7 +97,9 @@ class Connection(asyncio.Protocol):
         except BaseException:
             line.close()
             raise
-        return (await loop.create_connection(cls, sock=line))[1]
+        return (
+            await loop.create_connection(cls, sock=line, ssl=tls, server_hostname=tls and HOST)
+        )[1]
 
     def __init__(self):
         self.received = Received()

@@ -29,6 +29,7 @@ def add_arguments(parser):
     parser.add_argument("--rate", type=int, default=700, help="requests a second, at most")
     parser.add_argument("--kills", type=int, default=10, help="for each kind of store")
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--tls", action="store_true", help="on the data port, and to most replicas")
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
 
 
@@ -38,7 +39,7 @@ async def run(options):
             raise BrokenRun(f"the soak needs {needed}")
         os.execvp(_ISOLATE[0], [*_ISOLATE, sys.executable, *sys.orig_argv[1:], "--isolated"])
     gc.set_threshold(50_000, 50, 1000)  # a full collection of all that was seen would stall clients
-    with Stage(options.seed) as stage:
+    with Stage(options.seed, options.tls) as stage:
         await stage.set_up()
         observed = await soak(stage, options.requests, options.rate)
         print(*soak_figures(observed), sep="\n", flush=True)

@@ -91,7 +91,7 @@ class Faults:
         if begin == signal.SIGKILL:
             replica.kill()
             replica.launch()
-            await replica.wait_for_port(self._stage.ports[name])
+            await self._stage.wait_for(name)
         elif undo:
             replica.process.send_signal(undo)
         await asyncio.sleep(0.5)  # for a verdict on it that was under way

@@ -1,4 +1,4 @@
-"""A replica that answers as each request's plan says: `python -m ... PORT SEED`.
+"""A replica that answers as each request's plan says: `python -m ... PORT SEED [CERT KEY]`.
 
 SIGUSR1 freezes or thaws its engine, while /health goes on answering. SIGUSR2 resets every
 connection.
@@ -7,6 +7,7 @@ connection.
 import asyncio
 import signal
 import socket
+import ssl
 import struct
 import sys
 import time
@@ -135,13 +136,18 @@ class Connection(asyncio.Protocol):
             asyncio.get_running_loop().call_later(pace_s, self._play, writes, pace_s, then_reset)
 
 
-async def serve(port, seed):
+async def serve(port, seed, *files):
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH) if files else None
+    if tls:
+        tls.load_cert_chain(*files)
     engine, loop = Engine(seed), asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGUSR1, engine.freeze_or_thaw)
     loop.add_signal_handler(signal.SIGUSR2, engine.reset_all)
-    server = await loop.create_server(lambda: Connection(engine), "127.0.0.1", port, backlog=1024)
+    server = await loop.create_server(
+        lambda: Connection(engine), "127.0.0.1", port, backlog=1024, ssl=tls
+    )
     await server.serve_forever()
 
 
 if __name__ == "__main__":
-    uvloop.run(serve(*map(int, sys.argv[1:])))
+    uvloop.run(serve(*map(int, sys.argv[1:3]), *sys.argv[3:]))

@@ -67,7 +67,7 @@ async def soak(stage, requests, rate):
     records = {"url": url, "spool": str(spool)}
     gateway = Gateway(stage, "gateway", records, stage.collector.env)
     await gateway.ready()
-    traffic = Traffic(gateway.port, stage.seed, rate)
+    traffic = Traffic(gateway.port, stage.seed, rate, stage.client_tls)
     faults = Faults(stage, gateway, records, traffic)
     is_long = requests >= 2 * CACHES_FULL_AFTER
 
@@ -187,7 +187,7 @@ async def kill_repeatedly(stage, store, times, rate):
     url = stage.postgres.new_database() if store == "postgres" else None
     records = {"url": url, "spool": str(path)} if url else {"url": str(path)}
     gateway = Gateway(stage, store, records)
-    traffic = Traffic(gateway.port, stage.seed, rate)
+    traffic = Traffic(gateway.port, stage.seed, rate, stage.client_tls)
     killed = Killed(store, seen=traffic.seen)
     flows, began = [], time.monotonic()
     for turn in range(times):

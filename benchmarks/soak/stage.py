@@ -15,8 +15,10 @@ from benchmarks.collector import Collector
 from benchmarks.processes import HOST, Processes, fetch, metric_samples, query
 from benchmarks.soak.plans import MODEL, NARROW_MODEL, UNREACHABLE_MODEL
 from tests.real.postgres import Postgres, sql
+from tests.support.tls import Authority
 
 FAILING = ("a", "b", "c")  # the replicas that faults strike
+_ALWAYS_PLAIN = "c"
 # The gateway has its defaults, but for timeouts short enough to pass many times.
 TIMEOUTS_S = {"first_token": 3, "idle": 3, "frozen": 1, "client": 1.5, "response": 8, "stall": 0.5}
 _SPARE_BYTES = 16 << 20
@@ -25,9 +27,11 @@ _ports = itertools.count(20_000)
 
 
 class Stage(Processes):
-    def __init__(self, seed):
+    def __init__(self, seed, tls=False):
         super().__init__()
         self.seed = seed
+        self._authority = Authority(self.folder) if tls else None
+        self.client_tls = self._authority.client() if tls else None
 
     async def set_up(self):
         self.disk = self.enter_context(Disk(self.folder / "disk"))
@@ -36,15 +40,26 @@ class Stage(Processes):
         self.callback(self.collector.stop)
         self.ports = {name: next(_ports) for name in (*FAILING, "calm")}
         self.replicas = {
-            name: self.start_module(name, "benchmarks.soak.replica", port, self.seed)
+            name: self.start_module(
+                name, "benchmarks.soak.replica", port, self.seed, *self._files(port)
+            )
             for name, port in self.ports.items()
         }
         self._unreachable_port = self._port_that_never_connects()
         self.postgres = Postgres()
         self.postgres.port = next(_ports)
         await asyncio.to_thread(self.enter_context, self.postgres)
-        for name, replica in self.replicas.items():
-            await replica.wait_for_port(self.ports[name])
+        for name in self.replicas:
+            await self.wait_for(name)
+
+    async def wait_for(self, name):
+        port = self.ports[name]
+        await self.replicas[name].wait_for_port(port, tls=self._files(port) and self.client_tls)
+
+    def _files(self, port):
+        """The certificate and key of the replica there, if it serves TLS."""
+        is_secure = self._authority and port != self.ports[_ALWAYS_PLAIN]
+        return (self._authority.cert, self._authority.key) if is_secure else ()
 
     def _port_that_never_connects(self):
         """Nothing accepts there, and once its queue is full, Linux ignores whoever knocks."""
@@ -56,14 +71,19 @@ class Stage(Processes):
     def settings(self, records, guest=None):
         """`guest` names one more replica of the main pool."""
 
+        def url(port):
+            return f"{'https' if self._files(port) else 'http'}://{HOST}:{port}"
+
         def pool(model, ports, **more):
-            replicas = [{"name": name, "url": f"http://{HOST}:{ports[name]}"} for name in ports]
+            replicas = [{"name": name, "url": url(ports[name])} for name in ports]
+            more |= {"tls": {"ca": authority.ca}} if authority else {}
             return {"name": model, "models": [model], "engine": "vllm", "replicas": replicas} | more
 
-        calm = self.ports["calm"]
+        calm, authority = self.ports["calm"], self._authority
         main = {name: self.ports[name] for name in FAILING} | ({guest: calm} if guest else {})
         return {
             "records": records,
+            "tls": authority and {"cert": authority.cert, "key": authority.key},
             "timeouts": TIMEOUTS_S,
             "prices": {"*": {"input": 1, "output": 2}},
             "slos": {"interactive": {"ttft": "1s"}},

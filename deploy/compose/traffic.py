@@ -5,11 +5,12 @@
 
 import argparse
 import asyncio
+import json
 import random
 import time
 from collections import Counter
 
-import httpx2
+from tailgate.net.client import Client, HttpError
 
 GATEWAY = "http://127.0.0.1:8080"
 APPS = ("support", "loans", "search")
@@ -32,20 +33,19 @@ async def user(http, seconds, outcomes):
         if (elapsed := time.monotonic() - start) > seconds:
             return
         app = random.choice(APPS)
+        body = json.dumps(chat(app, spoiled=elapsed > seconds / 2)).encode()
+        headers = {"x-tailgate-app": app, "x-tailgate-template": app}
         try:
-            response = await http.post(
-                "/v1/chat/completions",
-                json=chat(app, spoiled=elapsed > seconds / 2),
-                headers={"x-tailgate-app": app, "x-tailgate-template": app},
-            )
-            outcomes[response.status_code] += 1
-        except httpx2.TransportError:
+            async with asyncio.timeout(60):
+                response = await http.fetch("POST", "/v1/chat/completions", body, headers)
+            outcomes[response.status] += 1
+        except (HttpError, TimeoutError):
             outcomes["no answer"] += 1
 
 
 async def main(seconds):
     outcomes = Counter()
-    async with httpx2.AsyncClient(base_url=GATEWAY, timeout=60, trust_env=False) as http:
+    async with Client(GATEWAY, headers={"content-type": "application/json"}) as http:
         await asyncio.gather(*(user(http, seconds, outcomes) for _ in range(USERS)))
     print(dict(outcomes))
 

@@ -12,7 +12,7 @@ from tailgate.config import Timeouts
 from tailgate.fleet.replica import Health
 from tailgate.gateway.attempt import Attempt
 from tailgate.gateway.phases import Phase, Timeline
-from tailgate.net.plain_client import PlainTransport
+from tailgate.net.connections import Connections
 from tailgate.net.transport import Origin, UpstreamRequest
 from tailgate.wire.request import recognise
 
@@ -97,7 +97,7 @@ async def _relay(call, injected, reads):
     request = SimpleNamespace(call=call, timeline=timeline, identity=identity)
     lease = SimpleNamespace(replica=SimpleNamespace(health=Health()), first_token=lambda: None)
     attempt = Attempt(request, client, lease, _TIMEOUTS, 1, injected, client.start)
-    transport = PlainTransport(Origin.parse("http://replica"))
+    transport = Connections(Origin.parse("http://127.0.0.1"))
     done = attempt.start(transport, UpstreamRequest("POST", b"/", [], b""))
     await asyncio.sleep(0)
     for read in filter(None, reads):

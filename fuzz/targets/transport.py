@@ -1,4 +1,4 @@
-"""The plain transport on a fake socket, judged by h11."""
+"""The HTTP client on a fake socket, judged by h11."""
 
 import asyncio
 import re
@@ -7,7 +7,7 @@ import h11
 
 from fuzz import fake_network, oracles, samples
 from fuzz.case import Case
-from tailgate.net.plain_client import PlainTransport
+from tailgate.net.connections import Connections
 from tailgate.net.transport import Origin, UpstreamRequest
 from tests.support.odd_responses import CHUNKED, CUT_OFF, HARMLESS, LEGAL, MALFORMED, REPAIRABLE
 from tests.support.receiver import Heard
@@ -86,7 +86,7 @@ def _ours(method, reads):
 
 async def _two_calls(method, reads):
     sockets = asyncio.get_running_loop().sockets
-    transport = PlainTransport(Origin.parse("http://replica"))
+    transport = Connections(Origin.parse("http://127.0.0.1"))
     first = await _call(transport, method, sockets, reads)
     # Whatever came before, the next caller gets its own answer and nothing else.
     second = await _call(transport, "POST", sockets, [_NEXT, b"4\r\nnext\r\n", b"0\r\n\r\n"])

@@ -110,7 +110,7 @@ def never_connects(monkeypatch):
     async def hang(_):
         await asyncio.Event().wait()
 
-    monkeypatch.setattr("tailgate.net.plain_client.PlainTransport._connect", hang)
+    monkeypatch.setattr("tailgate.net.dialer.Dialer.dial", hang)
     monkeypatch.setattr("tailgate.load.target.CONNECT_TIMEOUT_S", 0.05)
     monkeypatch.setattr("tailgate.load.target._LOOKUP_TIMEOUT_S", 0.05)
 

@@ -1,4 +1,4 @@
-"""Both transports beside httpx's stock one, on real sockets."""
+"""Our client beside httpx's, on real sockets."""
 
 import asyncio
 import contextlib
@@ -6,8 +6,7 @@ import contextlib
 import httpx
 import pytest
 
-from tailgate.net.plain_client import PlainTransport
-from tailgate.net.tls_client import HttpxTransport
+from tailgate.net.connections import Connections
 from tailgate.net.transport import Origin, UpstreamRequest
 from tests.support.odd_responses import (
     CHUNKED,
@@ -54,14 +53,13 @@ def comparable(status, headers, body):
 
 
 async def readings_from(answer, method, body):
-    """By stock httpx, the library transport and the plain one. An error is given by its name."""
+    """By httpx and by our client. An error is given by its name."""
     async with await asyncio.start_server(answer, "127.0.0.1", 0) as server:
         url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
         origin = Origin.parse(url)
         return (
             await by_httpx(url, method, body),
-            await by_ours(HttpxTransport(origin, UNUSED_TLS, None), method, body),
-            await by_ours(PlainTransport(origin), method, body),
+            await by_ours(Connections(origin), method, body),
         )
 
 
@@ -83,42 +81,42 @@ async def readings(raw, dripped=False, method="POST", body=b"{}"):
 @arrivals
 @pytest.mark.parametrize("case", LEGAL)
 async def test_an_odd_response_reads_the_same(case, dripped):
-    stock, library, plain = await readings(LEGAL[case], dripped)
+    stock, ours = await readings(LEGAL[case], dripped)
     assert stock != "error"
-    assert (library, plain) == (stock, stock)
+    assert ours == stock
 
 
 @arrivals
 @pytest.mark.parametrize("case", CUT_OFF)
 async def test_a_response_that_is_cut_off_is_a_reset(case, dripped):
-    assert await readings(CUT_OFF[case], dripped) == ("error", "reset", "reset")
+    assert await readings(CUT_OFF[case], dripped) == ("error", "reset")
 
 
 @arrivals
 @pytest.mark.parametrize("case", MALFORMED)
 async def test_a_malformed_response_is_named_as_such(case, dripped):
-    assert await readings(MALFORMED[case], dripped) == ("error", "bad_response", "bad_response")
+    assert await readings(MALFORMED[case], dripped) == ("error", "bad_response")
 
 
 @pytest.mark.parametrize("case", HARMLESS)
-async def test_the_plain_transport_overlooks_a_harmless_fault(case):
+async def test_our_client_overlooks_a_harmless_fault(case):
     expected = (200, [(b"content-length", b"4")], b"body")
-    assert await readings(HARMLESS[case]) == ("error", "bad_response", expected)
+    assert await readings(HARMLESS[case]) == ("error", expected)
 
 
 @pytest.mark.parametrize("case", REPAIRABLE)
-async def test_the_plain_transport_refuses_what_httpx_repairs(case):
+async def test_our_client_refuses_what_httpx_repairs(case):
     """Parsers that repair these differently disagree on where a response ends, and the next
     one on the connection is another client's. So llhttp's leniencies stay off."""
-    stock, library, plain = await readings(REPAIRABLE[case])
+    stock, ours = await readings(REPAIRABLE[case])
     assert stock[2] == b"body"
-    assert (library, plain) == (stock, "bad_response")
+    assert ours == "bad_response"
 
 
-async def test_the_plain_transport_refuses_a_tab_after_chunked():
+async def test_our_client_refuses_a_tab_after_chunked():
     """It is legal, but llhttp then takes the chunks' framing for part of the body."""
     raw = OK + b"transfer-encoding: chunked\t\r\n\r\n" + CHUNKS
-    assert await readings(raw) == ((200, [], b"body"), (200, [], b"body"), "bad_response")
+    assert await readings(raw) == ((200, [], b"body"), "bad_response")
 
 
 @arrivals
@@ -128,15 +126,15 @@ async def test_the_plain_transport_refuses_a_tab_after_chunked():
     ids=["length", "chunked", "neither", "a body all the same"],
 )
 async def test_the_answer_to_head_has_no_body(raw, dripped):
-    stock, library, plain = await readings(raw, dripped, "HEAD", b"")
+    stock, ours = await readings(raw, dripped, "HEAD", b"")
     assert stock[2] == b""
-    assert (library, plain) == (stock, stock)
+    assert ours == stock
 
 
 async def test_an_answer_that_comes_during_the_upload():
     refusal = b"HTTP/1.1 413 Large\r\n" + SIZED
     expected = (413, [(b"content-length", b"4")], b"body")
-    assert await readings(refusal, body=bytes(16 << 20)) == (expected,) * 3
+    assert await readings(refusal, body=bytes(16 << 20)) == (expected,) * 2
 
 
 async def test_an_answer_outlives_the_reset_of_an_unread_upload():
@@ -145,12 +143,11 @@ async def test_an_answer_outlives_the_reset_of_an_unread_upload():
         writer.write(b"HTTP/1.1 413 Large\r\n" + SIZED)
         writer.close()
 
-    _, library, plain = await readings_from(refuse, "POST", bytes(16 << 20))
-    assert plain == (413, [(b"content-length", b"4")], b"body")
-    assert library in (plain, "reset")  # httpx reads nothing until it has written everything
+    _, ours = await readings_from(refuse, "POST", bytes(16 << 20))
+    assert ours == (413, [(b"content-length", b"4")], b"body")
 
 
 async def test_a_large_head():
-    stock, library, plain = await readings(OK + b"x-a: %b\r\n" % (b"a" * 1000) * 90 + SIZED)
+    stock, ours = await readings(OK + b"x-a: %b\r\n" % (b"a" * 1000) * 90 + SIZED)
     assert len(stock[1]) == 91
-    assert (library, plain) == (stock, stock)
+    assert ours == stock

@@ -234,7 +234,8 @@ async def test_unfinished_handshakes_are_bounded_in_number_and_time(harness, mon
     assert await refused(gateway, "handshake_unfinished") == 8
 
 
-async def test_a_slow_tls_client_gets_the_end_of_its_connection_s_last_answer(harness):
+async def test_a_slow_tls_client_gets_the_end_of_its_connection_s_last_answer(harness, monkeypatch):
+    monkeypatch.setattr("tailgate.net.tls._GOODBYE_S", 0.05)
     authority = Authority(harness.folder)
     upstream = await harness.upstream(replies(body := b" " * 400_000))
     tls = {"cert": authority.cert, "key": authority.key}
@@ -246,7 +247,7 @@ async def test_a_slow_tls_client_gets_the_end_of_its_connection_s_last_answer(ha
         plain.connect(("127.0.0.1", urlsplit(gateway.url).port))
         with authority.client().wrap_socket(plain, server_hostname="localhost") as secure:
             secure.sendall(POST.replace(b"\r\n", b"\r\nconnection: close\r\n", 1))
-            time.sleep(3.5)  # longer than an idle client is given to say goodbye
+            time.sleep(0.5)  # longer than an idle client is given to say goodbye
             return b"".join(iter(lambda: secure.recv(65536), b""))
 
     assert len((await asyncio.to_thread(read_after_a_pause)).partition(b"\r\n\r\n")[2]) == len(body)
@@ -256,7 +257,7 @@ async def test_a_slow_tls_client_gets_the_end_of_its_connection_s_last_answer(ha
 async def test_a_tls_client_that_never_says_goodbye_does_not_hold_up_a_stop(
     harness, monkeypatch, mid_stream
 ):
-    monkeypatch.setattr("tailgate.net.server._TLS_GOODBYE_S", 0.05)
+    monkeypatch.setattr("tailgate.net.tls._GOODBYE_S", 0.05)
     authority, go_on = Authority(harness.folder), asyncio.Event()
     upstream = await harness.upstream(streams(go_on, *chat_stream()))
     tls = {"cert": authority.cert, "key": authority.key}

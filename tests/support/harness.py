@@ -218,7 +218,7 @@ WAYS = {"serve": OnItsPorts, "mounted": Mounted, "alone": Alone}
 def _request_tasks():
     """Probes of replicas use the transports' tasks as well, but only for moments."""
     names = ("RequestResponseCycle.run_asgi", "AsgiClient._send_all", "AsgiClient._watch")
-    names += ("PlainTransport._send_anew", "_Transfer._run")
+    names += ("Connections._send_anew",)
     return [task for task in asyncio.all_tasks() if task.get_coro().__qualname__ in names]
 
 

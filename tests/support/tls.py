@@ -6,11 +6,11 @@ UNUSED_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # spares each client loadi
 
 
 class Authority:
-    """A certificate authority of the test's own, with one certificate for 127.0.0.1."""
+    """A certificate authority of the test's own, with one certificate."""
 
-    def __init__(self, folder, name="ca"):
+    def __init__(self, folder, name="ca", names=("127.0.0.1", "localhost"), **validity):
         self._authority = trustme.CA()
-        self._leaf = self._authority.issue_cert("127.0.0.1", "localhost")
+        self._leaf = self._authority.issue_cert(*names, **validity)
         self.ca, self.cert, self.key = (
             str(folder / f"{name}-{part}.pem") for part in ("ca", "cert", "key")
         )

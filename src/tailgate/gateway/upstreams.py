@@ -28,8 +28,8 @@ from tailgate.gateway.headers import (
 )
 from tailgate.gateway.request import BodyMemory, ClientRequest, LargeBodies
 from tailgate.gateway.timing import TURNS_TO_CONNECT, TURNS_TO_READ, LoopLag, timeout
-from tailgate.net.client import HttpError, fetch, transport_for
-from tailgate.net.tls_client import HttpxTransport
+from tailgate.net.client import HttpError, fetch
+from tailgate.net.connections import Connections
 from tailgate.net.transport import Transport, UpstreamRequest, client_tls, proxy_for
 from tailgate.record import Reason, Record
 from tailgate.wire.request import ANTHROPIC_VERSION, Spliced
@@ -49,8 +49,8 @@ class Upstreams:
         self._api_keys: dict[str | Path | None, Watched[bytes]] = {}
         self._tls: dict[UpstreamTls | None, Watched[ssl.SSLContext]] = {}
         # A transport that is dropped closes its connections once they are idle.
-        self._for_requests: WeakKeyDictionary[Server, Transport] = WeakKeyDictionary()
-        self._for_probes: WeakKeyDictionary[Server, Transport] = WeakKeyDictionary()
+        self._for_requests: WeakKeyDictionary[Server, Connections] = WeakKeyDictionary()
+        self._for_probes: WeakKeyDictionary[Server, Connections] = WeakKeyDictionary()
 
     def configure(self, settings: Settings, secrets: Secrets) -> None:
         """Reads the certificates anew. Raises ConfigError before anything has changed."""
@@ -75,15 +75,14 @@ class Upstreams:
         return self._transport_in(self._for_requests, server)
 
     def _transport_in(
-        self, known: WeakKeyDictionary[Server, Transport], server: Server
+        self, known: WeakKeyDictionary[Server, Connections], server: Server
     ) -> Transport:
         transport = known.get(server)
-        if isinstance(transport, HttpxTransport) and transport.tls is not self._tls_of(server):
-            transport = None
-        if transport is None:
-            proxy, on_tls = self.proxy_for(server), partial(_note_tls, ref(server))
-            tls = self._tls_of(server) if proxy or server.origin.scheme == "https" else None
-            transport = known[server] = transport_for(server.origin, tls, proxy, on_tls=on_tls)
+        tls = self._tls_of(server) if server.origin.scheme == "https" else None
+        if transport is None or transport.tls is not tls:
+            proxy = self.proxy_for(server)
+            on_tls = partial(_note_tls, ref(server)) if tls or proxy else None
+            transport = known[server] = Connections(server.origin, tls, proxy, on_tls=on_tls)
         return transport
 
     def _tls_of(self, server: Server) -> ssl.SSLContext:

@@ -149,7 +149,7 @@ class LoadRun:
 
     @asynccontextmanager
     async def _connected(self) -> AsyncIterator[tuple[Client, asyncio.TaskGroup]]:
-        client = self._target.client(self._headers, fast_tls=True)
+        client = self._target.client(self._headers)
         try:
             async with client, asyncio.TaskGroup() as tasks:
                 yield client, tasks

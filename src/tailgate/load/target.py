@@ -103,7 +103,7 @@ class Target:
             body["ignore_eos"] = True
         return body
 
-    def client(self, headers: dict[str, str], fast_tls: bool = False) -> Client:
+    def client(self, headers: dict[str, str]) -> Client:
         url = self.route_url()
         tls = _system_tls() if self.proxy or url.startswith("https:") else None
         # A name may stand for several replicas, so connections are spread over its addresses.
@@ -114,7 +114,6 @@ class Target:
             proxy=self.proxy,
             settle_s=_SETTLE_S,
             spread=True,
-            fast_tls=fast_tls,
         )
 
 

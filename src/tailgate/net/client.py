@@ -19,8 +19,7 @@ from dataclasses import dataclass
 from typing import Self
 from urllib.parse import urlsplit
 
-from tailgate.net.plain_client import PlainTransport
-from tailgate.net.tls_client import HttpxTransport, OnTls
+from tailgate.net.connections import Connections
 from tailgate.net.transport import FAILURES, Headers, Origin, Transport, UpstreamRequest
 from tailgate.record import Reason
 
@@ -44,33 +43,11 @@ class Response:
     body: bytes
 
 
-def transport_for(
-    origin: Origin,
-    tls: ssl.SSLContext | None = None,
-    proxy: str | None = None,
-    *,
-    on_tls: OnTls | None = None,
-    settle_s: float = 0.0,
-    spread: bool = False,
-    fast_tls: bool = False,
-) -> Transport:
-    """Picks one of the two clients. Without `tls`, the system's authorities are trusted.
-
-    A connection rests for `settle_s` between requests, in case its server is about to close it.
-    With `spread`, plain connections take turns among the addresses of the origin's name.
-    With `fast_tls`, the plain client runs on the event loop's TLS. A token then costs a fraction
-    of the CPU, but a failed handshake is only CONNECT_FAILED.
-    """
-    if proxy is None and origin.scheme == "http":
-        return PlainTransport(origin, settle_s, spread)
-    tls = tls or ssl.create_default_context()
-    if proxy is None and fast_tls:
-        return PlainTransport(origin, settle_s, spread, tls)
-    return HttpxTransport(origin, tls, proxy, on_tls, settle_s)
-
-
 class Client:
-    """Calls the server that `url` names, and keeps its connections for a few seconds."""
+    """Calls the server that `url` names, and keeps its connections for a few seconds.
+
+    `Connections` explains the options.
+    """
 
     def __init__(
         self,
@@ -81,12 +58,9 @@ class Client:
         proxy: str | None = None,
         settle_s: float = 0.0,
         spread: bool = False,
-        fast_tls: bool = False,
     ) -> None:
         origin = Origin.parse(url)
-        self.transport = transport_for(
-            origin, tls, proxy, settle_s=settle_s, spread=spread, fast_tls=fast_tls
-        )
+        self.transport = Connections(origin, tls, proxy, settle_s=settle_s, spread=spread)
         self._headers = {"host": origin.authority, **(headers or {})}
 
     async def __aenter__(self) -> Self:

@@ -19,6 +19,7 @@ from time import monotonic
 from typing import Protocol
 
 from tailgate.config import Watched
+from tailgate.net.tls import TlsSocket
 
 MOST_WITHOUT_A_PLACE = 1024  # connections that wait to be refused, or are health probes
 MOST_HELD_BYTES = 32 * 1024 * 1024
@@ -40,7 +41,6 @@ _LONGEST_SEARCH_PAUSE_S = 0.1
 _ACCEPTS_PER_TURN = 64
 _HANDSHAKES_PER_TURN = 8  # each takes the loop about a millisecond
 _TURNS_UNTIL_READ = 4
-_TLS_SHUTDOWN_S = 60.0  # what a slow client hasn't taken by then is lost
 _SOON_AFTER_HANDSHAKE_S = 1.0
 
 # Two fields of Linux's `struct tcp_info`: tcpi_last_data_recv in ms, and tcpi_bytes_received.
@@ -255,18 +255,23 @@ class Acceptor:
             task.add_done_callback(self._tasks.discard)
 
     async def _connect(self, client: socket.socket, arrivals: Arrivals) -> None:
+        protocol = partial(self._protocol, arrivals)
         try:
-            await self._loop.connect_accepted_socket(
-                partial(self._protocol, arrivals),
-                client,
-                ssl=self._tls.current() if self._tls else None,
-                ssl_handshake_timeout=HANDSHAKE_S if self._tls else None,
-                ssl_shutdown_timeout=_TLS_SHUTDOWN_S if self._tls else None,
-            )
+            if self._tls is None:
+                await self._loop.connect_accepted_socket(protocol, client)
+            else:
+                await self._shake_hands(client, TlsSocket(self._tls.current(), protocol))
         except OSError:
             self._limiter.closed["handshake_unfinished"] += 1
         finally:
             self._unfinished.pop(client, None)
+
+    async def _shake_hands(self, client: socket.socket, secure: TlsSocket) -> None:
+        link, _ = await self._loop.connect_accepted_socket(lambda: secure, client)
+        deadline = self._loop.call_later(HANDSHAKE_S, link.abort)
+        if not await secure.handshake:
+            self._limiter.closed["handshake_unfinished"] += 1
+        deadline.cancel()
 
     def _drop_oldest(self) -> None:
         del self._unfinished[oldest := next(iter(self._unfinished))]

@@ -6,11 +6,9 @@ a connection may hold, aborting a response, and writing a token without a task s
 
 import asyncio
 import contextlib
-import fcntl
 import socket
 import ssl
 import struct
-import termios
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -30,6 +28,7 @@ from uvicorn.server import ServerState
 
 from tailgate.config import Address, ConfigError, Settings, Watched
 from tailgate.net.limits import Acceptor, Arrivals, ConnectionLimiter
+from tailgate.net.tls import TlsSocket
 from tailgate.net.transport import NOT_IN_HEADERS, Headers, unusable_pem
 from tailgate.record import Reason
 
@@ -47,7 +46,6 @@ _ORDINARY_HEADERS = 48
 _BYTES_PER_HEADER, _BYTES_PER_REQUEST = 128, 3072  # of the objects that hold them
 _MOST_READ_AHEAD = 8  # pipelined requests
 _LARGE_READ = 64 * 1024
-_TLS_GOODBYE_S = 3.0  # an idle client in a pool never answers ours
 # Google's load balancer keeps an idle connection for 600 s, and must be the one to close it.
 _KEEP_ALIVE_S = 620
 _BACKLOG = 4096
@@ -208,7 +206,7 @@ class _BoundedReader(HttpToolsProtocol):
         return self._waiting_since if now - self._waiting_since > HEAD_GRACE_S else None
 
     def give_way(self) -> None:
-        self.transport.abort()  # a TLS goodbye would hold the descriptor for seconds
+        self.transport.abort()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -384,8 +382,7 @@ class _BoundedReader(HttpToolsProtocol):
             return
         self._waiting_since = monotonic()
         self._start_timer("request", DISCARD_FOR_S, self.transport.abort)
-        if self.transport.can_write_eof():
-            self.transport.write_eof()
+        self.transport.write_eof()
 
     def _start_timer(self, name: str, delay_s: float, action: Callable[[], None]) -> None:
         self._stop_timers(name)
@@ -427,8 +424,10 @@ class ClientConnection(_BoundedReader):
     def hang_up(self) -> None:
         """Close once what was written has left, without ending the response."""
         self._answering.disconnected = True  # or uvicorn logs the unfinished response as a bug
-        if self.ends_by_closing:
-            _reset_on_close(self.arrivals.socket)  # or the client would take half for the whole
+        if self.ends_by_closing:  # an orderly end would pass half the answer off as the whole
+            _reset_on_close(self.arrivals.socket)
+            if isinstance(self.transport, TlsSocket):
+                self.transport.beneath.close()
         self.transport.close()
         if not self.blocked and self in self.connections:
             self._watch_unread(None)
@@ -444,8 +443,6 @@ class ClientConnection(_BoundedReader):
     def on_response_complete(self) -> None:
         self.arrivals.answered()
         super().on_response_complete()
-        if self.scheme == "https":
-            self._await_goodbye()
         if self.transport.get_write_buffer_size() and not self.blocked:
             self._watch_unread(None)
 
@@ -505,11 +502,6 @@ class ClientConnection(_BoundedReader):
         if self.listener is not None:
             self.listener.on_client_unblocked()
 
-    def shutdown(self) -> None:
-        super().shutdown()
-        if self.scheme == "https":
-            self._await_goodbye()
-
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self.app_state.clear()  # these two refer back to us
@@ -522,16 +514,6 @@ class ClientConnection(_BoundedReader):
         if self.transport.get_write_buffer_size() > MOST_UNREAD_BYTES:
             self._answering.keep_alive = False
         await self.config.loaded_app(scope, receive, send)
-
-    def _await_goodbye(self) -> None:
-        if self.transport.is_closing():
-            self._start_timer("goodbye", _TLS_GOODBYE_S, self._abort_if_delivered)
-
-    def _abort_if_delivered(self) -> None:
-        if _has_undelivered_bytes(self.transport):
-            self._await_goodbye()
-        else:
-            self.transport.abort()
 
     def _watch_unread(self, unread_before: int | None) -> None:
         """Aborts if the client takes nothing for a whole timeout. Closing would wait for ever."""
@@ -587,14 +569,6 @@ def _refusal(reason: str) -> bytes:
     head = STATUS_LINE[status] + (b"retry-after: 1\r\n" if status == 503 else b"")
     head += b"content-type: application/json\r\ncontent-length: %d\r\n" % len(body)
     return head + b"connection: close\r\n\r\n" + body
-
-
-def _has_undelivered_bytes(transport: asyncio.Transport) -> bool:
-    """TLS hides the buffer beneath it."""
-    if (connected := transport.get_extra_info("socket")) is not None:
-        with contextlib.suppress(OSError, ValueError):
-            return any(fcntl.ioctl(connected.fileno(), termios.TIOCOUTQ, bytes(4)))
-    return False
 
 
 def _reset_on_close(client: socket.socket) -> None:

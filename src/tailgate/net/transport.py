@@ -1,11 +1,10 @@
-"""What the two HTTP clients share: where a server is, how it is reached, and how a call goes.
+"""Where a server is, how it is reached, and how a call goes.
 
 A `Transport` sends a request and pushes the response to a `Receiver`, read by read.
 """
 
 import ipaddress
 import re
-import socket
 import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,16 +18,6 @@ from tailgate.wire.request import Spliced
 
 Headers = list[tuple[bytes, bytes]]
 NOT_IN_HEADERS = bytes([*range(9), *range(10, 32), 127])  # control characters, but for the tab
-
-# Engines close an idle connection after 5 s. Staying well below avoids writing into that close.
-IDLE_CONNECTION_S = 3.0
-
-# A node that dies resets nothing, and NAT forgets a connection that is silent while a model thinks.
-KEEP_ALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
-    (socket.IPPROTO_TCP, getattr(socket, name), value)
-    for name, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 3))
-    if hasattr(socket, name)
-]
 
 FAILURES = {
     Reason.CONNECT_FAILED: "the connection was refused, or the name did not resolve",
@@ -170,7 +159,7 @@ class Transfer(Protocol):
 class Transport(Protocol):
     def send(self, request: UpstreamRequest, receiver: Receiver) -> Transfer: ...
     def expect(self, requests: int) -> None:
-        """Opens connections for requests that are about to be due, if it can."""
+        """Opens connections for requests that are about to be due."""
 
     async def aclose(self) -> None: ...
 

@@ -1,57 +1,55 @@
-"""The client for HTTP/1.1 without a proxy, on httptools. The relay uses it only without TLS.
+"""The HTTP/1.1 client, on httptools: the connections to one origin, and the calls on them.
 
 A library's client wakes a task for every token. Here a token costs one callback.
 """
 
 import asyncio
-import socket
 import ssl
 import time
-from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
-from typing import cast
 
 import httptools
 
-from tailgate.net.transport import (
-    IDLE_CONNECTION_S,
-    KEEP_ALIVE,
-    Headers,
-    Lane,
-    Origin,
-    Receiver,
-    UpstreamRequest,
-)
+from tailgate.net.dialer import Dialer, DialError, refusal_of_our_certificate
+from tailgate.net.transport import Headers, Lane, Origin, Receiver, UpstreamRequest
 from tailgate.record import Reason
 
+# Engines close an idle connection after 5 s. Staying well below avoids writing into that close.
+IDLE_CONNECTION_S = 3.0
 _MOST_BYTES_WITHOUT_BODY = 256 * 1024  # the head, or trailers
 _JOIN_BELOW_BYTES = 64 * 1024
 _INTERIM = (100, 102, 103)
 
 
-class PlainTransport:
-    """The connections to one origin."""
+class Connections:
+    """The transport to one origin. `Dialer` explains `tls`, `proxy` and `spread`.
+
+    `on_tls` is told after each call why TLS failed, or None. A connection rests for `settle_s`
+    between requests, in case its server is about to close it.
+    """
 
     def __init__(
         self,
         origin: Origin,
+        tls: ssl.SSLContext | None = None,
+        proxy: str | None = None,
+        *,
+        on_tls: Callable[[str | None], None] | None = None,
         settle_s: float = 0.0,
         spread: bool = False,
-        tls: ssl.SSLContext | None = None,
     ) -> None:
-        self.origin = origin
-        self._tls = tls
+        self.tls = tls
+        self.on_tls = on_tls
+        self._dialer = Dialer(origin, tls, proxy, spread)
         self._settle_s = settle_s
-        self._spread = spread
-        self._addresses: deque[str] = deque()
         self._idle: dict[_Connection, float] = {}  # since when, oldest first
         self._settling: set[_Connection] = set()
         self._spares: set[asyncio.Task[None]] = set()
         self._sweep: asyncio.TimerHandle | None = None
 
     def send(self, request: UpstreamRequest, receiver: Receiver) -> "_Transfer":
-        transfer = _Transfer(receiver)
+        transfer, request = _Transfer(receiver), self._dialer.addressed(request)
         while self._idle and not request.fresh_connection:
             connection, _ = self._idle.popitem()
             if not connection.socket.is_closing():
@@ -66,46 +64,22 @@ class PlainTransport:
             task.add_done_callback(self._spares.discard)
 
     async def _send_anew(self, request: UpstreamRequest, transfer: "_Transfer") -> None:
-        connection = None
         try:
             connection = await self._connect()
-        except OSError as error:
-            transfer.os_error = type(error)(*error.args)  # a traceback would keep the request alive
-        transfer.starting = None
-        if connection is None or connection.socket.is_closing():
-            transfer.receiver.on_error(Reason.CONNECT_FAILED)
+        except DialError as error:
+            transfer.starting, transfer.os_error = None, error.os_error
+            if self.on_tls is not None:
+                self.on_tls(error.tls_error)
+            transfer.receiver.on_error(error.reason)
         else:
             connection.begin(request, transfer, reused=False)
 
     async def _open_spare(self) -> None:
-        with suppress(OSError):  # the request will try again, and report it
+        with suppress(DialError):  # the request will try again, and report it
             self._fall_idle(await self._connect())
 
     async def _connect(self) -> "_Connection":
-        try:
-            *others, last = await self._addresses_in_turn() if self._spread else [self.origin.host]
-            for host in others:
-                with suppress(OSError):
-                    return await self._connect_to(host)
-            return await self._connect_to(last)
-        except UnicodeError:
-            raise socket.gaierror(socket.EAI_NONAME, "not a host name") from None
-
-    async def _connect_to(self, host: str) -> "_Connection":
-        name = self.origin.host if self._tls else None
-        _, connection = await asyncio.get_running_loop().create_connection(
-            partial(_Connection, self), host, self.origin.port, ssl=self._tls, server_hostname=name
-        )
-        return connection
-
-    async def _addresses_in_turn(self) -> list[str]:
-        if not self._addresses:
-            found = await asyncio.get_running_loop().getaddrinfo(
-                self.origin.host, self.origin.port, type=socket.SOCK_STREAM
-            )
-            self._addresses = self._addresses or deque(str(entry[4][0]) for entry in found)
-        self._addresses.rotate()
-        return list(self._addresses)
+        return _Connection(self, await self._dialer.dial())
 
     def keep(self, connection: "_Connection") -> None:
         if self._settle_s:
@@ -173,18 +147,19 @@ class _Transfer:
 class _Connection(asyncio.Protocol):
     """The parser's callbacks only take notes; the receiver hears once per socket read."""
 
-    socket: asyncio.Transport
-
-    def __init__(self, owner: PlainTransport) -> None:
+    def __init__(self, owner: Connections, socket: asyncio.Transport) -> None:
+        self.socket = socket
         self.lane: Lane | None = None
         self._owner = owner
         self._transfer: _Transfer | None = None
         self._pieces: list[bytes] = []
         self.on_body = self._pieces.append
-        self._parser: httptools.HttpResponseParser | None = None
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._is_head = False
         self._single_use = False
+        self._has_answered = False
         self._reset()
+        socket.set_protocol(self)
 
     def _reset(self) -> None:
         self._status = 0
@@ -221,13 +196,6 @@ class _Connection(asyncio.Protocol):
             transfer.connection = None
         return transfer
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.socket = cast(asyncio.Transport, transport)
-        self._parser = httptools.HttpResponseParser(self)
-        set_option = transport.get_extra_info("socket").setsockopt
-        for option in KEEP_ALIVE:
-            set_option(*option)
-
     def data_received(self, data: bytes) -> None:
         if (lane := self.lane) is None or not lane.take(data):
             self._parse(data)
@@ -243,7 +211,9 @@ class _Connection(asyncio.Protocol):
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             broken, self._reusable = True, False
         if not self._head_delivered and self._status:
-            self._head_delivered = True
+            self._head_delivered = self._has_answered = True
+            if self._owner.on_tls is not None:
+                self._owner.on_tls(None)
             transfer.receiver.on_head(self._status, self._headers)
         if pieces := self._pieces:
             body = b"".join(pieces)
@@ -279,6 +249,10 @@ class _Connection(asyncio.Protocol):
             return
         if exc is None and self._status and not self._is_framed():
             transfer.receiver.on_end()
+        elif not self._has_answered and (why := refusal_of_our_certificate(exc)):
+            if self._owner.on_tls is not None:
+                self._owner.on_tls(why)
+            transfer.receiver.on_error(Reason.TLS_FAILED)
         else:
             transfer.receiver.on_error(Reason.RESET)
 
