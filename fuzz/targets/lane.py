@@ -95,7 +95,7 @@ async def _relay(call, injected, reads):
     timeline = Timeline(time.monotonic())
     timeline.enter(Phase.ROUTING, timeline.came_at)
     request = SimpleNamespace(call=call, timeline=timeline, identity=identity)
-    lease = SimpleNamespace(replica=SimpleNamespace(health=Health()), first_token=lambda: None)
+    lease = SimpleNamespace(replica=SimpleNamespace(health=Health()), first_token=lambda _: None)
     attempt = Attempt(request, client, lease, _TIMEOUTS, 1, injected, client.start)
     transport = Connections(Origin.parse("http://127.0.0.1"))
     done = attempt.start(transport, UpstreamRequest("POST", b"/", [], b""))
