@@ -3,13 +3,14 @@
 `record` plays one blind trial for each seed into a folder of its own, and keeps those that are
 there. `score` runs the report on each: on the gateway's records, and on vLLM's spans alone. Seeds
 below 1000 are for tuning. `watch` plays one fault after another, and times their incidents.
+`shield` compares what users feel of a fault behind tailgate and behind vllm-router.
 """
 
 from pathlib import Path
 
 from benchmarks.processes import BrokenRun, Processes
 from benchmarks.results import progress
-from benchmarks.vllm import incidents
+from benchmarks.vllm import incidents, shielding
 from benchmarks.vllm.engines import BUILDS, start_servers
 from benchmarks.vllm.recording import SOURCES, TRUTH, record_all
 from benchmarks.vllm.scoring import print_scores, score
@@ -18,8 +19,9 @@ from benchmarks.vllm.trials import NeedsTraces, Trial
 
 def add_arguments(parser):
     steps = parser.add_subparsers(required=True)
-    recording, scoring, watching = map(steps.add_parser, ("record", "score", "watch"))
-    for step, action in ((recording, _record), (scoring, _score), (watching, incidents.run)):
+    actions = {"record": _record, "score": _score, "watch": incidents.run, "shield": shielding.run}
+    recording, _, watching, shield = parsers = [*map(steps.add_parser, actions)]
+    for step, action in zip(parsers, actions.values(), strict=True):
         step.add_argument("folder", type=Path)
         step.set_defaults(action=action)
     recording.add_argument("--first-seed", type=int, default=1000)
@@ -32,6 +34,10 @@ def add_arguments(parser):
     )
     watching.add_argument("--seed", type=int, default=1000)
     watching.add_argument("--faults", nargs="+", choices=incidents.FAULTS, default=incidents.FAULTS)
+    shield.add_argument("--seeds", nargs="+", type=int, default=[1000])
+    shield.add_argument("--gateways", nargs="+", type=int, default=[1, 2])
+    scenarios = shielding.SCENARIOS
+    shield.add_argument("--scenarios", nargs="+", choices=scenarios, default=scenarios)
 
 
 async def run(options):

@@ -12,7 +12,6 @@ import uuid
 from contextlib import suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
-from itertools import groupby
 
 from benchmarks.processes import (
     HOST,
@@ -26,9 +25,8 @@ from benchmarks.processes import (
 )
 from benchmarks.results import progress
 from benchmarks.vllm.engines import BUILDS, Hop
-from benchmarks.vllm.traffic import Call
+from benchmarks.vllm.traffic import Call, chat_body
 from benchmarks.vllm.truth import Outcome, judge, summary_of_engines, true_causes
-from tailgate.load.workloads import made_up_text
 from tailgate.net.client import Client, HttpError
 
 SOURCES = {"gateway": "tailgate.db", "spans": "spans.db"}
@@ -195,7 +193,7 @@ class Run(Processes):
             call.passages[:1] for call in self._trial.calls if call.passages[0][0] == "system"
         }
         for passages in openings:
-            body = self._body(Call(0, "", passages, 0, answer_tokens=1, stream=False))
+            body = chat_body(Call(0, "", passages, 0, answer_tokens=1, stream=False), self._salt)
             await fetch(server.port, _CHAT, body, _JSON | _UNTRACED | {_RANK: str(rank)})
         server.set_pace(rank, **self._trial.pace)
 
@@ -224,7 +222,9 @@ class Run(Processes):
             self._clients[port] = Client(f"http://{HOST}:{port}")
         replica, first_s, last, ok = None, None, b"", False
         with suppress(HttpError):
-            async with self._clients[port].stream("POST", _CHAT, self._body(call), headers) as got:
+            async with self._clients[port].stream(
+                "POST", _CHAT, chat_body(call, self._salt), headers
+            ) as got:
                 replica = got.headers.get("x-tailgate-replica")
                 async for piece in got:
                     first_s = first_s or self.now_s() - call.at_s
@@ -235,14 +235,3 @@ class Run(Processes):
             times = (first_s if ok and call.stream else None, self.now_s() - call.at_s)
             who = (call.at_s, call.app, replica, "x-hop" in headers)
             self.outcomes.append(Outcome(*who, ok, *times, *self._trial.alone_s(call)))
-
-    def _body(self, call):
-        def text(passages):
-            return made_up_text((f"{self._salt}/{name}", tokens) for _, name, tokens in passages)
-
-        messages = [
-            {"role": role, "content": text(passages)}
-            for role, passages in groupby(call.passages, key=lambda passage: passage[0])
-        ]
-        body = {"model": "paced", "messages": messages, "max_tokens": call.answer_tokens}
-        return json.dumps(body | {"stream": call.stream}).encode()

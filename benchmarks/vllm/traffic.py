@@ -1,10 +1,12 @@
 """What a trial's apps send: each call's time, its lengths, and what it shares with other calls."""
 
+import json
 import math
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from tailgate.load.traces import BLOCK_TOKENS
+from tailgate.load.workloads import made_up_text
 
 TRACES = ("azure_2023_conversation.csv", "mooncake_conversation.jsonl")
 _LONGEST_ANSWER = 400
@@ -24,6 +26,20 @@ class Call:
     # The rest is set by faults.
     direct_to: int | None = None  # a replica, bypassing the gateway
     pinned_to: int | None = None
+
+
+def chat_body(call, salt):
+    """A new salt keeps an earlier run's text out of an engine's cache."""
+
+    def text(passages):
+        return made_up_text((f"{salt}/{name}", tokens) for _, name, tokens in passages)
+
+    messages = [
+        {"role": role, "content": text(passages)}
+        for role, passages in groupby(call.passages, key=lambda passage: passage[0])
+    ]
+    body = {"model": "paced", "messages": messages, "max_tokens": call.answer_tokens}
+    return json.dumps(body | {"stream": call.stream}).encode()
 
 
 @dataclass(frozen=True)

@@ -271,6 +271,7 @@ class Lease:
         replica: Replica,
         demand: RoutingRequest,
         visit: Visit | None,
+        input_tokens: float,
         uncached: float,
         now: float,
     ) -> None:
@@ -280,6 +281,7 @@ class Lease:
         self.granted_at = now
         self.verdict: Verdict | None = None
         self.cut: Callable[[], None] | None = None  # ends its attempt when the replica is frozen
+        self.input_tokens, self.uncached_tokens = input_tokens, uncached  # both are estimates
         self.prompt_tokens = uncached  # until its first token
         self.prefill_tokens = uncached  # the same, but an unstreamed call's soon stop counting
         self.has_token = False
@@ -350,6 +352,7 @@ class Replica:
         self.retry_after = float("-inf")  # until then, no retry goes to it
 
         self.leases: set[Lease] = set()
+        self.others = 0  # requests that its last scrape showed beyond ours
         self.limit: int | None = None
         self.prefill_tokens = 0.0  # uncached, of our requests that have no token yet
         self.dispatches = 0  # the pool's count when it last got a request
@@ -417,6 +420,8 @@ class Replica:
     def take_signals(self, signals: Signals, now: float) -> None:
         before, elapsed_s = self.signals, now - self.signals_at
         self.signals, self.signals_at = signals, now
+        at_engine = (signals.running or 0) + (signals.waiting or 0) + (signals.deferred or 0)
+        self.others = max(0, at_engine - self.inflight)
         if before is not None and made_progress(before, signals):
             self.health.last_counter_move_at = now
         if before is None or before.kv_capacity_tokens != signals.kv_capacity_tokens:

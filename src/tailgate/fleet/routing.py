@@ -14,6 +14,7 @@ from random import Random
 
 from cachetools import LRUCache
 
+from tailgate.fleet.pace import FleetPace
 from tailgate.fleet.replica import FRESH_S, Replica, RoutingRequest
 from tailgate.fleet.signals import Signals
 from tailgate.prefix import PrefixTracker, Prompt
@@ -23,6 +24,10 @@ _REMEMBERED_HOMES = 4096
 
 # A token computed again delays its own request, holds up those behind it, and evicts another.
 _HIT_WEIGHT = 4.0
+
+# To spare others, a long prompt waits behind at most so many of its own size.
+_HARM_WEIGHT = 2.0
+_GATHERING = 0x9E3779B97F4A7C15
 
 _MAX_COMPARED = 32  # requests in flight
 _CROWD_EXPONENT = -1.5
@@ -149,7 +154,7 @@ class LoadCost:
             return
         waiting = (signals.waiting or 0) + (signals.deferred or 0)
         at_engine = signals.running + waiting
-        others = max(0, at_engine - replica.inflight)
+        others = replica.others
         self._own_requests = self._own_requests * _DECAY + replica.inflight
         self._own_prefill_tokens = self._own_prefill_tokens * _DECAY + replica.prefill_tokens
         self._other_requests = self._other_requests * _DECAY + others
@@ -219,8 +224,8 @@ class Shortlist:
 class Router:
     """Picks a replica by one of the routing policies."""
 
-    def __init__(self, tracker: PrefixTracker) -> None:
-        self._tracker = tracker
+    def __init__(self, tracker: PrefixTracker, pace: FleetPace) -> None:
+        self._tracker, self._pace = tracker, pace
         self._load = LoadCost()
         self._reuse = ReuseRate()
         # Where each conversation last went, by its routing key or its session's hash.
@@ -260,15 +265,54 @@ class Router:
         size, head = (prompt.size, prompt.prints.head_size) if prompt else (0, 0)
         per_request = request_cost(head / per_token)
         loads = self._load.weigh(free, size / per_token, per_request, now)
+        pace, is_long = self._pace, False
+        if pace.shunned or demand.batch or size / per_token > pace.long_tokens:
+            warm = self._tracker.warm(prompt, now, [*map(_name, free)]) if prompt else {}
+            uncached = (size - max(warm.values(), default=0)) / per_token
+            if (is_long := uncached > pace.long_tokens) or demand.batch:
+                loads = self._plus_harm(free, loads, uncached, per_request * demand.batch)
+            else:
+                loads = self._plus_handicaps(free, loads, uncached)
         slack = _STAY_REQUESTS * per_request
         if policy == "prefix" and prompt and size:
-            return self._by_prefix(prompt, free, loads, slack, now)
+            return self._by_prefix(prompt, free, loads, slack, now, has_home=not is_long)
         if policy == "sticky" and demand.session:
             return self._by_session(demand.session, free, loads, slack, (size - head) / per_token)
         return min(_cheapest(free, loads), key=_last_dispatch)
 
+    def _plus_handicaps(
+        self, free: Sequence[Replica], loads: list[float], tokens: float
+    ) -> list[float]:
+        """An ordinary request avoids the replicas where it would take longer."""
+        probed, handicaps = self._pace.due_for_probe(free), self._pace.handicaps(free, tokens)
+        return [
+            load + _HIT_WEIGHT * handicap * (replica is not probed)
+            for replica, load, handicap in zip(free, loads, handicaps, strict=True)
+        ]
+
+    def _plus_harm(
+        self, free: Sequence[Replica], loads: list[float], tokens: float, per_victim: float
+    ) -> list[float]:
+        """A long prompt or a batch request avoids the replicas where it would hold others up."""
+        victims = [*map(_interactive, free)]
+        each = _HARM_WEIGHT * (tokens / max(1, *victims) + per_victim)
+        costs = [
+            (load + tokens) * self._pace[replica].slowness + each * count
+            for replica, load, count in zip(free, loads, victims, strict=True)
+        ]
+        # Gateways gather them on the same replica: one that ordinary requests already avoid.
+        avoided = [replica for replica in free if self._pace[replica].standstill_s] or free
+        costs[free.index(avoided[self._homes.position(_GATHERING, avoided)])] -= tokens
+        return costs
+
     def _by_prefix(
-        self, prompt: Prompt, free: Sequence[Replica], loads: list[float], slack: float, now: float
+        self,
+        prompt: Prompt,
+        free: Sequence[Replica],
+        loads: list[float],
+        slack: float,
+        now: float,
+        has_home: bool,
     ) -> Replica:
         key, per_byte = prompt.routing_key, _HIT_WEIGHT / self._tracker.bytes_per_token
         names, last = [*map(_name, free)], self._last_replica.get(key)
@@ -282,7 +326,7 @@ class Router:
         if least < (presumed := int(head * sharing)):
             home = self._homes.position(prompt.head_key, free)
             warm[home] = max(warm[home], presumed)
-        if trust := sharing * self._reuse.confidence:
+        if trust := has_home * sharing * self._reuse.confidence:
             unseen = prompt.size - max(most, head)
             home = self._homes.position(key, free)
             loads[home] -= trust * (slack / 2 + unseen * per_byte)
@@ -338,6 +382,12 @@ def _less_hits(
     shared = shared_in_flight(prompt, free[best])
     worth = {size: discounted_bytes(size, shared) * per_byte for size in set(warm)}
     return [load - worth[size] for load, size in zip(loads, warm, strict=True)]
+
+
+def _interactive(replica: Replica) -> float:
+    """Other gateways' requests are taken to be interactive as often as ours are there."""
+    batch = sum(lease.demand.batch for lease in replica.leases)
+    return (replica.inflight + replica.others) * (1 - batch / (replica.inflight or 1))
 
 
 def _cheapest(replicas: Sequence[Replica], costs: list[float]) -> list[Replica]:

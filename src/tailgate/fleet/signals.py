@@ -35,6 +35,7 @@ _SOURCES: dict[Engine, dict[str, tuple[str, ...]]] = {
         "prompt_tokens": ("prompt_tokens_total",),
         "queue_time_sum": ("request_queue_time_seconds_sum",),
         "queue_time_count": ("request_queue_time_seconds_count",),
+        "decode_time_sum": ("inter_token_latency_seconds_sum",),
         "prefix_hits": ("prefix_cache_hits_total",),
         "prefix_queries": ("prefix_cache_queries_total",),
         "kv_capacity_tokens": ("cache_config_info",),
@@ -129,6 +130,7 @@ class Signals:
     steps: int | None = None  # llama.cpp's only counter that moves during a request
     deferred: int | None = None  # held back for another reason, such as a LoRA adapter
     max_loras: int | None = None  # set only while more adapters than this are wanted at once
+    decode_time_sum: float | None = None  # seconds between tokens, over all requests
 
 
 @dataclass(frozen=True, slots=True)

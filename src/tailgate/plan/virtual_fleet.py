@@ -165,6 +165,7 @@ def signals_of(engine: sim.Engine, rank: int = 0) -> Signals:
         prompt_tokens=stats.prompt_tokens,
         queue_time_sum=stats.queue_time_sum_s,
         queue_time_count=stats.queue_time_count,
+        decode_time_sum=stats.inter_token_sum_s,
         prefix_hits=stats.prefix_cache_hits,
         prefix_queries=stats.prefix_cache_queries,
         kv_capacity_tokens=engine.config.kv_blocks * engine.config.block_size,

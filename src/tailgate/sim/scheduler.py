@@ -140,6 +140,7 @@ class RankStats:
     prefix_cache_hits: int
     queue_time_sum_s: float
     queue_time_count: int
+    inter_token_sum_s: float
 
 
 class Job:
@@ -213,6 +214,7 @@ class Scheduler:
             prefix_cache_hits=counters.prefix_cache_hits,
             queue_time_sum_s=counters.queue.sum,
             queue_time_count=counters.queue.count,
+            inter_token_sum_s=counters.inter_token.sum,
         )
 
     def remove(self, job: Job, now: float) -> None:
