@@ -141,5 +141,5 @@ async def _send(client, call, salt, start):
 
 
 def _finding(folder):
-    (model,) = report_on(folder / "tailgate.db")["models"]
-    return next((finding["cause"] for finding in model["findings"]), "none")
+    findings = report_on(folder / "tailgate.db")["findings"]
+    return next((each["cause"] for each in findings if each["kind"] == "system"), "none")

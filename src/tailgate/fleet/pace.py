@@ -1,61 +1,50 @@
 """How fast each replica works, learnt from its own tokens. No I/O and no clock.
 
 A replica can hurt an answer in two ways that its load doesn't show. Its steps may be longer than
-the others' at the same load, or it may stand still while it computes a long prompt. `FleetPace`
-watches for both, and gives such a replica a handicap: the time by which an answer would take longer
-there than on the best replica. That time shrinks as the others fill up, so a full fleet uses every
-replica. A fleet with neither problem has no handicaps at all.
+the others' at the same load, or it may stand still while it computes a long prompt. Such a replica
+is shunned: it carries a handicap, the time by which an answer would take longer there than on the
+best replica. That time shrinks as the others fill up, so a full fleet uses every replica. A fleet
+with neither problem has no handicaps at all.
 """
 
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from operator import attrgetter
 from statistics import fmean, median
-from typing import NamedTuple
 
 from tailgate.fleet.replica import Lease, Replica, Result
 from tailgate.fleet.signals import Signals
 
 # Times the step of the quicker replicas. The second is lower, so that a replica doesn't flap.
 _SLOW_FROM, _SLOW_UNTIL = 1.25, 1.15
+_TELL_AFTER_S = 10.0  # Routing follows every change at once, but people hear of lasting ones.
 _PROBE_EVERY = 50  # requests. A share so small stays out of the P95
 
-_GAPS_IN_SAMPLE = 9  # their median is a step that computed no prompt
-_FEWEST_GAPS = 5
+_GAPS_IN_SAMPLE, _FEWEST_GAPS = 9, 5  # their median is a step that computed no prompt
 _BURSTY = 10  # a mean gap so many times the median one shows a buffer on the way
-_SAMPLES_KEPT = 6
-_SAMPLES_IN_MEAN = 16
 _COUNTERS = ("decode_time_sum", "generated_tokens", "prefix_queries", "prefix_hits")
 _LITTLE_PREFILL = 0.25  # of the time between two scrapes
-_REQUEST_CONTEXT = 1000  # a step spends on any request about what so many tokens of context cost
-_SLOPE_DECAY = 0.998
-_SLOPE_DOUBT = 1e8  # squared tokens. Loads must differ by some thousands before a slope counts
+_LATEST_SAMPLES, _SAMPLES_IN_MEAN, _SAMPLES_KEPT = 6, 16, 240
+
+# Load is the context that a step reads, in tokens. Any request costs about so many beside its own.
+_REQUEST_LOAD = 1000
+# The share by which a token of load lengthens a step is its KV bytes over the weights' bytes, which
+# is 2 to 8 millionths for common models. This stands in until loads have varied by thousands.
+_USUAL_SLOPE, _USUAL_SLOPE_WEIGHT = 4e-6, 5000.0**2
 
 _TOKENS_PER_STEP = 200  # of a prompt, in the time of a step: a GPU's ratio, until it is measured
 _MEASURABLE_PROMPT = 256  # tokens
-_PROMPTS_KEPT = 15
-_REQUESTS_KEPT = 128
+_STEPS_TO_FIRST_TOKEN = 1.5  # a request waits for one step to end, and takes one of its own
+_PROMPTS_KEPT, _REQUESTS_KEPT = 15, 128
 
-# A prompt is long if it takes so many steps, and is so many times the usual size.
-_LONG_STEPS = 16
-_LONG_TIMES_USUAL = 10
-_SILENT_STEPS = 4
-_LONGEST_PROMPT_S = 15.0
-_STANDSTILL_HALF_LIFE_S = 30.0
+# A prompt is long if it takes so many steps, and is so many times the upper quartile of prompts.
+_LONG_STEPS, _LONG_TIMES_USUAL = 16, 10
+_HELD_UP_STEPS = 4
+_LONGEST_STANDSTILL_S, _STANDSTILL_HALF_LIFE_S = 15.0, 30.0
 
 _last_at, _last_dispatch = attrgetter("last_at"), attrgetter("dispatches")
-
-
-def _low(values: Iterable[float]) -> float:
-    """The second lowest. Whatever disturbs a measurement adds to it, and one may be a fluke."""
-    return sorted(values)[1]
-
-
-class _Step(NamedTuple):
-    seconds: float
-    load: float
-    own_load: float  # known at once, where others' is a scrape behind
 
 
 class Pace:
@@ -63,14 +52,17 @@ class Pace:
 
     def __init__(self) -> None:
         self.slowness = 1.0  # times the step of the quicker replicas, or 1 if it is close to theirs
+        self.since, self.is_told_slow = 0.0, False
         self.standstill_s = 0.0  # the longest of late, fading
         self.still_for_s = 0.0
-        self.steps: deque[_Step] = deque(maxlen=_SAMPLES_KEPT)
-        self.idle_step_s = self.mean_idle_step_s = 0.0
-        self.prefill_s = 0.0
-        self.own_load = self.others_load = 0.0  # what each step has to read, in tokens of context
+
+        self.own_load = self.others_load = 0.0
+        self.samples: deque[tuple[float, float]] = deque(maxlen=_SAMPLES_KEPT)  # (load, step)
+        self.idle_step_s = self.mean_idle_step_s = 0.0  # with the load taken out
+        self.slope = self.slope_weight = 0.0
+        self.prefill_s = 0.0  # that its last scrape may have left for the next
         # Above 1 with speculative decoding, whose longer steps are not slower.
-        self.tokens_per_chunk = deque([1.0, 1.0], maxlen=_SAMPLES_KEPT)
+        self.tokens_per_chunk = deque([1.0, 1.0], maxlen=_LATEST_SAMPLES)
 
     @property
     def load(self) -> float:
@@ -80,27 +72,63 @@ class Pace:
     def is_shunned(self) -> bool:
         return self.slowness > 1 or self.standstill_s > 0
 
+    @property
+    def latest_samples(self) -> list[tuple[float, float]]:
+        return [*islice(reversed(self.samples), _LATEST_SAMPLES)]
+
+    @property
+    def standard_s(self) -> float:
+        """What others are held to. A replica that is quick for a moment sets no standard."""
+        return max(self.idle_step_s, self.mean_idle_step_s)
+
+    def add_sample(self, step_s: float, slope: float) -> None:
+        self.samples.append((self.load, step_s))
+        if len(latest := self.latest_samples) == _LATEST_SAMPLES:
+            self.idle_step_s = _low(step / (1 + slope * load) for load, step in latest)
+            mean_s = self.mean_idle_step_s or self.idle_step_s
+            self.mean_idle_step_s = mean_s + (self.idle_step_s - mean_s) / _SAMPLES_IN_MEAN
+
+    def fit_slope(self) -> None:
+        """A line through the medians of its least and its most loaded samples."""
+        if (third := len(self.samples) // 3) < _LATEST_SAMPLES:
+            return
+        ordered = sorted(self.samples)
+        low_load, low_s = map(median, zip(*ordered[:third], strict=True))
+        high_load, high_s = map(median, zip(*ordered[-third:], strict=True))
+        rise = max(0.0, high_s - low_s) / (high_load - low_load or math.inf)
+        if (idle_s := low_s - rise * low_load) > low_s / 4:  # or it changed pace meanwhile
+            self.slope, self.slope_weight = rise / idle_s, (high_load - low_load) ** 2
+
+    def watch_standstill(self, elapsed_s: float, least_s: float) -> None:
+        faded_s = self.standstill_s * 0.5 ** (elapsed_s / _STANDSTILL_HALF_LIFE_S)
+        longest_s = min(max(faded_s, self.still_for_s), _LONGEST_STANDSTILL_S)
+        self.standstill_s = longest_s if longest_s > least_s else 0.0
+
+    def begin_anew(self, now: float) -> None:
+        """It has turned slow or caught up, so older samples would mislead."""
+        self.since = now
+        self.standstill_s = self.still_for_s = 0.0
+        self.samples = deque(reversed(self.latest_samples), _SAMPLES_KEPT)
+
 
 class FleetPace:
-    """The pace of a pool's replicas. Its results are in prompt tokens, as routing's costs are."""
+    """The pace of a pool's replicas. Its times are in prompt tokens, as routing's costs are."""
 
     def __init__(self, on_change: Callable[[Replica, float], None]) -> None:
         self._on_change = on_change  # called when a replica turns slow, or catches up
         self._paces: dict[Replica, Pace] = {}
-        self._ticked_at = 0.0
+        self._ticks, self._ticked_at = 0, 0.0
         self.shunned: list[Replica] = []
         self.long_tokens = math.inf
 
-        self._step_s = 0.0  # of the quicker replicas when idle
-        self._slope = 0.0  # the share by which a token of context lengthens a step
-        self._slope_xx = self._slope_xy = 0.0
-        self._prompt_token_s: deque[float] = deque(maxlen=_PROMPTS_KEPT)
-        self._token_s = 0.0
+        self._step_s = 0.0  # of the quicker replicas, when idle
+        self._slope = _USUAL_SLOPE
+        self._token_s = 0.0  # of a prompt
+        self._measured_token_s: deque[float] = deque(maxlen=_PROMPTS_KEPT)
 
-        # Each has its uncached prompt, its answer, and whether it was streamed.
-        self._recent: deque[tuple[float, float, bool]] = deque(maxlen=_REQUESTS_KEPT)
-        self._streamed = 1.0
-        self._answer_tokens = self._prompt_tokens = 0.0
+        # Each request's uncached prompt, its answer and whether it was streamed; then their means.
+        self._requests: deque[tuple[float, float, bool]] = deque(maxlen=_REQUESTS_KEPT)
+        self._prompt_tokens, self._answer_tokens, self._streamed = 0.0, 0.0, 1.0
 
     def __getitem__(self, replica: Replica) -> Pace:
         return self._paces.get(replica) or Pace()
@@ -111,32 +139,32 @@ class FleetPace:
         self.shunned = [r for r in self.shunned if r in self._paces]
 
     def handicaps(self, replicas: Sequence[Replica], tokens: float) -> list[float]:
-        """How much longer than on the best of them a request would take, on the shunned ones."""
-        paces = [self[replica] for replica in replicas]
-        times = [self._time(r, pace, tokens) for r, pace in zip(replicas, paces, strict=True)]
-        best = min(times)
-        return [(time - best) * pace.is_shunned for time, pace in zip(times, paces, strict=True)]
+        """For a request with so many tokens to compute. Now and then a slow replica has none."""
+        times = [self._time(replica, tokens) for replica in replicas]
+        best, probed = min(times), self._due_for_probe(replicas)
+        return [
+            time - best if self[replica].is_shunned and replica is not probed else 0.0
+            for replica, time in zip(replicas, times, strict=True)
+        ]
 
-    def due_for_probe(self, replicas: Sequence[Replica]) -> Replica | None:
-        """A slow replica gets a few requests, which show why it is slow and when that ends."""
-        slow = [r for r in self.shunned if self._paces[r].slowness > 1]
-        if not slow:
-            return None
-        passed = max(map(_last_dispatch, replicas)) - max(map(_last_dispatch, slow))
-        due = min(slow, key=_last_dispatch)
-        return due if passed >= _PROBE_EVERY and due in replicas else None
-
-    def _time(self, replica: Replica, pace: Pace, tokens: float) -> float:
-        # While it runs, each neighbour ends and is replaced by a new one with a prompt to compute.
+    def _time(self, replica: Replica, tokens: float) -> float:
+        pace, signals = self[replica], replica.signals
+        # While it runs, each neighbour ends and is replaced by one with a prompt to compute.
         prompts = tokens + (replica.inflight + replica.others) * self._prompt_tokens
-        steps = self._answer_tokens * self._step_s * (1 + self._slope * pace.load) / self._token_s
-        signals = replica.signals
+        steps_s = self._answer_tokens * self._step_s * (1 + self._slope * pace.load)
         rounds = 1 + (signals.waiting or 0) / (signals.running or 1) if signals else 1
-        return pace.slowness * (prompts + steps) * rounds + pace.standstill_s / self._token_s
+        work = pace.slowness * rounds * (prompts + steps_s / self._token_s)
+        return work + pace.standstill_s / self._token_s
+
+    def _due_for_probe(self, replicas: Sequence[Replica]) -> Replica | None:
+        """Slow replicas get a few requests, which show why they are slow and when that ends."""
+        slow = sorted((r for r in self.shunned if self[r].slowness > 1), key=_last_dispatch)
+        passed = max(map(_last_dispatch, replicas)) - slow[-1].dispatches if slow else 0
+        return slow[0] if passed >= _PROBE_EVERY else None
 
     def granted(self, lease: Lease) -> None:
-        if lease.prompt_tokens > self.long_tokens and (pace := self._paces.get(lease.replica)):
-            takes_s = lease.prompt_tokens * self._token_s * pace.slowness
+        if lease.uncached_tokens > self.long_tokens and (pace := self._paces.get(lease.replica)):
+            takes_s = lease.uncached_tokens * self._token_s * pace.slowness
             pace.standstill_s = max(pace.standstill_s, takes_s)
             if lease.replica not in self.shunned:
                 self.shunned.append(lease.replica)
@@ -146,40 +174,22 @@ class FleetPace:
             return
         stream, prompt = lease.stream, lease.uncached_tokens
         answer = result.output_tokens or (stream.chunks if stream else self._answer_tokens)
-        self._recent.append((prompt, answer, stream is not None))
-        if stream is None or stream.first_at is None:
-            return
-        if stream.chunks > _GAPS_IN_SAMPLE:
-            pace.tokens_per_chunk.append(answer / stream.chunks)
-        # It waited for a step to end, and took one of its own.
-        prefill_s = (stream.first_at - lease.granted_at) / pace.slowness - 1.5 * self._step_s
-        if prompt >= _MEASURABLE_PROMPT and prefill_s > 0:
-            self._prompt_token_s.append(prefill_s / prompt)
+        self._requests.append((prompt, answer, stream is not None))
+        if stream and stream.chunks > _GAPS_IN_SAMPLE:
+            pace.tokens_per_chunk.append(max(1.0, answer / stream.chunks))
+        if stream and stream.first_at and prompt >= _MEASURABLE_PROMPT:
+            first_s = (stream.first_at - lease.granted_at) / pace.slowness
+            if (prefill_s := first_s - _STEPS_TO_FIRST_TOKEN * self._step_s) > 0:
+                self._measured_token_s.append(prefill_s / prompt)
 
-    def take_signals(
-        self, replica: Replica, before: Signals, after: Signals, elapsed_s: float
-    ) -> None:
+    def scraped(self, replica: Replica, before: Signals, after: Signals, elapsed_s: float) -> None:
         if (pace := self._paces.get(replica)) is None:
             return
         # Other gateways' contexts show in the KV memory.
         held = (after.kv_usage or 0) * (after.kv_capacity_tokens or 0) - _context(replica)
-        pace.others_load = replica.others and max(0, held) + replica.others * _REQUEST_CONTEXT
-        if self._reads_streams(replica):
-            return
-        seconds, tokens, looked_up, found = (
-            (getattr(after, name) or 0) - (getattr(before, name) or 0) for name in _COUNTERS
-        )
-        # Prompts lengthen the mean gap. They are counted when they begin, and may go on after.
-        prefill_s, left_over_s = (looked_up - found) * self._token_s, pace.prefill_s
-        pace.prefill_s = prefill_s + max(0, left_over_s - elapsed_s)
-        is_clean = max(prefill_s, left_over_s) < _LITTLE_PREFILL * elapsed_s
-        if is_clean and seconds > 0 and tokens >= _GAPS_IN_SAMPLE:
-            self._note_silence(pace, seconds / tokens, elapsed_s)
-            self._note_step(pace, seconds / tokens)
-
-    def _reads_streams(self, replica: Replica) -> bool:
-        """Where few answers are streamed, the engine's counters stand in for the tokens."""
-        return self._streamed >= 0.5 or not (replica.signals and replica.signals.decode_time_sum)
+        pace.others_load = replica.others and max(0, held) + replica.others * _REQUEST_LOAD
+        if not self._reads_streams(replica):
+            self._read_counters(replica, before, after, elapsed_s)
 
     def tick(self, now: float) -> None:
         elapsed_s, self._ticked_at = now - (self._ticked_at or now), now
@@ -187,87 +197,102 @@ class FleetPace:
             return
         by_model: dict[str | None, list[Replica]] = defaultdict(list)
         for replica, pace in self._paces.items():
-            pace.own_load = _context(replica) + replica.inflight * _REQUEST_CONTEXT
+            pace.own_load = _context(replica) + replica.inflight * _REQUEST_LOAD
             if self._reads_streams(replica):
-                self._read_streams(replica, pace, now, elapsed_s)
-            faded_s = pace.standstill_s * 0.5 ** (elapsed_s / _STANDSTILL_HALF_LIFE_S)
-            longest_s = min(max(faded_s, pace.still_for_s), _LONGEST_PROMPT_S)
-            is_long = self._token_s and longest_s > self.long_tokens * self._token_s
-            pace.standstill_s = longest_s if is_long else 0.0
+                self._read_streams(replica, now, elapsed_s)
+            pace.watch_standstill(elapsed_s, self.long_tokens * (self._token_s or 1))
             if pace.idle_step_s:
                 by_model[next(iter(replica.server.models), None)].append(replica)
-        for replicas in by_model.values():
-            self._compare(replicas)
-        if self._recent:
-            self._size_up_requests()
+        if self._requests:  # Without them, there is no telling what slowness would cost.
+            for replicas in by_model.values():
+                self._compare(replicas)
+            self._fit()
         self.shunned = [replica for replica, pace in self._paces.items() if pace.is_shunned]
 
-    def _size_up_requests(self) -> None:
-        prompts, answers, streamed = zip(*self._recent, strict=True)
-        self._answer_tokens, self._streamed = fmean(answers), fmean(streamed)
-        if not self._step_s:
-            return
-        measured = self._prompt_token_s
-        self._token_s = median(measured) if measured else self._step_s / _TOKENS_PER_STEP
-        usual = sorted(prompts)[(len(prompts) - 1) * 3 // 4]
-        self.long_tokens = max(
-            _LONG_STEPS * self._step_s / self._token_s, _LONG_TIMES_USUAL * usual
-        )
-        self._prompt_tokens = fmean(tokens for tokens in prompts if tokens <= self.long_tokens)
+    def _reads_streams(self, replica: Replica) -> bool:
+        """Where few answers are streamed, the engine's counters stand in for the tokens."""
+        return self._streamed >= 0.5 or not (replica.signals and replica.signals.decode_time_sum)
 
-    def _read_streams(self, replica: Replica, pace: Pace, now: float, elapsed_s: float) -> None:
-        streams = [lease.stream for lease in replica.leases if lease.stream]
-        if not streams:
+    def _read_streams(self, replica: Replica, now: float, elapsed_s: float) -> None:
+        pace = self[replica]
+        if not (streams := [lease.stream for lease in replica.leases if lease.stream]):
             pace.still_for_s = 0.0
             return
         stream = max(streams, key=_last_at)
         gaps, silent_s = stream.recent_gaps(_GAPS_IN_SAMPLE), now - stream.last_at
-        is_flowing = silent_s < elapsed_s and len(gaps) >= _FEWEST_GAPS
-        gap_s = median(gaps) if is_flowing else 0.0
+        gap_s = median(gaps) if silent_s < elapsed_s and len(gaps) >= _FEWEST_GAPS else 0.0
         # One stream alone may be silent for its own reasons, such as a slow client.
-        self._note_silence(pace, max((silent_s, *gaps[-1:])) if streams[1:] else gap_s, elapsed_s)
+        self._note_gap(pace, max((silent_s, *gaps[-1:])) if streams[1:] else gap_s, elapsed_s)
         if 0 < stream.last_at - (stream.first_at or 0) < _BURSTY * gap_s * stream.chunks:
-            self._note_step(pace, gap_s / _low(pace.tokens_per_chunk))
+            self._note_step(replica, gap_s / _low(pace.tokens_per_chunk))
+
+    def _read_counters(
+        self, replica: Replica, before: Signals, after: Signals, elapsed_s: float
+    ) -> None:
+        pace = self[replica]
+        seconds, tokens, looked_up, found = (
+            (getattr(after, name) or 0) - (getattr(before, name) or 0) for name in _COUNTERS
+        )
+        # Prompts lengthen the mean gap. They are counted when they begin, and may go on after.
+        prefill_s, left_over_s = (looked_up - found) * self._token_s, pace.prefill_s
+        pace.prefill_s = prefill_s + max(0, left_over_s - elapsed_s)
+        gap_s = seconds / tokens if tokens > 0 else 0.0
+        self._note_gap(pace, gap_s, elapsed_s)
+        is_clean = max(prefill_s, left_over_s) < _LITTLE_PREFILL * elapsed_s
+        if is_clean and gap_s > 0 and tokens >= _GAPS_IN_SAMPLE:
+            self._note_step(replica, gap_s)
 
     def _is_held_up(self, pace: Pace, gap_s: float) -> bool:
         step_s = (pace.idle_step_s or self._step_s) * (1 + self._slope * pace.load)
-        return 0 < _SILENT_STEPS * step_s < gap_s
+        return 0 < _HELD_UP_STEPS * step_s < gap_s
 
-    def _note_silence(self, pace: Pace, gap_s: float, elapsed_s: float) -> None:
+    def _note_gap(self, pace: Pace, gap_s: float, elapsed_s: float) -> None:
         """This is how a gateway learns of the long prompts that others send."""
         pace.still_for_s = pace.still_for_s + elapsed_s if self._is_held_up(pace, gap_s) else 0.0
 
-    def _note_step(self, pace: Pace, step_s: float) -> None:
-        # Very long steps compute a prompt, unless they go on for longer than any prompt would.
-        if self._is_held_up(pace, step_s) and pace.still_for_s < _LONGEST_PROMPT_S:
-            return
-        steps = pace.steps
-        # A replica is compared with itself a moment ago, so that slowness isn't taken for load.
-        if pace.idle_step_s and 1 / _SLOW_FROM < step_s / steps[0].seconds < _SLOW_FROM:
-            x = pace.own_load - steps[0].own_load
-            y = (step_s - steps[0].seconds) / pace.idle_step_s
-            self._slope_xx = self._slope_xx * _SLOPE_DECAY + x * x
-            self._slope_xy = self._slope_xy * _SLOPE_DECAY + x * y
-            self._slope = max(0.0, self._slope_xy / (self._slope_xx + _SLOPE_DOUBT))
-        steps.append(_Step(step_s, pace.load, pace.own_load))
-        if len(steps) == _SAMPLES_KEPT:
-            pace.idle_step_s = _low(step.seconds / (1 + self._slope * step.load) for step in steps)
-            mean_s = pace.mean_idle_step_s or pace.idle_step_s
-            pace.mean_idle_step_s = mean_s + (pace.idle_step_s - mean_s) / _SAMPLES_IN_MEAN
+    def _note_step(self, replica: Replica, step_s: float) -> None:
+        may_have_prompt = replica.prefill_tokens or replica.others
+        if not (may_have_prompt and self._is_held_up(self[replica], step_s)):
+            self[replica].add_sample(step_s, self._slope)
 
     def _compare(self, replicas: Sequence[Replica]) -> None:
-        paces = [self._paces[replica] for replica in replicas]
-        # One that is quick for a moment sets no standard, and nor does the luckiest of many.
-        steps = sorted(max(pace.idle_step_s, pace.mean_idle_step_s) for pace in paces)
-        self._step_s = steps[(len(steps) - 1) // 4]
+        paces = [self[replica] for replica in replicas]
+        # The very quickest of many is partly lucky.
+        quick = sorted(paces, key=attrgetter("standard_s"))[(len(paces) - 1) // 4]
+        self._step_s, (its_load, _) = quick.standard_s, min(quick.latest_samples)
         for replica, pace in zip(replicas, paces, strict=True):
-            ratio = pace.idle_step_s / self._step_s
-            was_slow = pace.slowness > 1
-            is_slow = ratio > (_SLOW_UNTIL if was_slow else _SLOW_FROM)
+            # The allowance for load is inexact, so one with more load must be slower to count.
+            more_load = max(0.0, max(pace.latest_samples)[0] - its_load)
+            doubt = 1 + more_load * max(self._slope, _USUAL_SLOPE) / 2
+            ratio, was_slow = pace.idle_step_s / self._step_s, pace.slowness > 1
+            is_slow = ratio > (_SLOW_UNTIL if was_slow else _SLOW_FROM * doubt)
             pace.slowness = ratio if is_slow else 1.0
             if is_slow != was_slow:
-                pace.standstill_s = pace.still_for_s = 0.0  # its slowness explains them
+                pace.begin_anew(self._ticked_at)
+            if is_slow != pace.is_told_slow and self._ticked_at - pace.since >= _TELL_AFTER_S:
+                pace.is_told_slow = is_slow
                 self._on_change(replica, pace.slowness)
+
+    def _fit(self) -> None:
+        """What load costs, and what requests are like. Replicas take turns, to spare the loop."""
+        paces = [*self._paces.values()]
+        self._ticks += 1
+        paces[self._ticks % len(paces)].fit_slope()
+        slopes = (_USUAL_SLOPE, *(pace.slope for pace in paces))
+        self._slope = fmean(slopes, (_USUAL_SLOPE_WEIGHT, *(pace.slope_weight for pace in paces)))
+
+        prompts, answers, streamed = zip(*self._requests, strict=True)
+        self._answer_tokens, self._streamed = fmean(answers), fmean(streamed)
+        if step_s := self._step_s:
+            self._token_s = median(self._measured_token_s or [step_s / _TOKENS_PER_STEP])
+            usual = sorted(prompts)[(len(prompts) - 1) * 3 // 4]
+            self.long_tokens = max(_LONG_STEPS * step_s / self._token_s, _LONG_TIMES_USUAL * usual)
+            self._prompt_tokens = fmean(tokens for tokens in prompts if tokens <= self.long_tokens)
+
+
+def _low(values: Iterable[float]) -> float:
+    """The second lowest. Whatever disturbs a measurement adds to it, and one may be a fluke."""
+    return sorted(values)[1]
 
 
 def _context(replica: Replica) -> float:

@@ -170,7 +170,7 @@ class Pool:
         replica.take_signals(signals, now)
         self._router.take_signals(replica, signals)
         if before is not None:
-            self.pace.take_signals(replica, before, signals, elapsed_s)
+            self.pace.scraped(replica, before, signals, elapsed_s)
         if before is None or before.kv_capacity_tokens != signals.kv_capacity_tokens:
             self.tracker.set_capacity(replica.name, signals.kv_capacity_tokens)
         if (found := replica.slot_detector.slots) and not slots and not replica.server.stated_slots:

@@ -272,23 +272,14 @@ class Router:
             if (is_long := uncached > pace.long_tokens) or demand.batch:
                 loads = self._plus_harm(free, loads, uncached, per_request * demand.batch)
             else:
-                loads = self._plus_handicaps(free, loads, uncached)
+                lost = pace.handicaps(free, uncached)  # weighed as a lost cache hit is
+                loads = [load + _HIT_WEIGHT * each for load, each in zip(loads, lost, strict=True)]
         slack = _STAY_REQUESTS * per_request
         if policy == "prefix" and prompt and size:
             return self._by_prefix(prompt, free, loads, slack, now, has_home=not is_long)
         if policy == "sticky" and demand.session:
             return self._by_session(demand.session, free, loads, slack, (size - head) / per_token)
         return min(_cheapest(free, loads), key=_last_dispatch)
-
-    def _plus_handicaps(
-        self, free: Sequence[Replica], loads: list[float], tokens: float
-    ) -> list[float]:
-        """An ordinary request avoids the replicas where it would take longer."""
-        probed, handicaps = self._pace.due_for_probe(free), self._pace.handicaps(free, tokens)
-        return [
-            load + _HIT_WEIGHT * handicap * (replica is not probed)
-            for replica, load, handicap in zip(free, loads, handicaps, strict=True)
-        ]
 
     def _plus_harm(
         self, free: Sequence[Replica], loads: list[float], tokens: float, per_victim: float
