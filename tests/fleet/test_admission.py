@@ -132,3 +132,15 @@ def test_a_release_looks_at_few_waiters_however_many_wait(monkeypatch):
     monkeypatch.setattr(bench.pool, "_eligible", lambda *a: looks.append(a) or eligible(*a))
     bench.end(0)
     assert (len(bench.granted), len(looks)) == (2, 2)
+
+
+def test_a_limit_found_on_one_replica_is_believed_at_once_of_another_that_shows_it():
+    bench = Bench(replicas=3)
+    first, alike, larger = bench.replicas
+    for second in range(5):
+        full = Signals(running=16, waiting=4, generated_tokens=1000 * second)
+        bench.pool.take_signals(first, full, second)
+    bench.pool.take_signals(alike, Signals(running=16, waiting=1), 5)
+    bench.pool.take_signals(larger, Signals(running=20, waiting=1), 5)
+    bench.pool.tick(5)
+    assert [replica.limit for replica in bench.replicas] == [16, 16, None]

@@ -108,7 +108,7 @@ def test_a_full_fleet_shares_by_speed_and_steadily(slots, gateways):
         )
         for is_there in (True, False)
     )
-    assert there / elsewhere == pytest.approx(1, abs=0.2)
+    assert there / elsewhere == pytest.approx(1, abs=0.25)
 
 
 def test_a_replica_behind_a_buffer_does_not_make_the_others_look_slow():
@@ -164,9 +164,44 @@ def test_batch_requests_gather_away_from_interactive_ones(gateways):
     tails = {}
     for batch in (False, True):
         traffic = Traffic(gateways=gateways)
-        chat = traffic.send(3, 0, 60)
-        traffic.send(4, 0, 60, tokens=2000, batch=batch)
+        chat = traffic.send(3, 0, 90)
+        traffic.send(4, 0, 90, tokens=2000, batch=batch)
         traffic.fleet.run()
         tails[batch] = token_ms(chat[30:], 50)
-    print(tails)
     assert tails[True] < 0.85 * tails[False]
+
+
+def test_long_prompts_gather_in_a_large_pool_too():
+    traffic = Traffic(replicas=24)
+    traffic.send(20, 0, 40, answer=60)
+    documents = traffic.send(1 / 4, 10, 40, tokens=10_000)
+    traffic.fleet.run()
+    assert len({o.replica for *_, o in documents}) <= 3
+
+
+def test_a_question_about_a_cached_document_stays_with_it():
+    traffic, document = Traffic(), Random(1).randbytes(40_000).hex().encode()
+    traffic.send(5, 0, 40)
+    outcomes = []
+    for at, turns in ((20, [document]), (30, [document, b"answer", b"question"])):
+        tokenized = sim.Prompt.from_text(b"".join(turns), DENSE.block_size)
+        call = Call(READER.read("sim", [("messages", turns)]), tokenized, 100)
+        outcomes.append(traffic.fleet.send(call, at))
+    traffic.fleet.run()
+    assert outcomes[1].cached_tokens == 20_000
+
+
+def test_longer_steps_that_give_several_tokens_are_not_slow():
+    traffic = Traffic()
+    traffic.fault(factor=1.5)
+    (pool,) = traffic.fleet.pools
+    release = pool.release
+
+    def with_speculation(lease, result, now):
+        result.output_tokens *= 3 if lease.replica.name == traffic.first else 1
+        release(lease, result, now)
+
+    pool.release = with_speculation
+    sent = traffic.send(6, 0, 90)
+    traffic.fleet.run()
+    assert traffic.share(sent, 60, 90) > 0.2

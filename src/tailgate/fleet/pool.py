@@ -17,7 +17,7 @@ from tailgate.fleet.admission import (
     Waiter,
     warm_enough,
 )
-from tailgate.fleet.pace import FleetPace
+from tailgate.fleet.handicaps import Handicaps
 from tailgate.fleet.replica import Endpoint, Lease, Replica, Result, RoutingRequest, Server
 from tailgate.fleet.routing import WEIGH_ALL_UP_TO, Router
 from tailgate.fleet.signals import Signals
@@ -51,8 +51,8 @@ class Pool:
         self.queue = Queue()
         self.replicas: list[Replica] = []
         self.serving: Sequence[Replica] = ()  # the healthy, warm ones; failing that, the next best
-        self.pace = FleetPace(self._note_pace)
-        self._router = Router(self.tracker, self.pace)
+        self._handicaps = Handicaps(self._note_pace)
+        self._router = Router(self.tracker, self._handicaps)
         self._limit = ConcurrencyLimit(settings.routing)
         self._placement = Placement()
         self._dispatches = 0
@@ -96,7 +96,7 @@ class Pool:
         ]
         self.serving = allowed if self.settings.observe else warm_enough(well) or allowed
         self._placement.set_members(self.replicas)
-        self.pace.set_members(self.serving)
+        self._handicaps.set_members(self.serving)
         self._router.set_members(self.serving)
         self._set_limits(now)
         particular = (w for w in self.queue if not self.serving or w.demand.is_particular)
@@ -155,7 +155,7 @@ class Pool:
         elif lease.visit is not None:
             self.tracker.abandoned(lease.visit)
         if result.kind == "served":
-            self.pace.served(lease, result)
+            self._handicaps.served(lease, result)
         lease.cut = lease.visit = lease.stream = None
         if result.kind == "not_here":
             self._placement.note_not_found(lease.demand, replica.server, now)
@@ -167,10 +167,11 @@ class Pool:
     def take_signals(self, replica: Replica, signals: Signals, now: float) -> None:
         before, slots = replica.signals, replica.slot_detector.slots
         elapsed_s = now - replica.signals_at
-        replica.take_signals(signals, now)
+        sibling_slots = {r.slot_detector.slots for r in self.serving} if signals.waiting else ()
+        replica.take_signals(signals, now, sibling_slots)
         self._router.take_signals(replica, signals)
         if before is not None:
-            self.pace.scraped(replica, before, signals, elapsed_s)
+            self._handicaps.scraped(replica, before, signals, elapsed_s)
         if before is None or before.kv_capacity_tokens != signals.kv_capacity_tokens:
             self.tracker.set_capacity(replica.name, signals.kv_capacity_tokens)
         if (found := replica.slot_detector.slots) and not slots and not replica.server.stated_slots:
@@ -195,18 +196,20 @@ class Pool:
     def tick(self, now: float) -> None:
         """Let time pass. It is called a few times a second."""
         for replica in self.replicas:
+            if replica.others and not replica.fresh_signals(now):
+                replica.others = replica.pace.others_load = 0
             for lease in replica.leases if replica.prefill_tokens else ():
                 if not lease.demand.stream and now - lease.granted_at > _UNSEEN_PREFILL_S:
                     lease.leave_prefill()
-        self.pace.tick(now)
+        self._handicaps.tick(now)
         if not self.queue:
             self._limit.ease(now, max((replica.inflight for replica in self.replicas), default=0))
         self._set_limits(now)
         self._serve_queue(now)
         self._raise_hybrid_limit(now)
 
-    def _note_pace(self, replica: Replica, slowness: float) -> None:
-        if slowness > 1:
+    def _note_pace(self, replica: Replica) -> None:
+        if (slowness := replica.pace.slowness) > 1:
             self.notify("slowed", replica.name, f"{slowness:.1f} times as long for a token")
         else:
             self.notify("caught_up", replica.name)
@@ -244,7 +247,7 @@ class Pool:
             size, per_token = demand.prompt.size, self.tracker.bytes_per_token
             tokens, uncached = size / per_token, (size - visit.warm_bytes) / per_token
         lease = Lease(replica, demand, visit, tokens, uncached, now)
-        self.pace.granted(lease)
+        self._handicaps.granted(lease)
         if demand.generates:
             replica.health.work_began(now, was_idle=not replica.leases)
             self._dispatches += 1

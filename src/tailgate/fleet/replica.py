@@ -7,11 +7,12 @@ describes its needs as a `RoutingRequest`, holds a `Lease` while it runs, and en
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 from tailgate.config import PoolSettings
+from tailgate.fleet.pace import Pace, Stream
 from tailgate.fleet.signals import DeferralWatch, Signals, SlotDetector, hit_rate, made_progress
 from tailgate.net.transport import Origin
 from tailgate.prefix import Prompt, Verdict, Visit
@@ -244,22 +245,6 @@ class Result:
     cache_write_tokens: int | None = None
 
 
-class Stream(Protocol):
-    """An answer's tokens, as they come."""
-
-    @property
-    def chunks(self) -> int: ...
-
-    @property
-    def first_at(self) -> float | None: ...
-
-    @property
-    def last_at(self) -> float: ...
-
-    def recent_gaps(self, count: int) -> Sequence[float]:
-        """The seconds before each of its last chunks. There may be fewer than `count`."""
-
-
 class Lease:
     """A request's slot on a replica.
 
@@ -348,6 +333,7 @@ class Replica:
         self.warmup: Literal["due", "running", "done", "failed"] | None = None
         self._expect_warmup()
         self.health = Health()
+        self.pace = Pace()
         self.avoid_until = float("-inf")  # until then, other replicas are preferred
         self.retry_after = float("-inf")  # until then, no retry goes to it
 
@@ -417,7 +403,9 @@ class Replica:
         known = {name: str(value) for name, value in found.items() if value is not None}
         self.labels = known | self.server.endpoint.labels
 
-    def take_signals(self, signals: Signals, now: float) -> None:
+    def take_signals(
+        self, signals: Signals, now: float, sibling_slots: Container[int | None] = ()
+    ) -> None:
         before, elapsed_s = self.signals, now - self.signals_at
         self.signals, self.signals_at = signals, now
         at_engine = (signals.running or 0) + (signals.waiting or 0) + (signals.deferred or 0)
@@ -426,7 +414,7 @@ class Replica:
             self.health.last_counter_move_at = now
         if before is None or before.kv_capacity_tokens != signals.kv_capacity_tokens:
             self.relabel()
-        self.slot_detector.observe(before, signals, elapsed_s, now)
+        self.slot_detector.observe(before, signals, elapsed_s, now, sibling_slots)
         for lease in self.leases:
             lease.see(signals)
 
@@ -452,7 +440,7 @@ class Replica:
     def restart(self, now: float) -> None:
         self.born_at = now
         self.signals, self.signals_at = None, float("-inf")
-        self.slot_detector = SlotDetector()
+        self.slot_detector, self.pace = SlotDetector(), Pace()
         self._expect_warmup()
 
     def _expect_warmup(self) -> None:

@@ -1,6 +1,7 @@
 """Choosing among the replicas that have room: the least load, less what a cache hit saves.
 
 Load and savings are both counted in prompt tokens to compute, so one subtraction weighs them.
+A replica that is slow, or keeps standing still, carries a handicap in the same unit.
 Gateways share no state. Where one can't know what another did, they meet by rendezvous hashing.
 """
 
@@ -14,7 +15,7 @@ from random import Random
 
 from cachetools import LRUCache
 
-from tailgate.fleet.pace import FleetPace
+from tailgate.fleet.handicaps import Handicaps
 from tailgate.fleet.replica import FRESH_S, Replica, RoutingRequest
 from tailgate.fleet.signals import Signals
 from tailgate.prefix import PrefixTracker, Prompt
@@ -25,9 +26,9 @@ _REMEMBERED_HOMES = 4096
 # A token computed again delays its own request, holds up those behind it, and evicts another.
 _HIT_WEIGHT = 4.0
 
-# To spare others, a long prompt waits behind at most so many of its own size.
+# To spare others, a long prompt waits behind so many of its size, and one more to gather.
 _HARM_WEIGHT = 2.0
-_GATHERING = 0x9E3779B97F4A7C15
+_GATHERING = 0x9E3779B97F4A7C15  # any key will do, if all gateways use it
 
 _MAX_COMPARED = 32  # requests in flight
 _CROWD_EXPONENT = -1.5
@@ -224,8 +225,8 @@ class Shortlist:
 class Router:
     """Picks a replica by one of the routing policies."""
 
-    def __init__(self, tracker: PrefixTracker, pace: FleetPace) -> None:
-        self._tracker, self._pace = tracker, pace
+    def __init__(self, tracker: PrefixTracker, handicaps: Handicaps) -> None:
+        self._tracker, self._handicaps = tracker, handicaps
         self._load = LoadCost()
         self._reuse = ReuseRate()
         # Where each conversation last went, by its routing key or its session's hash.
@@ -242,17 +243,22 @@ class Router:
 
     def shortlist(self, policy: str, demand: RoutingRequest) -> list[Replica]:
         """Where the request's conversation was, its homes, some that are warm, and some others."""
-        prompt, home = demand.prompt, self._homes.home
+        prompt, home, handicaps = demand.prompt, self._homes.home, self._handicaps
+        favourites: list[str | None] = []
+        if demand.batch or (
+            prompt and prompt.size > handicaps.long_tokens * self._tracker.bytes_per_token
+        ):
+            favourites += map(_name, handicaps.shunned[:_SHORTLIST_WARM])
         if policy == "prefix" and prompt and prompt.size:
             key = prompt.routing_key
-            favourites = [self._last_replica.get(key), home(key).name]
+            favourites += self._last_replica.get(key), home(key).name
             if prompt.prints.head_size:
                 favourites.append(home(prompt.head_key).name)
             return self._shortlist.draw(favourites, self._tracker.recipients(prompt))
         if policy == "sticky" and demand.session:
             key = stable_hash(demand.session)
-            return self._shortlist.draw((self._last_replica.get(key), home(key).name), ())
-        return self._shortlist.draw((), ())
+            favourites += self._last_replica.get(key), home(key).name
+        return self._shortlist.draw(favourites, ())
 
     def pick(
         self, policy: str, free: Sequence[Replica], demand: RoutingRequest, now: float
@@ -265,14 +271,15 @@ class Router:
         size, head = (prompt.size, prompt.prints.head_size) if prompt else (0, 0)
         per_request = request_cost(head / per_token)
         loads = self._load.weigh(free, size / per_token, per_request, now)
-        pace, is_long = self._pace, False
-        if pace.shunned or demand.batch or size / per_token > pace.long_tokens:
+        handicaps, is_long = self._handicaps, False
+        if handicaps.shunned or demand.batch or size / per_token > handicaps.long_tokens:
             warm = self._tracker.warm(prompt, now, [*map(_name, free)]) if prompt else {}
-            uncached = (size - max(warm.values(), default=0)) / per_token
-            if (is_long := uncached > pace.long_tokens) or demand.batch:
-                loads = self._plus_harm(free, loads, uncached, per_request * demand.batch)
-            else:
-                lost = pace.handicaps(free, uncached)  # weighed as a lost cache hit is
+            uncached = [(size - warm.get(replica.name, 0)) / per_token for replica in free]
+            is_long = min(uncached) > handicaps.long_tokens
+            if (is_long or demand.batch) and not free[0].server.is_opaque:
+                loads = self._plus_harm(free, loads, min(uncached), per_request * demand.batch)
+            elif handicaps.shunned:
+                lost = handicaps.of(free, uncached, now)  # weighed as a lost cache hit is
                 loads = [load + _HIT_WEIGHT * each for load, each in zip(loads, lost, strict=True)]
         slack = _STAY_REQUESTS * per_request
         if policy == "prefix" and prompt and size:
@@ -288,11 +295,11 @@ class Router:
         victims = [*map(_interactive, free)]
         each = _HARM_WEIGHT * (tokens / max(1, *victims) + per_victim)
         costs = [
-            (load + tokens) * self._pace[replica].slowness + each * count
+            (load + tokens) * replica.pace.slowness + each * count
             for replica, load, count in zip(free, loads, victims, strict=True)
         ]
         # Gateways gather them on the same replica: one that ordinary requests already avoid.
-        avoided = [replica for replica in free if self._pace[replica].standstill_s] or free
+        avoided = [replica for replica in free if replica.pace.standstill_s] or free
         costs[free.index(avoided[self._homes.position(_GATHERING, avoided)])] -= tokens
         return costs
 
@@ -317,6 +324,7 @@ class Router:
         if least < (presumed := int(head * sharing)):
             home = self._homes.position(prompt.head_key, free)
             warm[home] = max(warm[home], presumed)
+        # A long prompt has no home of its own, because gateways meet where those gather.
         if trust := has_home * sharing * self._reuse.confidence:
             unseen = prompt.size - max(most, head)
             home = self._homes.position(key, free)

@@ -9,7 +9,7 @@ import contextlib
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 from statistics import fmean
@@ -319,7 +319,14 @@ class SlotDetector:
         self._most_running = 0
         self._streak = 0
 
-    def observe(self, before: Signals | None, after: Signals, elapsed_s: float, now: float) -> None:
+    def observe(
+        self,
+        before: Signals | None,
+        after: Signals,
+        elapsed_s: float,
+        now: float,
+        sibling_slots: Container[int | None] = (),
+    ) -> None:
         running = after.running or 0
         if running > self._most_running:
             self._most_running, self._streak, self.slots = running, 0, None
@@ -327,7 +334,9 @@ class SlotDetector:
         roomy = after.kv_usage is None or after.kv_usage < _KV_HAS_ROOM_BELOW
         steady = held_back and roomy and _is_decoding(before, after, elapsed_s)
         self._streak = self._streak + 1 if steady else 0
-        if self._streak >= _SCRAPES_IN_A_ROW and self.slots is None:
+        # Until its own limit is found, it gets all that a limited sibling has no room for.
+        is_like_sibling = held_back and running in sibling_slots
+        if self.slots is None and (is_like_sibling or self._streak >= _SCRAPES_IN_A_ROW):
             self.slots, self._found_at = running, now
 
     def cap(self, now: float) -> int | None:

@@ -270,6 +270,8 @@ def _replica_status(replica: Replica, now: float) -> dict[str, Any]:
         "limit": replica.limit,
         "slots": server.stated_slots or replica.slot_detector.slots,
         "avoided_for_s": round(max(0.0, replica.avoid_until - now), 1),
+        "slowness": round(replica.pace.slowness, 2),
+        "standstill_s": round(replica.pace.standstill_s, 1),
         "engine_running": signals.running,
         "engine_waiting": signals.waiting,
         "engine_deferred": signals.deferred,

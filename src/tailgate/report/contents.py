@@ -69,7 +69,7 @@ _OWN_WORDS = {
     "label": "node zone gpu revision rank engine_version kv_capacity",
     "event": "joined left terminating restarted ejected readmitted failing slots_detected "
     "discovery_failed discovery_recovered settings_reloaded settings_rejected warming warmed "
-    "warmup_failed requests_deferred",
+    "warmup_failed requests_deferred slowed caught_up",
 }
 _OWN_FORMS = {
     "changed_part": r"tools reordered|message \d{1,6}",

@@ -308,6 +308,7 @@ _OF_REPLICA: dict[str, tuple[str, Read]] = {
     "inflight_requests": ("Requests at the replica now.", lambda r: r.inflight),
     "replica_healthy": ("1 if it takes requests.", lambda r: r.state == "healthy"),
     "replica_limit": ("Requests that it may have at once.", lambda r: r.limit),
+    "replica_slowness_ratio": ("Times its peers' time for a token.", lambda r: r.pace.slowness),
     "gpu_usage_ratio": ("GPU use, from DCGM.", lambda r: r.gpu_usage),
     "engine_running_requests": ("Requests that the engine runs.", _signal("running")),
     "engine_waiting_requests": ("Requests that wait for a slot or memory.", _signal("waiting")),
