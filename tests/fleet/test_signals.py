@@ -34,6 +34,7 @@ def test_busy_vllm():
         prefix_hits=768,
         prefix_queries=2067,
         kv_capacity_tokens=23296,
+        decode_time_sum=12.196271711999884,
     )
     assert parse_signals(BUSY_VLLM) == Scrape("vllm", {"0": signals}, 1798184147.37)
 
