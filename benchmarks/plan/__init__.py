@@ -1,0 +1,1 @@
+"""The error and the speed of `tailgate plan`."""
