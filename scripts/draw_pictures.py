@@ -17,6 +17,7 @@ from playwright.sync_api import sync_playwright
 
 from benchmarks.watch import replay
 from tailgate.config import Settings
+from tailgate.plan.planner import make_plan
 from tailgate.store.records import RecordStore
 from tailgate.store.schema import from_row
 from tailgate.views.pages import Pages, Query
@@ -37,7 +38,8 @@ def incident_page(folder):
     looks = replay([from_row(row) for row in rows], store)
     watcher, now = next(look for look in looks if look[0].incidents)
     query = Query("/incidents", {}, {"tz": "UTC"}, now=now)
-    return Pages(store, lambda _: (), Settings()).incident(watcher.incidents[0].incident_id, query)
+    pages = Pages(store, lambda _: (), Settings(), make_plan)
+    return pages.incident(watcher.incidents[0].incident_id, query)
 
 
 # What makes each page, and the element at which its picture ends.

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, contextmanager
 import httpx2
 
 from tailgate.config import Settings
+from tailgate.plan.planner import make_plan
 from tailgate.store.records import RecordStore
 from tailgate.views.pages import Pages
 from tailgate.views.web import Access, healthy, ui_app
@@ -37,7 +38,7 @@ def running_ui(folder, *flags, env=None):
 
 @asynccontextmanager
 async def visiting(store, token=None, on_loopback=True, **defaults):
-    pages = Pages(RecordStore(str(store)), lambda name: [name.upper()], Settings())
+    pages = Pages(RecordStore(str(store)), lambda name: [name.upper()], Settings(), make_plan)
     app = ui_app(pages, Access(token, on_loopback), {"tz": "UTC"} | defaults)
     app.add_route("/healthz", healthy)
     app.add_route("/metrics", healthy)

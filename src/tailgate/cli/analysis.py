@@ -291,12 +291,14 @@ class UiFlags:
         return access_to(self.address, settings, self.token_env, self.allow_unauthenticated)
 
     def app(self, source: StoreFlags, filters: Filters) -> "FastAPI":
+        from tailgate.plan.planner import make_plan
         from tailgate.views.pages import Pages
         from tailgate.views.web import ui_app
 
         access = self.access(source.settings)
         filters.selection()  # refuses a bad one now, and not on each page
-        pages = Pages(source.store, partial(fingerprints_of, source.each), source.settings)
+        fingerprint = partial(fingerprints_of, source.each)
+        pages = Pages(source.store, fingerprint, source.settings, make_plan)
         defaults = {name: value for name, value in asdict(filters).items() if value}
         return ui_app(pages, access, defaults)
 

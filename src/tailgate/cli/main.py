@@ -29,13 +29,14 @@ _COMMANDS = {
     "ui": ("analysis:ui", "Serve the report in a browser, with filters and search."),
     "watch": ("watch:watch", "Diagnose all the time: incidents, alerts and the UI."),
     "compare": ("analysis:compare", "Say whether B is slower than A, beyond chance."),
+    "plan": ("plan:plan", "Say what fewer replicas or more traffic would do."),
     "export": ("analysis:export", "Write records to a Parquet, CSV or JSON Lines file."),
     "import": ("importing:import_records", "Add a log, an export or spans to the records."),
     "warm": ("serving:warm", "Put prompts into every replica's cache, and verify the hit."),
     "load": ("load:load", "Run a load test, with or without the gateway."),
     "simulate": ("serving:simulate", "Run simulated vLLM replicas, or a provider."),
 }
-_HEAVY = ("report", "ui", "watch", "export", "import", "compare")
+_HEAVY = ("report", "ui", "watch", "export", "import", "compare", "plan")
 _NICENESS = 10
 _OWNER_ALONE = 0o077  # the umask, for every file and folder that a command or a library creates
 

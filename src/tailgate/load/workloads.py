@@ -194,12 +194,20 @@ class Shape(Planned):
         self.shared_tokens = tokens
         return self
 
-    def body(self, target: Target, salt: str) -> Json:
+    @property
+    def passages(self) -> list[tuple[int, int]]:
+        """Each one's number, and where it ends. Prompts are alike as far as these are."""
+        return [(passage.number, end) for passage, end in self._passages]
+
+    def text(self, salt: str) -> str:
         starts = [0, *(end for _, end in self._passages)]
-        text = made_up_text(
+        return made_up_text(
             (f"{salt}/{passage.number}", end - start)
             for (passage, end), start in zip(self._passages, starts, strict=False)
         )
+
+    def body(self, target: Target, salt: str) -> Json:
+        text = self.text(salt)
         ending = "" if target.ignore_eos else _KEEP_WRITING
         prompt = self._anthropic if target.api == "anthropic" else self._openai
         return target.settings(self.output_tokens) | prompt(text, ending)
@@ -385,7 +393,6 @@ def workload_from_records(records: Sequence[Record], scale: Scale, source: str) 
     """
     outputs = [r.output_tokens for r in records if r.output_tokens is not None]
     usual_output = median_low(outputs or [_UNKNOWN_OUTPUT_TOKENS])
-    latest_with: dict[str, _Place] = {}
     shapes = []
     for record in records:
         output = record.output_tokens
@@ -398,10 +405,9 @@ def workload_from_records(records: Sequence[Record], scale: Scale, source: str) 
             session=record.session,
             is_batch=record.request_class == "batch",
         )
-        if record.prefix and record.prefix[-1][0] > 0:
-            cached = None if record.cached_tokens is None else record.cached_tokens * scale.input
-            _restore_sharing(shape, record.prefix, cached, latest_with)
         shapes.append(shape)
+    cached = (None if r.cached_tokens is None else r.cached_tokens * scale.input for r in records)
+    restore_sharing(shapes, (record.prefix for record in records), cached)
 
     warnings = []
     if bare := sum(not record.prefix for record in records):
@@ -416,7 +422,19 @@ def _input_tokens(record: Record) -> float:
     return record.input_tokens or size / BYTES_PER_TOKEN
 
 
-def _restore_sharing(
+def restore_sharing(
+    shapes: Iterable[Shape],
+    prefixes: Iterable[list[tuple[int, str]] | None],
+    cached: Iterable[float | None],
+) -> None:
+    """Makes the shapes share what their records' fingerprints and cached counts say they did."""
+    latest: dict[str, _Place] = {}
+    for shape, prefix, tokens in zip(shapes, prefixes, cached, strict=True):
+        if prefix and prefix[-1][0] > 0:
+            _begin_like_latest(shape, prefix, tokens, latest)
+
+
+def _begin_like_latest(
     shape: Shape, prefix: list[tuple[int, str]], cached: float | None, latest: dict[str, _Place]
 ) -> None:
     """Makes the shape begin like the latest request that had its deepest known fingerprint."""

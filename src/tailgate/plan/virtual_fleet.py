@@ -1,7 +1,7 @@
 """Real pools in front of simulated engines, on the virtual clock."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from random import Random
 
@@ -37,6 +37,8 @@ class Outcome:
     ttft_s: float = math.inf  # stays so for a request that is rejected or fails
     cached_tokens: int = 0
     total_s: float = math.inf
+    queued_s: float = math.inf  # at the gateway and in the engine
+    batch: int = 0  # the requests that its replica was running when it got there
 
 
 @dataclass
@@ -49,6 +51,7 @@ class VirtualFleet:
     gateways: int = 1
     seed: int = 0
     signals: bool = True
+    routing: Mapping[str, object] = field(default_factory=dict)  # further settings of that name
     outcomes: list[Outcome] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -59,7 +62,7 @@ class VirtualFleet:
         settings = PoolSettings.model_validate(
             {
                 "discovery": {"dns": {"name": "engines", "port": 8000}},
-                "routing": {"policy": self.policy},
+                "routing": {**self.routing, "policy": self.policy},
             }
         )
         self.pools = [Pool(settings, Timeouts(), KEY, _ignore) for _ in range(self.gateways)]
@@ -69,6 +72,10 @@ class VirtualFleet:
         for pool in self.pools:
             self.clock.call_later(self._rng.random() * SCRAPE_EVERY_S, self._scrape, pool)
             self.clock.call_later(TICK_EVERY_S, self._tick, pool)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._open
 
     def set_replicas(self, names: Sequence[str]) -> None:
         for name in names:
@@ -108,15 +115,18 @@ class VirtualFleet:
                 return
 
             def finish(request: sim.Request) -> None:
-                if request.outcome == "ok" and request.truth.first_token_at is not None:
-                    outcome.ttft_s = request.truth.first_token_at - arrived_at
+                truth = request.truth
+                if request.outcome == "ok" and truth.first_token_at is not None:
+                    outcome.ttft_s = truth.first_token_at - arrived_at
+                    outcome.queued_s = lease.granted_at - arrived_at + (truth.queue_s or 0.0)
                     outcome.total_s = clock.now - arrived_at
-                    outcome.cached_tokens = request.truth.cached_tokens
+                    outcome.cached_tokens = truth.cached_tokens
                 pool.release(lease, self._result(request), clock.now)
                 end()
 
             outcome.replica = lease.replica.name
             engine = self.engines[outcome.replica]
+            outcome.batch = engine.ranks[0].running
             request = sim.Request(call.tokenized, call.output_tokens, on_finish=finish)
             if call.stream:
                 request.on_first_token = lambda _: lease.first_token(engine.stream_of(request))

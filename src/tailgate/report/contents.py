@@ -176,20 +176,20 @@ class Report:
 
 
 def report_json(report: Report) -> dict[str, Any]:
-    document: dict[str, Any] = _builtin(report)
+    document: dict[str, Any] = as_builtin(report)
     return document
 
 
-def _builtin(value: Any) -> Any:
+def as_builtin(value: Any) -> Any:
     if isinstance(value, Finding):
-        return _builtin(value.to_json())
+        return as_builtin(value.to_json())
     if is_dataclass(value):
         shown = (field.name for field in fields(value) if field.metadata.get("json", True))
-        return {_JSON_NAMES.get(name, name): _builtin(getattr(value, name)) for name in shown}
+        return {_JSON_NAMES.get(name, name): as_builtin(getattr(value, name)) for name in shown}
     if isinstance(value, dict):
-        return {key: _builtin(item) for key, item in value.items()}
+        return {key: as_builtin(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_builtin(item) for item in value]
+        return [as_builtin(item) for item in value]
     if isinstance(value, datetime):
         return None if is_made_up(value) else format_time(value)
     if isinstance(value, float):

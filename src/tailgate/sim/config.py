@@ -14,7 +14,7 @@ FaultKind = Literal["slow", "freeze", "crash", "core_crash", "restart", "reject"
 _MAX_SIGMA = 3
 _MAY_BE_ZERO = frozenset(
     {"ttft_ms", "tpot_ms", "batch_ms", "context_ms", "prefill_ms", "attention_ms"}
-    | {"jitter", "length_spread"}
+    | {"free_tokens", "jitter", "length_spread"}
 )
 _FLAT: dict[str, Any] = {
     "batch_ms": 0.0,
@@ -56,6 +56,9 @@ class EngineConfig:
 
     tpot + batch * (decoding requests - 1) + context * (their prompts and answers so far)
     + for each prompt chunk: its length * (prefill + attention * its mean position)
+
+    A GPU computes while it reads the weights. With `free_tokens`, `prefill` is therefore paid only
+    for a step's tokens beyond that many, and then for those that it decodes too.
     """
 
     model: str = "sim"
@@ -66,6 +69,7 @@ class EngineConfig:
     context_ms: float = 0.04  # Added per 1,000 tokens that those sequences attend to.
     prefill_ms: float = 40.0  # Added per 1,000 prompt tokens computed.
     attention_ms: float = 0.6  # Added for those, per 1,000 tokens that precede them.
+    free_tokens: float | None = None
     jitter: float = 0.0  # Sigma of a log-normal factor on each step.
 
     slots: int = 256  # vLLM's --max-num-seqs.

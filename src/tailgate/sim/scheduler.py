@@ -229,7 +229,10 @@ class Scheduler:
         config = self.config
         preempted = self._make_room_to_decode(now)
         batch = len(self.decoding)
-        ms = self._fill_with_prompts(config.chunk_tokens - batch, not preempted, now)
+        prompt_tokens, ms = self._fill_with_prompts(config.chunk_tokens - batch, not preempted, now)
+        if config.free_tokens is not None:
+            paid = max(0.0, prompt_tokens + batch - config.free_tokens)
+            ms += (paid - prompt_tokens) * config.prefill_ms / 1e3
         if batch:
             context = sum([job.context for job in self.decoding])
             ms += config.tpot_ms + config.batch_ms * (batch - 1) + config.context_ms * context / 1e3
@@ -309,22 +312,23 @@ class Scheduler:
         self.cache.release(job.blocks[: job.shared_blocks], private, now)
         job.room = job.shared_blocks = 0
 
-    def _fill_with_prompts(self, budget: int, may_admit: bool, now: float) -> float:
-        """Spend the token budget on prefill. Returns the milliseconds that adds to the step."""
+    def _fill_with_prompts(self, budget: int, may_admit: bool, now: float) -> tuple[int, float]:
+        """Spend the token budget on prefill. Returns the tokens taken, and their milliseconds."""
         config = self.config
-        ms = 0.0
+        tokens, ms = 0, 0.0
         job = self.prefilling[0] if self.prefilling else None  # At most one is left half done.
         while budget and (job := job or (self._admit(now) if may_admit else None)):
             chunk = min(job.prefill_left, budget)
             start = job.context - job.prefill_left
             budget -= chunk
+            tokens += chunk
             job.prefill_left -= chunk
             computed_blocks = min((start + chunk) // config.block_size, len(job.blocks))
             self.cache.share(job.blocks[job.shared_blocks : computed_blocks])
             job.shared_blocks = computed_blocks
             ms += config.prefill_cost_ms(start, start + chunk)
             job = None
-        return ms
+        return tokens, ms
 
     def _admit(self, now: float) -> Job | None:
         if not self.waiting or self.running >= self.config.slots:

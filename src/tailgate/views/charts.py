@@ -294,6 +294,11 @@ def share_axis(axis: Axis) -> None:
     _label(axis, ticks, [f"{share * 100:g}%" for share in ticks])
 
 
+def factor_axis(axis: Axis) -> None:
+    ticks = _ticks(axis)
+    _label(axis, ticks, [f"{factor:g}" for factor in ticks])
+
+
 def clock_axis(axis: Axis, zone: tzinfo) -> None:
     """Of Unix seconds."""
     ticks = clock_ticks(*axis.get_view_interval(), zone)

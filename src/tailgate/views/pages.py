@@ -5,7 +5,7 @@ A page runs no script, so every control is a form or a link, and all of its stat
 
 import difflib
 from bisect import bisect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta, tzinfo
 from functools import cached_property
@@ -23,10 +23,12 @@ from tailgate.record import Incident, Record
 from tailgate.report import find
 from tailgate.report.build import load_report
 from tailgate.report.find import Fingerprinter, Found, Search, find_requests
+from tailgate.report.plan import Plan, Question
 from tailgate.report.request import ended_at, inquire, look_up, no_such_id, parse_client_ms
 from tailgate.store.query import Selection
 from tailgate.store.records import RecordStore
 from tailgate.times import Span, is_range, parse_period, parse_search, parse_zone, zone_name
+from tailgate.views import plan as plan_words
 from tailgate.views import request as request_words
 from tailgate.views.html import Verbatim, render, report_html
 from tailgate.views.timeline import LONGEST, Timeline, timeline_of
@@ -36,7 +38,12 @@ NAMES = ("model", "app", "template", "replica", "run")
 FILTERS = ("since", "until", *NAMES, "tz")  # they follow the reader from page to page
 OF_THE_REPORT = (*FILTERS, "tests", "refresh")
 _PEOPLE = ("user", "session")
-_CONTROLS = (*OF_THE_REPORT, *_PEOPLE, "q", "window", "sort", "page", "id", "client_ms", "days")
+_QUESTION = ("replicas", "traffic", "without", "set", "slo", "had-replicas")
+OF_THE_PLAN = ("since", "until", "model", "run", "tz", *_QUESTION, "ask")
+_CONTROLS = (
+    *(*OF_THE_REPORT, *_PEOPLE, *_QUESTION),
+    *("ask", "q", "window", "sort", "page", "id", "client_ms", "days"),
+)
 _TESTS = {"": None, "with": True, "without": False}
 _SORTS = ("", *(sign + name for name in find.ORDERS for sign in ("", "-")))
 _LONGEST_VALUE = 512
@@ -167,6 +174,7 @@ class Pages:
     store: RecordStore
     fingerprint: Fingerprinter
     settings: Settings
+    make_plan: Callable[[RecordStore, Selection, Question, Settings], Plan]
 
     def incidents(self, query: Query) -> str:
         """The first page, so it reads nothing that grows with the number of records."""
@@ -237,6 +245,22 @@ class Pages:
             return query, None
         latest = replace(query, given={**query.given, "since": query.exact(hours[quick - 1])})
         return latest, query.changed(since=query.exact(hours[-1]))
+
+    def plan(self, query: Query) -> str:
+        """It takes a while, so it waits to be asked. A mistake is shown beside the form."""
+        # A plan needs all of the replicas' load, so the filters that pick a part of it don't count.
+        selection = replace(query.selection, app=None, template=None, replica=None)
+        found = problem = None
+        if asks_for_a_plan(query):
+            given = {name: [query[name]] for name in _QUESTION if query[name]}
+            given["without"] = [*filter(None, map(str.strip, query["without"].split(",")))]
+            try:
+                found = self.make_plan(self.store, selection, Question.parse(given), self.settings)
+            except ConfigError as error:
+                problem = str(error)
+        names = find.recent_names(self.store, NAMES, selection.until)
+        context = {"plan": found, "problem": problem, "about": plan_words, "zone": query.zone}
+        return _render("ui/plan.html", query, names=names, **context)
 
     def find(self, query: Query) -> str:
         """The search box takes an ID or a time, and the page says which it read."""
@@ -319,6 +343,10 @@ class Pages:
                 if record.started_at <= (each.ended or each.closed_at or query.now)
             ],
         )
+
+
+def asks_for_a_plan(query: Query) -> bool:
+    return any(query[name] for name in (*_QUESTION, "ask"))
 
 
 def _render(template: str, query: Query, **context: Any) -> str:

@@ -27,7 +27,7 @@ from tailgate.config.units import names_loopback
 from tailgate.errors import ConfigError, StoreError
 from tailgate.net.server import bind
 from tailgate.views.html import render
-from tailgate.views.pages import OF_THE_REPORT, NotFound, Pages, Query
+from tailgate.views.pages import OF_THE_PLAN, OF_THE_REPORT, NotFound, Pages, Query, asks_for_a_plan
 
 COOKIE = "tailgate_session"
 SESSION_S = 12 * 3600
@@ -36,7 +36,7 @@ _REFRESH_S = ("30", "300")
 _LOOKUPS_AT_ONCE = 2
 _LAST_PAGES_S = 2  # to finish, once the server is told to stop
 _LONGEST_FORM = 16_384
-_LOCAL_PATH = re.compile(r"/(report|find|explain|incidents(/[\w-]+)?)?(\?[!-~]*)?", re.ASCII)
+_LOCAL_PATH = re.compile(r"/(report|plan|find|explain|incidents(/[\w-]+)?)?(\?[!-~]*)?", re.ASCII)
 # Each page's own policy, which allows only its style sheet, applies as well.
 _HEADERS = [
     (b"content-security-policy", b"script-src 'none'; connect-src 'none'; frame-ancestors 'none'"),
@@ -56,7 +56,7 @@ def ui_app(pages: Pages, access: "Access", defaults: Mapping[str, str]) -> FastA
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.add_middleware(_guarded, access=access)
-    builder, lookups = Builder(), asyncio.Semaphore(_LOOKUPS_AT_ONCE)
+    reports, plans, lookups = Builder(), Builder(), asyncio.Semaphore(_LOOKUPS_AT_ONCE)
 
     def query_of(path: str, given: Mapping[str, str]) -> Query:
         return Query(path, given, defaults, can_sign_out=access.token is not None)
@@ -102,14 +102,23 @@ def ui_app(pages: Pages, access: "Access", defaults: Mapping[str, str]) -> FastA
 
     @app.get("/report")
     async def report(request: Request) -> Response:
-        async def still_there() -> bool:
-            return not await request.is_disconnected()
-
         async def build(query: Query) -> str | None:
             key = (*(query[name] for name in OF_THE_REPORT), *query.ignored)
-            return await builder.page(key, partial(pages.report, query), still_there)
+            return await reports.page(
+                key, partial(pages.report, query), partial(_is_there, request)
+            )
 
         return await answer(request, "/report", build)
+
+    @app.get("/plan")
+    async def plan(request: Request) -> Response:
+        async def build(query: Query) -> str | None:
+            if not asks_for_a_plan(query):
+                return await look_up(pages.plan, query)
+            key = (*(query[name] for name in (*OF_THE_PLAN, *OF_THE_REPORT)), *query.ignored)
+            return await plans.page(key, partial(pages.plan, query), partial(_is_there, request))
+
+        return await answer(request, "/plan", build)
 
     @app.get("/find")
     async def find(request: Request) -> Response:
@@ -126,6 +135,10 @@ def ui_app(pages: Pages, access: "Access", defaults: Mapping[str, str]) -> FastA
     return app
 
 
+async def _is_there(request: Request) -> bool:
+    return not await request.is_disconnected()
+
+
 def _message(status: int, title: str, text: object, query: Query) -> Response:
     return HTMLResponse(render("ui/message.html", title=title, text=str(text), query=query), status)
 
@@ -137,7 +150,7 @@ class _Build:
 
 
 class Builder:
-    """Builds reports one at a time, however often a page is reloaded."""
+    """Builds pages one at a time, however often a page is reloaded."""
 
     def __init__(self) -> None:
         self._turn = asyncio.Lock()
