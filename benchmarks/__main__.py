@@ -23,6 +23,7 @@ NAMES = {
     "timing": "benchmarks.timing_error",
     "overload": "benchmarks.overload",
     "routing": "benchmarks.routing",
+    "plan": "benchmarks.plan.command",
     "soak": "benchmarks.soak.command",
 }
 _OPEN_FILES = 16_384

@@ -204,6 +204,9 @@ def simulate(
     tpot_ms: Annotated[
         float | None, _setting("Speed", "10", "A step that decodes one short sequence.")
     ] = None,
+    tokenize_ms: Annotated[
+        float | None, _setting("Speed", "0", "Added before the queue per 1,000 prompt tokens.")
+    ] = None,
     batch_ms: Annotated[
         float | None, _setting("Speed", "0.1", "Added to a step by each further sequence.")
     ] = None,

@@ -38,6 +38,7 @@ class Costs(NamedTuple):
     """Milliseconds as in `sim.EngineConfig`, but for the last."""
 
     intake: float
+    tokenize: float
     step: float
     batch: float
     context: float
@@ -70,6 +71,7 @@ class Engine:
         return sim.EngineConfig(
             ttft_ms=costs.intake + costs.step,
             tpot_ms=costs.step,
+            tokenize_ms=costs.tokenize,
             batch_ms=costs.batch,
             context_ms=costs.context,
             prefill_ms=costs.prefill,
@@ -157,6 +159,7 @@ class _Fit:
         self._units = np.array(
             Costs(
                 intake=step_ms,
+                tokenize=step_ms / traffic.input[rows].mean() * 1e3,
                 step=step_ms,
                 batch=step_ms / (1 + load.others[rows].mean()),
                 context=step_ms / contexts * 1e3,
@@ -179,6 +182,7 @@ class _Fit:
         step = costs[Term.STEPS] or self._step_ms
         return Costs(
             intake=max(0, costs[Term.START] - step),
+            tokenize=0,
             step=step,
             batch=costs[Term.OTHERS],
             context=costs[Term.OTHERS_CONTEXT] * 1e3,
@@ -266,8 +270,8 @@ class _Fit:
     def with_best_costs(self, engine: Engine) -> Engine:
         """By Gauss-Newton steps, which share one set of slopes because each slope takes replays."""
         first, costs = (np.array(each) / self._units for each in (self.first_guess, engine.costs))
-        least = np.array(Costs(0, 1e-2, 0, 0, 1e-3, 0, 0))
-        most = np.array(Costs(*[np.inf] * 6, overlap=1)) / self._units
+        least = np.array(Costs._make([0] * len(costs))._replace(step=1e-2, prefill=1e-3))
+        most = np.array(Costs._make([np.inf] * len(costs))._replace(overlap=1)) / self._units
         slopes = []
         for probe in np.eye(len(costs)) * _PROBE:
             below, above = (costs - probe).clip(least, most), (costs + probe).clip(least, most)

@@ -14,7 +14,7 @@ FaultKind = Literal["slow", "freeze", "crash", "core_crash", "restart", "reject"
 _MAX_SIGMA = 3
 _MAY_BE_ZERO = frozenset(
     {"ttft_ms", "tpot_ms", "batch_ms", "context_ms", "prefill_ms", "attention_ms"}
-    | {"free_tokens", "jitter", "length_spread"}
+    | {"tokenize_ms", "free_tokens", "jitter", "length_spread"}
 )
 _FLAT: dict[str, Any] = {
     "batch_ms": 0.0,
@@ -65,6 +65,7 @@ class EngineConfig:
 
     ttft_ms: float = 20.0  # First token of a tiny prompt on an idle engine.
     tpot_ms: float = 10.0  # A step that decodes one short sequence.
+    tokenize_ms: float = 0.0  # Added before the queue per 1,000 prompt tokens, cached or not.
     batch_ms: float = 0.1  # Added to a step by each further sequence it decodes.
     context_ms: float = 0.04  # Added per 1,000 tokens that those sequences attend to.
     prefill_ms: float = 40.0  # Added per 1,000 prompt tokens computed.

@@ -205,7 +205,7 @@ class Engine:
         return None
 
     def _time_before_queue_s(self, request: Request) -> float:
-        return self._intake_s
+        return self._intake_s + self.config.tokenize_ms * request.prompt.tokens / 1e6
 
     def _enqueue(self, job: Job) -> None:
         request = job.request
@@ -313,7 +313,7 @@ class Provider(Engine):
             lookup = self._automatic.look_up(prompt, self.clock.now)
         self._unanswered[request] = lookup
         prefill_ms = config.prefill_cost_ms(lookup.cached_tokens, prompt.tokens)
-        return self._intake_s + prefill_ms / 1e3 * self.ranks[0].slowdown
+        return super()._time_before_queue_s(request) + prefill_ms / 1e3 * self.ranks[0].slowdown
 
     def _announce(self, news: list[Job]) -> None:
         for job in news:
