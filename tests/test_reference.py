@@ -139,7 +139,7 @@ def test_every_command_is_listed_and_explains_its_flags():
 def test_every_flag_that_is_named_exists():
     """On the pages that show few flags of other programs."""
     pages = ("getting-started", "slow-request", "report", "watch", "gateway", "load", "record")
-    text = "".join(map(page, (*pages, "settings", "security", "telemetry")))
+    text = "".join(map(page, (*pages, "plan", "settings", "security", "telemetry")))
     named = set(re.findall(r"`(?:[a-z]+ )?(--[a-z-]+)", text))
     flags = (flag for _, command in commands(get_command(app)) for flag in command.params)
     taken = {name for flag in flags for name in (*flag.opts, *flag.secondary_opts)}

@@ -42,7 +42,7 @@ class Slots:
 
 async def swept(run, mode="doubling", seed=0):
     levels = [2**power for power in range(9)]
-    settings = {"requests_per_step": None, "lengths": Lengths(0, 4, 1), "duration_s": 1e4}
+    settings = {"requests_per_step": None, "prompts": Lengths(0, 4, 1), "duration_s": 1e4}
     sweep = Sweep(mode=mode, levels=levels, seed=seed, **settings)
     await sweep.run(Bench(run, Target(url="http://127.0.0.1", model="m"), "s", 1.0))
     findings, warnings = sweep.findings(run.results, tell_hits(run.results))

@@ -32,6 +32,8 @@ from tailgate.load.workloads import (
     Lengths,
     PromptFile,
     Scale,
+    Slice,
+    Workload,
     trace_workload,
     zipf_workload,
 )
@@ -44,7 +46,7 @@ from tailgate.views.load import plan_in_words, print_results
 _PREFIX_TOKENS = 1500
 _COLD_PREFIXES = 100
 _ZIPF_S = 30.0
-_ZIPF_OUTPUT_TOKENS = 64
+_MADE_UP_OUTPUT_TOKENS = 64
 _PROMPTS_OUTPUT_TOKENS = 1024
 _SWEEP_UP_TO = 64
 
@@ -55,13 +57,16 @@ _SMALLEST_NUMBER, _LARGEST_NUMBER = 1e-6, 1e6
 _LARGEST_SCALE = 100
 _LARGEST_EXPONENT = 10
 
-# The flags of `replay` that only some of its sources take.
+# The flags that only some of a test's sources take. The last source needs no flag of its own.
 _RECORDED = ("speed", "input_scale", "output_scale")
 _FILTERS = ("config", "since", "until", "tz", "from_model", "app", "template", "replica", "run")
 _ZIPF = ("prefixes", "zipf", "prefix_tokens", "question_tokens")
-_FLAGS_BY_SOURCE = {
-    "--records": (*_RECORDED, *_FILTERS),
-    "--trace": _RECORDED,
+_OF_RECORDED = {"--records": (*_RECORDED, *_FILTERS), "--trace": (*_RECORDED, "part")}
+_SWEEP_SOURCES = _OF_RECORDED | {
+    "--prompts": ("output_tokens",),
+    "made-up prompts": ("prefix_tokens", "question_tokens", "output_tokens"),
+}
+_REPLAY_SOURCES = _OF_RECORDED | {
     "--prompts": ("rate", "seed", "output_tokens"),
     "Zipf traffic": ("rate", "seed", "output_tokens", *_ZIPF),
 }
@@ -130,6 +135,85 @@ class Common:
         return self.api or named
 
 
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """Where `replay` and `sweep` take their requests from."""
+
+    records: Annotated[
+        list[str] | None,
+        _text_option("PATH_OR_URL", "Take a store of records, or an export. Repeat for several."),
+    ] = None
+    trace: Annotated[Path | None, _text_option("FILE", "Or a Mooncake or Azure trace.")] = None
+    prompts: Annotated[
+        Path | None, _text_option("FILE", "Or your own requests, as JSON Lines. Else made-up ones.")
+    ] = None
+    part: Annotated[
+        str | None,
+        _text_option("FROM-TO", "Trace: only this part, such as 10m-15m, or 10m- .", "--slice"),
+    ] = None
+    input_scale: Annotated[float, _number("Records, trace: a factor on prompts.")] = 1.0
+    output_scale: Annotated[float, _number("Records, trace: a factor on answers.")] = 1.0
+    config: flags.Config = None
+    since: flags.Since = None
+    until: flags.Until = None
+    tz: flags.Zone = None
+    from_model: Annotated[
+        str | None, _text_option("NAME", "Only this model. [default: --model's, if it has records]")
+    ] = None
+    app: flags.App = None
+    template: flags.Template = None
+    replica: flags.Replica = None
+    run: flags.Run = None
+
+    @property
+    def files(self) -> list[Path | None]:
+        stores = StoreFlags(self.records, self.config).files if self.records or self.config else []
+        return [self.trace, self.prompts, *stores]
+
+    @property
+    def slice(self) -> Slice | None:
+        if self.part is None:
+            return None
+        since, dash, until = (text.strip() for text in self.part.partition("-"))
+        if not dash or not (since or until):
+            raise ConfigError(f"--slice: {self.part!r} is not FROM-TO; write 10m-15m, or 10m-")
+        with reading_flag("--slice"):
+            part = Slice(parse_duration(since or 0), parse_duration(until) if until else math.inf)
+        if part.until_s <= part.since_s:
+            raise ConfigError(f"--slice: {self.part!r} must end after it begins")
+        return part
+
+    def check(self, context: typer.Context, flags_of: dict[str, tuple[str, ...]]) -> None:
+        """A flag that does nothing would leave its user with another test than they think."""
+        given = {"--records": self.records or self.config, "--trace": self.trace}
+        given |= {"--prompts": self.prompts}
+        chosen, *others = [flag for flag, value in given.items() if value] or [*flags_of][-1:]
+        if others:
+            raise ConfigError(f"give only one of {chosen} and {others[0]}")
+        for parameter in context.command.params:
+            name = parameter.name or ""
+            homes = [source for source, names in flags_of.items() if name in names]
+            if homes and chosen not in homes and context.params[name] != parameter.default:
+                flag = parameter.opts[0]
+                raise ConfigError(f"{flag} is for {' or '.join(homes)}, not for {chosen}")
+
+    def recorded(self, model: str, bounds: Bounds, speed: float = 1.0) -> Workload | None:
+        """Of the records or the trace, if one is given."""
+        scale = Scale(
+            speed,
+            _positive("--input-scale", self.input_scale, most=_LARGEST_SCALE),
+            _positive("--output-scale", self.output_scale, most=_LARGEST_SCALE),
+        )
+        if self.trace:
+            return trace_workload(self.trace, scale, bounds, self.slice)
+        if not (self.records or self.config):
+            return None
+        names = {name: getattr(self, name) for name in ("app", "template", "replica", "run", "tz")}
+        chosen = Filters(since=self.since, until=self.until, model=self.from_model, **names)
+        urls = [settings.records.url for settings in StoreFlags(self.records, self.config).each]
+        return records_workload(urls, chosen.selection(), model, scale, bounds)
+
+
 def cold(
     *,
     requests: Annotated[int | None, _count_option("How many prefixes. [default: 100]")] = None,
@@ -181,6 +265,7 @@ def ttl(
 
 def sweep(
     *,
+    context: typer.Context,
     up_to: Annotated[
         int | None, _count_option("Double the load up to so many at once. [default: 64]", 2, 10_000)
     ] = None,
@@ -194,11 +279,15 @@ def sweep(
     duration: Annotated[str, _text_option("TIME", "Stop sending after this.")] = "10m",
     prefix_tokens: Annotated[int, _tokens_option("A system prompt that all share.", least=0)] = 0,
     question_tokens: QuestionTokens = 256,
-    output_tokens: OutputTokens = 64,
+    output_tokens: Annotated[
+        int | None, _tokens_option("Of an answer [default: 64]. Prompts: a limit [1024].")
+    ] = None,
+    source: Source,
     seed: Seed = 0,
     common: Common,
 ) -> None:
     """Throughput against P99 as concurrency grows, and the knee."""
+    source.check(context, _SWEEP_SOURCES)
     if sum(choice is not None for choice in (up_to, rates, concurrency)) > 1:
         raise ConfigError("give only one of --up-to, --rates and --concurrency")
     mode: Mode
@@ -217,28 +306,31 @@ def sweep(
         mode, levels = "doubling", [*(2**power for power in range(top.bit_length())), top]
     total = sum(requests or requests_at(mode, level) for level in set(levels))
     _within_most_requests(total, "lower --requests")
+    prompts: Lengths | Workload | None
+    if source.prompts:
+        limit = output_tokens or _PROMPTS_OUTPUT_TOKENS
+        file = PromptFile(source.prompts, common.known_api(), limit)
+        common = replace(common, api=file.api)
+        prompts = file.workload(min(total, len(file.bodies)), 1, seed)
+        prompts = replace(prompts, source=source.prompts.name)
+    else:
+        prompts = source.recorded(common.model, Bounds(total, math.inf, math.inf))
+    lengths = Lengths(prefix_tokens, question_tokens, output_tokens or _MADE_UP_OUTPUT_TOKENS)
     experiment = Sweep(
         mode=mode,
         levels=levels,
         requests_per_step=requests,
-        lengths=Lengths(prefix_tokens, question_tokens, output_tokens),
+        prompts=prompts or lengths,
         duration_s=_seconds("--duration", duration),
         seed=seed,
     )
-    _run(experiment, common)
+    _run(experiment, common, source.files)
 
 
 def replay(
     *,
     context: typer.Context,
-    records: Annotated[
-        list[str] | None,
-        _text_option("PATH_OR_URL", "Replay a store of records, or an export. Repeat for several."),
-    ] = None,
-    trace: Annotated[Path | None, _text_option("FILE", "Or a Mooncake or Azure trace.")] = None,
-    prompts: Annotated[
-        Path | None, _text_option("FILE", "Or your own requests, as JSON Lines. Else Zipf traffic.")
-    ] = None,
+    source: Source,
     requests: Annotated[int | None, _count_option("Send at most so many.")] = None,
     duration: Annotated[
         str | None,
@@ -247,19 +339,6 @@ def replay(
         ),
     ] = None,
     speed: Annotated[float, _number("Records, trace: 2 is twice as fast.")] = 1.0,
-    input_scale: Annotated[float, _number("Records, trace: a factor on prompts.")] = 1.0,
-    output_scale: Annotated[float, _number("Records, trace: a factor on answers.")] = 1.0,
-    config: flags.Config = None,
-    since: flags.Since = None,
-    until: flags.Until = None,
-    tz: flags.Zone = None,
-    from_model: Annotated[
-        str | None, _text_option("NAME", "Only this model. [default: --model's, if it has records]")
-    ] = None,
-    app: flags.App = None,
-    template: flags.Template = None,
-    replica: flags.Replica = None,
-    run: flags.Run = None,
     rate: Annotated[float, _number("Zipf, prompts: requests a second.")] = 5.0,
     prefixes: Annotated[int, _count_option("Zipf: how many prefixes.")] = 20,
     zipf: Annotated[float, _number("Zipf: the exponent; 0 is even.")] = 1.0,
@@ -273,32 +352,22 @@ def replay(
     common: Common,
 ) -> None:
     """Open-loop traffic shaped like production."""
-    _check_flags(context, {"--records": records or config, "--trace": trace, "--prompts": prompts})
+    source.check(context, _REPLAY_SOURCES)
     duration_s = _seconds("--duration", duration) if duration else None
-    scale = Scale(
-        _positive("--speed", speed),
-        _positive("--input-scale", input_scale, most=_LARGEST_SCALE),
-        _positive("--output-scale", output_scale, most=_LARGEST_SCALE),
-    )
+    speed = _positive("--speed", speed)
     rate = _positive("--rate", rate)
 
     def count(usually: float) -> int:
         limits = [limit for limit in (requests, duration_s and duration_s * rate) if limit]
         return _within_most_requests(min(limits, default=usually), "lower --rate or --duration")
 
-    inputs = [trace, prompts]
-    if records or config:
-        source = StoreFlags(records, config)
-        inputs += source.files
-        names = {"app": app, "template": template, "replica": replica, "run": run}
-        chosen = Filters(since=since, until=until, tz=tz, model=from_model, **names)
-        bounds = Bounds.of(requests, duration_s)
-        urls = [settings.records.url for settings in source.each]
-        workload = records_workload(urls, chosen.selection(), common.model, scale, bounds)
-    elif trace:
-        workload = trace_workload(trace, scale, Bounds.of(requests, duration_s))
-    elif prompts:
-        file = PromptFile(prompts, common.known_api(), output_tokens or _PROMPTS_OUTPUT_TOKENS)
+    if (part := source.slice) and part.until_s < math.inf:  # It is a bound, like --duration.
+        duration_s = duration_s or min((part.until_s - part.since_s) / speed, LONGEST_RUN_S)
+    if recorded := source.recorded(common.model, Bounds.of(requests, duration_s), speed):
+        workload = recorded
+    elif source.prompts:
+        limit = output_tokens or _PROMPTS_OUTPUT_TOKENS
+        file = PromptFile(source.prompts, common.known_api(), limit)
         common = replace(common, api=file.api)
         workload = file.workload(count(len(file.bodies)), rate, seed)
         workload = Bounds.of(requests, duration_s).cut(workload, len(workload.requests))
@@ -308,24 +377,14 @@ def replay(
             per_s=rate,
             prefixes=prefixes,
             exponent=zipf and _positive("--zipf", zipf, most=_LARGEST_EXPONENT),
-            lengths=Lengths(prefix_tokens, question_tokens, output_tokens or _ZIPF_OUTPUT_TOKENS),
+            lengths=Lengths(
+                prefix_tokens, question_tokens, output_tokens or _MADE_UP_OUTPUT_TOKENS
+            ),
             seed=seed,
         )
         if workload.requests[-1].at_s > LONGEST_RUN_S:
             raise ConfigError("a run may last 24h; raise --rate or lower --requests")
-    _run(Replay(workload), common, inputs)
-
-
-def _check_flags(context: typer.Context, sources: dict[str, object]) -> None:
-    """A flag that does nothing would leave its user with another test than they think."""
-    chosen, *others = [flag for flag, value in sources.items() if value] or ["Zipf traffic"]
-    if others:
-        raise ConfigError(f"give only one of {chosen} and {others[0]}")
-    for parameter in context.command.params:
-        name = parameter.name or ""
-        homes = [source for source, names in _FLAGS_BY_SOURCE.items() if name in names]
-        if homes and chosen not in homes and context.params[name] != parameter.default:
-            raise ConfigError(f"{parameter.opts[0]} is for {' or '.join(homes)}, not for {chosen}")
+    _run(Replay(workload), common, source.files)
 
 
 def _run(experiment: Experiment, common: Common, inputs: Iterable[Path | None] = ()) -> None:

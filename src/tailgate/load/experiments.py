@@ -7,9 +7,9 @@ Then it sends them, and draws its own findings from the results.
 import asyncio
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import count, pairwise, takewhile
+from itertools import count, islice, pairwise, repeat, takewhile
 from random import Random
 from statistics import fmean, median
 from time import perf_counter
@@ -54,6 +54,7 @@ _REQUESTS_PER_LEVEL = {"doubling": 8, "concurrency": 8, "rates": 10}
 _WELL_PAST_THE_KNEE = 0.7  # of the best step's power
 _TOLERATED_FAILURES = 0.01
 _FAILURE_EXPONENT = 4
+_PROMPT_TOKENS_PER_STEP = 100  # cost about as much as one token of an answer
 
 # What a step's level is. "doubling": the requests that would be open if the target never slowed.
 Mode = Literal["doubling", "rates", "concurrency"]
@@ -68,16 +69,18 @@ class Bench:
     salt: str
     trial_s: float  # what the trial request took
     _numbers: "count[int]" = field(default_factory=count)
-    _sessions: dict[str, int] = field(default_factory=dict)
+    _sessions: dict[tuple[str, int], int] = field(default_factory=dict)
 
-    def arrival(self, planned: Planned, at_s: float = 0.0) -> Arrival:
+    def arrival(self, planned: Planned, at_s: float = 0.0, lap: int = 0) -> Arrival:
+        """Each `lap` through the same requests has new text and new sessions."""
         headers = {"x-request-id": f"load-{self.salt}-{next(self._numbers)}"}
         if planned.session is not None:
-            number = self._sessions.setdefault(planned.session, len(self._sessions))
+            number = self._sessions.setdefault((planned.session, lap), len(self._sessions))
             headers["x-session-id"] = f"load-{self.salt}-session-{number}"
         if planned.is_batch:
             headers["x-tailgate-class"] = "batch"
-        body = msgspec.json.encode(planned.body(self.target, self.salt))
+        salt = f"{self.salt}.{lap}" if lap else self.salt
+        body = msgspec.json.encode(planned.body(self.target, salt))
         return Arrival(at_s, body, headers, 2 * planned.shared_tokens >= planned.input_tokens)
 
 
@@ -303,7 +306,8 @@ class Replay(Experiment):
 @dataclass
 class _Step:
     level: float
-    requests: list[Shape]
+    requests: Sequence[Planned]
+    laps: Sequence[int]
     first_result: int | None = None  # None until it starts
     per_s: float | None = None  # None in a closed loop
 
@@ -323,17 +327,25 @@ class Sweep(Experiment):
         mode: Mode,
         levels: Sequence[float],
         requests_per_step: int | None,
-        lengths: Lengths,
+        prompts: Lengths | Workload,
         duration_s: float,
         seed: int,
     ) -> None:
+        """A workload's requests are sent in their order, but at the sweep's own times."""
         self._mode = mode
         self._random = Random(seed)
-        self.trial = trial = lengths.request()
+        self._warnings: list[str] = []
+        supply: Iterator[tuple[Planned, int]]
+        if isinstance(prompts, Lengths):
+            self.trial = trial = prompts.request()
+            supply = ((prompts.request(trial), 0) for _ in count())
+        else:
+            self.trial, self._warnings = _REPLAY_TRIAL.request(), prompts.warnings
+            supply = ((request, lap) for lap in count() for request in prompts.requests)
         self._steps = []
         for level in sorted(set(levels)):
-            count = requests_per_step or requests_at(mode, level)
-            self._steps.append(_Step(level, [lengths.request(trial) for _ in range(count)]))
+            taken = islice(supply, requests_per_step or requests_at(mode, level))
+            self._steps.append(_Step(level, *zip(*taken, strict=True)))
         self.requests = [request for step in self._steps for request in step.requests]
         self.duration_s = duration_s
         listed = ", ".join(f"{step.level:g}" for step in self._steps)
@@ -342,6 +354,8 @@ class Sweep(Experiment):
             "rates": f"open loop at {listed} a second",
             "concurrency": f"closed loop with {listed} at once",
         }[mode]
+        if isinstance(prompts, Workload):
+            self.description += f", with the prompts of {prompts.source}"
 
     async def run(self, bench: Bench) -> None:
         run, deadline = bench.run, perf_counter() + self.duration_s
@@ -352,11 +366,13 @@ class Sweep(Experiment):
             step.first_result = len(run.results)
             if step.per_s is None:
                 in_time = takewhile(lambda _: perf_counter() < deadline, step.requests)
-                await run.send_in_turn(map(bench.arrival, in_time), round(step.level))
+                arrivals = map(bench.arrival, in_time, repeat(0.0), step.laps)
+                await run.send_in_turn(arrivals, round(step.level))
             else:
                 times = random_times(len(step.requests), step.per_s, self._random)
-                await run.send(map(bench.arrival, step.requests, [t for t in times if t < left_s]))
-            powers = [_power(results) for _, results in self._taken(run.results)]
+                due = [at_s for at_s in times if at_s < left_s]
+                await run.send(map(bench.arrival, step.requests, due, step.laps))
+            powers = [_power(*taken) for taken in self._taken(run.results)]
             if len(run.results) - step.first_result < len(step.requests):
                 break
             if self._mode == "doubling" and powers[-1] <= _WELL_PAST_THE_KNEE * max(powers):
@@ -369,13 +385,13 @@ class Sweep(Experiment):
         rows = [_row(step, own) for step, own in taken]
         # A step that was cut short has too little throughput, and would seem past the knee.
         powers = [
-            _power(own)
+            _power(step, own)
             for step, own in taken
             if len(own) == len(step.requests) and all(r.error != "cancelled" for r in own)
         ]
         best = powers.index(max(powers)) if any(powers) else None
         knee = None if best is None or best == len(powers) - 1 else rows[best]
-        warnings = []
+        warnings = [*self._warnings]
         if best is not None and knee is None and len(self._steps) > 1:
             warnings.append("The knee lies at the last whole step or beyond it. Go higher.")
         if self._mode == "concurrency":
@@ -395,8 +411,11 @@ class Sweep(Experiment):
             return step.level
         if self._mode == "concurrency" or step is self._steps[0]:
             return None
+        first, own = self._taken(results)[0]
         alone = [
-            r.total_ms / 1000 for r in self._taken(results)[0][1] if r.total_ms and not r.error
+            result.total_ms / 1000 * _mean_size(step) / _size(request)
+            for request, result in zip(first.requests, own, strict=False)
+            if result.total_ms and not result.error
         ]
         return step.level / median(alone or [trial_s])  # Little's law
 
@@ -409,15 +428,28 @@ class Sweep(Experiment):
         return [(step, own) for step, own in steps if own]
 
 
-def _power(results: Sequence[Result]) -> float:
-    """Kleinrock's power: throughput over mean time. The knee is where it peaks."""
+def _size(request: Planned) -> float:
+    """About how many steps it takes an engine."""
+    fresh_tokens = request.input_tokens - request.shared_tokens
+    return request.output_tokens + fresh_tokens / _PROMPT_TOKENS_PER_STEP
+
+
+def _mean_size(step: _Step) -> float:
+    return fmean(map(_size, step.requests))
+
+
+def _power(step: _Step, results: Sequence[Result]) -> float:
+    """Kleinrock's power: throughput over mean time. The knee is where it peaks.
+
+    Both are taken by the size of the requests, or a step that drew short ones would win.
+    """
     times = [result.total_ms or 0 for result in results if not result.error]
     if not times:
         return 0.0
     served = len(times) / len(results)
     # A target that sheds load stays fast, so failures must cost more than their share.
     penalty = 1 if served >= 1 - _TOLERATED_FAILURES else served**_FAILURE_EXPONENT
-    return penalty * len(times) / span_s(results) / fmean(times)
+    return penalty * len(times) / span_s(results) / fmean(times) * _mean_size(step) ** 2
 
 
 def _row(step: _Step, results: Sequence[Result]) -> Json:

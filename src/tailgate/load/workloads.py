@@ -488,12 +488,19 @@ def figures_of(records: Sequence[Record]) -> Json:
     return figures
 
 
-def trace_workload(path: Path, scale: Scale, bounds: Bounds) -> Workload:
+class Slice(NamedTuple):
+    """In seconds from a trace's first request, up to but not including `until_s`."""
+
+    since_s: float
+    until_s: float = math.inf
+
+
+def trace_workload(path: Path, scale: Scale, bounds: Bounds, part: Slice | None = None) -> Workload:
     """Holds little more of the file than the run will send."""
     earliest: list[TraceRequest] = []
     count, says_what_is_shared, sort_at = 0, False, _SORT_EVERY
     try:
-        for request in requests_in(path):
+        for request in _sliced(path, part) if part else requests_in(path):
             count += 1
             says_what_is_shared |= bool(request.block_ids)
             earliest.append(request)
@@ -503,12 +510,29 @@ def trace_workload(path: Path, scale: Scale, bounds: Bounds) -> Workload:
     except TraceError as error:
         raise ConfigError(str(error)) from None
     sent = from_zero(_within(earliest, scale, bounds))
-    workload = Workload(path.name, shapes_from_trace(sent, scale))
+    source = path.name
+    if part:
+        end = f" to {part.until_s:g} s" if part.until_s < math.inf else " on"
+        source += f" from {part.since_s:g} s{end}"
+    workload = Workload(source, shapes_from_trace(sent, scale))
     if not says_what_is_shared:
         workload.warnings.append(
             "The trace doesn't say what prompts share, so none share anything."
         )
     return bounds.cut(workload, count)
+
+
+def _sliced(path: Path, part: Slice) -> Iterator[TraceRequest]:
+    """It reads the file twice, because the first request may stand anywhere in it."""
+    start_s, last_s, found = min(request.at_s for request in requests_in(path)), 0.0, False
+    for request in requests_in(path):
+        at_s = round(request.at_s - start_s, 6)
+        last_s = max(last_s, at_s)
+        if part.since_s <= at_s < part.until_s:
+            found = True
+            yield request
+    if not found:
+        raise TraceError(f"{path}: no request lies in that slice. The trace lasts {last_s:g} s.")
 
 
 def _within(requests: list[TraceRequest], scale: Scale, bounds: Bounds) -> list[TraceRequest]:

@@ -218,9 +218,8 @@ def records_workload(
     starts = outline.filter(wanted)["started_at"]
     if starts.is_empty():
         raise ConfigError(f"{name}: no record matches, so there is nothing to replay")
-    end = starts[0] + timedelta(
-        seconds=min(bounds.duration_s * scale.speed, _LONGEST_PERIOD_S), microseconds=1
-    )
+    longest = timedelta(seconds=min(bounds.duration_s * scale.speed, _LONGEST_PERIOD_S))
+    end = min(starts[0] + longest, starts.head(bounds.requests)[-1]) + timedelta(microseconds=1)
     period = replace(selection, since=starts[0], until=min(end, selection.until or end))
     frame = read(period, NEEDED_COLUMNS).filter(wanted)
     frame = frame.with_columns(pl.col("record_id").fill_null(""))  # a foreign log has none yet
