@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 from random import Random
 from statistics import fmean
 
+from benchmarks.processes import query
 from benchmarks.results import progress
-from benchmarks.vllm.recording import Run
+from benchmarks.vllm.recording import SOURCES, Run
 from benchmarks.vllm.traffic import App, app_calls, arrivals, trace_calls
 from tailgate.load.traces import read_trace
 
@@ -14,6 +15,7 @@ REPLICAS = 3
 RUNS = ((REPLICAS, 1), (REPLICAS - 1, 1), *((REPLICAS, factor) for factor in (1.5, 2, 2.5, 3)))
 DONE = "done"
 _DURATION_S = 130
+_MOST_STARVED = 0.05
 
 
 @dataclass(frozen=True)
@@ -86,5 +88,14 @@ async def record(workload, servers, folder, traces=None, runs=RUNS):
             await run.set_up()
             await run.play()
             await run.stop()
-        (out / DONE).write_text(f"The sender was at most {run.host_lag_s:.3f} s late.\n")
-        progress(f"Recorded {out}")
+        if (starved := starved_share(out)) > _MOST_STARVED:
+            progress(f"{out}: the host starved {starved:.0%} of the streams. Record it again.")
+        else:
+            (out / DONE).touch()
+            progress(f"Recorded {out}")
+
+
+def starved_share(run):
+    """vLLM merges tokens into one event when its server gets no processor in time."""
+    merged = "SELECT avg(chunks < 0.8 * output_tokens) FROM records WHERE stream"
+    return query(run / SOURCES["gateway"], merged)[0][0]

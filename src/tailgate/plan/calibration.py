@@ -6,7 +6,7 @@ about in that replay as it did in the engine, so it is never taken for a cost. W
 way or the other, such as a limit on slots, is tried both ways.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -19,7 +19,7 @@ from tailgate.diagnosis.baseline import Term
 from tailgate.diagnosis.statistics import Floats, Rows, known, median, quantile, ratio
 from tailgate.plan.traffic import Stretch, Traffic
 
-REQUESTS = 700  # that are replayed for each guess
+_REQUESTS = 500  # that are replayed for each guess
 USUAL_SLOTS = 256
 _NO_LIMIT = 10**12
 _VLLM_BLOCK = 16
@@ -87,14 +87,10 @@ class Engine:
         )
 
 
-def warm_up(engines: list[sim.Engine], traffic: Traffic) -> None:
-    """Puts the common openings into the engines' caches, in no time."""
+def warm_up(engines: Iterable[sim.Engine], traffic: Traffic) -> None:
     for engine in engines:
-        cache = engine.ranks[0].cache
-        for prompt in traffic.openings:
-            if (hits := cache.reserve(prompt.blocks, len(prompt.blocks), 0)) is not None:
-                cache.share(prompt.blocks[hits:])
-                cache.release(prompt.blocks, 0, 0)
+        for blocks in traffic.openings:
+            engine.preload(blocks)
 
 
 def most_running(traffic: Traffic, share: float = _FULLEST) -> float:
@@ -112,7 +108,7 @@ def most_held(traffic: Traffic) -> float:
 
 @np.errstate(all="ignore")
 def calibrate(traffic: Traffic) -> Engine:
-    fit = _Fit(traffic, traffic.busiest(traffic.features.ok, REQUESTS))
+    fit = _Fit(traffic, traffic.busiest(traffic.features.ok, _REQUESTS))
     engine = _as_stated(traffic, Engine(costs=fit.first_guess))
     for _ in range(_ROUNDS):
         engine = fit.with_best_costs(fit.with_best_limits(engine))
@@ -139,11 +135,11 @@ def _as_stated(traffic: Traffic, engine: Engine) -> Engine:
 
 class _Fit:
     def __init__(self, traffic: Traffic, stretch: Stretch) -> None:
-        features, baseline, rows = traffic.features, traffic.baseline, stretch.rows
-        self._traffic = traffic
-        self._rows = rows = rows[features.groups("replica")[0][rows] < features.replicas]
-        counts = np.isin(rows, stretch.rows[stretch.counts])
-        counts &= (features.ms("client_blocked_ms") == 0)[rows]
+        features, baseline = traffic.features, traffic.baseline
+        stretch = stretch.among(features.flags(pl.col("replica").is_not_null()))
+        self._traffic, self._rows, self._calls = traffic, stretch.rows, stretch.calls
+        rows = stretch.rows
+        counts = stretch.counts & (features.ms("client_blocked_ms") == 0)[rows]
         staged, steps = features.staged[rows], traffic.output[rows] - 1
         self._staged = staged
         self._seen = self._stages(features.start_ms[rows], features.engine_ms[rows])
@@ -211,7 +207,7 @@ class _Fit:
             number: sim.Engine(clock, config) for number in set(features.replica[self._rows])
         }
         if engine.starts_warm:
-            warm_up([*engines.values()], traffic)
+            warm_up(engines.values(), traffic)
         for slowdown in traffic.baseline.slowdowns:
             lasts = (slowdown.until - slowdown.since) / 1e3
             fault = sim.Fault(
@@ -220,10 +216,12 @@ class _Fit:
             for number in engines.keys() & slowdown.replicas:
                 engines[number].inject(fault)
         requests = []
-        for row in self._rows:
-            call = traffic.calls[row]
+        for row, call in zip(self._rows, self._calls, strict=True):
+            at_s, its = features.sent[row] / 1e3, engines[features.replica[row]]
             requests.append(request := sim.Request(call.tokenized, call.output_tokens))
-            clock.call_at(features.sent[row] / 1e3, engines[features.replica[row]].submit, request)
+            if call.inherited:
+                clock.call_at(at_s, its.preload, call.inherited)
+            clock.call_at(at_s, its.submit, request)
         clock.run()
         truths = [request.truth for request in requests]
         took_s = np.array([(truth.ttft_s or np.inf, truth.total_s or np.inf) for truth in truths])
@@ -261,7 +259,7 @@ class _Fit:
             ceilings += [{"kv_cache_tokens": round(share * held)} for share in _FULL_AT]
         if ceilings:
             yield ceilings
-        if traffic.openings and traffic.has_prefixes:
+        if traffic.openings:
             yield [{"starts_warm": not engine.starts_warm}]
         if traffic.has_prefixes:
             yield [{"enable_prefix_caching": not engine.enable_prefix_caching}]

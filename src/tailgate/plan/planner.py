@@ -17,7 +17,7 @@ from tailgate.plan.calibration import USUAL_SLOTS, Engine, calibrate
 from tailgate.plan.doubts import BEYOND_SEEN, Doubts, seen_batch
 from tailgate.plan.period import Served, models_in, read_period
 from tailgate.plan.replay import Fleet, Replay, as_recorded, peak_of, replay
-from tailgate.plan.traffic import Traffic
+from tailgate.plan.traffic import Stretch, Traffic
 from tailgate.report.measures import TIMES, Spread, limits_of
 from tailgate.report.plan import (
     LEAST_TRAFFIC,
@@ -38,7 +38,8 @@ from tailgate.store.query import Selection
 from tailgate.store.records import RecordStore
 from tailgate.text import counted, duration
 
-_BUSIEST_REQUESTS = 3000  # for the many replays of the curve and of the search for replicas
+_SAMPLED_REQUESTS = 10_000  # for the plan itself, and for the fleet as it was
+_BUSIEST_REQUESTS = 2000  # for the many replays of the curve and of the search for replicas
 _CURVE_STEP = math.sqrt(2)
 _WELL_PAST_THE_KNEE = 0.8  # of the highest power
 _MOST_TIMES_THE_REPLICAS = 8
@@ -98,11 +99,13 @@ class _Planner:
         traffic, slos = self._traffic, self._slos
         was = Fleet(engine=calibrate(traffic), replicas=traffic.replicas, routing=self._routing())
         fleet = self._changed(was)
-        everything = traffic.whole(self._own)
-        replayed = replay(traffic, everything, was)
-        as_it_was = self._as_it_was(was, as_recorded(traffic, everything), replayed)
+        sample = traffic.sample(self._own, _SAMPLED_REQUESTS)
+        replayed = replay(traffic, sample, was)
+        as_it_was = self._as_it_was(was, as_recorded(traffic, sample), replayed)
+        if not self._kept.all():
+            sample = traffic.sample(self.counts, _SAMPLED_REQUESTS).among(self._kept)
         if fleet != was or not self._kept.all():
-            replayed = replay(traffic, everything.among(self._kept), fleet)
+            replayed = replay(traffic, sample, fleet)
 
         busiest = traffic.busiest(self.counts, _BUSIEST_REQUESTS).among(self._kept)
         is_whole = len(busiest.rows) == self._kept.sum()
@@ -118,7 +121,7 @@ class _Planner:
             for engine, side in ((doubts.fastest(), -1), (doubts.slowest(), 1))
         )
         curve, knee = self._curve(lambda factor: at_busiest(traffic=factor), fleet.traffic, usual)
-        notes = [doubt.note for doubt in doubts] + [*self._notes(is_whole, usual)]
+        notes = [doubt.note for doubt in doubts] + [*self._notes(sample, is_whole, usual)]
         return ModelPlan(
             **vars(replayed.times(slos)),
             model=self._model,
@@ -257,7 +260,12 @@ class _Planner:
         at_worst = fewest(worst, late, likely, likely) if likely and worst else None
         return Copies(replicas=likely, at_worst=at_worst)
 
-    def _notes(self, is_whole: bool, busiest: Replay) -> Iterator[str]:
+    def _notes(self, sample: Stretch, is_whole: bool, busiest: Replay) -> Iterator[str]:
+        if sample.weight > 1:
+            yield (
+                f"The percentiles are of {int(sample.counts.sum()):,} of the requests, in "
+                "stretches from all over the period."
+            )
         if not is_whole:
             span_ms = 1e3 * busiest.span_s * self._question.traffic
             yield (

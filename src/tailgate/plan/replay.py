@@ -18,8 +18,8 @@ from tailgate.report.measures import FAILED, TIMES, limits_of, met, spread
 from tailgate.report.plan import Times
 
 _LONGEST_IDLE_S = 1.0  # Nothing happens in an empty fleet, so the rest of a pause is left out.
-_STEADY_FROM = 1500  # requests; fewer are replayed several times, as routing is partly luck
-_MOST_REPEATS = 5
+_STEADY_FROM = 1200  # requests; fewer are replayed several times, as routing is partly luck
+_MOST_REPEATS = 4
 _TOLERATED_FAILURES = 0.01
 _FAILURE_EXPONENT = 4
 _NEAR_THE_PEAK = 0.85  # of the highest power
@@ -40,7 +40,7 @@ class Replay:
     """The requests that count, with their records' names for the columns, and a few more."""
 
     table: pl.DataFrame
-    repeats: int = 1
+    weight: float = 1.0  # how many real requests a row stands for
 
     def times(self, slos: Slos, factors: Mapping[str, float] | None = None) -> Times:
         """`factors` stretch each kind of time."""
@@ -53,19 +53,19 @@ class Replay:
                 margins.append((kept - slos.by_class()[name].target, kept))
         spreads = {name: spread(served[name], 1) for name in TIMES}
         return Times(
-            requests=table.height // self.repeats,
-            failed=math.ceil(table.filter(FAILED).height / self.repeats),
+            requests=round(table.height * self.weight),
+            failed=math.ceil(table.filter(FAILED).height * self.weight),
             slo_attainment=min(margins)[1] if margins else None,
             holds_slo=min(margins)[0] >= 0 if margins else None,
             **{
-                name: found and replace(found, requests=found.requests // self.repeats)
+                name: found and replace(found, requests=round(found.requests * self.weight))
                 for name, found in spreads.items()
             },
         )
 
     @property
     def requests_per_s(self) -> float:
-        return self.table.height / self.repeats / max(self.span_s, 1e-3)
+        return self.table.height * self.weight / max(self.span_s, 1e-3)
 
     @property
     def span_s(self) -> float:
@@ -88,7 +88,7 @@ class Replay:
         penalty = 1 if share >= 1 - _TOLERATED_FAILURES else share**_FAILURE_EXPONENT
         at_s, took_s = served["at_s"].to_numpy(), served["total_ms"].to_numpy() / 1e3
         span_s = (at_s + took_s).max() - at_s.min()
-        return float(penalty * served.height / self.repeats / span_s / took_s.mean())
+        return float(penalty * served.height * self.weight / span_s / took_s.mean())
 
     @property
     def busy_batch(self) -> float:
@@ -99,14 +99,14 @@ class Replay:
 def as_recorded(traffic: Traffic, stretch: Stretch) -> Replay:
     rows = stretch.rows[stretch.counts]
     table = traffic.features.frame.select(*_OF_AN_SLO, *TIMES)[rows]
-    return Replay(table.with_columns(at_s=traffic.features.began[rows] / 1e3))
+    return Replay(table.with_columns(at_s=traffic.features.began[rows] / 1e3), stretch.weight)
 
 
 def replay(traffic: Traffic, stretch: Stretch, fleet: Fleet) -> Replay:
     repeats = min(_MOST_REPEATS, math.ceil(_STEADY_FROM / len(stretch.rows)))
     repeats = 1 if fleet.replicas == 1 or fleet.routing["policy"] == "round_robin" else repeats
     tables = [_table(traffic, stretch, fleet, seed) for seed in range(repeats)]
-    return Replay(pl.concat(tables), repeats)
+    return Replay(pl.concat(tables), stretch.weight / repeats)
 
 
 def _table(traffic: Traffic, stretch: Stretch, fleet: Fleet, seed: int) -> pl.DataFrame:
@@ -154,11 +154,11 @@ def _play(
         signals=traffic.features.has("engine_running"),
         routing=fleet.routing,
     )
-    engines, clock, calls = [*virtual.engines.values()], virtual.clock, traffic.calls
+    engines, clock = [*virtual.engines.values()], virtual.clock
     if fleet.engine.starts_warm:
         warm_up(engines, traffic)
     changes, skipped_s = _changes_of_pace(traffic, engines, fleet.traffic), at_s[0]
-    for row, due_s in zip(stretch.rows.tolist(), at_s.tolist(), strict=True):
+    for call, due_s in zip(stretch.calls, at_s.tolist(), strict=True):
         while (wait_s := due_s - skipped_s - clock.now) > _LONGEST_IDLE_S:
             if virtual.is_idle:
                 skipped_s += wait_s - _LONGEST_IDLE_S
@@ -168,7 +168,7 @@ def _play(
         while changes and changes[-1][0] <= due_s:
             _, change, fault = changes.pop()
             change(fault)
-        virtual.send(calls[row])
+        virtual.send(call)
     return virtual.run()
 
 

@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import compress, pairwise
 
 import msgspec
 import numpy as np
@@ -34,8 +34,9 @@ _MODES = ("throughput", "latency", "hybrid")  # A gateway that only observes has
 _BLOCKS_IN_A_PROMPT = 24  # Larger blocks than the engine's own make a replay quicker.
 _SMALLEST_BLOCK = 16
 _COMMON_OPENING = 0.01  # of the requests
-_LIFETIMES = 30  # of a typical request, which a stretch must span to show a steady load
-_LEAD_IN = 0.15  # of a stretch, in which its engines fill up
+_LIFETIMES = 15  # of a typical request, which a stretch must span to show a steady load
+_LEAD_IN, _LEAD_OUT = 0.2, 0.1  # of a stretch, so that it neither begins nor ends in empty engines
+_IN_A_STRETCH = 1000  # requests at least, in a sample
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,12 @@ class Stretch:
 
     rows: Rows
     counts: Flags
+    calls: list[Call]
+    weight: float = 1.0  # how many of the period's requests each one that counts stands for
 
     def among(self, kept: Flags) -> "Stretch":
-        return Stretch(self.rows[kept[self.rows]], self.counts[kept[self.rows]])
+        own = kept[self.rows]
+        return Stretch(self.rows[own], self.counts[own], [*compress(self.calls, own)], self.weight)
 
 
 class Traffic:
@@ -74,42 +78,85 @@ class Traffic:
         self.output = _whole(known(wanted, median(features.output[ok], 1)))
         self.block_size = max(_SMALLEST_BLOCK, round(self.input.mean() / _BLOCKS_IN_A_PROMPT))
         self.streams = features.flags(pl.col("stream").fill_null(pl.col("ttft_ms").is_not_null()))
-        self.is_batch = features.flags(pl.col("request_class") == "batch")
+        self._is_batch = features.flags(pl.col("request_class") == "batch")
+        self._calls: dict[int, Call] = {}
+        self._reader = PrefixTracker(KEY)
         self.outside_ms = sum(map(features.ms, ("upload_ms", "gateway_ms", "connect_ms")))
 
-    @cached_property
-    def calls(self) -> list[Call]:
-        frame, tracker = self.features.frame, PrefixTracker(KEY)
-        added_up_to: dict[int, int] = {}
-        calls = []
-        for shape, session, template, streams, is_batch in zip(
-            self._shapes,
-            frame["session"],
-            frame["template"],
-            self.streams.tolist(),
-            self.is_batch.tolist(),
-            strict=True,
-        ):
-            passages = shape.passages
-            added_up_to.update(passages[-1:])
-            prompt = None
+    def sample(self, counts: Flags, requests: int) -> Stretch:
+        """All of them, or else about so many in stretches that lie evenly over the period."""
+        size, everything = self._steady_size(_IN_A_STRETCH), self.features.count
+        number = max(1, requests // size)
+        if number * size * (1 + _LEAD_IN + _LEAD_OUT) >= everything:
+            return self._stretch(counts, [0], everything)
+        middles = (np.arange(number) + 0.5) * everything / number
+        stretch = self._stretch(counts, (middles - size / 2).astype(int).tolist(), size)
+        if not stretch.counts.any():
+            return self.busiest(counts, requests)
+        return replace(stretch, weight=counts.sum() / stretch.counts.sum())
+
+    def busiest(self, counts: Flags, requests: int) -> Stretch:
+        """About so many in a row, where the most work came in the least time."""
+        features, baseline, size = self.features, self.baseline, self._steady_size(requests)
+        if size * (1 + _LEAD_IN + _LEAD_OUT) >= features.count:
+            return self._stretch(counts, [0], features.count)
+        work, own = np.cumsum(known(baseline.start_ms + baseline.decode_ms)), np.cumsum(counts)
+        work, own, took = (each[size:] - each[:-size] for each in (work, own, features.began))
+        first = np.argmax((2 * own >= own.max()) * (1 + work) / took.clip(1))
+        return self._stretch(counts, [int(first) + 1], size)
+
+    def _steady_size(self, requests: int) -> int:
+        features = self.features
+        at_once = median(features.total) * features.count / max(1, features.began[-1])
+        return max(requests, round(_LIFETIMES * at_once))
+
+    def _stretch(self, counts: Flags, firsts: list[int], size: int) -> Stretch:
+        played, inside = np.zeros((2, self.features.count), bool)
+        for first in firsts:
+            inside[first : first + size] = True
+            lead_in, lead_out = round(_LEAD_IN * size), round(_LEAD_OUT * size)
+            played[max(0, first - lead_in) : first + size + lead_out] = True
+        rows, sent, calls = np.flatnonzero(played), set[int](), []
+        cached = known(self.baseline.cache.cached)
+        for row in rows.tolist():
+            call, (*shared, (own, _)) = self._call(row), self._shapes[row].passages
+            # What a request that isn't played left in the cache is there as it really was.
+            if ends := [end for number, end in shared if number not in sent]:
+                blocks = round(min(ends[-1], cached[row]) / self.block_size)
+                call = replace(call, inherited=call.tokenized.blocks[:blocks])
             if self.has_prefixes:
-                turns = [end for number, end in passages if added_up_to.get(number) == end]
-                prompt = _as_read(shape, turns, template, tracker)
-            tokenized = _as_tokenized(passages, self.block_size)
-            calls.append(Call(prompt, tokenized, shape.output_tokens, session, streams, is_batch))
-        return calls
+                sent.update((own, *(number for number, _ in shared)))
+            calls.append(call)
+        return Stretch(rows, (counts & inside)[rows], calls)
+
+    def _call(self, row: int) -> Call:
+        if row not in self._calls:
+            shape, frame, prompt = self._shapes[row], self.features.frame, None
+            if self.has_prefixes:
+                turns = [end for number, end in shape.passages if self._ends[number] == end]
+                prompt = _as_read(shape, turns, frame["template"][row], self._reader)
+            self._calls[row] = Call(
+                prompt,
+                _as_tokenized(shape.passages, self.block_size),
+                shape.output_tokens,
+                session=frame["session"][row],
+                stream=bool(self.streams[row]),
+                batch=bool(self._is_batch[row]),
+            )
+        return self._calls[row]
 
     @cached_property
-    def openings(self) -> list[sim.Prompt]:
-        """What a fleet that has run for a while holds in its caches. The most common is last."""
-        found = Counter[sim.Prompt]()
-        for shape, call in zip(self._shapes, self.calls, strict=True):
-            shared = shape.system_tokens if self.has_prefixes else shape.shared_tokens
-            if blocks := call.tokenized.blocks[: round(shared / self.block_size)]:
-                found[sim.Prompt(len(blocks) * self.block_size, blocks, self.block_size)] += 1
-        fewest = max(2, _COMMON_OPENING * len(self.calls))
-        return [prompt for prompt, count in reversed(found.most_common()) if count >= fewest]
+    def openings(self) -> list[tuple[int, ...]]:
+        """The blocks that a fleet holds once it has run for a while. The most common are last."""
+        found = Counter(_opening(shape) for shape in self._shapes if shape.system_tokens)
+        fewest = max(2, _COMMON_OPENING * len(self._shapes))
+        common = (opening for opening, count in reversed(found.most_common()) if count >= fewest)
+        return [_as_tokenized(opening, self.block_size).blocks for opening in common]
+
+    @cached_property
+    def _ends(self) -> dict[int, int]:
+        """Where each passage ended in the request that brought it."""
+        return dict(shape.passages[-1] for shape in self._shapes)
 
     @cached_property
     def _shapes(self) -> list[Shape]:
@@ -126,24 +173,6 @@ class Traffic:
             for shape, cached in zip(shapes, known(self.baseline.cache.cached), strict=True):
                 shape.begin_like(everyones, round(cached))
         return shapes
-
-    def whole(self, counts: Flags) -> Stretch:
-        return Stretch(np.arange(self.features.count), counts)
-
-    def busiest(self, counts: Flags, requests: int) -> Stretch:
-        """About so many in a row, where the most work came in the least time."""
-        features, baseline = self.features, self.baseline
-        rate = features.count / max(1, features.began[-1])
-        requests = max(requests, round(_LIFETIMES * median(features.total) * rate))
-        if requests * (1 + _LEAD_IN) >= features.count:
-            return self.whole(counts)
-        work = np.cumsum(known(baseline.start_ms + baseline.decode_ms))
-        took = (features.began[requests:] - features.began[:-requests]).clip(1)
-        own = np.cumsum(counts)
-        has_enough = 2 * (own[requests:] - own[:-requests]) >= requests * counts.mean()
-        first = int(np.argmax(has_enough * (work[requests:] - work[:-requests]) / took))
-        rows = np.arange(max(0, first - round(_LEAD_IN * requests)), first + requests)
-        return Stretch(rows, counts[rows] & (rows >= first))
 
 
 def _fingerprints(stored: str | None) -> list[tuple[int, str]] | None:
@@ -180,7 +209,14 @@ def _as_read(
     return tracker.read("plan", parts, template or "none")
 
 
-def _as_tokenized(passages: list[tuple[int, int]], size: int) -> sim.Prompt:
+def _opening(shape: Shape) -> tuple[tuple[int, int], ...]:
+    """The passages of its system prompt."""
+    passages = shape.passages
+    whole = [passage for passage in passages if passage[1] < shape.system_tokens]
+    return (*whole, (passages[len(whole)][0], shape.system_tokens))
+
+
+def _as_tokenized(passages: Sequence[tuple[int, int]], size: int) -> sim.Prompt:
     """A block belongs to the passage that holds its middle, so that on average none is lost."""
     tokens = passages[-1][1]
     blocks: list[int] = []

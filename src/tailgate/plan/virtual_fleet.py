@@ -28,6 +28,7 @@ class Call:
     session: str | None = None
     stream: bool = True
     batch: bool = False
+    inherited: tuple[int, ...] = ()  # blocks that its replica holds from before the first call
 
 
 @dataclass(slots=True)
@@ -126,6 +127,7 @@ class VirtualFleet:
 
             outcome.replica = lease.replica.name
             engine = self.engines[outcome.replica]
+            engine.preload(call.inherited)
             outcome.batch = engine.ranks[0].running
             request = sim.Request(call.tokenized, call.output_tokens, on_finish=finish)
             if call.stream:

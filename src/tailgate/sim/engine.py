@@ -1,7 +1,7 @@
 """One simulated server, vLLM or a provider: its requests, its faults and its metrics."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from random import Random
@@ -112,6 +112,13 @@ class Engine:
         job = self._jobs[request] = Job(request, self.config.prefix_caching, hold_tokens)
         self.clock.call_later(self._time_before_queue_s(request), self._enqueue, job)
         return request
+
+    def preload(self, blocks: Sequence[int], rank: int = 0) -> None:
+        """Put a prompt's first blocks into the cache in no time, as if it had been sent before."""
+        cache, now = self.ranks[rank].cache, self.clock.now
+        if blocks and (hits := cache.reserve(blocks, len(blocks), now)) is not None:
+            cache.share(blocks[hits:])
+            cache.release(blocks, 0, now)
 
     def cancel(self, request: Request) -> None:
         """Free its slot and memory at once. Harmless if it has ended."""
