@@ -47,9 +47,9 @@ WORKLOADS = {
             App("agent", 1, 4000, 300, 22, follow_ups=0.85),
         ),
     ),
-    "mooncake": Workload(1001, 2.4, 0.26, 0.024, 1e-7, trace="mooncake_conversation.jsonl"),
+    "mooncake": Workload(1001, 2.4, 0.26, 0.036, 1e-7, trace="mooncake_conversation.jsonl"),
     "long_answers": Workload(
-        *(1002, 2.0, 0.16, 0.028, 1.1e-6),
+        *(1002, 2.0, 0.16, 0.034, 1.1e-6),
         apps=(
             App("wiki", 3, 1200, 250, 70, answer_sigma=0.6, follow_ups=0.6, templates=3),
             App("cards", 1, 200, 2600, 40, answer_sigma=0.6, streamed=0),
