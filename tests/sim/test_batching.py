@@ -151,3 +151,23 @@ def test_a_callers_mistakes_raise():
         engine.submit(Request(blocks(1), 1))
     with pytest.raises(ValueError, match="output token"):
         engine.submit(Request(Prompt(1), 0))
+
+
+@pytest.mark.parametrize(("prompt", "step_s"), [(49, 0.010), (50, 0.010), (250, 0.030)])
+def test_a_step_computes_its_first_tokens_for_free(prompt, step_s):
+    request = complete(plain_engine(free_tokens=50), prompt=prompt)
+    assert request.truth.prefill_s == approx(step_s)
+
+
+def test_a_batch_beyond_the_free_tokens_pays_for_its_own():
+    engine = plain_engine(free_tokens=4)
+    requests = [send(engine, output=11) for _ in range(9)]
+    engine.clock.run()
+    assert requests[0].truth.decode_s == approx(10 * (0.010 + 5 * 0.0001))
+
+
+def test_a_preloaded_prompt_is_cached_but_must_be_tokenized():
+    engine, prompt = plain_engine(tokenize_ms=100), Prompt.from_ids(range(10), 101, 10, 10)
+    engine.preload(prompt.blocks)
+    truth = complete(engine, prompt).truth
+    assert (truth.cached_tokens, truth.ttft_s) == (100, approx(0.0101 + 0.0101))

@@ -13,7 +13,7 @@ from tests.support.complaints import MARKUP, stored, streamed, tailgate, twenty_
 from tests.support.ui import running_ui, visiting
 from tests.support.waiting import eventually
 
-PAGES = ("/", "/find?q=2026-03-02+10:40", "/explain?id=r300", "/report")
+PAGES = ("/", "/find?q=2026-03-02+10:40", "/explain?id=r300", "/report", "/plan")
 
 
 @pytest.fixture(scope="module")

@@ -30,7 +30,7 @@ _STIFFNESS = 0.04  # keeps a cost that the records say little about near its fir
 _LARGEST_ERROR = 0.7  # as a log ratio; one that is further off has another cause
 _CLEARLY_BETTER = 0.95
 _FULLEST = 0.995  # a quantile
-_FULL_AT = (0.9, 0.95, 1.0, 1.05)  # of the most tokens that a replica seemed to hold
+_FULL_AT = (0.7, 0.8, 0.87, 0.94, 1.0, 1.06)  # of the most tokens that a replica seemed to hold
 _FIRST_OVERLAP = 0.7
 
 
@@ -60,7 +60,9 @@ class Engine:
     sources: Mapping[str, str] = field(default_factory=dict)  # of the limits that aren't assumed
 
     def knowing(self, source: str, **limits: Any) -> Self:
-        return replace(self, sources={**self.sources, **dict.fromkeys(limits, source)}, **limits)
+        sources = {**self.sources, **dict.fromkeys(limits, source)}
+        kept = {name: whence for name, whence in sources.items() if limits.get(name, 0) is not None}
+        return replace(self, sources=kept, **limits)
 
     def simulated(self, traffic: Traffic) -> sim.EngineConfig:
         costs, block = self.costs, traffic.block_size
@@ -258,10 +260,11 @@ class _Fit:
             held = most_held(traffic)
             ceilings += [{"kv_cache_tokens": round(share * held)} for share in _FULL_AT]
         if ceilings:
-            yield ceilings
+            neither = {name: None for ceiling in ceilings for name in ceiling}
+            yield [neither | ceiling for ceiling in ceilings]
         if traffic.openings:
             yield [{"starts_warm": not engine.starts_warm}]
-        if traffic.has_prefixes:
+        if traffic.has_prefixes or known(traffic.baseline.cache.cached).any():
             yield [{"enable_prefix_caching": not engine.enable_prefix_caching}]
         yield [{"max_num_batched_tokens": tokens} for tokens in (2048, 8192)]
 

@@ -4,7 +4,6 @@ import difflib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -110,9 +109,13 @@ class _Planner:
         busiest = traffic.busiest(self.counts, _BUSIEST_REQUESTS).among(self._kept)
         is_whole = len(busiest.rows) == self._kept.sum()
 
+        done = [(fleet, replayed)] if is_whole else []
+
         def at_busiest(**changes: Any) -> Replay:
             other = replace(fleet, **changes)
-            return replayed if is_whole and other == fleet else replay(traffic, busiest, other)
+            if all(other != earlier for earlier, _ in done):
+                done.append((other, replay(traffic, busiest, other)))
+            return next(found for earlier, found in done if earlier == other)
 
         usual = at_busiest()
         doubts = Doubts(traffic, self._question, fleet.engine, as_it_was, usual.busy_batch)
@@ -251,7 +254,7 @@ class _Planner:
                     at(replicas=replicas, engine=engine).times(self._slos, factors).holds_slo
                 )
 
-            return _first_true(holds, least, guess, most)
+            return first_true(holds, least, guess, most)
 
         likely = fewest(fleet.engine, {}, 1, fleet.replicas)
         # Fewer replicas would run larger batches than the ones that the doubts were drawn for.
@@ -318,9 +321,8 @@ def _end_of_range(
     )
 
 
-def _first_true(holds: Callable[[int], bool], least: int, guess: int, most: int) -> int | None:
+def first_true(holds: Callable[[int], bool], least: int, guess: int, most: int) -> int | None:
     """Of a test that holds from some number on. It looks near the guess first."""
-    holds = cache(holds)
     fails, reach = least - 1, 1
     while not holds(guess):
         if guess >= most:

@@ -1,0 +1,114 @@
+"""`tailgate plan`, and its page in the UI."""
+
+import json
+from datetime import UTC, timedelta
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from tailgate.config import Settings
+from tailgate.plan import period
+from tailgate.plan.planner import make_plan
+from tailgate.report.contents import as_builtin
+from tailgate.report.plan import Question
+from tailgate.store.query import Selection
+from tailgate.store.records import RecordStore
+from tailgate.views.plan import print_plan
+from tests.support.commands import tailgate
+from tests.support.planning import recorded, stored
+from tests.support.ui import visiting
+
+
+def test_a_plan_answers_with_its_error_its_range_and_its_doubts(tmp_path, capsys):
+    question = Question.parse({"traffic": ["2.5"], "slo": ["total=2s,target=90%"]})
+    plan = make_plan(RecordStore(stored(tmp_path, recorded())), Selection(), question, Settings())
+    (model,) = json.loads(json.dumps(as_builtin(plan), allow_nan=False))["models"]
+
+    truth = np.quantile([record.total_ms for record in recorded(3, 2.5)], 0.95)
+    assert model["low"]["total_ms"]["p95"] < truth < model["high"]["total_ms"]["p95"]
+    assert set(model["ttft_ms"]) == {"requests", "p50", "p95", "p99"}
+    assert abs(model["as_it_was"]["error"]["total_ms"]["p50"]) < 0.1
+    assert model["beyond_seen"] and not model["holds_slo"]
+    assert 1 < model["knee"]["traffic"] < 2.5
+
+    def holds(replicas):
+        return np.mean([record.total_ms <= 2000 for record in recorded(replicas, 2.5)]) >= 0.9
+
+    needed = model["replicas_for_slo"]
+    assert holds(needed["at_worst"]) and not holds(needed["replicas"] - 1)
+
+    print_plan(plan, UTC)
+    text = " ".join(capsys.readouterr().out.split())
+    assert text.startswith("With 2.5 times the traffic, the P95 of TTFT would be")
+    assert "The plan lies past it" in text and "more load than the records show" in text
+
+
+def test_an_app_less_and_fewer_slots_from_a_bare_log(tmp_path):
+    bare = dict.fromkeys(("replica", "prefix", "replica_labels", "engine_running", "mode"))
+    store = stored(tmp_path, (replace(r, **bare) for r in recorded(1, 0.4, prefix_caching=False)))
+    flags = ("--without", "search", "--set", "max-num-seqs=1", "--html", tmp_path / "plan.html")
+    (model,) = tailgate("plan", "--records", store, "--json", *flags).json["models"]
+    truth = recorded(1, 0.4, "search", prefix_caching=False, slots=1)
+    assert model["requests"] == len(truth) and model["overloaded"]
+    median = np.median([record.ttft_ms for record in truth])
+    assert model["ttft_ms"]["p50"] == pytest.approx(median, rel=0.2)
+    notes = " ".join(model["notes"])
+    assert "--had-replicas" in notes and "kv_cache_tokens" in notes
+    assert (tmp_path / "plan.html").read_text().count('class="chart"') == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "changes", "said"),
+    [
+        ("--replicas 0", {}, "--replicas: '0' is not a whole number from 1 to 1,000"),
+        ("--traffic nan", {}, "--traffic: 'nan' is not a factor"),
+        ("--set gpus=2", {}, "is not NAME=VALUE with one of max_num_seqs"),
+        ("--set routing.policy=best", {}, "--set: routing.policy: 'best' is none of prefix"),
+        ("--slo ttft=0s", {}, "--slo: ttft: a limit must be above zero"),
+        ("--slo target=100%", {}, "--slo: target: '100%' is not a share"),
+        ("--without serch", {}, "of the app 'serch'; try 'search'"),
+        ("--without chat --without search", {}, "qwen has no request left"),
+        ("--model other", {}, "no record that matches the filters"),
+        ("", {"is_provider": True}, "a provider serves it"),
+        ("", {"operation": "embeddings"}, "it makes embeddings"),
+        ("", {"output_tokens": None}, "lack input_tokens, output_tokens or total_ms"),
+        ("", {"outcome": "upstream_error"}, "0 requests succeeded, and it takes 30"),
+    ],
+)
+def test_what_cannot_be_planned_says_why(tmp_path, flags, changes, said):
+    store = stored(tmp_path, (replace(record, **changes) for record in recorded()[:35]))
+    ran = tailgate("plan", "--records", store, *flags.split())
+    assert ran.code == 2 and said in ran.err
+
+
+def test_a_long_period_is_cut_to_its_busiest_hours(tmp_path, monkeypatch):
+    monkeypatch.setattr(period, "MOST_RECORDS", 100)
+    hours = [0] * 20 + [1] * 30 + [2] * 60 + [3] * 15 + [4] * 25
+    records = [
+        replace(record, started_at=record.started_at + timedelta(hours=hour))
+        for record, hour in zip(recorded(), hours, strict=True)
+    ]
+    frame = period.read_period(RecordStore(stored(tmp_path, records)), Selection(), notes := [])
+    assert frame["record_id"].to_list() == [record.record_id for record in records[20:110]]
+    assert "its busiest time" in notes[0]
+
+
+def test_an_adapter_is_planned_with_the_load_of_its_neighbours(tmp_path):
+    records = [replace(r, model="lora" if r.app == "search" else "qwen") for r in recorded()]
+    store = RecordStore(stored(tmp_path, records))
+    frame = period.read_period(store, Selection(model="lora"), [])
+    (served,) = period.models_in(frame, "lora", [])
+    assert (served.model, served.frame.height) == ("lora", len(records))
+
+
+async def test_the_page_plans_only_when_asked_and_keeps_the_form_after_a_mistake(tmp_path):
+    records = [replace(record, model="<b>qwen") for record in recorded(2)[:40]]
+    async with visiting(stored(tmp_path, records)) as http:
+        empty, wrong, asked = [
+            (await http.get(f"/plan{query}")).text for query in ("", "?traffic=<i>", "?replicas=1")
+        ]
+    assert 'name="replicas"' in empty and "<h1>" not in empty
+    assert 'value="&lt;i&gt;"' in wrong and "is not a factor" in wrong
+    assert "With 1 replica instead of 2" in asked and "the knee" in asked
+    assert "<b>" not in asked and "<i>" not in wrong
