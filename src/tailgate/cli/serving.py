@@ -220,7 +220,7 @@ def simulate(
         float | None, _setting("Speed", "0.6", "Added for those, per 1,000 tokens before them.")
     ] = None,
     free_tokens: Annotated[
-        float | None, _setting("Speed", "none", "So many of a step's tokens cost no prefill.")
+        float | None, _setting("Speed", "0", "So many of a step's tokens cost no prefill.")
     ] = None,
     jitter: Annotated[
         float | None, _setting("Speed", "0", "Sigma of a log-normal factor on each step.")

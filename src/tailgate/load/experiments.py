@@ -345,7 +345,8 @@ class Sweep(Experiment):
         self._steps = []
         for level in sorted(set(levels)):
             taken = islice(supply, requests_per_step or requests_at(mode, level))
-            self._steps.append(_Step(level, *zip(*taken, strict=True)))
+            requests, laps = zip(*taken, strict=True)
+            self._steps.append(_Step(level, requests, laps))
         self.requests = [request for step in self._steps for request in step.requests]
         self.duration_s = duration_s
         listed = ", ".join(f"{step.level:g}" for step in self._steps)

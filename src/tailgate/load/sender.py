@@ -30,8 +30,8 @@ from tailgate.record import Reason
 from tailgate.wire.anthropic import ANTHROPIC
 from tailgate.wire.dialect import Dialect, Event, RequestOptions
 from tailgate.wire.framing import SseFramer
-from tailgate.wire.json_values import Shape, shape_of
 from tailgate.wire.openai import CHAT
+from tailgate.wire.shapes import Outline, Shape, outline_of, shape_of
 
 TOLERATED_LATENESS_MS = 5.0  # at P99
 BUILT_AHEAD = 64  # arrivals, so that a burst doesn't wait for its bodies
@@ -285,6 +285,7 @@ class _TimedStream:
         self._framer = SseFramer()
         self._gateway_ms: float | None = None
         self._shape: Shape | None = None
+        self._outline: Outline | None = None  # of the last token that was parsed
         self._shape_misses = 0
         self._token_events = 0
         self._saw_reasoning = False
@@ -318,7 +319,7 @@ class _TimedStream:
 
     def on_body(self, data: bytes, last: bool = False) -> None:
         now = perf_counter()
-        if self._shape is not None and self._shape.fits(data):
+        if self._shape is not None and self._shape.fullmatch(data):
             self._last_token_at = now
             self._shape_misses = 0
         else:
@@ -379,8 +380,11 @@ class _TimedStream:
             self._terminal_at = self._terminal_at or now
         elif last_token and self._token_events > 1 and self._shape_misses < _MOST_SHAPE_MISSES:
             self._shape_misses += 1
-            if not (self._framer.held or self._framer.mid_event):
-                self._shape = shape_of(last_token)
+            # A shape is slow to make, so it takes two tokens alike.
+            before, self._outline = self._outline, outline_of(last_token)
+            is_between_events = not (self._framer.held or self._framer.mid_event)
+            if before and before == self._outline and is_between_events:
+                self._shape = shape if (shape := shape_of(before)).fullmatch(last_token) else None
 
     def _time_out(self) -> None:
         self.end(self._error_or("timeout"))

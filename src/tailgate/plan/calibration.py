@@ -114,6 +114,15 @@ def calibrate(traffic: Traffic) -> Engine:
     engine = _as_stated(traffic, Engine(costs=fit.first_guess))
     for _ in range(_ROUNDS):
         engine = fit.with_best_costs(fit.with_best_limits(engine))
+    cache = traffic.baseline.cache
+    if known(cache.cached)[cache.guessed].any():
+        # The costs were fitted to hits that are a guess, so the rival needs costs of its own.
+        rival = replace(engine, costs=fit.first_guess).knowing(
+            "fitted", enable_prefix_caching=False
+        )
+        for _ in range(_ROUNDS):
+            rival = fit.with_best_costs(rival)
+        engine = rival if fit.misfit(rival) < _CLEARLY_BETTER * fit.misfit(engine) else engine
     return engine
 
 
@@ -232,7 +241,7 @@ class _Fit:
         errors = np.log((replayed + self._step_ms) / (self._seen + self._step_ms))
         return np.where(self._usable, known(errors), 0)
 
-    def _misfit(self, engine: Engine) -> float:
+    def misfit(self, engine: Engine) -> float:
         return float(np.log1p(np.abs(self._errors(engine)).clip(0, 10)).sum())
 
     def _group_errors(self, engine: Engine, costs: Floats) -> Floats:
@@ -241,10 +250,10 @@ class _Fit:
         return np.array([tamed[group].mean() for group in self._groups])
 
     def with_best_limits(self, engine: Engine) -> Engine:
-        least = self._misfit(engine)
+        least = self.misfit(engine)
         for ways in self._other_ways(engine):
             tried = [engine.knowing("fitted", **way) for way in ways]
-            misfit, best = min(((self._misfit(each), each) for each in tried), key=lambda t: t[0])
+            misfit, best = min(((self.misfit(each), each) for each in tried), key=lambda t: t[0])
             if misfit < _CLEARLY_BETTER * least:
                 least, engine = misfit, best
         return engine
@@ -264,14 +273,16 @@ class _Fit:
             yield [neither | ceiling for ceiling in ceilings]
         if traffic.openings:
             yield [{"starts_warm": not engine.starts_warm}]
-        if traffic.has_prefixes or known(traffic.baseline.cache.cached).any():
+        if traffic.has_prefixes:
             yield [{"enable_prefix_caching": not engine.enable_prefix_caching}]
         yield [{"max_num_batched_tokens": tokens} for tokens in (2048, 8192)]
 
     def with_best_costs(self, engine: Engine) -> Engine:
         """By Gauss-Newton steps, which share one set of slopes because each slope takes replays."""
         first, costs = (np.array(each) / self._units for each in (self.first_guess, engine.costs))
-        least = np.array(Costs._make([0] * len(costs))._replace(step=1e-2, prefill=1e-3))
+        least = np.array(
+            Costs._make([0] * len(costs))._replace(step=1e-2, prefill=1e-3, overlap=1e-3)
+        )
         most = np.array(Costs._make([np.inf] * len(costs))._replace(overlap=1)) / self._units
         slopes = []
         for probe in np.eye(len(costs)) * _PROBE:

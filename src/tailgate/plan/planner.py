@@ -157,7 +157,7 @@ class _Planner:
         return routing.model_dump(exclude={"exclude"}) | {"mode": mode}
 
     def _changed(self, was: Fleet) -> Fleet:
-        question, routing, limits = self._question, dict(was.routing), {}
+        question, routing, limits = self._question, dict(was.routing), dict[str, Any]()
         for name, value in question.settings.items():
             (routing if name.startswith(_ROUTING) else limits)[name.removeprefix(_ROUTING)] = value
         return Fleet(

@@ -81,7 +81,8 @@ class Traffic:
         self._is_batch = features.flags(pl.col("request_class") == "batch")
         self._calls: dict[int, Call] = {}
         self._reader = PrefixTracker(KEY)
-        self.outside_ms = sum(map(features.ms, ("upload_ms", "gateway_ms", "connect_ms")))
+        self.outside_ms = features.ms("upload_ms") + features.ms("gateway_ms")
+        self.outside_ms += features.ms("connect_ms")
 
     def sample(self, counts: Flags, requests: int) -> Stretch:
         """All of them, or else about so many in stretches that lie evenly over the period."""
@@ -100,8 +101,9 @@ class Traffic:
         features, baseline, size = self.features, self.baseline, self._steady_size(requests)
         if size * (1 + _LEAD_IN + _LEAD_OUT) >= features.count:
             return self._stretch(counts, [0], features.count)
-        work, own = np.cumsum(known(baseline.start_ms + baseline.decode_ms)), np.cumsum(counts)
-        work, own, took = (each[size:] - each[:-size] for each in (work, own, features.began))
+        work_ms = known(baseline.start_ms + baseline.decode_ms)
+        so_far = np.array([np.cumsum(work_ms), np.cumsum(counts), features.began])
+        work, own, took = so_far[:, size:] - so_far[:, :-size]
         first = np.argmax((2 * own >= own.max()) * (1 + work) / took.clip(1))
         return self._stretch(counts, [int(first) + 1], size)
 

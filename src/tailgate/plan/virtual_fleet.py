@@ -22,7 +22,7 @@ Then = Callable[[], object]
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    prompt: Prompt  # as a gateway reads it
+    prompt: Prompt | None  # as a gateway reads it
     tokenized: sim.Prompt  # as an engine does
     output_tokens: int
     session: str | None = None

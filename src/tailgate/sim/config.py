@@ -57,7 +57,7 @@ class EngineConfig:
     tpot + batch * (decoding requests - 1) + context * (their prompts and answers so far)
     + for each prompt chunk: its length * (prefill + attention * its mean position)
 
-    A GPU computes while it reads the weights. With `free_tokens`, `prefill` is therefore paid only
+    A GPU computes while it reads the weights. With `free_tokens` above 0, `prefill` is paid only
     for a step's tokens beyond that many, and then for those that it decodes too.
     """
 
@@ -70,7 +70,7 @@ class EngineConfig:
     context_ms: float = 0.04  # Added per 1,000 tokens that those sequences attend to.
     prefill_ms: float = 40.0  # Added per 1,000 prompt tokens computed.
     attention_ms: float = 0.6  # Added for those, per 1,000 tokens that precede them.
-    free_tokens: float | None = None
+    free_tokens: float = 0.0
     jitter: float = 0.0  # Sigma of a log-normal factor on each step.
 
     slots: int = 256  # vLLM's --max-num-seqs.

@@ -230,7 +230,7 @@ class Scheduler:
         preempted = self._make_room_to_decode(now)
         batch = len(self.decoding)
         prompt_tokens, ms = self._fill_with_prompts(config.chunk_tokens - batch, not preempted, now)
-        if config.free_tokens is not None:
+        if config.free_tokens:
             paid = max(0.0, prompt_tokens + batch - config.free_tokens)
             ms += (paid - prompt_tokens) * config.prefill_ms / 1e3
         if batch:
