@@ -35,13 +35,20 @@ class FakeSocket(asyncio.Transport):
         return 0
 
     def get_extra_info(self, name, default=None):
-        return self
+        return self if name == "socket" else default
+
+    def getsockname(self):
+        return "127.0.0.1", 1
+
+    getpeername = getsockname
 
     def setsockopt(self, *option):
         pass
 
     def resume_reading(self):
         pass
+
+    pause_reading = write_eof = resume_reading
 
 
 class FakeNetwork(asyncio.SelectorEventLoop):

@@ -19,6 +19,7 @@ CONSTANTS = {
     "Connections that wait": "net.limits.MOST_WITHOUT_A_PLACE",
     "A TLS handshake": "net.limits.HANDSHAKE_S",
     "An idle connection": "net.server._KEEP_ALIVE_S",
+    "An unused TLS": "net.connections.IDLE_TLS_CONNECTION_S",
     "Pipelined": "net.server.MOST_PIPELINED",
     "Answers that a client": "net.server.MOST_UNREAD_BYTES",
     "Discarding": "net.server.DISCARD_FOR_S",

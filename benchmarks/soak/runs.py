@@ -20,12 +20,12 @@ from benchmarks.soak.counted_serve import COUNTS_FILE
 from benchmarks.soak.faults import Fault, Faults
 from benchmarks.soak.plans import DECK_SIZE
 from benchmarks.soak.stage import Gateway, Row, count_in_file, rows_in_file, rows_in_postgres
+from tailgate.net.connections import IDLE_CONNECTION_S, IDLE_TLS_CONNECTION_S
 
 # The largest of the gateway's bounded caches is full after 50,000 requests.
 CACHES_FULL_AFTER = 60_000
 # The other labels have a few fixed values each, which appear as they first occur.
 _OPEN_ENDED_LABELS = ("pool", "replica", "model", "template")
-_IDLE_CONNECTIONS_CLOSE_S = 3.2
 _SAMPLES = 5
 _TRAFFIC_S = (1.3, 2.5)
 
@@ -89,7 +89,8 @@ async def soak(stage, requests, rate):
     async def rest(baseline):
         await comes_true(is_all_delivered)
         say_progress()
-        return await held_at_rest(gateway, traffic.sent, baseline)
+        idle_s = IDLE_TLS_CONNECTION_S if stage.client_tls else IDLE_CONNECTION_S
+        return await held_at_rest(gateway, traffic.sent, idle_s, baseline)
 
     async def stretch(until):
         coming = faults.keep_coming(lambda: traffic.sent >= until, overflow=is_long)
@@ -123,8 +124,8 @@ async def soak(stage, requests, rate):
     )
 
 
-async def held_at_rest(gateway, requests, baseline=None):
-    """Probes come and go, so each count is the least of several, or of as many as 15 s allow."""
+async def held_at_rest(gateway, requests, idle_s, baseline=None):
+    """Probes come and go, so each count is the least of several, once idle connections close."""
     process, least = gateway.program.process, {}
 
     async def sample():
@@ -144,9 +145,9 @@ async def held_at_rest(gateway, requests, baseline=None):
         return counts_are and _label_values(await gateway.samples()) <= baseline.label_values
 
     if baseline is None:
-        await asyncio.sleep(_IDLE_CONNECTIONS_CLOSE_S)
+        await asyncio.sleep(idle_s + 0.2)
     else:
-        await comes_true(is_back, 15)
+        await comes_true(is_back, idle_s + 12)
     blocks = min([await sample() for _ in range(_SAMPLES)])
     samples = await gateway.samples()
     resident = process.memory_info().rss

@@ -4,7 +4,7 @@ from importlib import import_module
 
 NAMES = (
     *("sse", "json_array", "request", "large", "reader", "inflate"),
-    *("answer", "transport", "lane", "metrics"),
+    *("answer", "transport", "lane", "metrics", "data_port"),
 )
 
 

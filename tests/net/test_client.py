@@ -86,6 +86,16 @@ async def test_a_settling_connection_is_not_used(canned, client_of):
     assert server.connections == 2
 
 
+@pytest.mark.parametrize(("idle_s", "connections"), [(1, 1), (5, 2), (10, 1)])
+async def test_a_connection_is_not_used_just_when_an_engine_would_close_it(idle_s, connections):
+    async with Canned(WHOLE) as server, Client(server.url) as client:
+        await client.fetch("GET", "/")
+        (kept,) = client.transport._idle
+        client.transport._idle[kept] -= idle_s
+        await client.fetch("GET", "/")
+    assert server.connections == connections
+
+
 async def test_a_connection_can_be_opened_ahead_of_its_request(canned, client_of):
     async with canned(WHOLE) as server, client_of(server.url) as client:
         client.transport.expect(1)

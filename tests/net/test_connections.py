@@ -270,3 +270,15 @@ async def test_a_tls_client_that_never_says_goodbye_does_not_hold_up_a_stop(
     gateway.gateway.data.stop_accepting()
     go_on.set()
     await eventually(lambda: not gateway.client_connections)
+
+
+async def test_a_connection_is_closed_once_it_has_been_idle_for_long(harness):
+    go_on = asyncio.Event()
+    _, gateway = await harness.pair(streams(go_on, *chat_stream()))
+    client = await Bare.open(harness, gateway.url)
+    (connection,) = await eventually(lambda: gateway.client_connections)
+    connection.timeout_keep_alive = 0.1
+    client.writer.write(get() + POST)
+    await asyncio.sleep(0.2)  # a request that takes longer is not idle
+    go_on.set()
+    assert (await client.rest()).endswith(DONE + b"\r\n0\r\n\r\n")

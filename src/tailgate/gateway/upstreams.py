@@ -29,7 +29,7 @@ from tailgate.gateway.headers import (
 from tailgate.gateway.request import BodyMemory, ClientRequest, LargeBodies
 from tailgate.gateway.timing import TURNS_TO_CONNECT, TURNS_TO_READ, LoopLag, timeout
 from tailgate.net.client import HttpError, fetch
-from tailgate.net.connections import Connections
+from tailgate.net.connections import IDLE_CONNECTION_S, IDLE_TLS_CONNECTION_S, Connections
 from tailgate.net.transport import Transport, UpstreamRequest, client_tls, proxy_for
 from tailgate.record import Reason, Record
 from tailgate.wire.request import ANTHROPIC_VERSION, Spliced
@@ -82,7 +82,9 @@ class Upstreams:
         if transport is None or transport.tls is not tls:
             proxy = self.proxy_for(server)
             on_tls = partial(_note_tls, ref(server)) if tls or proxy else None
-            transport = known[server] = Connections(server.origin, tls, proxy, on_tls=on_tls)
+            idle_s = IDLE_TLS_CONNECTION_S if tls else IDLE_CONNECTION_S
+            transport = Connections(server.origin, tls, proxy, on_tls=on_tls, idle_s=idle_s)
+            known[server] = transport
         return transport
 
     def _tls_of(self, server: Server) -> ssl.SSLContext:

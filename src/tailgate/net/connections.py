@@ -15,8 +15,10 @@ from tailgate.net.dialer import Dialer, DialError, refusal_of_our_certificate
 from tailgate.net.transport import Headers, Lane, Origin, Receiver, UpstreamRequest
 from tailgate.record import Reason
 
-# Engines close an idle connection after 5 s. Staying well below avoids writing into that close.
-IDLE_CONNECTION_S = 3.0
+# Engines close an idle connection after 5 s. None is used around then, or we'd write into that.
+IDLE_CONNECTION_S, _OUTLIVED_CLOSE_S = 3.0, 7.0
+# A handshake costs round trips and a millisecond of CPU, and providers keep connections longer.
+IDLE_TLS_CONNECTION_S = 30.0
 _MOST_BYTES_WITHOUT_BODY = 256 * 1024  # the head, or trailers
 _JOIN_BELOW_BYTES = 64 * 1024
 _INTERIM = (100, 102, 103)
@@ -26,7 +28,7 @@ class Connections:
     """The transport to one origin. `Dialer` explains `tls`, `proxy` and `spread`.
 
     `on_tls` is told after each call why TLS failed, or None. A connection rests for `settle_s`
-    between requests, in case its server is about to close it.
+    between requests, in case its server is about to close it, and is kept for `idle_s`.
     """
 
     def __init__(
@@ -37,12 +39,13 @@ class Connections:
         *,
         on_tls: Callable[[str | None], None] | None = None,
         settle_s: float = 0.0,
+        idle_s: float = IDLE_CONNECTION_S,
         spread: bool = False,
     ) -> None:
         self.tls = tls
         self.on_tls = on_tls
         self._dialer = Dialer(origin, tls, proxy, spread)
-        self._settle_s = settle_s
+        self._settle_s, self._idle_s = settle_s, idle_s
         self._idle: dict[_Connection, float] = {}  # since when, oldest first
         self._settling: set[_Connection] = set()
         self._spares: set[asyncio.Task[None]] = set()
@@ -50,13 +53,20 @@ class Connections:
 
     def send(self, request: UpstreamRequest, receiver: Receiver) -> "_Transfer":
         transfer, request = _Transfer(receiver), self._dialer.addressed(request)
-        while self._idle and not request.fresh_connection:
-            connection, _ = self._idle.popitem()
-            if not connection.socket.is_closing():
-                connection.begin(request, transfer, reused=True)
-                return transfer
-        transfer.starting = asyncio.create_task(self._send_anew(request, transfer))
+        if request.fresh_connection or (connection := self._take_idle()) is None:
+            transfer.starting = asyncio.create_task(self._send_anew(request, transfer))
+        else:
+            connection.begin(request, transfer, reused=True)
         return transfer
+
+    def _take_idle(self) -> "_Connection | None":
+        now = time.monotonic()
+        for connection, since in reversed(self._idle.items()):
+            may_be_closed_now = IDLE_CONNECTION_S < now - since < _OUTLIVED_CLOSE_S
+            if not (may_be_closed_now or connection.socket.is_closing()):
+                del self._idle[connection]
+                return connection
+        return None
 
     def expect(self, requests: int) -> None:
         for _ in range(requests - len(self._idle) - len(self._spares)):
@@ -101,7 +111,7 @@ class Connections:
     def _close_expired(self) -> None:
         self._sweep = None
         for connection, since in list(self._idle.items()):
-            left = since + IDLE_CONNECTION_S - time.monotonic()
+            left = since + self._idle_s - time.monotonic()
             if left > 0:
                 loop = asyncio.get_running_loop()
                 self._sweep = loop.call_later(max(left, 0.1), self._close_expired)

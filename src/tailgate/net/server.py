@@ -102,6 +102,22 @@ def _read_tls(cert: Path, key: Path) -> ssl.SSLContext:
     return context
 
 
+def server_config(app: ASGIApp) -> Config:
+    config = Config(
+        app,
+        http="httptools",
+        ws="none",
+        interface="asgi3",
+        log_config=None,
+        log_level="error",
+        access_log=False,  # it would print query strings, which can hold keys
+        proxy_headers=False,
+        timeout_keep_alive=_KEEP_ALIVE_S,
+    )
+    config.load()
+    return config
+
+
 class Port:
     """Serves an ASGI app on a socket. Signals and the app's lifespan are left to the caller."""
 
@@ -123,18 +139,7 @@ class Port:
         self.url = f"{'https' if tls else 'http'}://{Address(*listener.getsockname()[:2])}"
 
     def open(self, app: ASGIApp) -> None:
-        config = Config(
-            app,
-            http="httptools",
-            ws="none",
-            interface="asgi3",
-            log_config=None,
-            log_level="error",
-            access_log=False,  # it would print query strings, which can hold keys
-            proxy_headers=False,
-            timeout_keep_alive=_KEEP_ALIVE_S,
-        )
-        config.load()
+        config = server_config(app)
 
         def connection(arrivals: Arrivals) -> ClientConnection:
             return self._protocol(
@@ -190,7 +195,10 @@ class _BoundedReader(HttpToolsProtocol):
         self._bytes_without_body = self._trailers = 0
         self._heads_ahead: list[int] = []  # the size of each pipelined request's, the oldest first
         self._waiting_since = monotonic()
+        self._idle_since: float | None = None  # from an answer until the client's next byte
+        self._idle_timer: asyncio.TimerHandle | None = None
         self._plain_head: bytes | None = None
+        self._offers: Headers = []  # the Upgrade headers that were left out of it
         self._timers: dict[str, asyncio.TimerHandle] = {}
 
     def discard_rest_of_request(self) -> None:
@@ -201,8 +209,8 @@ class _BoundedReader(HttpToolsProtocol):
     def unused_since(self, now: float) -> float | None:
         if self._is_answering or self.transport.get_write_buffer_size():
             return None
-        if (timer := self.timeout_keep_alive_task) is not None:
-            return now - self.timeout_keep_alive + timer.when() - self.loop.time()
+        if self._idle_since is not None:
+            return self._idle_since
         return self._waiting_since if now - self._waiting_since > HEAD_GRACE_S else None
 
     def give_way(self) -> None:
@@ -215,7 +223,8 @@ class _BoundedReader(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._unset_keepalive_if_required()  # uvicorn leaves it running after a reset
+        if self._idle_timer is not None:
+            self._idle_timer.cancel()
         self._stop_timers(*self._timers)
         self._limiter.leave(self)
         # Requests that will never start refer back to us.
@@ -225,7 +234,7 @@ class _BoundedReader(HttpToolsProtocol):
             self.cycle = self._answering
 
     def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
+        self._idle_since = None
         size = len(data)
         self._bytes_without_body += size
         try:
@@ -237,6 +246,7 @@ class _BoundedReader(HttpToolsProtocol):
                 self._plain_head, self.parser = None, httptools.HttpRequestParser(self)
                 self.data_received(head + data[upgrade.args[0] :])
                 return
+            self._refuse("bad_request")  # what follows a CONNECT is no request
         if self._in_request or self._bytes_without_body or self.pipeline:
             self._check_unfinished(size)
 
@@ -253,6 +263,8 @@ class _BoundedReader(HttpToolsProtocol):
             raise _Refused("head_too_large")
         elif (name := name.lower()) == b"expect":
             super().on_header(name, value)
+        elif name == b"transfer-encoding" and value.rstrip(b" ").lower() != b"chunked":
+            raise _Refused("bad_request")  # we would neither undo that coding nor pass on its name
         else:
             self.headers.append((name, value.rstrip(b" \t")))
 
@@ -264,12 +276,19 @@ class _BoundedReader(HttpToolsProtocol):
         self._in_head, self._bytes_without_body, self._trailers = False, 0, 0
         if self._timers:
             self._stop_timers("head", "request")
-        if self.parser.should_upgrade() and self._get_upgrade() not in (None, b"websocket"):
-            # Java offers h2c by default. The parser would drop the body, so it starts over.
-            lines = [b"%b %b HTTP/1.1" % (self.parser.get_method(), self.url)]
+        if (version := self.parser.get_http_version()) not in ("1.1", "1.0"):
+            raise _Refused("bad_request")
+        if self.parser.should_upgrade() and (method := self.parser.get_method()) != b"CONNECT":
+            # Java offers h2c by default. The parser would take the body for the next request, so
+            # it starts over without the offer.
+            self._offers = [pair for pair in self.headers if pair[0] == b"upgrade"]
+            lines = [b"%b %b HTTP/%b" % (method, self.url, version.encode())]
             lines += [b": ".join(pair) for pair in self.headers if pair[0] != b"upgrade"]
             self._plain_head = b"\r\n".join(lines) + b"\r\n\r\n"
             return
+        if self._offers:
+            self.headers += self._offers
+            self._offers = []
         super().on_headers_complete()
         if self.pipeline:
             self._hold_pipelined()
@@ -284,6 +303,27 @@ class _BoundedReader(HttpToolsProtocol):
             self._start_timer("request", self.timeout_keep_alive, self.transport.close)
         if self._plain_head is None:
             super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        """As uvicorn's, but that starts and cancels a timer for every request."""
+        if self.transport.is_closing():
+            return
+        self.flow.resume_reading()
+        if self.pipeline:
+            self._start_asgi_task(*self.pipeline.pop())
+            return
+        self._idle_since = monotonic()
+        if self._idle_timer is None:
+            self._close_if_idle()
+
+    def _close_if_idle(self) -> None:
+        self._idle_timer = None
+        if self._idle_since is None:
+            return
+        if (left_s := self._idle_since + self.timeout_keep_alive - monotonic()) > 0:
+            self._idle_timer = self.loop.call_later(left_s, self._close_if_idle)
+        else:
+            self.transport.close()
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._answering = cycle  # `self.cycle` is the newest request, which may be a later one
