@@ -55,6 +55,14 @@ WORKLOADS = {
             App("cards", 1, 200, 2600, 40, answer_sigma=0.6, streamed=0),
         ),
     ),
+    "documents": Workload(
+        *(1003, 2.2, 0.22, 0.038, 3e-7),
+        apps=(
+            App("branch", 8, 900, 140, 36, answer_sigma=0.5, follow_ups=0.5, templates=4),
+            App("loans", 1, 150, 7000, 24),
+            App("fraud", 2, 2500, 600, 16, follow_ups=0.8),
+        ),
+    ),
 }
 
 

@@ -32,6 +32,9 @@ _CLEARLY_BETTER = 0.95
 _FULLEST = 0.995  # a quantile
 _FULL_AT = (0.7, 0.8, 0.87, 0.94, 1.0, 1.06)  # of the most tokens that a replica seemed to hold
 _FIRST_OVERLAP = 0.7
+# By the models' sizes, attention doubles a token's cost after some 10,000 to 100,000 tokens.
+_ATTENTION_DOUBLES_AT = 30  # thousands
+_LARGEST_SHARES = (0.02, 0.05)  # of the requests, which decide the tail and so get groups too
 
 
 class Costs(NamedTuple):
@@ -45,6 +48,10 @@ class Costs(NamedTuple):
     prefill: float
     attention: float
     overlap: float  # the share of a plain step in which tokens are computed for free
+
+
+def _each(value: float) -> Costs:
+    return Costs._make([value] * len(Costs._fields))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,6 +182,10 @@ class _Fit:
                 overlap=2,
             )
         )
+        # Among short prompts, attention would otherwise soak up any bend in their times.
+        likely = max(self.first_guess.prefill, 1e-3) / _ATTENTION_DOUBLES_AT
+        stiff = max(1, Costs(*self._units).attention / likely)
+        self._stiffness = _STIFFNESS * np.array(_each(1)._replace(attention=stiff))
         met = ratio(load.met_in_all[1][rows], steps.astype(float))
         crowd = load.others[rows], load.others_context[rows], met
         self._groups = [
@@ -187,14 +198,15 @@ class _Fit:
         costs = baseline.costs
         short, long = baseline.prefill_of(np.array([1e3, 1e3]), np.array([0, 1e3]))
         step = costs[Term.STEPS] or self._step_ms
+        prefill = short - (long - short) / 2
         return Costs(
             intake=max(0, costs[Term.START] - step),
             tokenize=0,
             step=step,
             batch=costs[Term.OTHERS],
             context=costs[Term.OTHERS_CONTEXT] * 1e3,
-            prefill=short - (long - short) / 2,
-            attention=long - short,
+            prefill=prefill,
+            attention=min(long - short, prefill / _ATTENTION_DOUBLES_AT),
             overlap=_FIRST_OVERLAP,
         )
 
@@ -208,7 +220,9 @@ class _Fit:
         usable = np.flatnonzero(self._usable[stage * count : (stage + 1) * count])
         for key in keys:
             ordered = usable[np.argsort(key[usable], kind="stable")] + stage * count
-            yield from (group for group in np.array_split(ordered, _GROUPS) if len(group))
+            tails = (ordered[-1 - int(share * len(ordered)) :] for share in _LARGEST_SHARES)
+            groups = (*np.array_split(ordered, _GROUPS), *(tails if key is keys[0] else ()))
+            yield from (group for group in groups if len(group))
 
     def _errors(self, engine: Engine) -> Floats:
         """The log of each replayed time over the recorded one."""
@@ -280,19 +294,19 @@ class _Fit:
     def with_best_costs(self, engine: Engine) -> Engine:
         """By Gauss-Newton steps, which share one set of slopes because each slope takes replays."""
         first, costs = (np.array(each) / self._units for each in (self.first_guess, engine.costs))
-        least = np.array(
-            Costs._make([0] * len(costs))._replace(step=1e-2, prefill=1e-3, overlap=1e-3)
-        )
-        most = np.array(Costs._make([np.inf] * len(costs))._replace(overlap=1)) / self._units
+        least = np.array(_each(0)._replace(step=1e-2, prefill=1e-3, overlap=1e-3))
+        most = np.array(_each(np.inf)._replace(overlap=1)) / self._units
         slopes = []
         for probe in np.eye(len(costs)) * _PROBE:
             below, above = (costs - probe).clip(least, most), (costs + probe).clip(least, most)
             change = self._group_errors(engine, above) - self._group_errors(engine, below)
             slopes.append(change / (above - below)[probe > 0])
-        matrix = np.vstack((np.array(slopes).T, _STIFFNESS * np.eye(len(costs))))
+        matrix = np.vstack((np.array(slopes).T, np.diag(self._stiffness)))
 
         def residuals(costs: Floats) -> Floats:
-            return np.concatenate((self._group_errors(engine, costs), _STIFFNESS * (costs - first)))
+            return np.concatenate(
+                (self._group_errors(engine, costs), self._stiffness * (costs - first))
+            )
 
         costs, left, stride = costs.clip(least, most), residuals(costs), 1.0
         for _ in range(_STEPS):
