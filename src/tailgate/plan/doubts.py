@@ -9,15 +9,14 @@ import numpy as np
 import polars as pl
 
 from tailgate.diagnosis import policy
-from tailgate.diagnosis.statistics import mostly
+from tailgate.diagnosis.statistics import median, mostly
 from tailgate.plan.calibration import USUAL_SLOTS, Engine, most_held, most_running
 from tailgate.plan.traffic import Traffic
 from tailgate.report.plan import AsItWas, Question
 from tailgate.text import counted, duration, percent, times
 
-BEYOND_SEEN = 1.25  # times the batch of the records' busy times
-TRUSTED_ERROR = 0.2  # of the replay of the fleet as it was
-
+_BEYOND_SEEN = 1.2  # times the batch of the records' busy times, and a request more
+_SHORT_PERIOD = 8  # lifetimes of a typical request
 _ALWAYS = 0.05  # the margin on the costs where nothing is in doubt
 _PER_DOUBLING = 0.1  # of the batch, beyond what was seen
 _WIDEST = 0.75
@@ -77,10 +76,8 @@ class Doubts:
         return max(_FEWEST_SLOTS, 1 << round(most_running(self.traffic, 1)).bit_length())
 
     def _of_the_replay(self) -> Iterator[Doubt]:
-        errors = (
-            each.get(at, 0) for each in self.as_it_was.error.values() for at in ("p50", "p95")
-        )
-        if (worst := max(map(abs, errors), default=0)) > TRUSTED_ERROR:
+        if self.as_it_was.is_far_off:
+            worst = self.as_it_was.worst_error
             yield Doubt(
                 f"The replay of the fleet as it was is up to {percent(worst)} off, so take this "
                 "plan as a rough guide. If `tailgate report` finds a fault in the period, choose "
@@ -91,8 +88,16 @@ class Doubts:
             yield Doubt(f"With only {requests} requests, the P95 and P99 are partly luck.", 0.05)
 
     def _of_the_load(self) -> Iterator[Doubt]:
-        seen, engine = seen_batch(self.traffic), self.engine
-        if self.batch > BEYOND_SEEN * seen:
+        features, seen, engine = self.traffic.features, _seen_batch(self.traffic), self.engine
+        lasts_ms = features.began[-1] / self.question.traffic
+        if lasts_ms < _SHORT_PERIOD * median(features.total[features.ok]):
+            yield Doubt(
+                f"At this traffic the period lasts only {duration(lasts_ms)}, which is too short "
+                "for queues to build up. Lasting traffic would fare worse, so plan from a longer "
+                "period.",
+                0.3,
+            )
+        if is_beyond_seen(self.traffic, self.batch):
             yield Doubt(
                 f"This is more load than the records show: at busy times a replica would run "
                 f"{self.batch:.0f} requests at once, and it ran {seen:.0f}. `tailgate load sweep` "
@@ -102,21 +107,21 @@ class Doubts:
         if not engine.max_num_seqs and self.batch >= self._fewest_slots() - 1:
             yield Doubt(
                 f"The records don't show max_num_seqs. The plan takes {USUAL_SLOTS}, and the slow "
-                f"end of its range takes {self._fewest_slots()}. Give yours with --set "
-                "max_num_seqs=N."
+                f"end of its range takes {self._fewest_slots()}. Give yours with "
+                "`--set max_num_seqs=N`."
             )
         if not engine.kv_cache_tokens:
             yield Doubt(
                 "The records don't show the size of the KV cache. The plan never runs out of it, "
                 f"and the slow end of its range has the {most_held(self.traffic):,.0f} tokens "
-                "that a replica was seen to hold. Give yours with --set kv_cache_tokens=N."
+                "that a replica was seen to hold. Give yours with `--set kv_cache_tokens=N`."
             )
 
     def _of_the_fleet(self) -> Iterator[Doubt]:
         traffic, features = self.traffic, self.traffic.features
         counts, stated = traffic.replica_counts, self.question.had_replicas
         if not traffic.names_replicas:
-            how = "They are taken as one. If there were more, say so with --had-replicas N."
+            how = "They are taken as one. If there were more, say so with `--had-replicas N`."
             if stated:
                 how = f"They are taken to have gone to {counted(stated, 'replica')} in turn."
             yield Doubt(f"The records don't say which replica served a request. {how}", 0.1)
@@ -129,7 +134,7 @@ class Doubts:
         if traffic.names_replicas and not traffic.was_routed:
             yield Doubt(
                 "tailgate didn't route these requests, so they are taken to have gone to the "
-                "replicas in turn. --set routing.policy=prefix shows what its routing would do.",
+                "replicas in turn. `--set routing.policy=prefix` shows what its routing would do.",
                 0.05,
             )
         for slowdown in traffic.baseline.slowdowns[:_MOST_SLOWDOWNS_TOLD]:
@@ -167,6 +172,10 @@ class Doubts:
             )
 
 
-def seen_batch(traffic: Traffic) -> float:
+def is_beyond_seen(traffic: Traffic, batch: float) -> bool:
+    return batch > _BEYOND_SEEN * _seen_batch(traffic) + 1
+
+
+def _seen_batch(traffic: Traffic) -> float:
     """How many requests a replica ran at once at busy times."""
     return max(1, most_running(traffic, _BUSY))

@@ -13,7 +13,7 @@ from tailgate.config import ConfigError, Routing, Settings, Slos
 from tailgate.diagnosis import policy
 from tailgate.frame import SYNTHETIC
 from tailgate.plan.calibration import USUAL_SLOTS, Engine, calibrate
-from tailgate.plan.doubts import BEYOND_SEEN, Doubts, seen_batch
+from tailgate.plan.doubts import Doubts, is_beyond_seen
 from tailgate.plan.period import Served, models_in, read_period
 from tailgate.plan.replay import Fleet, Replay, as_recorded, peak_of, replay
 from tailgate.plan.traffic import Stretch, Traffic
@@ -40,7 +40,7 @@ from tailgate.text import counted, duration
 _SAMPLED_REQUESTS = 10_000  # for the plan itself, and for the fleet as it was
 _BUSIEST_REQUESTS = 2000  # for the many replays of the curve and of the search for replicas
 _CURVE_STEP = math.sqrt(2)
-_WELL_PAST_THE_KNEE = 0.8  # of the highest power
+_WELL_PAST, _WELL_BEFORE = 0.8, 0.7  # the knee, in shares of the highest power
 _MOST_TIMES_THE_REPLICAS = 8
 _OVERLOADED_S = 1.0  # in a queue, for the median request
 _ROUTING = "routing."
@@ -202,12 +202,12 @@ class _Planner:
             yield Fact(name="gateways", value=self._traffic.gateways, source="records")
 
     def _is_beyond_seen(self, replayed: Replay) -> bool:
-        return replayed.busy_batch > BEYOND_SEEN * seen_batch(self._traffic)
+        return is_beyond_seen(self._traffic, replayed.busy_batch)
 
     def _curve(
         self, at: Callable[[float], Replay], asked: float, usual: Replay
     ) -> tuple[list[Point], Knee | None]:
-        """Up and down from the traffic that was asked about, until well past the knee each way."""
+        """Up and down from the traffic that was asked about, until well clear of the knee."""
         replays = {asked: usual}
         powers = {asked: usual.power}
 
@@ -215,11 +215,11 @@ class _Planner:
             replays[factor] = at(factor)
             powers[factor] = replays[factor].power
 
-        for step in (_CURVE_STEP, 1 / _CURVE_STEP):
+        for step, enough in ((_CURVE_STEP, _WELL_PAST), (1 / _CURVE_STEP, _WELL_BEFORE)):
             factor = asked
             while LEAST_TRAFFIC <= (factor := round(factor * step, 4)) <= MOST_TRAFFIC:
                 add(factor)
-                if powers[factor] < _WELL_PAST_THE_KNEE * max(powers.values()):
+                if powers[factor] < enough * max(powers.values()):
                     break
         if rough := peak_of(list(powers), list(powers.values())):
             best = max(powers, key=powers.__getitem__)
@@ -275,6 +275,8 @@ class _Planner:
                 f"The curve, the knee and the replicas for an SLO are for the busiest "
                 f"{duration(span_ms)} of the period."
             )
+        if busiest.median_wait_s > _OVERLOADED_S:
+            yield "Most requests would wait in a queue. It may grow for as long as the load lasts."
         if tests := int(self._tests.sum()):
             yield f"The plan leaves out {counted(tests, 'request')} of load tests."
         if others := int((self._kept & ~self._own).sum()):

@@ -13,6 +13,7 @@ from tailgate.report.measures import Spread
 MOST_REPLICAS = 1000
 LEAST_TRAFFIC, MOST_TRAFFIC = 0.01, 100
 PERCENTILES = ("p50", "p95", "p99")
+_TRUSTED_ERROR = 0.2
 
 
 def _whole(least: int, most: int) -> Callable[[str], int]:
@@ -163,6 +164,16 @@ class AsItWas:
     replayed: Times
     error: dict[str, dict[str, float]]  # by time and percentile; 0.1 is a replay 10% too slow
     facts: list[Fact]
+
+    @property
+    def worst_error(self) -> float:
+        """A P99 is left out, as it is a few requests' luck."""
+        errors = (each.get(at, 0) for each in self.error.values() for at in ("p50", "p95"))
+        return max(map(abs, errors), default=0)
+
+    @property
+    def is_far_off(self) -> bool:
+        return self.worst_error > _TRUSTED_ERROR
 
 
 @dataclass(frozen=True, kw_only=True)

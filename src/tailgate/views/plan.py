@@ -22,7 +22,8 @@ Legend = list[tuple[str, str]]  # colours, and what they stand for
 
 NAMES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "total_ms": "total time"}
 _WIDEST = 100
-_BAR = 20  # characters
+_MUCH_WORSE = 2  # times the plan's
+_BAR_HEAD = "total P95"
 _LOG_SCALE_FROM = 12  # times the least value
 
 
@@ -56,13 +57,24 @@ def headline(question: Question, model: ModelPlan) -> str:
     ]
     trouble = "requests would pile up in queues. The" if model.overloaded else "the"
     fails = f" {model.failed:,} of {model.requests:,} requests would fail." * bool(model.failed)
-    return f"{lead}, {trouble} P95 of {', and that of '.join(told)}.{fails}"
+    return f"{lead}, {trouble} P95 of {', and that of '.join(told)}.{fails}{_warning(model)}"
+
+
+def _warning(model: ModelPlan) -> str:
+    """A doubt that is too large to leave to the table."""
+    for name in _plotted(model):
+        likely, worst = (_time(each, name, "p95") for each in (model, model.high))
+        if likely and worst and worst > _MUCH_WORSE * likely:
+            return f" But much is unknown, and the P95 of {NAMES[name]} could be {_about(worst)}."
+    return " This is only a rough guide." * model.as_it_was.is_far_off
 
 
 def tone(model: ModelPlan) -> str:
     if model.overloaded or model.failed or model.holds_slo is False:
         return "bad"
-    return "warn" if model.high.holds_slo is False else "good" if model.holds_slo else "accent"
+    if model.high.holds_slo is False or model.beyond_seen or _warning(model):
+        return "warn"
+    return "good" if model.holds_slo else "accent"
 
 
 def scope(plan: Plan, zone: tzinfo) -> str:
@@ -76,7 +88,7 @@ def answers(question: Question, model: ModelPlan) -> Iterator[tuple[str, str]]:
     else:
         verdict = "Holds" if model.holds_slo else "Is missed"
         if model.low.holds_slo != model.high.holds_slo:
-            verdict = f"Probably {verdict.lower()}"
+            verdict = "May hold" if model.holds_slo else "Is probably missed"
         ends = " to ".join(percent(end.slo_attainment or 0) for end in (model.high, model.low))
         met = f"{percent(model.slo_attainment)} of requests meet it (range: {ends})"
         yield "SLO", f"{verdict}: {met}. It is {_slos(model)}."
@@ -95,9 +107,9 @@ def answers(question: Question, model: ModelPlan) -> Iterator[tuple[str, str]]:
     unseen = " No record shows that much load, so it may well come earlier." * knee.beyond_seen
     yield (
         "knee",
-        f"At about {knee.traffic:.2g} times the recorded traffic, or {knee.requests_per_s:.2g} "
-        f"requests a second, on {counted(model.replicas, 'replica')}. The plan lies {side} it."
-        + unseen,
+        f"At about {_rounded(knee.traffic):g} times the recorded traffic, or "
+        f"{_rounded(knee.requests_per_s):g} requests a second, on "
+        f"{counted(model.replicas, 'replica')}. The plan lies {side} it.{unseen}",
     )
 
 
@@ -135,7 +147,7 @@ def percentiles(model: ModelPlan) -> Table:
 def curve(question: Question, model: ModelPlan) -> Table:
     shown = [(name, at) for name in _plotted(model) for at in ("p50", "p95")]
     with_slo = model.slo_attainment is not None
-    head = ["traffic", "a second", *(f"{NAMES[n].split()[0]} {at.upper()}" for n, at in shown)]
+    head = ["traffic", "requests/s", *(f"{NAMES[n].split()[0]} {at.upper()}" for n, at in shown)]
     rows = [
         [
             f"{point.traffic:.3g}x",
@@ -185,13 +197,17 @@ def _time(times: Times, name: str, at: str) -> float | None:
     return getattr(spread, at) if spread else None
 
 
+def _rounded(value: float) -> float:
+    """To two digits, as no plan is good for more."""
+    return float(f"{value:.2g}")
+
+
 def _about(ms: float | None) -> str:
-    """With two digits, as no plan is good for more."""
     if ms is None:
         return "-"
     if ms >= 120_000:
-        return f"{float(f'{ms / 60_000:.2g}'):g} min"
-    rounded = float(f"{ms:.2g}")
+        return f"{_rounded(ms / 60_000):g} min"
+    rounded = _rounded(ms)
     return f"{rounded / 1000:g} s" if rounded >= 1000 else f"{rounded:g} ms"
 
 
@@ -225,7 +241,7 @@ def print_plan(plan: Plan, zone: tzinfo) -> None:
         for answer in answers(plan.question, model):
             say(*answer)
         table = curve(plan.question, model)
-        show(_with_bars(table, model), range(len(table.head) - 1))
+        show(_with_bars(table, model, width), range(len(table.head) - 1))
         for line in (*(("note", note) for note in model.notes), *facts(model)):
             say(*line)
         console.print()
@@ -233,9 +249,13 @@ def print_plan(plan: Plan, zone: tzinfo) -> None:
         say("", note, "dim")
 
 
-def _with_bars(table: Table, model: ModelPlan) -> Table:
+def _with_bars(table: Table, model: ModelPlan, width: int) -> Table:
+    """In the room that the table leaves, if any."""
+    room = width - max(map(len, aligned([table.head, *table.rows]))) - 2
+    if room < len(_BAR_HEAD):
+        return table
     times = [_time(point, "total_ms", "p95") or 0 for point in model.curve]
-    bars = ["total P95", *("#" * math.ceil(_BAR * ms / (max(times) or 1)) for ms in times)]
+    bars = [_BAR_HEAD, *("#" * math.ceil(room * ms / (max(times) or 1)) for ms in times)]
     head, *rows = (
         [*row[:-1], bar, row[-1]] for row, bar in zip([table.head, *table.rows], bars, strict=True)
     )
