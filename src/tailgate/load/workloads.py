@@ -199,15 +199,12 @@ class Shape(Planned):
         """Each one's number, and where it ends. Prompts are alike as far as these are."""
         return [(passage.number, end) for passage, end in self._passages]
 
-    def text(self, salt: str) -> str:
+    def body(self, target: Target, salt: str) -> Json:
         starts = [0, *(end for _, end in self._passages)]
-        return made_up_text(
+        text = made_up_text(
             (f"{salt}/{passage.number}", end - start)
             for (passage, end), start in zip(self._passages, starts, strict=False)
         )
-
-    def body(self, target: Target, salt: str) -> Json:
-        text = self.text(salt)
         ending = "" if target.ignore_eos else _KEEP_WRITING
         prompt = self._anthropic if target.api == "anthropic" else self._openai
         return target.settings(self.output_tokens) | prompt(text, ending)

@@ -37,7 +37,7 @@ from tailgate.store.query import Selection
 from tailgate.store.records import RecordStore
 from tailgate.text import counted, duration
 
-_SAMPLED_REQUESTS = 10_000  # for the plan itself, and for the fleet as it was
+_SAMPLED_REQUESTS = 8000  # for the plan itself, and for the fleet as it was
 _BUSIEST_REQUESTS = 2000  # for the many replays of the curve and of the search for replicas
 _CURVE_STEP = math.sqrt(2)
 _WELL_PAST, _WELL_BEFORE = 0.8, 0.7  # the knee, in shares of the highest power

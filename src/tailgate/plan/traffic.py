@@ -24,7 +24,7 @@ from tailgate.diagnosis.statistics import (
     split_by,
 )
 from tailgate.load.traces import MOST_TOKENS
-from tailgate.load.workloads import BYTES_PER_TOKEN, Shape, restore_sharing
+from tailgate.load.workloads import BYTES_PER_TOKEN, Shape, made_up_text, restore_sharing
 from tailgate.plan.virtual_fleet import KEY, Call
 from tailgate.prefix import PrefixTracker, Prompt
 from tailgate.record import FleetEvent
@@ -135,8 +135,7 @@ class Traffic:
         if row not in self._calls:
             shape, frame, prompt = self._shapes[row], self.features.frame, None
             if self.has_prefixes:
-                turns = [end for number, end in shape.passages if self._ends[number] == end]
-                prompt = _as_read(shape, turns, frame["template"][row], self._reader)
+                prompt = self._as_read(shape, frame["template"][row])
             self._calls[row] = Call(
                 prompt,
                 _as_tokenized(shape.passages, self.block_size),
@@ -155,10 +154,24 @@ class Traffic:
         common = (opening for opening, count in reversed(found.most_common()) if count >= fewest)
         return [_as_tokenized(opening, self.block_size).blocks for opening in common]
 
+    def _as_read(self, shape: Shape, template: str | None) -> Prompt:
+        """A message ends wherever an earlier request did, as in a conversation."""
+        words, turns, start = [], [], 0
+        for number, end in shape.passages:
+            # Text decides where a prompt hashes to. Made from rows, it is the same in every plan.
+            row = self._row_that_brought[number]
+            words.append((str(row), end - start))
+            turns += [end] if end == self.input[row] and end > shape.system_tokens else []
+            start = end
+        text = made_up_text(words).encode()
+        cuts = [end * BYTES_PER_TOKEN for end in (0, shape.system_tokens, *turns)]
+        system, *messages = (text[start:end] for start, end in pairwise(cuts))
+        parts = [("system", [system]), ("messages", messages)]
+        return self._reader.read("plan", parts if system else parts[1:], template or "none")
+
     @cached_property
-    def _ends(self) -> dict[int, int]:
-        """Where each passage ended in the request that brought it."""
-        return dict(shape.passages[-1] for shape in self._shapes)
+    def _row_that_brought(self) -> dict[int, int]:
+        return {shape.passages[-1][0]: row for row, shape in enumerate(self._shapes)}
 
     @cached_property
     def _shapes(self) -> list[Shape]:
@@ -198,17 +211,6 @@ def _at_once(features: Features, column: str) -> Floats:
     last = np.array([features.began[rows[-1]] for rows in lives]) + margins
     alive = Coverage(np.zeros(len(lives), np.intp), first, last)
     return alive.at(features.fleet, features.began).clip(1)
-
-
-def _as_read(
-    shape: Shape, turns: list[int], template: str | None, tracker: PrefixTracker
-) -> Prompt:
-    """A message ends wherever an earlier request did, as in a conversation."""
-    text, head = shape.text("plan").encode(), shape.system_tokens * BYTES_PER_TOKEN
-    ends = [end * BYTES_PER_TOKEN for end in turns if end > shape.system_tokens]
-    messages = ("messages", [text[start:end] for start, end in pairwise([head, *ends])])
-    parts = [("system", [text[:head]]), messages] if head else [messages]
-    return tracker.read("plan", parts, template or "none")
 
 
 def _opening(shape: Shape) -> tuple[tuple[int, int], ...]:
