@@ -42,6 +42,18 @@ async def test_lookalikes_take_the_lane_and_are_all_counted(harness, taken):
     assert len(taken) > len(events) // 2
 
 
+async def test_tokens_that_come_in_one_read_take_the_lane_together(harness, taken):
+    events = [*(chunk(reasoning=text) for text in "abcdef"), *chat_stream()[-2:]]
+    together = b"".join(map(framed, events[2:5]))
+    _, gateway = await harness.pair(
+        sends([*map(framed, events[:2]), together, *map(framed, events[5:])])
+    )
+    assert (await gateway.send()).body == b"".join(events)
+    record = await gateway.record()
+    assert (record.chunks, record.reads, record.first_answer_ms) == (6, 4, None)
+    assert together in taken
+
+
 @pytest.mark.parametrize("seed", range(20))
 async def test_any_framing_and_any_cuts_give_the_same_stream(harness, seed):
     rng = Random(seed)

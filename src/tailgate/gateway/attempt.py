@@ -74,6 +74,7 @@ class Attempt:
         self._reused = False
         self._transfer: Transfer | None = None
         self._watchdog: asyncio.TimerHandle | None = None
+        self._usage_wait: asyncio.TimerHandle | None = None
         self._watchdog_due = inf
         self._turns_overdue = 0
         self._milestone: float | None = None
@@ -95,9 +96,11 @@ class Attempt:
         self._request.timeline.enter(following, now)
         if self._watchdog is not None:
             self._watchdog.cancel()
+        if self._usage_wait is not None:
+            self._usage_wait.cancel()
         if self._transfer is not None:
             self._transfer.close()
-        self._transfer = self._watchdog = self._on_first_bytes = None
+        self._transfer = self._watchdog = self._usage_wait = self._on_first_bytes = None
         if self.response and self.response.stream and self.response.stream.over_at is None:
             self.timer.end_of_output(now, self._client.blocked_s(now))
         if not self._done.done():
@@ -154,8 +157,8 @@ class Attempt:
             self._hold_or_begin(response, data)
         if (stream := response.stream) is None:
             return None
-        if stream.withheld:
-            self._done.get_loop().call_later(_USAGE_WAIT_S, self._pass_on_finish)
+        if stream.withheld and self._usage_wait is None and not last:
+            self._usage_wait = self._done.get_loop().call_later(_USAGE_WAIT_S, self._on_no_usage)
         health = self.replica.health
         if self.timer.last_at == now:
             health.last_token_at = now
@@ -163,11 +166,11 @@ class Attempt:
         if (milestone := stream.over_at or self.timer.first_at) != self._milestone:
             self._milestone = milestone
             self.lease.first_token(self.timer)
-            if not last:
+            if not last and self._usage_wait is None:
                 self._watch()
         shape = stream.next_shape
         if shape and not response.is_compressed and (socket := client.chunk_socket):
-            return TokenLane(shape, stream.last_kind, self.timer, blocked, health, socket)
+            return TokenLane(shape, self.timer, health, socket)
         return None
 
     def on_end(self) -> None:
@@ -220,6 +223,11 @@ class Attempt:
         if data and self._on_first_bytes is not None:
             self._enter(Phase.FORWARDING)
             self._on_first_bytes(self, data)
+
+    def _on_no_usage(self) -> None:
+        self._usage_wait = None
+        self._pass_on_finish()
+        self._watch()
 
     def _pass_on_finish(self) -> None:
         """The finishing event waits no longer for the usage chunk."""

@@ -268,7 +268,7 @@ class StreamWatch:
         self._shape: Shape | None = None  # of the last event, if that was a token
         self._outline: Outline | None = None  # of the last token that was parsed
         self._unlike_tokens = 0
-        self.last_kind = Event.OTHER
+        self._last_kind = Event.OTHER
         self.blind = False  # measuring failed, so nothing is known about how the stream ends
         self.over_at: float | None = None  # when the output ended, less the time blocked until then
 
@@ -282,7 +282,7 @@ class StreamWatch:
             raw, payload = frame
             if self._shape is not None:
                 if self._shape.fullmatch(raw):
-                    self._timer.token(self.last_kind, now, blocked)
+                    self._timer.token(self._last_kind, now, blocked)
                     forward.append(raw)
                     continue
                 self._shape = None
@@ -301,7 +301,7 @@ class StreamWatch:
                 self.withheld, self._withheld_data = raw, payload
                 continue
             forward.append(raw)
-            if self.last_kind >= _FIRST_TOKEN_KIND and type(payload) is bytes:
+            if self._last_kind >= _FIRST_TOKEN_KIND and type(payload) is bytes:
                 self._learn_shape(raw)
         return b"".join(forward)
 
@@ -345,7 +345,7 @@ class StreamWatch:
             return False
         reader = self._reader
         try:
-            self.last_kind = kind = reader.read_event(payload)
+            self._last_kind = kind = reader.read_event(payload)
             if kind >= _FIRST_TOKEN_KIND:
                 self._timer.token(kind, now, blocked)
                 self.over_at = None

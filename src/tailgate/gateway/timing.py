@@ -7,32 +7,29 @@ it, `timeout` allows for it, and `Overload` refuses new requests when it lasts.
 
 import asyncio
 import heapq
+import re
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from statistics import median
 from time import monotonic
 
 from tailgate.fleet.replica import Health
 from tailgate.record import GAP_BOUNDS_S
 from tailgate.wire.dialect import Event
-from tailgate.wire.shapes import LONGEST_EVENT, Shape
+from tailgate.wire.shapes import LONGEST_EVENT, MOST_SHAPES, Shape
 
 LONGEST_GAPS = 8
-# An enum member is slow to look up on every token.
-_SUMMARY, _TOOL_CALL = Event.SUMMARY, Event.TOOL_CALL
+_THOUGHTS = (Event.REASONING, Event.SUMMARY)
+_HELD_UNTIL_WHOLE = (Event.TOOL_CALL, Event.SUMMARY)
 _BUCKET_BOUNDS_S = (*GAP_BOUNDS_S, float("inf"))
 _FOLD_AT = 4096  # gaps kept one by one; the median of a longer stream is that of an even sample
 
-_END_OF_CHUNK = b"\r\n"
-# A chunk's first line, by the length of the whole chunk.
-_SIZE_LINES = {
-    len(line) + size + len(_END_OF_CHUNK): line
-    for size in range(1, LONGEST_EVENT)
-    for line in [b"%x\r\n" % size]
-}
+# The length of a whole chunk, by the size that its first line gives.
+_CHUNK_BYTES = {b"%x" % size: len(b"%x\r\n\r\n" % size) + size for size in range(LONGEST_EVENT)}
 
 _TICK_S = 0.02  # between two samples of the loop's lag
 _MOST_PEAKS = 1000
@@ -66,6 +63,7 @@ class StreamTimer:
         self.last_at = 0.0
         self.chunks = 0
         self._thought_chunks = 0  # of reasoning, or of its summary
+        self._is_thought = self._may_be_held = False  # of the last token
         self._joined_chunks = 0  # that came in one read with the one before
         self.stalls = 0
         self.held_s = 0.0
@@ -89,34 +87,43 @@ class StreamTimer:
 
     def token(self, kind: Event, now: float, blocked: float = 0.0) -> None:
         """Events of one socket read share their `now`."""
+        self._is_thought = kind in _THOUGHTS
+        self._may_be_held = kind in _HELD_UNTIL_WHOLE
         if self.first_at is None:
-            self.first_at = now
+            self.first_at = self.last_at = now
+            self.chunks, self._thought_chunks = 1, int(self._is_thought)
             if self._unseen_since is not None and now - self._unseen_since > self._stall_s:
                 self.held_s = now - self._unseen_since
         else:
-            gap = self.silence_s(now, blocked) if blocked else now - self.last_at
-            if now == self.last_at:
-                self._joined_chunks += 1
-            self._gaps.append(gap)
-            if gap > self._notable_above:
-                self._note_long(gap, excused=kind is _TOOL_CALL or kind is _SUMMARY)
-            if not self.chunks % _FOLD_AT:
-                self._fold()
-        self.chunks += 1
-        self.last_at = now
+            self._joined_chunks += now == self.last_at
+            self.another(now, self.silence_s(now, blocked))
         self._blocked_at_last = blocked
         self._unseen_since = None
-        if kind <= _SUMMARY:
-            self._note_thought(kind, now)
-        elif self.first_answer_at is None:
-            self.first_answer_at = now
-
-    def _note_thought(self, kind: Event, now: float) -> None:
-        self._thought_chunks += 1
-        if kind is _SUMMARY:
+        if not self._is_thought:
+            if self.first_answer_at is None:
+                self.first_answer_at = now
+        elif kind is Event.SUMMARY:
             self.saw_summary, self._unseen_since = True, now
         else:
             self.saw_reasoning = True
+
+    def another(self, now: float, gap: float) -> None:
+        """A token of the same kind as the last, with no other event in between."""
+        self._gaps.append(gap)
+        if gap > self._notable_above:
+            self._note_long(gap, excused=self._may_be_held)
+        if not self.chunks % _FOLD_AT:
+            self._fold()
+        if self._is_thought:
+            self._thought_chunks += 1
+        self.chunks += 1
+        self.last_at = now
+
+    def more_in_one_read(self, tokens: int) -> None:
+        """Others of its kind, which came with the last token."""
+        self._joined_chunks += tokens
+        for _ in range(tokens):
+            self.another(self.last_at, 0.0)
 
     @property
     def answer_chunks(self) -> int:
@@ -193,41 +200,49 @@ class StreamTimer:
 
 
 class TokenLane:
-    """The path of nearly every token: a read that is one HTTP chunk, with an event like the last.
+    """The path of nearly every token: a read of whole HTTP chunks, each an event like the last.
 
     Such a read is timed and written to the client as it came, framing and all. Any other read goes
     through the HTTP parser and the stream's watch, and may open a new lane.
     """
 
-    __slots__ = ("_blocked", "_client", "_health", "_kind", "_shape", "_timer")
+    __slots__ = ("_chunk", "_client", "_health", "_timer")
 
     def __init__(
-        self,
-        shape: Shape,
-        kind: Event,
-        timer: StreamTimer,
-        blocked: float,
-        health: Health,
-        client: asyncio.Transport,
+        self, shape: Shape, timer: StreamTimer, health: Health, client: asyncio.Transport
     ) -> None:
-        self._shape = shape
-        self._kind = kind
+        self._chunk = _in_a_chunk(shape.pattern)
         self._timer = timer
-        self._blocked = blocked
         self._health = health
         self._client = client
 
     def take(self, read: bytes) -> bool:
-        size = len(read)
-        size_line = _SIZE_LINES.get(size)
-        if size_line is None or not read.startswith(size_line) or not read.endswith(_END_OF_CHUNK):
+        chunk = self._chunk.fullmatch(read)
+        tokens = 1 if chunk and _CHUNK_BYTES.get(chunk[1]) == len(read) else self._count(read)
+        if not tokens or self._client.is_closing():
             return False
-        if not self._shape.fullmatch(read, len(size_line), size - 2) or self._client.is_closing():
-            return False
+        # A client that falls behind ends the lane, so none of this gap is its doing.
         self._health.last_token_at = now = monotonic()
-        self._timer.token(self._kind, now, self._blocked)
+        self._timer.another(now, now - self._timer.last_at)
+        if tokens > 1:
+            self._timer.more_in_one_read(tokens - 1)
         self._client.write(read)
         return True
+
+    def _count(self, read: bytes) -> int:
+        """A busy gateway finds several tokens in a read. 0 if it holds anything else."""
+        tokens = position = 0
+        while position < len(read):
+            chunk = self._chunk.match(read, position)
+            if chunk is None or _CHUNK_BYTES.get(chunk[1]) != chunk.end() - position:
+                return 0
+            tokens, position = tokens + 1, chunk.end()
+        return tokens
+
+
+@lru_cache(MOST_SHAPES)
+def _in_a_chunk(event: bytes) -> re.Pattern[bytes]:
+    return re.compile(rb"([0-9a-f]++)\r\n%b\r\n" % event)
 
 
 class LoopLag:

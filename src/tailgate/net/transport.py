@@ -125,7 +125,7 @@ class Lane(Protocol):
     """
 
     def take(self, read: bytes) -> bool:
-        """True if the read was one whole chunk, and has been dealt with."""
+        """True if the read was whole chunks, and has been dealt with."""
 
 
 class Receiver(Protocol):

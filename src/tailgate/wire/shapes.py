@@ -13,7 +13,7 @@ Outline = tuple[bytes, ...]
 Shape = re.Pattern[bytes]
 
 LONGEST_EVENT = 2048  # that has a shape
-_MOST_SHAPES = 256
+MOST_SHAPES = 256  # that are kept
 _END = b"}\n\n"  # Anthropic pads an event with spaces before this
 
 _PLAIN = rb'[^"\\\x00-\x1f]*+'
@@ -37,7 +37,7 @@ def outline_of(event: bytes) -> Outline | None:
     return tuple(_OPEN_MEMBER.split(event.removesuffix(_END).rstrip(b" ")))
 
 
-@lru_cache(_MOST_SHAPES)
+@lru_cache(MOST_SHAPES)
 def shape_of(outline: Outline) -> Shape:
     """A new one takes about a millisecond. It vouches only for an event that it fits itself."""
     pieces = [*map(re.escape, outline)]
