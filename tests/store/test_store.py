@@ -37,6 +37,15 @@ def test_the_table_has_the_records_columns_and_is_in_wal_mode(path):
     assert query(path, "PRAGMA journal_mode") == [("wal",)]
 
 
+@pytest.mark.parametrize("most_values", [100, 32_766])
+def test_batches_of_any_size_keep_a_column_that_is_first_filled_late(path, most_values):
+    with closing(StoreWriter(path)) as store:
+        store._db.setlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER, most_values)
+        assert store.write([record() for _ in range(85)]) == 85
+        assert store.write([*(record() for _ in range(150)), record(images=2)]) == 151
+    assert query(path, "SELECT count(*), sum(images), count(images) FROM records") == [(236, 2, 1)]
+
+
 def test_a_record_comes_back_whole_by_any_of_its_ids(path):
     original = record(
         request_id="'; DROP TABLE records; --",

@@ -14,7 +14,7 @@ from urllib.parse import quote, unquote
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from fastapi.telemetry import TelemetryConfig
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from tailgate import __version__
 from tailgate.config.units import names_loopback
@@ -111,10 +111,12 @@ class RelayApp(FastAPI):
             finally:
                 self._relay = None
 
-    def build_middleware_stack(self) -> ASGIApp:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """The relay handles its own errors, so FastAPI's layers are needed only for additions."""
-        is_bare = not (self.routes or self.user_middleware)
-        return self.router if is_bare else super().build_middleware_stack()
+        if scope["type"] != "http" or self.router.routes or self.user_middleware or self.root_path:
+            await super().__call__(scope, receive, send)
+        else:
+            await self._relay_request(scope, receive, send)
 
     def _started(self) -> Relay:
         if self._relay is None:

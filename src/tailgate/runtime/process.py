@@ -35,7 +35,7 @@ _THREAD_SWITCH_S = 0.0005
 _OPEN_FILES = 65_536
 _STANDARD_ERROR = 2
 _LOG_FLUSH_S = 1.0
-_LOOK_AT_HEAP_EVERY_S = 1.0
+_LOOK_AT_HEAP_EVERY_S = 5.0  # counting its blocks walks all of it
 _COLLECT_AT_GROWTH = 1.25
 _COLLECT_AT_LEAST_EVERY_S = 600.0  # a few objects can hold much memory
 

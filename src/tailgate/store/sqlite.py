@@ -15,6 +15,7 @@ from contextlib import closing, contextmanager, suppress
 from datetime import datetime
 from functools import partial
 from itertools import chain, compress, cycle, islice
+from operator import countOf, itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,8 +41,9 @@ log = logging.getLogger("tailgate")
 _LOCK_WAIT_S = 5.0
 _TRY_AGAIN_S = 0.01
 _WARN_EVERY_S = 3600.0
-_KEPT_STATEMENTS = 24  # There is a large one for each set of filled columns.
-_ROWS_A_STATEMENT = 10  # Each statement gives the interpreter up, and has to win it back.
+_KEPT_STATEMENTS = 24  # There are large ones for each set of filled columns.
+# Each statement gives the interpreter up, and has to win it back, so a batch takes few.
+_ROWS_A_STATEMENT = (64, 16, 4, 1)
 _DELETE_AT_MOST = 2000  # rows at a time
 _DELETE_AT_LEAST = 64  # rows, whose deletion fits the log that is already there
 _LOG_BYTES = 64 << 20  # to which a longer log is cut back
@@ -164,6 +166,7 @@ class StoreWriter:
         self._path = path
         self._is_prepared = False
         self._quiet_until = 0.0
+        self._empty_columns: dict[str, set[int]] = {}  # by table, in all rows so far
         self.expired_unforwarded = 0  # records; it means something only in a spool
         try:
             _make_private(path)
@@ -256,11 +259,22 @@ class StoreWriter:
             db.execute("BEGIN IMMEDIATE")
             before = db.total_changes
             for table, rows in tables:
+                filled = self._filled_columns(table, rows)
                 try:
-                    _insert(db, table, rows)
+                    _insert(db, table, filled, rows)
                 except (OverflowError, UnicodeEncodeError):
-                    _insert(db, table, [*map(cleaned, rows)])
+                    _insert(db, table, filled, [*map(cleaned, rows)])
             return db.total_changes - before
+
+    def _filled_columns(self, table: Table, rows: Sequence[Row]) -> list[bool]:
+        """Binding a null costs Python more than a value does, and a log fills few columns.
+
+        A column that was filled once stays in, so that the statements are seldom prepared anew.
+        """
+        columns = range(len(table.columns))
+        empty = self._empty_columns.setdefault(table.name, set(columns))
+        empty -= {at for at in empty if countOf(map(itemgetter(at), rows), None) < len(rows)}
+        return [at not in empty for at in columns]
 
     def _make_room(self, records: int) -> None:
         # The log is written from its start again only once the file has taken all of it.
@@ -341,22 +355,18 @@ def _migrate(db: sqlite3.Connection, path: Path) -> None:
         db.execute(f"PRAGMA user_version = {len(SQLITE_MIGRATIONS)}")
 
 
-def _insert(db: sqlite3.Connection, table: Table, rows: Sequence[Row]) -> None:
-    if not rows:
-        return
-    # Binding a null costs Python more than a value does, and a log fills few columns.
-    filled = [
-        cells[0] is not None or cells.count(None) < len(rows) for cells in zip(*rows, strict=True)
-    ]
+def _insert(db: sqlite3.Connection, table: Table, filled: list[bool], rows: Sequence[Row]) -> None:
     names = [*compress(table.columns, filled)]
     listed, places = '", "'.join(names), f"({', '.join('?' * len(names))})"
-    values = compress(chain.from_iterable(rows), cycle(filled))
-    statements, left_over = divmod(len(rows), _ROWS_A_STATEMENT)
-    for times, size in ((statements, _ROWS_A_STATEMENT), (left_over, 1)):
-        insert = (
-            f'INSERT OR IGNORE INTO {table.name} ("{listed}") VALUES {", ".join([places] * size)}'
-        )
-        db.executemany(insert, ([*islice(values, size * len(names))] for _ in range(times)))
+    insert = f'INSERT OR IGNORE INTO {table.name} ("{listed}") VALUES '
+    values, left = compress(chain.from_iterable(rows), cycle(filled)), len(rows)
+    most_values = db.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER)  # 999 before SQLite 3.32
+    for size in _ROWS_A_STATEMENT:
+        if size * len(names) > most_values:
+            continue
+        statements, left = divmod(left, size)
+        for _ in range(statements):
+            db.execute(insert + ", ".join([places] * size), [*islice(values, size * len(names))])
 
 
 def _free_bytes(store: Path) -> int:

@@ -23,6 +23,7 @@ Labels = tuple[str, ...]
 Exemplar = tuple[dict[str, str], float]  # IDs, and seconds
 
 _LINES_PER_TURN = 100
+_BYTES_PER_WRITE = 64 * 1024
 OPENMETRICS_END = b"# EOF\n"
 # A form is written with <0> for a field, since its braces belong to the labels.
 _TO_FIELDS = str.maketrans({"{": "{{", "}": "}}", "<": "{", ">": "}"})
@@ -178,6 +179,7 @@ class Format:
         return values
 
 
+@lru_cache(maxsize=1024)
 def _escaped(value: str) -> str:
     return value.replace("\\", r"\\").replace("\n", r"\n").replace('"', r"\"")
 
@@ -190,15 +192,17 @@ def _after_value(exemplar: Exemplar) -> str:
 
 async def in_turns(pieces: Iterable[bytes]) -> AsyncIterator[bytes]:
     """Yields to the loop now and then: rendered at once, a fleet would stall every stream."""
-    gathered, lines = [], 0
+    gathered, lines = bytearray(), 0
     for piece in pieces:
-        gathered.append(piece)
+        gathered += piece
         lines += piece.count(b"\n")
         if lines >= _LINES_PER_TURN:
-            yield b"".join(gathered)
-            gathered, lines = [], 0
+            if len(gathered) >= _BYTES_PER_WRITE:
+                yield bytes(gathered)
+                gathered.clear()
+            lines = 0
             await asyncio.sleep(0)
-    yield b"".join(gathered)
+    yield bytes(gathered)
 
 
 class LabelValues:

@@ -81,11 +81,11 @@ class _Encodings(dict[Value | None, bytes]):
 
     def __init__(self, field: int, key: str) -> None:
         self._field, self._key = field, _text(_KEY, key)
-        self._before_double = self._encode(0.0)[:-_DOUBLE_BYTES]
+        self.before_double = self._encode(0.0)[:-_DOUBLE_BYTES]
 
     def __missing__(self, value: Value | None) -> bytes:
         if type(value) is float:
-            return self._before_double + _pack_double(value)
+            return self.before_double + _pack_double(value)
         if len(self) >= _REMEMBERED:
             self.clear()
         self[value] = encoded = b"" if value is None else self._encode(value)
@@ -168,8 +168,18 @@ _EVERY_REQUEST = {
 
 def _copied(names: Mapping[str, str]) -> Callable[[Record], bytes]:
     """A function that encodes these fields of a Record, under their attributes' names."""
-    attributes, values_of = Attributes(_ATTRIBUTES, names.values()), attrgetter(*names)
-    return lambda record: attributes.of(values_of(record))
+    times = [field for field in names if field.endswith("_ms")]  # they are never worth remembering
+    others = [field for field in names if field not in times]
+    attributes = Attributes(_ATTRIBUTES, [names[field] for field in others])
+    openings = [_Encodings(_ATTRIBUTES, names[field]).before_double for field in times]
+    times_of, others_of = attrgetter(*times), attrgetter(*others)
+
+    def encode(record: Record) -> bytes:
+        pairs = zip(openings, times_of(record), strict=True)
+        doubles = [opening + _pack_double(ms) for opening, ms in pairs if ms is not None]
+        return attributes.of(others_of(record)) + b"".join(doubles)
+
+    return encode
 
 
 _of_inference, _of_other_call = _copied(_GEN_AI | _EVERY_REQUEST), _copied(_EVERY_REQUEST)
