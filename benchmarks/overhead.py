@@ -66,12 +66,13 @@ async def drive(route, clients, requests_each, tokens, kind=CHAT):
 
     before_s = spent_s()
     batches = await asyncio.gather(*map(one_after_another, range(clients)))
-    await route.settle()
-    cpu_us = (spent_s() - before_s) * 1e6
     replies = [reply for batch in batches for reply in batch]
-    for reply in replies:
-        reply.verify()
-    return replies, cpu_us
+    try:
+        await route.settle()
+        return replies, (spent_s() - before_s) * 1e6
+    finally:  # a bad reply says more than the record that it left
+        for reply in replies:
+            reply.verify()
 
 
 def _proxied(routes):

@@ -136,8 +136,8 @@ async def _app(scope, receive, send):
     headers = [(b"x-number", b"%d" % len(connection.answered)), (b"content-length", b"0")]
     parts = (scope[key] for key in ("method", "raw_path", "query_string", "headers"))
     connection.answered.append(_request(*parts, body))
-    connection.transport.write(connection.begin_response(200, headers))
-    connection.send_body(b"", more=False)
+    connection.begin_response(200, headers)
+    connection.end_response()
 
 
 _config = functools.cache(lambda: server_config(_app))

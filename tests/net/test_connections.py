@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import time
+from unittest.mock import Mock
 from urllib.parse import urlsplit
 
 import anthropic
@@ -18,6 +19,7 @@ from tests.support.upstream import replies, streams
 from tests.support.waiting import eventually
 
 UNKNOWN = get("/unknown")  # answered at once, but no probe
+CHUNKED_DONE = b"transfer-encoding: chunked\r\n\r\n%x\r\n%b\r\n0\r\n\r\n" % (len(DONE), DONE)
 POST = b"POST %b HTTP/1.1\r\ncontent-length: 2\r\n\r\n{}" % CHAT.encode()
 
 
@@ -282,3 +284,15 @@ async def test_a_connection_is_closed_once_it_has_been_idle_for_long(harness):
     await asyncio.sleep(0.2)  # a request that takes longer is not idle
     go_on.set()
     assert (await client.rest()).endswith(DONE + b"\r\n0\r\n\r\n")
+
+
+@pytest.mark.parametrize("framing", [b"content-length: 2\r\n\r\n{}", CHUNKED_DONE])
+async def test_an_answer_that_comes_in_one_read_leaves_in_one_write(harness, framing):
+    _, gateway = await harness.pair(lambda call: call.raw(b"HTTP/1.1 200 OK\r\n" + framing))
+    client = await Bare.open(harness, gateway.url)
+    (connection,) = await eventually(lambda: gateway.client_connections)
+    connection.transport = spy = Mock(wraps=connection.transport)
+    client.writer.write(POST)
+    await gateway.record()
+    ((written,),) = (call.args for call in spy.write.call_args_list)
+    assert written.startswith(b"HTTP/1.1 200") and written.endswith(framing[-4:])

@@ -69,6 +69,7 @@ class Attempt:
         self.timer = StreamTimer(timeouts.stall)
         self.response: UpstreamResponse | None = None
         self.failure: Reason | None = None  # why the body didn't reach its end
+        self.came_at_once = False  # the body's first bytes for the client are also its last
         self.result = Result()
         self._held: bytearray | None = None
         self._reused = False
@@ -154,6 +155,7 @@ class Attempt:
         if self.phase is Phase.FORWARDING:
             client.write(data, last)
         else:
+            self.came_at_once = last
             self._hold_or_begin(response, data)
         if (stream := response.stream) is None:
             return None

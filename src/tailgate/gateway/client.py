@@ -17,7 +17,6 @@ from tailgate.net.server import ClientConnection, Listener
 from tailgate.net.transport import Headers
 from tailgate.record import Reason
 
-_CHUNK = b"%x\r\n%b\r\n"
 _MOST_UNSENT_BYTES = 128 * 1024  # before a client counts as behind
 _SET_BY_SERVERS = (b"date", b"server")
 _CLIENT_CLOSED_REQUEST = 499  # nginx's status for it, which only the host's middleware gets to see
@@ -62,7 +61,9 @@ class Client(ABC):
         """How long the client may go without reading any of its response."""
 
     @abstractmethod
-    def start(self, status: int, headers: Headers, first: bytes = b"") -> None: ...
+    def start(
+        self, status: int, headers: Headers, first: bytes = b"", last: bool = False
+    ) -> None: ...
 
     @abstractmethod
     def write(self, data: bytes, last: bool = False) -> None:
@@ -78,8 +79,8 @@ class Client(ABC):
     def answer(self, status: int, body: bytes, headers: Headers) -> None:
         """A whole JSON response of our own."""
         framing = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-        self.start(status, framing + headers)
-        self.end(body)
+        self.start(status, framing + headers, body)
+        self.end()
 
     def block(self, now: float) -> None:
         self.blocked_since = now
@@ -131,7 +132,7 @@ class AsgiClient(Client):
     def set_timeout(self, seconds: float) -> None:
         self._timeout_s = seconds
 
-    def start(self, status: int, headers: Headers, first: bytes = b"") -> None:
+    def start(self, status: int, headers: Headers, first: bytes = b"", last: bool = False) -> None:
         if self._over:
             return
         self.status = status
@@ -220,7 +221,7 @@ def _is_path(url: bytes) -> bool:
 
 
 class DirectClient(Client):
-    """Writes straight to the socket. It joins writes that would wake the client twice."""
+    """Writes straight to the socket."""
 
     def __init__(self, receive: Receive, connection: ClientConnection) -> None:
         super().__init__(receive, connection.request_came_at)
@@ -228,7 +229,6 @@ class DirectClient(Client):
         self._socket = connection.transport
         self._listener: Listener | None = None
         self._chunked = False
-        self._last_bytes = b""
 
     @property
     def has_whole_request(self) -> bool:
@@ -250,47 +250,29 @@ class DirectClient(Client):
     def set_timeout(self, seconds: float) -> None:
         self._connection.client_timeout_s = seconds
 
-    def start(self, status: int, headers: Headers, first: bytes = b"") -> None:
+    def start(self, status: int, headers: Headers, first: bytes = b"", last: bool = False) -> None:
         if not self._is_open():
             return
         if not self._connection.has_whole_request:
             self._connection.discard_rest_of_request()
-        head = self._connection.begin_response(status, headers)
+        self._connection.begin_response(status, headers)
         self.status, self._chunked = status, self._connection.sends_chunks
-        if self._chunked and first:
-            self._socket.write(head + _CHUNK % (len(first), first))
-        else:
-            self._socket.write(head)
-            self.write(first)
+        self._connection.send_body(first, last)
 
     def write(self, data: bytes, last: bool = False) -> None:
-        data, self._last_bytes = self._last_bytes + data, b""
-        if not (data and self._is_open()):
-            return
-        if self._chunked:
-            if last:
-                self._last_bytes = data
-            else:
-                self._socket.write(_CHUNK % (len(data), data))
-        elif self._connection.ends_by_closing:
-            self._socket.write(data)
-        else:
-            self._connection.send_body(data, more=True)
+        if data and self._is_open():
+            self._connection.send_body(data, last)
 
     def end(self, data: bytes = b"") -> None:
-        if self._connection.ends_by_closing:  # uvicorn takes only chunks, or a declared length
-            self.write(data)
-            data = b""
         if self._is_open():
-            self._connection.send_body(self._last_bytes + data, more=False)
-        self._over, self._last_bytes = True, b""
+            self._connection.end_response(data)
+        self._over = True
 
     def close(self) -> None:
         if self._connection.listener is self._listener:
             self._connection.listener = None
         self._listener = None
         if not self._over:
-            self.write(b"")
             self._hang_up()
 
     def _is_open(self) -> bool:

@@ -122,7 +122,8 @@ class Exchange:
         assert attempt.response is not None and self._dispatch is not None
         self._dispatch.remember_response(attempt)
         headers = attempt.response.forwarded_headers(attempt.replica.server.origin)
-        self.client.start(attempt.response.status, headers + self._our_headers(attempt), first)
+        headers += self._our_headers(attempt)
+        self.client.start(attempt.response.status, headers, first, attempt.came_at_once)
         self._dispatch.answer_began(attempt)
         self.request.drop_body()  # there can be no retry now
         self._upload.release()

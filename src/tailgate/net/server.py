@@ -53,6 +53,7 @@ _BACKLOG = 4096
 _MOST_UNSENT_BYTES = 128 * 1024
 _CLOSING_POLL_S = 0.02
 
+_LAST_CHUNK = b"0\r\n\r\n"
 _PROBES = (b"/health", b"/healthz", b"/readyz")
 _REFUSALS = {
     "bad_request": (400, "the request is not valid HTTP/1.1"),
@@ -456,15 +457,18 @@ class ClientConnection(_BoundedReader):
         super().__init__(config, server_state, {CONNECTION: self}, limiter, client_timeout_s)
         self.arrivals = arrivals
         self.request_came_at = 0.0  # of the one that is being answered
-        self.ends_by_closing = False  # HTTP/1.0 has no chunks
+        self._ends_by_closing = False  # HTTP/1.0 has no chunks
+        self._unwritten = b""  # waits for the next write, since each one wakes the client
         self.listener: Listener | None = None
         self.blocked = False
         self._lost_because = Reason.CLIENT_LEFT
 
     def hang_up(self) -> None:
         """Close once what was written has left, without ending the response."""
+        if self._unwritten and not self.transport.is_closing():
+            self.transport.write(self._unwritten)
         self._answering.disconnected = True  # or uvicorn logs the unfinished response as a bug
-        if self.ends_by_closing:  # an orderly end would pass half the answer off as the whole
+        if self._ends_by_closing:  # an orderly end would pass half the answer off as the whole
             _reset_on_close(self.arrivals.socket)
             if isinstance(self.transport, TlsSocket):
                 self.transport.beneath.close()
@@ -486,8 +490,8 @@ class ClientConnection(_BoundedReader):
         if self.transport.get_write_buffer_size() and not self.blocked:
             self._watch_unread(None)
 
-    def begin_response(self, status: int, headers: Headers) -> bytes:
-        """The head, for the caller to write. ASGI's `send` would write it alone, and slowly."""
+    def begin_response(self, status: int, headers: Headers) -> None:
+        """The head leaves with the first `send_body`. ASGI's `send` would write it alone."""
         cycle, given = self._answering, dict(headers)
         lines = [*map(b": ".join, headers)]
         if b"connection" in given:  # only ever our own `close`
@@ -498,26 +502,47 @@ class ClientConnection(_BoundedReader):
             cycle.expected_content_length = int(given[b"content-length"])
             cycle.chunked_encoding = False
         elif cycle.scope["method"] != "HEAD" and status not in (204, 304):
-            self.ends_by_closing = cycle.scope["http_version"] == "1.0"
-            if not self.ends_by_closing:
+            self._ends_by_closing = cycle.scope["http_version"] == "1.0"
+            if not self._ends_by_closing:
                 cycle.chunked_encoding = True
                 lines.append(b"transfer-encoding: chunked")
         fields = b"\r\n".join([*lines, b"", b""])
         if len(fields.translate(None, NOT_IN_HEADERS)) != len(fields) - 2 * len(lines) - 2:
             raise ValueError("a control character in a header")
         cycle.response_started, cycle.waiting_for_100_continue = True, False
-        return STATUS_LINE[status] + fields
+        self._unwritten = STATUS_LINE[status] + fields
 
-    def send_body(self, body: bytes, more: bool) -> None:
-        """uvicorn's `send` waits only on its own flow control, which this class never pauses."""
-        sending = self._answering.send(
-            {"type": "http.response.body", "body": body, "more_body": more}
-        )
-        try:
-            sending.send(None)
-        except StopIteration:
-            return
-        raise RuntimeError("uvicorn's send suspended")
+    def send_body(self, body: bytes, last: bool = False) -> None:
+        """`last` promises that `end_response` or `hang_up` follows at once."""
+        self._unwritten += self._framed(body)
+        if self._unwritten and not (last and self._answering.chunked_encoding):
+            data, self._unwritten = self._unwritten, b""
+            self.transport.write(data)
+
+    def end_response(self, body: bytes = b"") -> None:
+        cycle, data, self._unwritten = self._answering, self._unwritten + self._framed(body), b""
+        if cycle.expected_content_length:
+            raise RuntimeError("a body is shorter than its Content-Length")
+        if data := data + _LAST_CHUNK if cycle.chunked_encoding else data:
+            self.transport.write(data)
+        cycle.response_complete = True
+        cycle.message_event.set()
+        if not cycle.keep_alive:
+            self.transport.close()
+        self.on_response_complete()
+
+    def _framed(self, body: bytes) -> bytes:
+        cycle = self._answering
+        if cycle.chunked_encoding:
+            return body and b"%x\r\n%b\r\n" % (len(body), body)
+        if cycle.scope["method"] == "HEAD":
+            cycle.expected_content_length = 0
+            return b""
+        if not self._ends_by_closing:
+            if len(body) > cycle.expected_content_length:
+                raise RuntimeError("a body is longer than its Content-Length")
+            cycle.expected_content_length -= len(body)
+        return body
 
     @property
     def sends_chunks(self) -> bool:

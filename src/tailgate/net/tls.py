@@ -28,6 +28,10 @@ class TlsSocket(asyncio.Protocol, asyncio.Transport):
     the other side has sent close_notify. Without a `server_name`, this is the server's side.
     """
 
+    __slots__ = (
+        *("_goodbye", "_incoming", "_input_ended", "_is_full", "_make_protocol", "_outgoing"),
+        *("_output_ended", "_protocol", "_ssl", "_unsent", "beneath", "error", "handshake"),
+    )
     beneath: asyncio.Transport
 
     def __init__(
