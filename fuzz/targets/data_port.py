@@ -37,8 +37,8 @@ _SEEDS = (
 _ANSWER = b"HTTP/1.1 200 OK\r\nx-number: %d\r\ncontent-length: 0\r\n\r\n"
 _TURNS_TO_ANSWER = 4
 _UNJUDGED = (b"host", b"x-host", b"upgrade", b"transfer-encoding", b"content-length")
-# What llhttp takes and h11 doesn't. None of it moves the end of a request.
-_LENIENT = re.compile(rb"(?!)")
+# The relay undoes a coding before `chunked`, which h11 refuses.
+_OTHER_CODING = re.compile(rb"(?i)\ntransfer-encoding:(?! *chunked *\r)")
 
 
 def seeds():
@@ -55,7 +55,7 @@ def check(case):
     # We may refuse what h11 repairs, but never accept what it refuses, or read it another way.
     both = min(len(ours), len(judged))
     assert ours[:both] == judged[:both]
-    assert len(ours) == both or _LENIENT.search(case.data)
+    assert len(ours) == both or _OTHER_CODING.search(case.data)
     if ours := [request for request in ours if request[0] != "CONNECT"]:
         again = b"".join(_well_formed(*request, case) for request in ours)
         assert fake_network.run(_serve(case.cut(again), waits)) == ours

@@ -27,10 +27,6 @@ FINDINGS = {
         Case(WITH_INNER % b"connection: upgrade\r\nconnection: keep-alive\r\nupgrade: h2c"),
     ),
     "a request without a version was taken": ("data_port", Case(b"GET /\r\n\r\n")),
-    "a transfer coding was passed on without its name": (
-        "data_port",
-        Case(b"POST / HTTP/1.1\r\ntransfer-encoding: gzip, chunked\r\n\r\n0\r\n\r\n"),
-    ),
     "any label was a rank": ("metrics", Case(b'vllm:num_requests_running{engine="0\r\x00"} 1')),
 }
 

@@ -264,8 +264,6 @@ class _BoundedReader(HttpToolsProtocol):
             raise _Refused("head_too_large")
         elif (name := name.lower()) == b"expect":
             super().on_header(name, value)
-        elif name == b"transfer-encoding" and value.rstrip(b" ").lower() != b"chunked":
-            raise _Refused("bad_request")  # we would neither undo that coding nor pass on its name
         else:
             self.headers.append((name, value.rstrip(b" \t")))
 
