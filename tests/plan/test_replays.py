@@ -16,7 +16,7 @@ from tailgate.plan.replay import Fleet, peak_of, replay
 from tailgate.plan.traffic import Traffic
 from tests.support.planning import recorded
 
-TRUE_ENGINE = Engine(costs=Costs(10, 0, 20, 0.1, 0.3, 200, 0.6, 0))
+TRUE_ENGINE = Engine(costs=Costs(10, 0, 20, 0.3, 0.3, 200, 0.6, 0))
 # What an imported log lacks.
 BARE = dict.fromkeys(("prefix", "replica_labels", "engine_running", "mode", "template"))
 
@@ -75,6 +75,7 @@ def test_a_cache_that_is_off_is_found():
 def test_a_stretch_inherits_the_cache_of_what_is_not_played(monkeypatch):
     monkeypatch.setattr(traffic_module, "_IN_A_STRETCH", 10)
     monkeypatch.setattr(traffic_module, "_LIFETIMES", 1)
+    monkeypatch.setattr(traffic_module, "_MOST_THINNING", 1)
     traffic = traffic_of(recorded(1, 0.1))
     sample = traffic.sample(traffic.features.ok, 40)
     assert sample.counts.sum() == 40 and len(sample.rows) < 60
@@ -103,6 +104,15 @@ def test_a_time_that_was_not_recorded_is_not_made_up():
     traffic = traffic_of(recorded()[:40], stream=False, ttft_ms=None, tpot_ms=None)
     times = replayed(traffic, TRUE_ENGINE).times(Slos())
     assert (times.ttft_ms, times.tpot_ms, times.total_ms.requests) == (None, None, 40)
+
+
+def test_hidden_reasoning_comes_before_the_first_token():
+    records = recorded(1, 0.1)[:40]
+    plain, hidden = (
+        replayed(traffic_of(records, output_tokens=60, **thinking), TRUE_ENGINE).table["ttft_ms"]
+        for thinking in ({}, {"reasoning_tokens": 50})
+    )
+    assert (hidden - plain).median() == pytest.approx(50 * 20, rel=0.05)
 
 
 def test_the_knee_of_a_simple_queue_is_at_half_its_capacity():

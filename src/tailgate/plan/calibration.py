@@ -22,8 +22,9 @@ from tailgate.plan.traffic import Stretch, Traffic
 _REQUESTS = 500  # that are replayed for each guess
 USUAL_SLOTS = 256
 _NO_LIMIT = 10**12
+_SMALL_GPUS_CHUNK = 2048  # vLLM's default below an H100
 _VLLM_BLOCK = 16
-_ROUNDS, _STEPS = 2, 3
+_STEPS = 3
 _PROBE = 0.12  # how far a cost is moved to see what it does, in units of its usual effect
 _GROUPS = 8
 _STIFFNESS = 0.04  # keeps a cost that the records say little about near its first guess
@@ -35,6 +36,9 @@ _FIRST_OVERLAP = 0.7
 # By the models' sizes, attention doubles a token's cost after some 10,000 to 100,000 tokens.
 _ATTENTION_DOUBLES_AT = 30  # thousands
 _LARGEST_SHARES = (0.02, 0.05)  # of the requests, which decide the tail and so get groups too
+
+
+Way = dict[str, Any]  # fields of an Engine
 
 
 class Costs(NamedTuple):
@@ -119,16 +123,17 @@ def most_held(traffic: Traffic) -> float:
 def calibrate(traffic: Traffic) -> Engine:
     fit = _Fit(traffic, traffic.busiest(traffic.features.ok, _REQUESTS))
     engine = _as_stated(traffic, Engine(costs=fit.first_guess))
-    for _ in range(_ROUNDS):
-        engine = fit.with_best_costs(fit.with_best_limits(engine))
-    cache = traffic.baseline.cache
-    if known(cache.cached)[cache.guessed].any():
-        # The costs were fitted to hits that are a guess, so the rival needs costs of its own.
+    # A ceiling comes first, or its waits would pass for costs. The rest needs good costs to show.
+    engine = fit.with_best_costs(fit.with_best_of(engine, fit.ceilings(engine)))
+    for ways in (fit.ceilings(engine), *fit.habits()):
+        engine = fit.with_best_of(engine, ways)
+    engine, cache = fit.with_best_costs(engine), traffic.baseline.cache
+    if known(cache.cached).any() and "enable_prefix_caching" not in engine.sources:
+        # The costs were fitted to hits that nothing proves, so the rival needs costs of its own.
         rival = replace(engine, costs=fit.first_guess).knowing(
             "fitted", enable_prefix_caching=False
         )
-        for _ in range(_ROUNDS):
-            rival = fit.with_best_costs(rival)
+        rival = fit.with_best_costs(fit.with_best_costs(rival))
         engine = rival if fit.misfit(rival) < _CLEARLY_BETTER * fit.misfit(engine) else engine
     return engine
 
@@ -139,6 +144,8 @@ def _as_stated(traffic: Traffic, engine: Engine) -> Engine:
     label = pl.col("replica_labels").str.extract(r'"kv_capacity": ?"(\d{1,12})"')
     if capacity := round(median(features.number(label), 0)):
         engine = engine.knowing("records", kv_cache_tokens=capacity)
+    if (features.ms("engine_hit_rate") + features.ms("cached_tokens")).any():
+        engine = engine.knowing("records", enable_prefix_caching=True)
     detected = [
         int(event.reason)
         for event in features.events
@@ -263,33 +270,30 @@ class _Fit:
         tamed = _LARGEST_ERROR * np.tanh(errors / _LARGEST_ERROR)
         return np.array([tamed[group].mean() for group in self._groups])
 
-    def with_best_limits(self, engine: Engine) -> Engine:
-        least = self.misfit(engine)
-        for ways in self._other_ways(engine):
-            tried = [engine.knowing("fitted", **way) for way in ways]
-            misfit, best = min(((self.misfit(each), each) for each in tried), key=lambda t: t[0])
-            if misfit < _CLEARLY_BETTER * least:
-                least, engine = misfit, best
-        return engine
+    def with_best_of(self, engine: Engine, rivals: list[Way]) -> Engine:
+        """As it is, unless one of these explains the times clearly better."""
+        tried = [engine, *(engine.knowing("fitted", **way) for way in rivals)]
+        misfits = np.array([self.misfit(each) for each in tried])
+        misfits[0] *= _CLEARLY_BETTER
+        return tried[misfits.argmin()]
 
-    def _other_ways(self, engine: Engine) -> Iterator[list[dict[str, Any]]]:
-        """Each list holds rivals, of which one at most is taken."""
-        traffic, ceilings = self._traffic, list[dict[str, Any]]()
+    def ceilings(self, engine: Engine) -> list[Way]:
+        """Where slots or memory may have run out. The records can show only the first that did."""
+        traffic, ways = self._traffic, list[Way]()
         if engine.sources.get("max_num_seqs") != "records":
             by_gauge = quantile(traffic.features.number("engine_running"), 1, 0)
             counts = {round(most_running(traffic, share)) for share in (0.5, 0.75, 0.9, 1)}
-            ceilings += [{"max_num_seqs": n} for n in sorted(counts | {round(by_gauge)}) if n]
+            ways += [{"max_num_seqs": n} for n in sorted(counts | {round(by_gauge)}) if n]
         if engine.sources.get("kv_cache_tokens") != "records":
             held = most_held(traffic)
-            ceilings += [{"kv_cache_tokens": round(share * held)} for share in _FULL_AT]
-        if ceilings:
-            neither = {name: None for ceiling in ceilings for name in ceiling}
-            yield [neither | ceiling for ceiling in ceilings]
-        if traffic.openings:
-            yield [{"starts_warm": not engine.starts_warm}]
-        if traffic.has_prefixes:
-            yield [{"enable_prefix_caching": not engine.enable_prefix_caching}]
-        yield [{"max_num_batched_tokens": tokens} for tokens in (2048, 8192)]
+            ways += [{"kv_cache_tokens": round(share * held)} for share in _FULL_AT]
+        neither: Way = {name: None for way in ways for name in way}
+        return [neither | way for way in (*ways, {})]
+
+    def habits(self) -> Iterator[list[Way]]:
+        if self._traffic.openings:
+            yield [{"starts_warm": False}]
+        yield [{"max_num_batched_tokens": _SMALL_GPUS_CHUNK}]
 
     def with_best_costs(self, engine: Engine) -> Engine:
         """By Gauss-Newton steps, which share one set of slopes because each slope takes replays."""

@@ -90,7 +90,8 @@ class Doubts:
     def _of_the_load(self) -> Iterator[Doubt]:
         features, seen, engine = self.traffic.features, _seen_batch(self.traffic), self.engine
         lasts_ms = features.began[-1] / self.question.traffic
-        if lasts_ms < _SHORT_PERIOD * median(features.total[features.ok]):
+        baseline = self.traffic.baseline
+        if lasts_ms < _SHORT_PERIOD * median(baseline.start_ms + baseline.decode_ms):
             yield Doubt(
                 f"At this traffic the period lasts only {duration(lasts_ms)}, which is too short "
                 "for queues to build up. Lasting traffic would fare worse, so plan from a longer "

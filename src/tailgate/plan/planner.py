@@ -193,7 +193,9 @@ class _Planner:
             ("kv_cache_tokens", engine.kv_cache_tokens),
             ("enable_prefix_caching", engine.enable_prefix_caching),
         ):
-            yield Fact(name=name, value=value, source=engine.sources.get(name, "assumed"))
+            # Without fingerprints, a cache that is off can't be told from one that never hits.
+            if name != "enable_prefix_caching" or self._traffic.has_prefixes:
+                yield Fact(name=name, value=value, source=engine.sources.get(name, "assumed"))
         routed = self._traffic.was_routed
         source = "settings" if routed and self._settings.pools else "assumed"
         yield Fact(name="routing.policy", value=was.routing["policy"], source=source)

@@ -10,7 +10,7 @@ import polars as pl
 
 from tailgate import sim
 from tailgate.config import Slos
-from tailgate.diagnosis.statistics import Floats
+from tailgate.diagnosis.statistics import Floats, known
 from tailgate.plan.calibration import Engine, warm_up
 from tailgate.plan.traffic import Stretch, Traffic
 from tailgate.plan.virtual_fleet import Outcome, VirtualFleet
@@ -125,6 +125,7 @@ def _table(traffic: Traffic, stretch: Stretch, fleet: Fleet, seed: int) -> pl.Da
     outside_ms = traffic.outside_ms[rows]
     with np.errstate(all="ignore"):
         tpot_ms = np.where(steps > 0, (total_s - ttft_s) * 1e3 / steps, np.nan)
+        ttft_s = ttft_s + known(tpot_ms) * np.minimum(traffic.unseen_first[rows], steps) / 1e3
     table = features.frame.select(_OF_AN_SLO)[rows].with_columns(
         outcome=pl.when(~pl.Series(served))
         .then(pl.lit("upstream_error"))

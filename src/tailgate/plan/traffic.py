@@ -37,6 +37,8 @@ _COMMON_OPENING = 0.01  # of the requests
 _LIFETIMES = 15  # of a typical request, which a stretch must span to show a steady load
 _LEAD_IN, _LEAD_OUT = 0.2, 0.1  # of a stretch, so that it neither begins nor ends in empty engines
 _IN_A_STRETCH = 1000  # requests at least, in a sample
+_FEWEST = 500  # requests at the busiest time
+_THIN_FROM_MS, _MOST_THINNING = 300, 4
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,8 @@ class Traffic:
         self.block_size = max(_SMALLEST_BLOCK, round(self.input.mean() / _BLOCKS_IN_A_PROMPT))
         self.streams = features.flags(pl.col("stream").fill_null(pl.col("ttft_ms").is_not_null()))
         self._is_batch = features.flags(pl.col("request_class") == "batch")
+        # Reasoning that isn't streamed comes before the first token that a client sees.
+        self.unseen_first = np.minimum(features.ms("reasoning_tokens"), features.unseen_tokens)
         self._calls: dict[int, Call] = {}
         self._reader = PrefixTracker(KEY)
         self.outside_ms = features.ms("upload_ms") + features.ms("gateway_ms")
@@ -86,6 +90,7 @@ class Traffic:
 
     def sample(self, counts: Flags, requests: int) -> Stretch:
         """All of them, or else about so many in stretches that lie evenly over the period."""
+        requests = self._affordable(requests)
         size, everything = self._steady_size(_IN_A_STRETCH), self.features.count
         number = max(1, requests // size)
         if number * size * (1 + _LEAD_IN + _LEAD_OUT) >= everything:
@@ -98,7 +103,8 @@ class Traffic:
 
     def busiest(self, counts: Flags, requests: int) -> Stretch:
         """About so many in a row, where the most work came in the least time."""
-        features, baseline, size = self.features, self.baseline, self._steady_size(requests)
+        features, baseline = self.features, self.baseline
+        size = self._steady_size(max(_FEWEST, self._affordable(requests)))
         if size * (1 + _LEAD_IN + _LEAD_OUT) >= features.count:
             return self._stretch(counts, [0], features.count)
         work_ms = known(baseline.start_ms + baseline.decode_ms)
@@ -106,6 +112,11 @@ class Traffic:
         work, own, took = so_far[:, size:] - so_far[:, :-size]
         first = np.argmax((2 * own >= own.max()) * (1 + work) / took.clip(1))
         return self._stretch(counts, [int(first) + 1], size)
+
+    def _affordable(self, requests: int) -> int:
+        """A simulated second takes time too, so of thin traffic fewer are replayed."""
+        usual_gap_ms = median(np.diff(self.features.began), 0)
+        return round(requests / min(max(1, usual_gap_ms / _THIN_FROM_MS), _MOST_THINNING))
 
     def _steady_size(self, requests: int) -> int:
         features = self.features
