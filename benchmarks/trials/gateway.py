@@ -13,7 +13,7 @@ from tailgate.fleet.pool import Membership, NoReplica, Pool, QueueFull
 from tailgate.fleet.replica import Result, RoutingRequest
 from tailgate.gateway.recording import add_replica, add_token_times, ms
 from tailgate.gateway.timing import StreamTimer
-from tailgate.plan.virtual_fleet import KEY, SCRAPE_EVERY_S, signals_of
+from tailgate.plan.virtual_fleet import KEY, SCRAPE_EVERY_S, TICK_EVERY_S, signals_of
 from tailgate.record import FailedAttempt, FleetEvent, Record, Transient, cache_result
 from tailgate.wire.dialect import Event
 
@@ -39,7 +39,11 @@ class Passage:
 
 
 class VirtualGateway:
-    """`rough` skips the single tokens and their jitter, for sizing a fault quickly."""
+    """`rough` skips the single tokens and their jitter, for sizing a fault quickly.
+
+    The router then learns no pace. So a fault is sized by the harm that it would do, and the
+    diagnosis has to name it even where routing hides it.
+    """
 
     def __init__(self, world, rough=False):
         self.world, self.rough = world, rough
@@ -82,6 +86,7 @@ class VirtualGateway:
         for passage in self.passages:
             self.clock.call_at(self.loop.free_at(passage.call.at), self._arrive, passage)
         self._scrape()
+        self._tick()
         while self._open:
             self.clock.run(self.clock.now + SCRAPE_EVERY_S)
         return self
@@ -123,7 +128,9 @@ class VirtualGateway:
         request = passage.request = sim.Request(tokens_of(call), call.output_tokens, rank)
         request.on_finish = lambda _: self._finish(passage)
         if call.stream:
-            request.on_first_token = lambda _: lease.first_token()
+            request.on_first_token = lambda _: lease.first_token(
+                None if self.rough else engine.stream_of(request)
+            )
             if not self.rough:
                 request.on_tokens = lambda *_: passage.times.append(clock.now)
         engine.submit(request)
@@ -162,9 +169,14 @@ class VirtualGateway:
         for replica in self.pool.replicas:
             engine, rank = self._place_of(replica)
             if self.world.signals and engine.up:
-                self.pool.take_signals(replica, signals_of(engine, rank), now)
-        self.pool.tick(now)
+                signals = signals_of(engine, rank)
+                unpaced = replace(signals, decode_time_sum=None)
+                self.pool.take_signals(replica, unpaced if self.rough else signals, now)
         self.clock.call_later(SCRAPE_EVERY_S, self._scrape)
+
+    def _tick(self):
+        self.pool.tick(self.clock.now)
+        self.clock.call_later(TICK_EVERY_S, self._tick)
 
     def _up_or_down(self, number):
         replica, is_up = self.pool.replicas[number], self.engines[number].up

@@ -8,7 +8,7 @@ import pytest
 
 from tailgate.diagnosis.tail import diagnose, explain
 from tailgate.frame import to_frame
-from tailgate.record import FailedAttempt
+from tailgate.record import FailedAttempt, FleetEvent
 from tests.diagnosis.formula import (
     START,
     delay,
@@ -354,3 +354,27 @@ def test_a_burst_that_holds_up_many_of_the_requests_is_no_hiccup():
     for place, record in enumerate(records[20:31]):
         delay(record, 300 + 30 * place, "wait_ms")
     assert system_causes(diagnosed(records)) == ["gateway_queue"]
+
+
+def shunned(seed, factor):
+    """From the 300th request on, r0 gets one in 50. Routing says that it is slow."""
+    records = fleet(600, replicas=3, noise=0.03, seed=seed)
+    for number, record in enumerate(records[300:]):
+        record.replica = "r0" if number % 50 == 0 else f"r{1 + number % 2}"
+        slow_down(record, factor if record.replica == "r0" else 1)
+    at = records[300].started_at + timedelta(seconds=11)
+    return diagnosed(
+        records, [FleetEvent(event_id="e", at=at, gateway="g", kind="slowed", replica="r0")]
+    )
+
+
+@seeds
+def test_a_slow_replica_that_routing_hides_is_named_and_still_going_on(seed):
+    top = shunned(seed, factor=1.5).findings[0]
+    assert (top.cause, top.where.replica, top.ended) == ("slow_replica", "r0", None)
+    assert "Routing moved most traffic away" in top.evidence
+
+
+@seeds
+def test_routing_is_not_believed_where_the_records_show_no_slowness(seed):
+    assert system_causes(shunned(seed, factor=1)) == []

@@ -39,6 +39,7 @@ from tailgate.diagnosis.statistics import (
 )
 
 _MOST_SLOWDOWNS = 8
+_TOLD_WITHIN_MS = 15_000  # a gateway tells of a change of pace once it has lasted a while
 _MOST_FITTED = 3000
 _EXTREMES = 100  # far larger than the others, which stay in a sample to set the slopes
 _SIZES = np.log((policy.SLOWDOWN, 1.6, 2.5, 5))  # that the scan looks for
@@ -316,6 +317,16 @@ class Slowdown:
     def struck(self, features: Features) -> Flags:
         return self.stretch(features.replica, features.sent, features.ended) > 1
 
+    def was_shunned(self, features: Features) -> bool:
+        """Whether routing found the same replicas slow, and left them only a few requests."""
+        return all(
+            any(
+                self.since < at < self.until + _TOLD_WITHIN_MS
+                for at in features.times_of(["slowed"], n)
+            )
+            for n in self.replicas
+        )
+
 
 def find_slowdowns(features: Features, seen: Observations) -> tuple[Floats, list[Slowdown]]:
     """The costs of a healthy replica, and the slowdowns that were taken out to learn them."""
@@ -325,6 +336,9 @@ def find_slowdowns(features: Features, seen: Observations) -> tuple[Floats, list
         scan = _Scan(features, seen, costs)
         tested = (scan.tested(proposal) for proposal in scan.proposals())
         evidence, best = max(tested, key=lambda each: each[0], default=(0, None))
+        if evidence <= 0:
+            tested = (scan.tested(each, scanned=False) for each in scan.shunned(features, found))
+            evidence, best = max(tested, key=lambda each: each[0], default=(0, None))
         if best is None or evidence <= 0 or len(found) == _MOST_SLOWDOWNS:
             return costs, found
         found.append(best)
@@ -354,6 +368,28 @@ class _Scan:
             line = (seen.columns[self._paced] @ costs).clip(1e-9)
             if proposal := self._most_distinct(np.log(seen.ms[self._paced] / line)):
                 yield proposal
+
+    def shunned(self, features: Features, found: list[Slowdown]) -> Iterator[Slowdown]:
+        """The spells that routing told of. It may have left too few requests for a scan to see."""
+        seen = self._seen
+        for replica in np.unique(self._replica) if features.events else ():
+            ends = [*features.times_of(["caught_up"], replica), np.inf]
+            for told in features.times_of(["slowed"], replica)[-_MOST_SLOWDOWNS:]:
+                since, until = told - _TOLD_WITHIN_MS, min(end for end in ends if end > told)
+                own = np.flatnonzero(self._replica == replica)
+                run = own[(self._since[own] > since) & (self._until[own] < until)]
+                is_known = any(
+                    replica in s.replicas and s.since < until and s.until > since for s in found
+                )
+                if is_known or len(run) < policy.FEWEST_SHUNNED:
+                    continue
+                line = (seen.columns[self._paced] @ self._costs).clip(1e-9)
+                excess = np.log(seen.ms[self._paced] / line)
+                excess -= median(excess)
+                run = run[best_run(excess[run] - _SIZES[0] / 2)]
+                if len(run) >= policy.FEWEST_SHUNNED:
+                    edges = self._since[run].min(), self._until[run].max()
+                    yield Slowdown(np.array([replica]), *edges, float(np.exp(median(excess[run]))))
 
     def _most_distinct(self, excess: Floats) -> Slowdown | None:
         """`excess` is the log of each time over its line."""
@@ -426,7 +462,7 @@ class _Scan:
         factors = slowdown.factor ** np.linspace(*_PROPOSED_POWERS, _FACTORS_TRIED)
         return least_wrong(slowdown, "factor", factors, sample(scope[inside], _MOST_FITTED))
 
-    def tested(self, proposal: Slowdown) -> tuple[float, Slowdown]:
+    def tested(self, proposal: Slowdown, scanned: bool = True) -> tuple[float, Slowdown]:
         """With the factor that fits best, and how far the evidence for it passes the bar."""
         seen = self._seen
         struck = proposal.stretch(self._replica_of, seen.since, seen.until) > 1
@@ -451,4 +487,5 @@ class _Scan:
         unfounded = len(calm) < len(self._paced) / 4 and not np.any(calm < proposal.until)
         if best.factor < (_WITHOUT_A_PAST if unfounded else policy.SLOWDOWN):
             return 0, best
-        return evidence - policy.SLOWDOWN_EVIDENCE - np.log(len(self._paced)), best
+        by_chance = policy.SLOWDOWN_EVIDENCE + np.log(len(self._paced))
+        return evidence - (by_chance if scanned else policy.SHUNNED_EVIDENCE), best

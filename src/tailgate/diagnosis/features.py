@@ -3,7 +3,7 @@
 All are of one model. Unknown is NaN, and moments are milliseconds since the first request.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cached_property
@@ -155,6 +155,16 @@ class Features:
 
     def moment(self, ms: float) -> datetime:
         return self.epoch + timedelta(milliseconds=float(ms))
+
+    def times_of(self, kinds: Container[str], replica: int) -> list[float]:
+        """When such events befell a replica."""
+        return sorted(
+            (event.at - self.epoch).total_seconds() * 1000
+            for event in self.events
+            if event.kind in kinds
+            and event.replica
+            and event.replica == self.replica_names[replica]
+        )
 
     @cached_property
     def at_provider(self) -> Flags:

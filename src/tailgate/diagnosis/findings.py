@@ -41,6 +41,7 @@ _MOST_COMPARED = 20_000
 _MOST_INCIDENTS = 10
 _PARTS = 5  # of the period, whose median tells the harm that is always there
 _SCOPES = ("replica", "app", "template")
+_BETWEEN_PROBES = 300  # requests: more than ever pass while a shunned replica gets none
 _GONE = 20  # times the usual time between its requests, after which a replica was taken out
 _TOUCHED = 0.25  # the least harm by which a request belongs to a fault
 _MANY = 0.1  # of all requests, which is no hiccup however soon it was over
@@ -169,15 +170,21 @@ def _slowdowns(attribution: Attribution) -> Iterator[Fault]:
         if all(place == (name, where) for place in places if place[0] == name):
             inside |= harm >= 2 * _TOUCHED  # the queues that it pushed to other replicas
         rows = np.flatnonzero(inside & (harm > 0))
-        if len(rows) >= max(policy.FEWEST_SLOWED, inside.sum() / 2):
-            yield Fault(CAUSES[name], rows, where, _period_of_slowdown(features, parts, len(rows)))
+        shunned = any(part.was_shunned(features) for part in parts)
+        fewest = policy.FEWEST_SHUNNED if shunned else policy.FEWEST_SLOWED
+        if len(rows) >= max(fewest, inside.sum() / 2):
+            period = _period_of_slowdown(features, parts, len(rows), shunned)
+            yield Fault(CAUSES[name], rows, where, period)
 
 
-def _period_of_slowdown(features: Features, parts: list[Slowdown], slowed: int) -> Period:
+def _period_of_slowdown(
+    features: Features, parts: list[Slowdown], slowed: int, shunned: bool
+) -> Period:
     since, until = min(part.since for part in parts), max(part.until for part in parts)
     served = np.isin(features.replica, np.concatenate([part.replicas for part in parts]))
     healed = (served & features.ok & (features.began > until)).sum() >= policy.FEWEST_SLOWED / 2
     taken_out = features.began[-1] - until > _GONE * (until - since) / slowed
+    taken_out &= not shunned or (features.began > until).sum() > _BETWEEN_PROBES
     before = ((features.began < since) & (features.began >= features.ended[0])).sum()
     is_over = bool(healed or taken_out)
     began_inside = bool(before >= policy.FEWEST_SLOWED * features.replicas)

@@ -29,6 +29,8 @@ NEARLY_HARMED = 0.55  # what a request that didn't double has beyond this counts
 SLOWDOWN = 1.2
 SLOWDOWN_EVIDENCE = 8.0  # a log-likelihood ratio, beyond what a scan of that size finds by chance
 FEWEST_SLOWED = 8
+# Less will do where routing saw the same in the tokens, and then sent few requests there.
+SHUNNED_EVIDENCE, FEWEST_SHUNNED = 3.0, 3
 
 # The healthy load is what the quieter requests met.
 USUAL_LOAD_QUANTILE = 0.25

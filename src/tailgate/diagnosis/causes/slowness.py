@@ -122,11 +122,7 @@ def _lives_of_newcomers(features: Features) -> Iterator[Rows]:
     oldest_born = np.nanmin(features.sent / 1000 - age, initial=np.inf)
     for rows in split_by(features.replica, np.argsort(features.sent, kind="stable")):
         name = features.replica_names[features.replica[rows[0]]]
-        returns = [
-            (event.at - features.epoch).total_seconds() * 1000
-            for event in features.events
-            if event.kind in _BACK and event.replica == name
-        ]
+        returns = features.times_of(_BACK, features.replica[rows[0]])
         reborn = np.flatnonzero(age[rows][1:] < age[rows][:-1] / 2) + 1
         breaks = np.union1d(reborn, np.searchsorted(features.sent[rows], returns)).astype(np.intp)
         for number, life in enumerate(np.split(rows, breaks) if name else ()):
@@ -163,6 +159,9 @@ def _slowness(case: Case) -> tuple[float, list[str | None]]:
         case.compared("A token took", token_ms),
         f"It came and went {spells} times." if spells > 1 else None,
         case.took(),
+        "Routing moved most traffic away from it, so few requests felt it."
+        if any(each.was_shunned(features) for each, _ in met)
+        else None,
         case.compared("GPU use was", "gpu_usage", ".0%"),
     ]
 
