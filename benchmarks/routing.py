@@ -27,7 +27,7 @@ from tailgate.prefix import PrefixTracker
 
 MOONCAKE, AZURE = "mooncake_conversation.jsonl", "azure_2023_conversation.csv"
 REPLICAS = 8
-GATEWAYS = (1, 3)
+GATEWAYS = (1, 2)  # the chart installs two
 SHARE_OF_IDEAL = 0.8
 MOST_OVER_LEAST_LOAD = 1.05
 # Ratios are to the first. Without sessions, `sticky` is `least_load`.

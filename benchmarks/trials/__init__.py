@@ -63,7 +63,8 @@ def run_trial(kind, seed):
     while not (staged := stage(rng)):
         pass
     world, truth, note = staged
-    gateway = VirtualGateway(world).run()
+    # Long prompts that routing keeps apart hold nobody up, so they would be no fault to find.
+    gateway = VirtualGateway(world, shielding="prefill_interference" not in truth).run()
     return Trial(truth, note, gateway.records(), gateway.events)
 
 

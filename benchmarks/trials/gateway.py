@@ -41,12 +41,12 @@ class Passage:
 class VirtualGateway:
     """`rough` skips the single tokens and their jitter, for sizing a fault quickly.
 
-    The router then learns no pace. So a fault is sized by the harm that it would do, and the
-    diagnosis has to name it even where routing hides it.
+    The router then learns no pace, as when it is not `shielding`. So a fault is sized by the harm
+    that it would do, and the diagnosis has to name it even where routing hides it.
     """
 
-    def __init__(self, world, rough=False):
-        self.world, self.rough = world, rough
+    def __init__(self, world, rough=False, shielding=True):
+        self.world, self.rough, self.shielding = world, rough, shielding and not rough
         self.clock, self.loop, self.events = sim.VirtualClock(), Loop(world), []
         self.passages = [Passage(call) for call in world.calls]
         self._open = len(self.passages)
@@ -129,7 +129,7 @@ class VirtualGateway:
         request.on_finish = lambda _: self._finish(passage)
         if call.stream:
             request.on_first_token = lambda _: lease.first_token(
-                None if self.rough else engine.stream_of(request)
+                engine.stream_of(request) if self.shielding else None
             )
             if not self.rough:
                 request.on_tokens = lambda *_: passage.times.append(clock.now)
@@ -171,7 +171,7 @@ class VirtualGateway:
             if self.world.signals and engine.up:
                 signals = signals_of(engine, rank)
                 unpaced = replace(signals, decode_time_sum=None)
-                self.pool.take_signals(replica, unpaced if self.rough else signals, now)
+                self.pool.take_signals(replica, signals if self.shielding else unpaced, now)
         self.clock.call_later(SCRAPE_EVERY_S, self._scrape)
 
     def _tick(self):

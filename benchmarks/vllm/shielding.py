@@ -22,7 +22,8 @@ _REPLICAS = 3
 _DURATION_S, _FAULT_S = 120, (20, 100)
 _DOCUMENT_TOKENS = 20_000
 _MOST_OF_ROUTER = {"healthy": 1.05, "throttled": 0.75, "documents": 0.75}
-_CAUSES = {"throttled": "slow_replica", "documents": "prefill_interference"}
+# Documents that hold nobody up are named as the long prompts that they are.
+_CAUSES = {"throttled": {"slow_replica"}, "documents": {"prefill_interference", "long_prompt"}}
 _SETTLE_S = 3
 
 
@@ -85,18 +86,19 @@ async def _compare(scenario, servers, options):
                 *(percentile(token_ms, percent) for percent in (50, 95, 99)),
                 1e3 * percentile([one.first_s for one in chat], 95),
                 max(documents_s, default="-"),
-                _finding(folder) if gateways else "-",
+                _findings(folder) if gateways else "-",
             ]
         )
         if gateways:
             ratio, most = rows[-1][2] / rows[0][2], _MOST_OF_ROUTER[scenario.name]
-            named = rows[-1][-1] == _CAUSES.get(scenario.name, "none")
+            found, right = rows[-1][-1], _CAUSES.get(scenario.name, set())
+            named = bool(found) == bool(right) and {*found.split()} <= right
             targets += [
                 target(f"{case}, {route}: P95 over {ROUTER}'s", ratio, ratio <= most),
-                target(f"{case}, {route}: the report's finding", rows[-1][-1], named),
+                target(f"{case}, {route}: the report's findings", found or "none", named),
             ]
     print(f"\n{case}" + f", {scenario.slowdown} times slower" * (scenario.slowdown > 1))
-    head = ("ms a token: P50", "P95", "P99", "P95 TTFT (ms)", "slowest document (s)", "finding")
+    head = ("ms a token: P50", "P95", "P99", "P95 TTFT (ms)", "slowest document (s)", "findings")
     print_table(("", *head), rows)
     return targets
 
@@ -140,6 +142,10 @@ async def _send(client, call, salt, start):
     return Timed(call, first_s, time.monotonic() - due, got.headers.get("x-tailgate-replica"))
 
 
-def _finding(folder):
-    findings = report_on(folder / "tailgate.db")["findings"]
-    return next((each["cause"] for each in findings if each["kind"] == "system"), "none")
+def _findings(folder):
+    """All that blame the system or the documents."""
+    return " ".join(
+        finding["cause"]
+        for finding in report_on(folder / "tailgate.db")["findings"]
+        if finding["kind"] == "system" or finding["where"].get("app") == "documents"
+    )

@@ -18,6 +18,7 @@ _CUT_OFF = pl.col("finish_reason").str.to_lowercase().str.contains("length|max_"
 _LITTLE_REASONING = 0.2  # a quantile
 _MOSTLY_REASONING = 0.6  # of the output tokens
 _SOME_CUT_OFF, _MANY_CUT_OFF = 0.1, 0.3
+_FEW_NEIGHBOURS = 1 / 3  # of the usual number
 _FEWEST_TURNS = 3
 _NEARLY_ALWAYS = 0.8
 _FIRST_TO_MEASURE = {"ttft_ms": "the time to the first token", "replica": "the replica"}
@@ -123,6 +124,7 @@ def _long_prompt(case: Case) -> Wording:
         .to_numpy()
     )
     grows = len(growth) >= _FEWEST_TURNS and mostly(growth > 0, _NEARLY_ALWAYS)
+    is_apart = case.median("inflight") < _FEW_NEIGHBOURS * case.usual("inflight")
     return Wording(
         f"the prompts{case.of_app} are long",
         [
@@ -131,6 +133,9 @@ def _long_prompt(case: Case) -> Wording:
             _on_the_line(case),
             f"Their conversations grow by {np.median(growth):,.0f} tokens a turn."
             if grows
+            else None,
+            "Routing kept them apart from other requests, whose streams they would have stopped."
+            if is_apart and mostly(case.baseline.long_prompt[case.rows])
             else None,
         ],
         (
