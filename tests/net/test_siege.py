@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's p
 
 MEGABYTE = 1 << 20
 LIMITS = {"connections": 200, "body": "16MiB", "buffered": "32MiB"}
-ROOM_MB = {False: 150, True: 250}  # the TLS layer sets aside 256 KiB for each connection
+ROOM_MB = {False: 150, True: 200}  # OpenSSL has buffers for each connection
 BOMBS = {
     "spaces": gzip.compress(b" " * 16 * MEGABYTE) * 64,
     "events": gzip.compress(b"data:x\n\n" * 1_000_000),
