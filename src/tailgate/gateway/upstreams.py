@@ -82,7 +82,8 @@ class Upstreams:
         if transport is None or transport.tls is not tls:
             proxy = self.proxy_for(server)
             on_tls = partial(_note_tls, ref(server)) if tls or proxy else None
-            idle_s = IDLE_TLS_CONNECTION_S if tls else IDLE_CONNECTION_S
+            is_worth_keeping = tls and known is self._for_requests  # probes leave no long pauses
+            idle_s = IDLE_TLS_CONNECTION_S if is_worth_keeping else IDLE_CONNECTION_S
             transport = Connections(server.origin, tls, proxy, on_tls=on_tls, idle_s=idle_s)
             known[server] = transport
         return transport
