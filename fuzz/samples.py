@@ -40,8 +40,10 @@ GEMINI_EVENTS = [
 _LEAST_TOKENS = [  # by route
     (0, b'{"choices":[{"delta":{"content":"a"}}]}'),
     (0, b'{"choices":[{"index":1,"delta":{"reasoning":"a"}}]}'),
+    (0, b'{"id":"c","created":1,"choices":[{"delta":{"content":"a"}}],"obfuscation":"x" }'),
+    (0, b'{"choices":[{"delta":{"tool_calls":[{"function":{"arguments":"a"}}]}}]}'),
     (1, b'{"choices":[{"text":"a"}]}'),
-    (3, b'{"type":"response.output_text.delta","delta":"a"}'),
+    (3, b'{"type":"response.output_text.delta","delta":"a","sequence_number":1}'),
     (4, b'{"type":"content_block_delta","delta":{"text":"a"}}'),
     (5, b'{"candidates":[{"content":{"parts":[{"text":"a"}]}}]}'),
     (5, b'{"candidates":[{"content":{"parts":[{"text":"a","thought":true}]}}]}'),
