@@ -30,6 +30,8 @@ def seeds():
 
 
 def check(case):
+    if case.data.lstrip(b" \t\r\n\xef\xbb\xbf").startswith((b"[", b"{")):
+        return  # it is read as JSON whatever its label, and has no lane
     path, injected, chunking, reading = case.choose(samples.PATHS, (True, False), _WAYS, _WAYS)
     call = recognise("POST", path)
     call.read_body(b'{"stream":true}')
