@@ -27,9 +27,12 @@ from benchmarks.results import print_table, progress, target
 from benchmarks.vllm.engines import start_servers
 from benchmarks.vllm.recording import SOURCES
 from benchmarks.vllm.traffic import App, app_calls, arrivals
-from tailgate.config import Slos
+from tailgate.config import Settings, Slos
 from tailgate.frame import SECONDS, SYNTHETIC
+from tailgate.plan.planner import make_plan
 from tailgate.plan.replay import Replay, peak_of
+from tailgate.report.contents import as_builtin
+from tailgate.report.plan import Question
 from tailgate.sim import EngineConfig
 from tailgate.store.query import Selection
 from tailgate.store.records import RecordStore
@@ -81,8 +84,10 @@ def _tailgate(*arguments):
     return done.stdout
 
 
-def _plan(store, *flags):
-    (model,) = json.loads(_tailgate("plan", "--json", "--records", store, *flags))["models"]
+def _plan(store, **question):
+    """In this process, as starting a command for each would double the time."""
+    plan = make_plan(RecordStore(str(store)), Selection(), Question(**question), Settings())
+    (model,) = as_builtin(plan)["models"]
     return model
 
 
@@ -122,7 +127,7 @@ async def _score(options):
         stores = {each: folder_of(folder, *each) / SOURCES[options.source] for each in RUNS}
         errors = []
         for replicas, traffic in RUNS:
-            plan = _plan(stores[RUNS[0]], "--replicas", replicas, "--traffic", traffic)
+            plan = _plan(stores[RUNS[0]], replicas=replicas, traffic=traffic)
             own = list(_held_against(plan, stores[replicas, traffic]))
             rows.append([folder.name, replicas, f"{traffic:g}", *_shown(own)])
             judged += own if (replicas, traffic) != RUNS[0] else ()
@@ -157,11 +162,9 @@ async def _gpus(options):
             for rate, file in files.items():
                 _tailgate("import", file, "--records", stores[rate])
             lightest, *others = rates = sorted(files)
-            had = (
-                ("--had-replicas", named[1]) if (named := re.search(r"(\d)replicas", name)) else ()
-            )
+            had = int(named[1]) if (named := re.search(r"(\d)replicas", name)) else None
             for seen, asked in sorted({*pairwise(rates), *((lightest, rate) for rate in others)}):
-                plan = _plan(stores[seen], "--traffic", asked / seen, *had)
+                plan = _plan(stores[seen], traffic=asked / seen, had_replicas=had)
                 own = list(_held_against(plan, stores[asked]))
                 was, then = (_state(stores[rate]) for rate in (seen, asked))
                 rows.append([name, f"{seen:g} to {asked:g}", f"{was} to {then}", *_shown(own)])
@@ -199,7 +202,8 @@ async def _speed(options):
         records = records_of(calls, EngineConfig(block_size=256), replicas=4)
         RecordStore(str(store)).add(list(records))
     began, before = time.monotonic(), resource.getrusage(resource.RUSAGE_CHILDREN)
-    plan = _plan(store, "--replicas", 3, "--traffic", 1.2, "--slo", "ttft=1s")
+    flags = ("--replicas", 3, "--traffic", 1.2, "--slo", "ttft=1s", "--json")
+    (plan,) = json.loads(_tailgate("plan", "--records", store, *flags))["models"]
     took_s, after = time.monotonic() - began, resource.getrusage(resource.RUSAGE_CHILDREN)
     cpu_s = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
     row = [plan["requests"], took_s, cpu_s, after.ru_maxrss / 1e3]

@@ -43,6 +43,7 @@ def records_of(calls, engine, replicas, traffic=1):
             stream=call.stream,
             input_tokens=outcome.prompt_tokens,
             output_tokens=call.answer_tokens,
+            engine_hit_rate=outcome.cached_tokens / outcome.prompt_tokens,
             engine_running=outcome.batch,
             ttft_ms=outcome.ttft_s * 1e3 if call.stream else None,
             tpot_ms=decode_ms / (call.answer_tokens - 1) if call.stream else None,
