@@ -294,7 +294,7 @@ def _error_factors(as_it_was: AsItWas, at: str) -> dict[str, float]:
 def _end_of_range(
     whole: Replay, usual: Replay, varied: Replay, slos: Slos, as_it_was: AsItWas, side: int
 ) -> Times:
-    """Moves the plan's times as another engine moves them, and then by the replay's own error.
+    """Moves the plan's times as another engine moves them, and then by error or by chance.
 
     `side` is -1 for the fast end, and 1 for the slow one.
     """
@@ -308,7 +308,9 @@ def _end_of_range(
         ends = (
             getattr(own, at)
             * further(1, getattr(new, at) / (getattr(old, at) or math.inf))
-            * _error_factors(as_it_was, at).get(name, 1) ** side
+            * further(
+                _error_factors(as_it_was, at).get(name, 1) ** side, whole.luck(name, at, side)
+            )
             for at in PERCENTILES
         )
         return Spread(own.requests, *ends)

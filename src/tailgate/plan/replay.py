@@ -23,6 +23,7 @@ _MOST_REPEATS = 4
 _TOLERATED_FAILURES = 0.01
 _FAILURE_EXPONENT = 4
 _NEAR_THE_PEAK = 0.85  # of the highest power
+_SIGMAS = 2
 _BUSY = 0.95  # a quantile
 _OF_AN_SLO = ("request_class", "outcome", "status", "stream", "upload_ms", "client_blocked_ms")
 
@@ -62,6 +63,13 @@ class Replay:
                 for name, found in spreads.items()
             },
         )
+
+    def luck(self, name: str, at: str, side: int) -> float:
+        """The factor by which chance may move a percentile of so many requests, down or up."""
+        times, level = self.table.filter(outcome="ok")[name].drop_nulls(), int(at[1:]) / 100
+        reach = _SIGMAS * math.sqrt(level * (1 - level) / max(1, len(times) * self.weight))
+        usual, other = np.quantile(times.to_numpy(), np.clip([level, level + side * reach], 0, 1))
+        return float(other / usual) if usual > 0 else 1.0
 
     @property
     def requests_per_s(self) -> float:
