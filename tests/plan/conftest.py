@@ -1,9 +1,10 @@
 import pytest
 
-from tailgate.plan import replay
+from tailgate.plan import planner, replay
 
 
 @pytest.fixture(autouse=True)
-def one_replay_each(monkeypatch):
-    """Repeats only steady the percentiles, and would take most of these tests' time."""
+def fewer_replays(monkeypatch):
+    """Repeats and a finer curve only steady the figures, and would take most of these tests' time."""
     monkeypatch.setattr(replay, "_MOST_REPEATS", 1)
+    monkeypatch.setattr(planner, "_CURVE_STEP", 2)

@@ -46,10 +46,11 @@ def test_a_plan_answers_with_its_error_its_range_and_its_doubts(tmp_path, capsys
 
 def test_an_app_less_and_fewer_slots_from_a_bare_log(tmp_path):
     bare = dict.fromkeys(("replica", "prefix", "replica_labels", "engine_running", "mode"))
-    store = stored(tmp_path, (replace(r, **bare) for r in recorded(1, 0.4, prefix_caching=False)))
+    fleet = {"first": 60, "prefix_caching": False}
+    store = stored(tmp_path, (replace(r, template=None, **bare) for r in recorded(1, 0.4, **fleet)))
     flags = ("--without", "search", "--set", "max-num-seqs=1", "--html", tmp_path / "plan.html")
     (model,) = tailgate("plan", "--records", store, "--json", *flags).json["models"]
-    truth = recorded(1, 0.4, "search", prefix_caching=False, slots=1)
+    truth = recorded(1, 0.4, "search", slots=1, **fleet)
     assert model["requests"] == len(truth) and model["overloaded"]
     median = np.median([record.ttft_ms for record in truth])
     assert model["ttft_ms"]["p50"] == pytest.approx(median, rel=0.2)
@@ -103,7 +104,7 @@ def test_an_adapter_is_planned_with_the_load_of_its_neighbours(tmp_path):
 
 
 async def test_the_page_plans_only_when_asked_and_keeps_the_form_after_a_mistake(tmp_path):
-    records = [replace(record, model="<b>qwen") for record in recorded(2)[:40]]
+    records = [replace(record, model="<b>qwen") for record in recorded(2, first=32)]
     async with visiting(stored(tmp_path, records)) as http:
         empty, wrong, asked = [
             (await http.get(f"/plan{query}")).text for query in ("", "?traffic=<i>", "?replicas=1")

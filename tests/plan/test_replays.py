@@ -54,7 +54,7 @@ def test_a_replay_foretells_another_fleet(fitted, replicas, factor):
 
 
 def test_a_wait_for_a_slot_is_a_limit_and_no_cost():
-    records = recorded(1, slots=3)
+    records = recorded(1, first=70, slots=3)
     assert np.median([record.ttft_ms for record in records]) > 2000
     engine = calibrate(traffic_of(records, engine_running=None))
     assert (engine.max_num_seqs, engine.sources["max_num_seqs"]) == (3, "fitted")
@@ -63,13 +63,15 @@ def test_a_wait_for_a_slot_is_a_limit_and_no_cost():
 
 
 def test_memory_that_ran_out_is_found_in_a_bare_log():
-    engine = calibrate(traffic_of(recorded(1, 0.5, kv_tokens=4000, prefix_caching=False), **BARE))
+    records = recorded(1, 0.5, first=70, kv_tokens=4000, prefix_caching=False)
+    engine = calibrate(traffic_of(records, **BARE))
     assert engine.kv_cache_tokens == pytest.approx(4000, rel=0.15)
     assert engine.max_num_seqs is None
 
 
 def test_a_cache_that_is_off_is_found():
-    assert not calibrate(traffic_of(recorded(prefix_caching=False))).enable_prefix_caching
+    records = recorded(first=50, prefix_caching=False)
+    assert not calibrate(traffic_of(records)).enable_prefix_caching
 
 
 def test_a_stretch_inherits_the_cache_of_what_is_not_played(monkeypatch):

@@ -25,8 +25,8 @@ def calls():
 
 
 @cache
-def recorded(replicas=3, traffic=1, without=None, **engine):
-    kept = [call for call in calls() if call.app != without]
+def recorded(replicas=3, traffic=1, without=None, first=None, **engine):
+    kept = [call for call in calls()[:first] if call.app != without]
     return tuple(records_of(kept, replace(ENGINE, **engine), replicas, traffic))
 
 
