@@ -23,7 +23,7 @@ def test_only_heavy_commands_lower_their_priority_and_only_once():
 
 def test_a_mistyped_command_gets_a_suggestion():
     ran = tailgate("explian")
-    assert (ran.code, "Did you mean 'explain'?" in ran.err) == (2, True)
+    assert (ran.code, "Did you mean 'explain', 'plan'?" in ran.err) == (2, True)
 
 
 def test_every_command_in_the_help_has_help_of_its_own():
