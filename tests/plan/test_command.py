@@ -59,6 +59,13 @@ def test_an_app_less_and_fewer_slots_from_a_bare_log(tmp_path):
     assert (tmp_path / "plan.html").read_text().count('class="chart"') == 2
 
 
+def test_a_balancer_that_avoids_load_is_told_from_a_round_robin(tmp_path):
+    records = (replace(record, mode=None) for record in recorded(3, 2, first=60))
+    plan = make_plan(RecordStore(stored(tmp_path, records)), Selection(), Question(), Settings())
+    facts = {fact.name: fact.value for fact in plan.models[0].as_it_was.facts}
+    assert facts["routing.policy"] == "least_load"
+
+
 @pytest.mark.parametrize(
     ("flags", "changes", "said"),
     [

@@ -134,8 +134,8 @@ class Doubts:
             )
         if traffic.names_replicas and not traffic.was_routed:
             yield Doubt(
-                "tailgate didn't route these requests, so they are taken to have gone to the "
-                "replicas in turn. `--set routing.policy=prefix` shows what its routing would do.",
+                "tailgate didn't route these requests. The plan takes round_robin or least_load, "
+                "whichever replays them better. `--set routing.policy=NAME` tries another.",
                 0.05,
             )
         for slowdown in traffic.baseline.slowdowns[:_MOST_SLOWDOWNS_TOLD]:

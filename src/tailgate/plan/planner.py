@@ -96,11 +96,14 @@ class _Planner:
 
     def plan(self) -> ModelPlan:
         traffic, slos = self._traffic, self._slos
-        was = Fleet(engine=calibrate(traffic), replicas=traffic.replicas, routing=self._routing())
+        engine, sample = calibrate(traffic), traffic.sample(self._own, _SAMPLED_REQUESTS)
+        recorded, tries = as_recorded(traffic, sample), []
+        for routing in self._routings():
+            was = Fleet(engine=engine, replicas=traffic.replicas, routing=routing)
+            replayed = replay(traffic, sample, was)
+            tries.append((was, replayed, self._as_it_was(was, recorded, replayed)))
+        was, replayed, as_it_was = min(tries, key=lambda each: each[2].worst_error)
         fleet = self._changed(was)
-        sample = traffic.sample(self._own, _SAMPLED_REQUESTS)
-        replayed = replay(traffic, sample, was)
-        as_it_was = self._as_it_was(was, as_recorded(traffic, sample), replayed)
         if not self._kept.all():
             sample = traffic.sample(self.counts, _SAMPLED_REQUESTS).among(self._kept)
         if fleet != was or not self._kept.all():
@@ -146,15 +149,17 @@ class _Planner:
             notes=notes,
         )
 
-    def _routing(self) -> dict[str, Any]:
-        """The records name the mode. The rest is in the settings, or else is the default."""
+    def _routings(self) -> list[dict[str, Any]]:
+        """What it may have been. Our records name the mode, and the settings the rest."""
         frame = self._traffic.features.frame
         if not self._traffic.was_routed:
-            return {"policy": "round_robin", "mode": "throughput"}
+            can_tell = self._traffic.names_replicas and self._traffic.replicas > 1
+            policies = ["round_robin", *["least_load"] * can_tell]
+            return [{"policy": name, "mode": "throughput"} for name in policies]
         pools = (pool for pool in self._settings.pools if pool.name in frame["pool"])
         routing = next((pool.routing for pool in pools), Routing())
         mode = frame["mode"].drop_nulls().mode().min()
-        return routing.model_dump(exclude={"exclude"}) | {"mode": mode}
+        return [routing.model_dump(exclude={"exclude"}) | {"mode": mode}]
 
     def _changed(self, was: Fleet) -> Fleet:
         question, routing, limits = self._question, dict(was.routing), dict[str, Any]()
