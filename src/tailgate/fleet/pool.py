@@ -140,7 +140,7 @@ class Pool:
         replica = lease.replica
         if lease not in replica.leases:
             return
-        replica.leases.remove(lease)
+        del replica.leases[lease]
         lease.leave_prefill()
         if lease.visit is not None and result.kind == "served":
             lease.verdict = self.tracker.finished(
@@ -252,7 +252,7 @@ class Pool:
             replica.health.work_began(now, was_idle=not replica.leases)
             self._dispatches += 1
             replica.dispatches = self._dispatches
-        replica.leases.add(lease)
+        replica.leases[lease] = None
         replica.prefill_tokens += uncached
         return lease
 

@@ -337,7 +337,7 @@ class Replica:
         self.avoid_until = float("-inf")  # until then, other replicas are preferred
         self.retry_after = float("-inf")  # until then, no retry goes to it
 
-        self.leases: set[Lease] = set()
+        self.leases: dict[Lease, None] = {}  # in order, so that the same traffic is routed alike
         self.others = 0  # requests that its last scrape showed beyond ours
         self.limit: int | None = None
         self.prefill_tokens = 0.0  # uncached, of our requests that have no token yet
