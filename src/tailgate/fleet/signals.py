@@ -301,6 +301,7 @@ def _to_signals(values: dict[str, float]) -> Signals:
     return Signals(
         kv_usage=None if kv_usage is None else min(kv_usage, 1.0),
         queue_time_sum=values.pop("queue_time_sum", None),
+        decode_time_sum=values.pop("decode_time_sum", None),
         **{signal: int(value) for signal, value in values.items()},
     )
 
