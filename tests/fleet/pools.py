@@ -25,3 +25,17 @@ class Bench:
 
     def end(self, name, now=0, kind="served"):
         self.pool.release(self.granted[name], Result(kind), now)
+
+
+class Answer:
+    """A stream whose tokens come `gap_s` apart, when it is told to go on."""
+
+    def __init__(self, gap_s, now):
+        self.gap_s, self.first_at = gap_s, now
+        self.go_on(now)
+
+    def go_on(self, now):
+        self.last_at, self.chunks = now, 1 + int((now - self.first_at) / self.gap_s)
+
+    def recent_gaps(self, count):
+        return [self.gap_s] * min(count, self.chunks - 1)

@@ -9,8 +9,11 @@ import pytest
 
 from benchmarks.results import percentile
 from tailgate import sim
+from tailgate.fleet.replica import Result
+from tailgate.fleet.signals import Signals
 from tailgate.plan.virtual_fleet import KEY, Call, VirtualFleet
 from tailgate.prefix import PrefixTracker
+from tests.fleet.pools import Answer, Bench
 
 READER = PrefixTracker(KEY)
 DENSE = sim.EngineConfig(tpot_ms=22, batch_ms=0, context_ms=0.085, prefill_ms=107, attention_ms=5)
@@ -191,17 +194,117 @@ def test_a_question_about_a_cached_document_stays_with_it():
     assert outcomes[1].cached_tokens == 20_000
 
 
-def test_longer_steps_that_give_several_tokens_are_not_slow():
-    traffic = Traffic()
-    traffic.fault(factor=1.5)
+def count_tokens(traffic, per_chunk):
+    """Usage gives `per_chunk(replica)` tokens for each chunk that came."""
     (pool,) = traffic.fleet.pools
     release = pool.release
 
-    def with_speculation(lease, result, now):
-        result.output_tokens *= 3 if lease.replica.name == traffic.first else 1
+    def counted(lease, result, now):
+        result.output_tokens = round(result.output_tokens * per_chunk(lease.replica.name))
         release(lease, result, now)
 
-    pool.release = with_speculation
+    pool.release = counted
+
+
+def test_longer_steps_that_give_several_tokens_are_not_slow():
+    traffic = Traffic()
+    traffic.fault(factor=1.5)
+    count_tokens(traffic, lambda replica: 3 if replica == traffic.first else 1)
     sent = traffic.send(6, 0, 90)
     traffic.fleet.run()
     assert traffic.share(sent, 60, 90) > 0.2
+
+
+def test_tool_calls_that_come_whole_make_no_replica_look_slow():
+    traffic, random = Traffic(), Random(1)
+    count_tokens(traffic, lambda _: random.uniform(1, 6))
+    traffic.send(5, 0, 60)
+    traffic.fleet.run()
+    assert not traffic.events
+
+
+def test_a_restarted_replica_is_not_slow_where_all_speculate():
+    traffic = Traffic()
+    count_tokens(traffic, lambda _: 3)
+    traffic.fleet.clock.call_at(30, traffic.fleet.pools[0].replicas[0].restart, 30)
+    traffic.send(2, 0, 70, answer=400)
+    traffic.fleet.run()
+    assert not traffic.events
+
+
+def test_a_slow_replica_is_not_shunned_for_good_when_answers_get_too_short_to_time():
+    traffic = Traffic()
+    traffic.fault(factor=1.8, duration=31)
+    traffic.send(5, 0, 28)
+    sent = traffic.send(2, 40, 400, answer=2)
+    traffic.fleet.run()
+    assert traffic.share(sent, 40, 300) < 0.06
+    assert traffic.share(sent, 340, 400) > 0.2
+    assert traffic.events == [("slowed", traffic.first)]  # nobody has seen it catch up
+
+
+def test_a_slow_replica_has_not_caught_up_because_its_peer_is_down():
+    traffic = Traffic(replicas=2)
+    traffic.fault(factor=1.8)
+    (pool,) = traffic.fleet.pools
+    traffic.fleet.clock.call_at(30, pool.set_down, pool.replicas[1].server, "unreachable", 30)
+    traffic.send(3, 0, 50)
+    traffic.fleet.run()
+    assert [kind for kind, _ in traffic.events] == ["slowed", "ejected"]
+
+
+class Streams(Bench):
+    def begin(self, now, gap_s=0.02, **demand):
+        prompt = self.pool.tracker.read("m", [("prompt", [b"a"])])
+        self.ask("last", now, prompt=prompt, **demand)
+        (lease := self.granted["last"]).first_token(Answer(gap_s, now))
+        return lease
+
+    def run(self, start, end, flowing=()):
+        for quarter in range(4 * start + 1, 4 * end + 1):
+            for lease in flowing:
+                lease.stream.go_on(quarter / 4)
+            self.pool.tick(quarter / 4)
+
+    def learn(self, *gaps_s, stream=True):
+        """One answer from each replica, in the first 4 seconds."""
+        leases = [self.begin(0, s, only=r) for r, s in zip(self.replicas, gaps_s, strict=True)]
+        self.run(0, 3, leases)
+        for lease in leases:
+            lease.stream = lease.stream if stream else None
+            self.pool.release(lease, Result("served"), 3)
+        self.run(3, 4)
+
+
+@pytest.mark.parametrize("is_paused", [False, True])
+def test_streams_that_wait_for_their_clients_are_no_standstill(is_paused):
+    bench = Streams(2)
+    bench.learn(0.02, 0.02)
+    for _ in range(2):
+        bench.begin(4, only=bench.replicas[0]).is_paused = is_paused
+    bench.run(4, 10)
+    assert bench.replicas[0].pace.is_shunned != is_paused
+
+
+def test_a_standstill_fades_when_the_metrics_that_showed_it_stop():
+    bench = Streams(2)
+    bench.learn(0.02, 0.02, stream=False)
+    for second in (4, 5, 6):
+        signals = Signals(generated_tokens=second, decode_time_sum=second)
+        bench.pool.take_signals(bench.replicas[0], signals, second)
+        bench.run(second, second + 1)
+    assert bench.replicas[0].pace.is_shunned
+    bench.run(7, 200)
+    assert not bench.replicas[0].pace.is_shunned
+
+
+def test_a_slow_replica_that_takes_no_requests_keeps_no_other_from_being_watched():
+    bench = Streams(3, routing={"policy": "least_load"})
+    bench.learn(0.04, 0.04, 0.02)
+    bench.replicas[0].avoid_until = 1000
+    served = Counter()
+    for _ in range(110):
+        lease = bench.begin(4)
+        served[lease.replica.name] += 1
+        bench.pool.release(lease, Result("abandoned"), 4)
+    assert served == {"r1": 2, "r2": 108}

@@ -90,9 +90,10 @@ class Handicaps:
 
     def _due_for_probe(self, replicas: Sequence[Replica]) -> Replica | None:
         """Slow replicas get a few requests, which show why they are slow and when that ends."""
-        slow = sorted((r for r in self.shunned if r.pace.slowness > 1), key=_last_dispatch)
-        passed = max(map(_last_dispatch, replicas)) - slow[-1].dispatches if slow else 0
-        return slow[0] if passed >= _PROBE_EVERY else None
+        probed = max((r.dispatches for r in self.shunned if r.pace.slowness > 1), default=0)
+        if max(map(_last_dispatch, replicas)) - probed < _PROBE_EVERY:
+            return None
+        return min((r for r in replicas if r.pace.slowness > 1), key=_last_dispatch, default=None)
 
     def granted(self, lease: Lease) -> None:
         replica, pace = lease.replica, lease.replica.pace
@@ -121,12 +122,12 @@ class Handicaps:
         # Other gateways' contexts show in the KV memory.
         held = (after.kv_usage or 0) * (after.kv_capacity_tokens or 0) - _context(replica)
         replica.pace.others_load = replica.others and max(0, held) + replica.others * REQUEST_LOAD
-        if not self._reads_streams(replica):
+        if not self._reads_streams(after):
             replica.pace.read_counters(before, after, elapsed_s, self._token_s)
 
-    def _reads_streams(self, replica: Replica) -> bool:
+    def _reads_streams(self, signals: Signals | None) -> bool:
         """Where few answers are streamed, the engine's counters stand in for the tokens."""
-        return self._streamed >= 0.5 or not (replica.signals and replica.signals.decode_time_sum)
+        return self._streamed >= 0.5 or not (signals and signals.decode_time_sum)
 
     def tick(self, now: float) -> None:
         elapsed_s, self._ticked_at = now - (self._ticked_at or now), now
@@ -136,8 +137,10 @@ class Handicaps:
             pace.slope = self._slope
             pace.own_load = _context(replica) + replica.inflight * REQUEST_LOAD
             pace.may_have_prompt = bool(replica.prefill_tokens or replica.others)
-            if self._reads_streams(replica):
-                pace.read_streams([x.stream for x in replica.leases if x.stream], now, elapsed_s)
+            pace.age(elapsed_s)
+            if self._reads_streams(replica.fresh_signals(now)):
+                streams = [x.stream for x in replica.leases if x.stream and not x.is_paused]
+                pace.read_streams(streams, now, elapsed_s)
             pace.update_standstill(elapsed_s, self.long_tokens * (self._token_s or 1))
             if pace.idle_step_s:
                 by_model[next(iter(replica.server.models), None)].append(replica)
@@ -157,11 +160,13 @@ class Handicaps:
             # The allowance for load is inexact, so one with more load must be slower to count.
             more_load = max(0.0, max(pace.latest_loads) - its_load)
             doubt = 1 + more_load * max(self._slope, _USUAL_SLOPE) / 2
-            ratio, was_slow = pace.idle_step_s / self._step_s, pace.slowness > 1
+            ratio, was_slow = pace.times(quick), pace.slowness > 1
             is_slow = ratio > (_SLOW_UNTIL if was_slow else _SLOW_FROM * doubt)
             pace.slowness = ratio if is_slow else 1.0
             if is_slow != was_slow:
                 pace.begin_anew(now)
+            if len(replicas) == 1:  # Without a peer, nobody can say that it has caught up.
+                pace.changed_at = now
             if is_slow != pace.is_told_slow and now - pace.changed_at >= _TELL_AFTER_S:
                 pace.is_told_slow = is_slow
                 self._on_change(replica)

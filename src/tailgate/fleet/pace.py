@@ -23,6 +23,7 @@ _COUNTERS = ("decode_time_sum", "generated_tokens", "prefix_queries", "prefix_hi
 _LITTLE_PREFILL = 0.25  # of the time between two scrapes
 _LATEST_SAMPLES, _SAMPLES_IN_MEAN, _SAMPLES_KEPT = 6, 16, 240
 _LEAST_IDLE_SHARE = 0.25  # of a step. A steeper line shows a change of pace, and not load
+_SAMPLES_LAST_S = 300.0  # without a new one. Some traffic gives none, and would shun for good
 
 _HELD_UP_STEPS = 4
 _LONGEST_STANDSTILL_S, _STANDSTILL_HALF_LIFE_S = 15.0, 30.0
@@ -56,8 +57,7 @@ class Pace:
         self.slope = 0.0  # the share by which a token of load lengthens a step, over the pool
         self.idle_step_s = self._mean_idle_step_s = 0.0
         self._samples: deque[tuple[float, float]] = deque(maxlen=_SAMPLES_KEPT)  # (load, step)
-        self._still_for_s = self._prefill_left_s = 0.0
-        # Above 1 with speculative decoding, whose longer steps are not slower.
+        self._still_for_s = self._prefill_left_s = self._unsampled_s = 0.0
         self._tokens_per_chunk = deque([1.0, 1.0], maxlen=_LATEST_SAMPLES)
 
     @property
@@ -77,6 +77,14 @@ class Pace:
         """What others are held to. A replica that is quick for a moment sets no standard."""
         return max(self.idle_step_s, self._mean_idle_step_s)
 
+    def times(self, other: "Pace") -> float:
+        """Its step over the other's standard, less what more tokens in each step make up for.
+
+        Speculation gives those. So does a tool call that comes whole, so they can only excuse.
+        """
+        more_tokens = _low(self._tokens_per_chunk) / _low(other._tokens_per_chunk)
+        return self.idle_step_s / other.standard_s / max(1.0, more_tokens)
+
     def read_streams(self, streams: Sequence[Stream], now: float, elapsed_s: float) -> None:
         if not streams:
             self._still_for_s = 0.0
@@ -87,7 +95,7 @@ class Pace:
         # One stream alone may be silent for its own reasons, such as a slow client.
         self._note_gap(max((silent_s, *gaps[-1:])) if streams[1:] else gap_s, elapsed_s)
         if 0 < stream.last_at - (stream.first_at or 0) < _BURSTY * gap_s * stream.chunks:
-            self._note_step(gap_s / _low(self._tokens_per_chunk))
+            self._note_step(gap_s)
 
     def read_counters(
         self, before: Signals, after: Signals, elapsed_s: float, prompt_token_s: float
@@ -107,6 +115,12 @@ class Pace:
     def note_answer(self, stream: Stream, tokens: float) -> None:
         if stream.chunks > _GAPS_IN_SAMPLE:
             self._tokens_per_chunk.append(max(1.0, tokens / stream.chunks))
+
+    def age(self, elapsed_s: float) -> None:
+        self._unsampled_s += elapsed_s
+        if self._unsampled_s > _SAMPLES_LAST_S:
+            self._samples.clear()
+            self.slowness, self.idle_step_s, self._mean_idle_step_s = 1.0, 0.0, 0.0
 
     def update_standstill(self, elapsed_s: float, shortest_s: float) -> None:
         faded_s = self.standstill_s * 0.5 ** (elapsed_s / _STANDSTILL_HALF_LIFE_S)
@@ -146,6 +160,7 @@ class Pace:
         if self.may_have_prompt and self._is_held_up(step_s):
             return
         self._samples.append((self.load, step_s))
+        self._unsampled_s = 0.0
         if len(latest := self._latest()) == _LATEST_SAMPLES:
             self.idle_step_s = _low(step / (1 + self.slope * load) for load, step in latest)
             mean_s = self._mean_idle_step_s or self.idle_step_s

@@ -271,6 +271,7 @@ class Lease:
         self.prefill_tokens = uncached  # the same, but an unstreamed call's soon stop counting
         self.has_token = False
         self.stream: Stream | None = None  # from its first token on
+        self.is_paused = False  # its client has fallen behind, so its silence says nothing
         self.unlisted_model = None if demand.model in replica.server.models else demand.model
 
         self.inflight = replica.inflight  # not counting this request

@@ -109,10 +109,12 @@ class Attempt:
 
     def pause(self) -> None:
         if self._transfer is not None:
+            self.lease.is_paused = True
             self._transfer.pause()
 
     def resume(self) -> None:
         if self._transfer is not None:
+            self.lease.is_paused = False
             self._transfer.resume()
             self._watch()
 
