@@ -125,6 +125,8 @@ async def test_a_slow_client_slows_the_upstream_and_is_not_blamed_on_it(harness)
     await eventually(gateway.is_blocked)
     await asyncio.sleep(1.3)
     assert firehose.sent < Firehose.EVENTS / 2
+    (lease,) = gateway.services.fleet.pools[0].replicas[0].leases
+    assert lease.is_paused
     received = bytearray()
     while not received.endswith(b"0\r\n\r\n"):
         assert not reader.at_eof()
@@ -132,6 +134,7 @@ async def test_a_slow_client_slows_the_upstream_and_is_not_blamed_on_it(harness)
     record = await gateway.record()
     assert (record.outcome, record.chunks, record.stalls) == ("ok", Firehose.EVENTS, 0)
     assert record.client_blocked_ms > 1000
+    assert not lease.is_paused
     assert record.tpot_ms is None
     writer.close()
 

@@ -5,7 +5,8 @@ from random import Random
 import pytest
 
 from tailgate.gateway.timing import TokenLane
-from tests.support.events import chat_stream, chunk, token
+from tests.support.events import chat_body, chat_stream, chunk, token
+from tests.support.upstream import streams
 
 # 60 letters take an event's length from two hex digits to three.
 TEXTS = ["a", " word", '"', "\\", "\n", "é", "", *("x" * size for size in range(60, 200, 20))]
@@ -102,3 +103,13 @@ async def test_a_stall_in_the_lane_is_counted(harness, taken):
     await gateway.send()
     assert (await gateway.record()).stalls == 1
     assert framed(token("6")) in taken
+
+
+@pytest.mark.parametrize("choices", [1, 4])
+async def test_routing_reads_the_gaps_of_a_single_choice_only(harness, choices):
+    _, gateway = await harness.pair(streams(token(), then="hang"))
+    reader, writer = await gateway.open(chat_body(n=choices))
+    await reader.readuntil(token())
+    (lease,) = gateway.services.fleet.pools[0].replicas[0].leases
+    assert (lease.has_token, lease.stream is not None) == (True, choices == 1)
+    writer.close()

@@ -169,7 +169,9 @@ class Attempt:
         # A deadline comes nearer only at the first token and at the end of the output.
         if (milestone := stream.over_at or self.timer.first_at) != self._milestone:
             self._milestone = milestone
-            self.lease.first_token(self.timer)
+            # Several choices get a chunk each in one step, so their gaps don't show the pace.
+            shows_pace = (self._request.call.options.choices or 1) == 1
+            self.lease.first_token(self.timer if shows_pace else None)
             if not last and self._usage_wait is None:
                 self._watch()
         shape = stream.next_shape
