@@ -378,3 +378,15 @@ def test_a_slow_replica_that_routing_hides_is_named_and_still_going_on(seed):
 @seeds
 def test_routing_is_not_believed_where_the_records_show_no_slowness(seed):
     assert system_causes(shunned(seed, factor=1)) == []
+
+
+@pytest.mark.parametrize("kept_apart", [True, False])
+def test_long_prompts_that_routing_keeps_apart_are_named_first(kept_apart):
+    records = fleet(600, replicas=2, every_s=0.1)
+    for record in records[20::40]:
+        delay(record, (20_000 - record.input_tokens) / 10)
+        record.app, record.input_tokens = "archive", 20_000
+        record.replica = "r2" if kept_apart else record.replica
+    top = diagnosed(records).findings[0]
+    assert ("routing keeps them apart" in top.summary) == kept_apart
+    assert not kept_apart or (top.cause, top.where.app) == ("long_prompt", "archive")

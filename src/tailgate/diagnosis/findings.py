@@ -17,6 +17,7 @@ from tailgate.diagnosis import policy
 from tailgate.diagnosis.attribution import CAUSES, SIGNLESS, Attribution
 from tailgate.diagnosis.baseline import Slowdown
 from tailgate.diagnosis.causes.slowness import SLOWDOWNS, cause_of
+from tailgate.diagnosis.causes.workload import kept_apart
 from tailgate.diagnosis.features import FAILED_ON, Features
 from tailgate.diagnosis.ledger import TRAITS, Case, Cause, Ledger, Symptom
 from tailgate.diagnosis.results import Finding, Gain, Where
@@ -64,6 +65,7 @@ class Fault:
     rows: Rows  # that it harmed
     where: Where
     period: Period | None = None
+    is_hidden: bool = False  # It would harm many, but routing spares them.
 
 
 @dataclass(frozen=True)
@@ -207,12 +209,14 @@ def _places_of(features: Features, name: str, slowdown: Slowdown) -> list[tuple[
 
 def workloads_of(attribution: Attribution, shown: Flags) -> Iterator[Fault]:
     slow = sum(int((which & shown).sum()) for which in attribution.main_cause.values())
-    for name, which in attribution.main_cause.items():
+    apart = kept_apart(attribution.ledger)
+    for name, mainly in attribution.main_cause.items():
+        cause, is_hidden = CAUSES[name], name == "long_prompt" and bool((apart & shown).any())
+        which = mainly | apart if is_hidden else mainly
         rows = np.flatnonzero(which & shown)
-        if CAUSES[name].stage == "workload" and len(rows) >= max(2, slow * _WORTH_NAMING):
-            yield Fault(
-                CAUSES[name], rows, place_of(attribution.features, CAUSES[name], 1.0 * which)
-            )
+        if is_hidden or (cause.stage == "workload" and len(rows) >= max(2, slow * _WORTH_NAMING)):
+            where = place_of(attribution.features, cause, 1.0 * which)
+            yield Fault(cause, rows, where, is_hidden=is_hidden)
 
 
 def finding(attribution: Attribution, fault: Fault, rows: Rows, shown: Flags) -> Finding:

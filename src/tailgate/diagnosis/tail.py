@@ -270,6 +270,7 @@ def _findings(attribution: Attribution, shown: Flags, model: str | None) -> Iter
         if len(rows):
             mainly = int(attribution.main_cause[name][rows].sum())
             rank = attribution.weight(name)[rows].sum() if name in attribution.harm else len(rows)
+            rank += features.count * fault.is_hidden  # ahead of the workloads that harm nobody
             found = finding(attribution, fault, rows, shown)
             victims = features.frame.select(_OF_VICTIMS)[rows].with_columns(
                 harm=attribution.harm.get(name, np.zeros(features.count))[rows],

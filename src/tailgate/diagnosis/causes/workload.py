@@ -10,7 +10,7 @@ import polars as pl
 from tailgate.diagnosis import policy
 from tailgate.diagnosis.features import ENDS_IN_TOOL_CALL
 from tailgate.diagnosis.ledger import CALLERS, TRAITS, Case, Cause, Ledger, Stage, Wording
-from tailgate.diagnosis.statistics import Flags, Floats, known, median, mostly, quantile
+from tailgate.diagnosis.statistics import Coverage, Flags, Floats, known, median, mostly, quantile
 from tailgate.text import duration
 
 _THINKS = pl.col("thinking").is_not_null() & ~pl.col("thinking").is_in(("off", "none"))
@@ -18,7 +18,7 @@ _CUT_OFF = pl.col("finish_reason").str.to_lowercase().str.contains("length|max_"
 _LITTLE_REASONING = 0.2  # a quantile
 _MOSTLY_REASONING = 0.6  # of the output tokens
 _SOME_CUT_OFF, _MANY_CUT_OFF = 0.1, 0.3
-_FEW_NEIGHBOURS = 1 / 3  # of the usual number
+_FEW_NEIGHBOURS = 1 / 3  # of a replica's fair share
 _FEWEST_TURNS = 3
 _NEARLY_ALWAYS = 0.8
 _FIRST_TO_MEASURE = {"ttft_ms": "the time to the first token", "replica": "the replica"}
@@ -39,6 +39,21 @@ def largest_part(ledger: Ledger) -> dict[str, Flags]:
         (thought >= output / 2) | (reasoning >= _MOSTLY_REASONING * features.output)
     )
     return {"long_prompt": reads, "reasoning": thinks & ~reads, "long_output": ~thinks & ~reads}
+
+
+def kept_apart(ledger: Ledger) -> Flags:
+    """Long prompts that ran where few others did, if that spared enough to have been a fault."""
+    features, baseline = ledger.features, ledger.baseline
+    long = baseline.long_prompt & ~features.at_provider
+    if features.replicas < 2 or not long.any():
+        return np.zeros(features.count, bool)
+    others = Coverage(features.replica, features.sent, features.ended, 1.0 * ~long)
+    everywhere = Coverage(features.fleet, features.sent, features.ended, 1.0 * ~long)
+    fair_share = everywhere.at(features.fleet, features.sent) / features.replicas
+    apart = long & (others.at(features.replica, features.sent) < _FEW_NEIGHBOURS * fair_share)
+    spared = apart * fair_share * np.minimum(1, baseline.prefill_ms / median(ledger.expected_ms))
+    enough = max(policy.FAULT_HARM, policy.FAULT_HARM_PER_REQUEST * features.count)
+    return np.asarray(apart & (spared.sum() >= enough and mostly(apart[long])))
 
 
 def _reasoning_tokens(ledger: Ledger) -> Floats:
@@ -124,9 +139,9 @@ def _long_prompt(case: Case) -> Wording:
         .to_numpy()
     )
     grows = len(growth) >= _FEWEST_TURNS and mostly(growth > 0, _NEARLY_ALWAYS)
-    is_apart = case.median("inflight") < _FEW_NEIGHBOURS * case.usual("inflight")
+    is_apart = case.mostly(kept_apart(case.ledger))
     return Wording(
-        f"the prompts{case.of_app} are long",
+        f"the prompts{case.of_app} are long" + ", and routing keeps them apart" * is_apart,
         [
             f"{case.many} had {case.median(uncached):,.0f} prompt tokens to compute, against "
             f"{median(uncached):,.0f} for a median request.",
@@ -134,8 +149,9 @@ def _long_prompt(case: Case) -> Wording:
             f"Their conversations grow by {np.median(growth):,.0f} tokens a turn."
             if grows
             else None,
-            "Routing kept them apart from other requests, whose streams they would have stopped."
-            if is_apart and mostly(case.baseline.long_prompt[case.rows])
+            "They would stop the streams beside them, so other requests avoid their replica, and "
+            "have that much less room."
+            if is_apart
             else None,
         ],
         (
