@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from tailgate.config import Settings
+from tailgate.config import ConfigError, Settings
 from tailgate.plan import period
 from tailgate.plan.planner import make_plan
 from tailgate.report.contents import as_builtin
 from tailgate.report.plan import Question
 from tailgate.store.query import Selection
 from tailgate.store.records import RecordStore
-from tailgate.views.plan import print_plan
+from tailgate.views.plan import answers, headline, print_plan
 from tests.support.commands import tailgate
 from tests.support.planning import recorded, stored
 from tests.support.ui import visiting
@@ -51,7 +51,8 @@ def test_an_app_less_and_fewer_slots_from_a_bare_log(tmp_path):
     flags = ("--without", "search", "--set", "max-num-seqs=1", "--html", tmp_path / "plan.html")
     (model,) = tailgate("plan", "--records", store, "--json", *flags).json["models"]
     truth = recorded(1, 0.4, "search", slots=1, **fleet)
-    assert model["requests"] == len(truth) and model["overloaded"]
+    assert model["requests"] == model["as_it_was"]["recorded"]["requests"] == len(truth)
+    assert model["overloaded"]
     median = np.median([record.ttft_ms for record in truth])
     assert model["ttft_ms"]["p50"] == pytest.approx(median, rel=0.2)
     notes = " ".join(model["notes"])
@@ -66,17 +67,57 @@ def test_a_balancer_that_avoids_load_is_told_from_a_round_robin(tmp_path):
     assert facts["routing.policy"] == "least_load"
 
 
+def planned(tmp_path, records, **given):
+    question = Question.parse({name: [text] for name, text in given.items()})
+    store = RecordStore(stored(tmp_path, records))
+    return question, make_plan(store, Selection(), question, Settings()).models[0]
+
+
+def test_a_replay_that_is_too_fast_does_not_make_more_traffic_a_gain(tmp_path):
+    records = [
+        r if at % 8 else replace(r, total_ms=r.total_ms + 9000, client_blocked_ms=9000)
+        for at, r in enumerate(recorded(2, 0.5, first=40))
+    ]
+    question, model = planned(tmp_path, records, traffic="1.2")
+    was = model.as_it_was
+    assert was.replayed.total_ms.p95 < was.recorded.total_ms.p95 / 2
+    assert was.recorded.total_ms.p95 <= model.total_ms.p95 <= model.high.total_ms.p95
+    assert model.high.total_ms.p95 <= model.high.total_ms.p99
+    assert model.rough and "only a rough guide" in headline(question, model)
+
+
+def test_unstreamed_calls_with_a_pause_and_failures(tmp_path):
+    unstreamed = dict.fromkeys(("ttft_ms", "upstream_ttft_ms", "tpot_ms", "decode_ms", "chunks"))
+    records = [
+        replace(r, stream=False, started_at=r.started_at + timedelta(days=at > 20), **unstreamed)
+        for at, r in enumerate(recorded(2, 0.5, first=40))
+    ]
+    records[:4] = [replace(r, outcome="upstream_error") for r in records[:4]]
+    question, model = planned(tmp_path, records, slo="ttft=1s")
+    assert model.holds_slo is None and model.replicas_for_slo is None
+    assert "No recorded request can be judged" in dict(answers(question, model))["SLO"]
+    unpaused = records[-1].started_at - records[0].started_at - timedelta(days=1)
+    assert model.requests_per_s == pytest.approx(40 / unpaused.total_seconds(), rel=0.1)
+    assert "10% of the recorded requests failed" in " ".join(model.notes)
+
+
+def test_a_plan_that_takes_too_long_is_given_up(tmp_path):
+    store = RecordStore(stored(tmp_path, recorded(2, first=32)))
+    with pytest.raises(ConfigError, match="takes too long"):
+        make_plan(store, Selection(), Question(), Settings(), longest_s=0)
+
+
 @pytest.mark.parametrize(
     ("flags", "changes", "said"),
     [
-        ("--replicas 0", {}, "--replicas: '0' is not a whole number from 1 to 1,000"),
+        ("--replicas 0", {}, "--replicas: '0' is not a whole number from 1 to 256"),
         ("--traffic nan", {}, "--traffic: 'nan' is not a factor"),
         ("--set gpus=2", {}, "is not NAME=VALUE with one of max_num_seqs"),
         ("--set routing.policy=best", {}, "--set: routing.policy: 'best' is none of prefix"),
         ("--slo ttft=0s", {}, "--slo: ttft: a limit must be above zero"),
         ("--slo target=100%", {}, "--slo: target: '100%' is not a share"),
         ("--without serch", {}, "of the app 'serch'; try 'search'"),
-        ("--without chat --without search", {}, "qwen has no request left"),
+        ("--without chat --without search", {}, "qwen has 0 requests left"),
         ("--model other", {}, "no record that matches the filters"),
         ("", {"is_provider": True}, "a provider serves it"),
         ("", {"operation": "embeddings"}, "it makes embeddings"),

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
 
 _WRITTEN_WITHIN_S = 0.5  # a request that has just ended is still in the gateway's batch
 _LOOK_AGAIN_S = 0.05
+_LONGEST_PLAN_S = 120  # in the UI, where others wait for their turn
 
 
 @with_flag_groups
@@ -298,7 +299,8 @@ class UiFlags:
         access = self.access(source.settings)
         filters.selection()  # refuses a bad one now, and not on each page
         fingerprint = partial(fingerprints_of, source.each)
-        pages = Pages(source.store, fingerprint, source.settings, make_plan)
+        in_time = partial(make_plan, longest_s=_LONGEST_PLAN_S)
+        pages = Pages(source.store, fingerprint, source.settings, in_time)
         defaults = {name: value for name, value in asdict(filters).items() if value}
         return ui_app(pages, access, defaults)
 

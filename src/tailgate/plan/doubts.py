@@ -20,6 +20,7 @@ _SHORT_PERIOD = 8  # lifetimes of a typical request
 _ALWAYS = 0.05  # the margin on the costs where nothing is in doubt
 _PER_DOUBLING = 0.1  # of the batch, beyond what was seen
 _WIDEST = 0.75
+_LARGE = 0.2  # a margin
 _ENOUGH_REQUESTS = 200  # for a P95
 _FEWEST_SLOTS = 8
 _BUSY = 0.95  # a quantile
@@ -45,6 +46,10 @@ class Doubts:
         yield from self._of_the_load()
         yield from self._of_the_fleet()
         yield from self._of_the_records()
+
+    @property
+    def are_large(self) -> bool:
+        return self.as_it_was.is_far_off or any(doubt.margin >= _LARGE for doubt in self)
 
     def fastest(self) -> Engine:
         return self._scaled(self.engine, 1 / (1 + self._margin()))
@@ -84,12 +89,19 @@ class Doubts:
                 "a healthy one.",
                 min(worst, 1) / 4,
             )
-        if (requests := self.as_it_was.recorded.requests) < _ENOUGH_REQUESTS:
-            yield Doubt(f"With only {requests} requests, the P95 and P99 are partly luck.", 0.05)
+        recorded = self.as_it_was.recorded
+        if recorded.requests < _ENOUGH_REQUESTS:
+            few = counted(recorded.requests, "request")
+            yield Doubt(f"With only {few}, the P95 and P99 are partly luck.", 0.05)
+        if recorded.failed > self.as_it_was.replayed.failed:
+            yield Doubt(
+                f"{percent(recorded.failed / recorded.requests)} of the recorded requests failed. "
+                "The plan serves them, unless a queue or the KV cache has no room for them."
+            )
 
     def _of_the_load(self) -> Iterator[Doubt]:
-        features, seen, engine = self.traffic.features, _seen_batch(self.traffic), self.engine
-        lasts_ms = features.began[-1] / self.question.traffic
+        seen, engine = _seen_batch(self.traffic), self.engine
+        lasts_ms = self.traffic.active_ms[-1] / self.question.traffic
         baseline = self.traffic.baseline
         if lasts_ms < _SHORT_PERIOD * median(baseline.start_ms + baseline.decode_ms):
             yield Doubt(

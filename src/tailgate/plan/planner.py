@@ -2,8 +2,10 @@
 
 import difflib
 import math
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -48,19 +50,27 @@ _ROUTING = "routing."
 
 @np.errstate(all="ignore")  # Unknown is NaN, and stays so through any arithmetic.
 def make_plan(
-    store: RecordStore, selection: Selection, question: Question, settings: Settings
+    store: RecordStore,
+    selection: Selection,
+    question: Question,
+    settings: Settings,
+    longest_s: float = math.inf,
 ) -> Plan:
-    """Raises ConfigError if nothing can be planned, and StoreError."""
+    """Raises ConfigError if nothing can be planned within `longest_s`, and StoreError."""
+    deadline = time.monotonic() + longest_s
     notes: list[str] = []
     frame = read_period(store, selection, notes)
     _check_apps(frame, question.without)
     models = []
     for served in models_in(frame, selection.model, notes):
-        planner = _Planner(served, store, question, settings)
-        if planner.counts.any():
+        planner = _Planner(served, store, question, settings, deadline)
+        if (left := int(planner.counts.sum())) >= policy.FEWEST_REQUESTS:
             models.append(planner.plan())
         else:
-            notes.append(f"{served.model or 'The model'} has no request left without those apps.")
+            notes.append(
+                f"{served.model or 'The model'} has {counted(left, 'request')} left without those "
+                f"apps, and a plan takes {policy.FEWEST_REQUESTS}."
+            )
     if not models:
         raise ConfigError(" ".join(notes) or f"{store.name} has no calls to a model")
     since, until = frame["started_at"].gather([0, -1])
@@ -79,8 +89,14 @@ def _check_apps(frame: pl.DataFrame, names: tuple[str, ...]) -> None:
 
 class _Planner:
     def __init__(
-        self, served: Served, store: RecordStore, question: Question, settings: Settings
+        self,
+        served: Served,
+        store: RecordStore,
+        question: Question,
+        settings: Settings,
+        deadline: float,
     ) -> None:
+        self._deadline = deadline
         self._model, self._question, self._settings = served.model, question, settings
         self._slos = Slos(interactive=question.slo) if question.slo else settings.slos
         # An engine's slots may have been found long before the period.
@@ -96,18 +112,17 @@ class _Planner:
 
     def plan(self) -> ModelPlan:
         traffic, slos = self._traffic, self._slos
-        engine, sample = calibrate(traffic), traffic.sample(self._own, _SAMPLED_REQUESTS)
+        # Before and after are of the same requests, or leaving out a slow app would seem a gain.
+        engine, sample = calibrate(traffic), traffic.sample(self.counts, _SAMPLED_REQUESTS)
         recorded, tries = as_recorded(traffic, sample), []
         for routing in self._routings():
             was = Fleet(engine=engine, replicas=traffic.replicas, routing=routing)
-            replayed = replay(traffic, sample, was)
+            replayed = self._replay(sample, was)
             tries.append((was, replayed, self._as_it_was(was, recorded, replayed)))
         was, replayed, as_it_was = min(tries, key=lambda each: each[2].worst_error)
         fleet = self._changed(was)
-        if not self._kept.all():
-            sample = traffic.sample(self.counts, _SAMPLED_REQUESTS).among(self._kept)
         if fleet != was or not self._kept.all():
-            replayed = replay(traffic, sample, fleet)
+            replayed = self._replay(sample.among(self._kept), fleet)
 
         busiest = traffic.busiest(self.counts, _BUSIEST_REQUESTS).among(self._kept)
         is_whole = len(busiest.rows) == self._kept.sum()
@@ -117,7 +132,7 @@ class _Planner:
         def at_busiest(**changes: Any) -> Replay:
             other = replace(fleet, **changes)
             if all(other != earlier for earlier, _ in done):
-                done.append((other, replay(traffic, busiest, other)))
+                done.append((other, self._replay(busiest, other)))
             return next(found for earlier, found in done if earlier == other)
 
         usual = at_busiest()
@@ -129,12 +144,13 @@ class _Planner:
         curve, knee = self._curve(lambda factor: at_busiest(traffic=factor), fleet.traffic, usual)
         notes = [doubt.note for doubt in doubts] + [*self._notes(sample, is_whole, usual)]
         return ModelPlan(
-            **vars(replayed.times(slos)),
+            **vars(_anchored(replayed.times(slos), as_it_was)),
             model=self._model,
             replicas=fleet.replicas,
             requests_per_s=replayed.requests_per_s,
             low=low,
             high=high,
+            rough=doubts.are_large,
             overloaded=usual.median_wait_s > _OVERLOADED_S,
             beyond_seen=self._is_beyond_seen(usual),
             knee=knee,
@@ -148,6 +164,13 @@ class _Planner:
             as_it_was=as_it_was,
             notes=notes,
         )
+
+    def _replay(self, stretch: Stretch, fleet: Fleet) -> Replay:
+        if time.monotonic() > self._deadline:
+            raise ConfigError(
+                "this plan takes too long here; ask about a smaller change, or run `tailgate plan`"
+            )
+        return replay(self._traffic, stretch, fleet)
 
     def _routings(self) -> list[dict[str, Any]]:
         """What it may have been. Our records name the mode, and the settings the rest."""
@@ -254,6 +277,8 @@ class _Planner:
             return None
         needed = max(fleet.replicas, doubts.as_it_was.replicas * max(1, fleet.traffic))
         most = min(MOST_REPLICAS, math.ceil(_MOST_TIMES_THE_REPLICAS * needed))
+        too_few = self._known_to_miss(doubts.as_it_was)
+        most = max(most, fleet.replicas, too_few + 1)
 
         def fewest(engine: Engine, factors: dict[str, float], least: int, guess: int) -> int | None:
             def holds(replicas: int) -> bool:
@@ -263,12 +288,19 @@ class _Planner:
 
             return first_true(holds, least, guess, most)
 
-        likely = fewest(fleet.engine, {}, 1, fleet.replicas)
+        likely = fewest(fleet.engine, {}, too_few + 1, max(too_few + 1, fleet.replicas))
         # Fewer replicas would run larger batches than the ones that the doubts were drawn for.
         worst = likely and replace(doubts, batch=at(replicas=likely).busy_batch).slowest()
         late = _error_factors(doubts.as_it_was, "p95")
         at_worst = fewest(worst, late, likely, likely) if likely and worst else None
-        return Copies(replicas=likely, at_worst=at_worst)
+        return Copies(replicas=likely, at_worst=at_worst, most_tried=most)
+
+    def _known_to_miss(self, was: AsItWas) -> int:
+        """The replicas that really were too slow for the SLO, whatever a replay says. Else 0."""
+        question = self._question
+        is_no_easier = question.traffic >= 1 and self._kept.all() and not question.settings
+        was_slow = was.recorded.holds_slo is False and not was.recorded.failed
+        return was.replicas if is_no_easier and was_slow else 0
 
     def _notes(self, sample: Stretch, is_whole: bool, busiest: Replay) -> Iterator[str]:
         if sample.weight > 1:
@@ -282,12 +314,36 @@ class _Planner:
                 f"The curve, the knee and the replicas for an SLO are for the busiest "
                 f"{duration(span_ms)} of the period."
             )
+        if paused_ms := self._traffic.paused_ms:
+            yield f"Requests a second are counted without {duration(paused_ms)} in which none came."
         if busiest.median_wait_s > _OVERLOADED_S:
             yield "Most requests would wait in a queue. It may grow for as long as the load lasts."
         if tests := int(self._tests.sum()):
             yield f"The plan leaves out {counted(tests, 'request')} of load tests."
         if others := int((self._kept & ~self._own).sum()):
             yield f"Its replicas also serve {counted(others, 'request')} for other models."
+
+
+def _anchored(planned: Times, was: AsItWas) -> Times:
+    """Keeps the recorded figure where a change is too small to make up for the replay's error.
+
+    Otherwise a replay that is 20% too fast would make 10% more traffic look like a gain.
+    """
+
+    def is_between(own: float, ours: float, real: float) -> bool:
+        return min(ours, real) <= own <= max(ours, real)
+
+    kept: dict[str, Any] = {}
+    for name in TIMES:
+        spreads = [getattr(each, name) for each in (planned, was.replayed, was.recorded)]
+        if all(spreads):
+            trios = ([getattr(each, at) for each in spreads] for at in PERCENTILES)
+            times = (real if is_between(own, ours, real) else own for own, ours, real in trios)
+            kept[name] = Spread(spreads[0].requests, *accumulate(times, max))
+    shares = [each.slo_attainment for each in (planned, was.replayed, was.recorded)]
+    if is_between(*(share or 0 for share in shares)) and not was.recorded.failed:
+        kept |= {"slo_attainment": shares[-1], "holds_slo": was.recorded.holds_slo}
+    return replace(planned, **kept)
 
 
 def _error_factors(as_it_was: AsItWas, at: str) -> dict[str, float]:
@@ -310,18 +366,20 @@ def _end_of_range(
         own, old, new = (getattr(each, name) for each in (planned, before, after))
         if not (own and old and new):
             return own if isinstance(own, Spread) else None
-        ends = (
+        ends = [
             getattr(own, at)
             * further(1, getattr(new, at) / (getattr(old, at) or math.inf))
             * further(
                 _error_factors(as_it_was, at).get(name, 1) ** side, whole.luck(name, at, side)
             )
             for at in PERCENTILES
-        )
-        return Spread(own.requests, *ends)
+        ]
+        # Each percentile has an error of its own, which must not put them out of order.
+        return Spread(own.requests, *[*accumulate(ends[::side], further)][::side])
 
     late = {name: by**side for name, by in _error_factors(as_it_was, "p95").items()}
-    kept = [each for each in (planned, varied.times(slos, late)) if each.slo_attainment is not None]
+    ends = (planned, _anchored(planned, as_it_was), varied.times(slos, late))
+    kept = [each for each in ends if each.slo_attainment is not None]
     of_slo = nearer(kept, key=lambda each: each.slo_attainment or 0, default=planned)
     return Times(
         requests=planned.requests,

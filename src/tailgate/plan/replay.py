@@ -10,7 +10,7 @@ import polars as pl
 
 from tailgate import sim
 from tailgate.config import Slos
-from tailgate.diagnosis.statistics import Floats, known
+from tailgate.diagnosis.statistics import known
 from tailgate.plan.calibration import Engine, warm_up
 from tailgate.plan.traffic import Stretch, Traffic
 from tailgate.plan.virtual_fleet import Outcome, VirtualFleet
@@ -20,6 +20,7 @@ from tailgate.report.plan import Times
 _LONGEST_IDLE_S = 1.0  # Nothing happens in an empty fleet, so the rest of a pause is left out.
 _STEADY_FROM = 1200  # requests; fewer are replayed several times, as routing is partly luck
 _MOST_REPEATS = 4
+_NEARLY_IDLE = 0.15  # of a replica's recorded load
 _TOLERATED_FAILURES = 0.01
 _FAILURE_EXPONENT = 4
 _NEAR_THE_PEAK = 0.85  # of the highest power
@@ -50,6 +51,12 @@ class Replay:
         is_batch = pl.col("request_class").eq_missing("batch")
         for name, limits in limits_of(slos).items():
             own = table.filter(is_batch if name == "batch" else ~is_batch)
+            if (
+                limits
+                and served.height
+                and all(served[f"{key}_ms"].is_null().all() for key in limits)
+            ):
+                continue  # Calls that aren't streamed would seem to meet any limit on TTFT.
             if (kept := own.select(met(limits).mean()).item()) is not None:
                 margins.append((kept - slos.by_class()[name].target, kept))
         spreads = {name: spread(served[name], 1) for name in TIMES}
@@ -107,20 +114,21 @@ class Replay:
 def as_recorded(traffic: Traffic, stretch: Stretch) -> Replay:
     rows = stretch.rows[stretch.counts]
     table = traffic.features.frame.select(*_OF_AN_SLO, *TIMES)[rows]
-    return Replay(table.with_columns(at_s=traffic.features.began[rows] / 1e3), stretch.weight)
+    return Replay(table.with_columns(at_s=traffic.active_ms[rows] / 1e3), stretch.weight)
 
 
 def replay(traffic: Traffic, stretch: Stretch, fleet: Fleet) -> Replay:
     repeats = min(_MOST_REPEATS, math.ceil(_STEADY_FROM / len(stretch.rows)))
-    repeats = 1 if fleet.replicas == 1 or fleet.routing["policy"] == "round_robin" else repeats
+    is_nearly_idle = fleet.traffic * traffic.replicas / fleet.replicas < _NEARLY_IDLE
+    if is_nearly_idle or fleet.replicas == 1 or fleet.routing["policy"] == "round_robin":
+        repeats = 1
     tables = [_table(traffic, stretch, fleet, seed) for seed in range(repeats)]
     return Replay(pl.concat(tables), stretch.weight / repeats)
 
 
 def _table(traffic: Traffic, stretch: Stretch, fleet: Fleet, seed: int) -> pl.DataFrame:
     features, rows = traffic.features, stretch.rows
-    at_s = features.began[rows] / 1e3 / fleet.traffic
-    outcomes = _play(traffic, stretch, fleet, at_s, seed)
+    outcomes = _play(traffic, stretch, fleet, seed)
     ttft_s, total_s, queued_s, batch = np.array(
         [(each.ttft_s, each.total_s, each.queued_s, each.batch) for each in outcomes]
     ).T
@@ -144,16 +152,15 @@ def _table(traffic: Traffic, stretch: Stretch, fleet: Fleet, seed: int) -> pl.Da
         ttft_ms=np.where(served & ~lacks["ttft_ms"], outside_ms + ttft_s * 1e3, np.nan),
         tpot_ms=np.where(served & ~lacks["tpot_ms"], tpot_ms, np.nan),
         total_ms=np.where(served, outside_ms + total_s * 1e3, np.nan),
-        at_s=at_s,
+        at_s=traffic.active_ms[rows] / 1e3 / fleet.traffic,
         queued_s=queued_s,
         batch=batch,
     )
     return table.fill_nan(None).filter(stretch.counts)
 
 
-def _play(
-    traffic: Traffic, stretch: Stretch, fleet: Fleet, at_s: Floats, seed: int
-) -> list[Outcome]:
+def _play(traffic: Traffic, stretch: Stretch, fleet: Fleet, seed: int) -> list[Outcome]:
+    at_s = traffic.features.began[stretch.rows] / 1e3 / fleet.traffic
     virtual = VirtualFleet(
         fleet.routing["policy"],
         fleet.engine.simulated(traffic),

@@ -39,6 +39,7 @@ _LEAD_IN, _LEAD_OUT = 0.2, 0.1  # of a stretch, so that it neither begins nor en
 _IN_A_STRETCH = 1000  # requests at least, in a sample
 _FEWEST = 500  # requests at the busiest time
 _THIN_FROM_MS, _MOST_THINNING = 300, 4
+_PAUSE_MS, _PAUSE_GAPS = 60_000, 50  # A pause is longer than that, and than so many usual gaps.
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,13 @@ class Traffic:
         self.gateways = round(median(_at_once(features, "gateway")))
         self.was_routed = mostly(features.flags(pl.col("mode").is_in(_MODES)))
         self.has_prefixes = features.has("prefix")
+
+        # A night between two busy days must not pass for light traffic.
+        gaps = np.diff(features.began, prepend=features.began[0])
+        self._usual_gap_ms = median(gaps[1:], 0)
+        is_pause = gaps > max(_PAUSE_MS, _PAUSE_GAPS * self._usual_gap_ms)
+        self.paused_ms = float(gaps[is_pause].sum())
+        self.active_ms = np.cumsum(np.where(is_pause, self._usual_gap_ms, gaps))
 
         ok, sized = features.ok, features.input > 0
         self.input = _whole(np.where(sized, features.input, median(features.input[ok & sized], 1)))
@@ -115,12 +123,11 @@ class Traffic:
 
     def _affordable(self, requests: int) -> int:
         """A simulated second takes time too, so of thin traffic fewer are replayed."""
-        usual_gap_ms = median(np.diff(self.features.began), 0)
-        return round(requests / min(max(1, usual_gap_ms / _THIN_FROM_MS), _MOST_THINNING))
+        return round(requests / min(max(1, self._usual_gap_ms / _THIN_FROM_MS), _MOST_THINNING))
 
     def _steady_size(self, requests: int) -> int:
         features = self.features
-        at_once = median(features.total) * features.count / max(1, features.began[-1])
+        at_once = median(features.total) * features.count / max(1, self.active_ms[-1])
         return max(requests, round(_LIFETIMES * at_once))
 
     def _stretch(self, counts: Flags, firsts: list[int], size: int) -> Stretch:

@@ -10,7 +10,7 @@ from tailgate.config import ConfigError, Slo
 from tailgate.config.units import parse_duration, parse_target
 from tailgate.report.measures import Spread
 
-MOST_REPLICAS = 1000
+MOST_REPLICAS = 256
 LEAST_TRAFFIC, MOST_TRAFFIC = 0.01, 100
 PERCENTILES = ("p50", "p95", "p99")
 _TRUSTED_ERROR = 0.2
@@ -144,10 +144,11 @@ class Knee:
 
 @dataclass(frozen=True, kw_only=True)
 class Copies:
-    """The fewest replicas that hold the SLO. None if no number does."""
+    """The fewest replicas that hold the SLO. None if even `most_tried` don't."""
 
     replicas: int | None
     at_worst: int | None  # at the slow end of the range
+    most_tried: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,6 +184,7 @@ class ModelPlan(Times):
     requests_per_s: float
     low: Times
     high: Times
+    rough: bool  # the replay is far off, or a note casts as much doubt
     overloaded: bool
     beyond_seen: bool
     knee: Knee | None

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tailgate.report.find import period
 from tailgate.report.measures import Spread
-from tailgate.report.plan import PERCENTILES, Fact, ModelPlan, Plan, Point, Question, Times
+from tailgate.report.plan import PERCENTILES, Copies, Fact, ModelPlan, Plan, Point, Question, Times
 from tailgate.text import counted, duration, duration_or_dash, number, percent, plain
 from tailgate.views.terminal import aligned, plain_console
 from tailgate.views.wording import model_name
@@ -51,7 +51,7 @@ def headline(question: Question, model: ModelPlan) -> str:
     if not model.total_ms:
         return f"{lead}, no request would succeed."
     told = [
-        f"{NAMES[name]} would be {_about(new.p95)} (was {_about(old.p95)})"
+        f"{NAMES[name]} would {_from_to(_about(old.p95), _about(new.p95))}"
         for name in ("ttft_ms", "total_ms")
         if (new := getattr(model, name)) and (old := getattr(model.as_it_was.recorded, name))
     ]
@@ -60,13 +60,18 @@ def headline(question: Question, model: ModelPlan) -> str:
     return f"{lead}, {trouble} P95 of {', and that of '.join(told)}.{fails}{_warning(model)}"
 
 
+def _from_to(old: str, new: str) -> str:
+    return f"stay at about {old}" if new == old else f"be {new} (was {old})"
+
+
 def _warning(model: ModelPlan) -> str:
-    """A doubt that is too large to leave to the table."""
+    """The doubts that are too large to leave to the table."""
+    rough = " This is only a rough guide, and the notes say why." * model.rough
     for name in _plotted(model):
         likely, worst = (_time(each, name, "p95") for each in (model, model.high))
         if likely and worst and worst > _MUCH_WORSE * likely:
-            return f" But much is unknown, and the P95 of {NAMES[name]} could be {_about(worst)}."
-    return " This is only a rough guide." * model.as_it_was.is_far_off
+            return f" At worst, the P95 of {NAMES[name]} could be {_about(worst)}.{rough}"
+    return rough
 
 
 def tone(model: ModelPlan) -> str:
@@ -83,23 +88,19 @@ def scope(plan: Plan, zone: tzinfo) -> str:
 
 def answers(question: Question, model: ModelPlan) -> Iterator[tuple[str, str]]:
     """On the SLO, the replicas that it needs, and the knee."""
-    if model.slo_attainment is None or not (copies := model.replicas_for_slo):
+    if not model.slos:
         yield "SLO", "None applies. Give one, such as ttft=2s,target=99%, to see what it needs."
+    elif model.slo_attainment is None or not (copies := model.replicas_for_slo):
+        yield "SLO", f"No recorded request can be judged by it. It is {_slos(model)}."
     else:
         verdict = "Holds" if model.holds_slo else "Is missed"
-        if model.low.holds_slo != model.high.holds_slo:
+        if model.rough or model.low.holds_slo != model.high.holds_slo:
             verdict = "May hold" if model.holds_slo else "Is probably missed"
-        ends = " to ".join(percent(end.slo_attainment or 0) for end in (model.high, model.low))
-        met = f"{percent(model.slo_attainment)} of requests meet it (range: {ends})"
+        least, most = (percent(end.slo_attainment or 0) for end in (model.high, model.low))
+        met = f"{percent(model.slo_attainment)} of requests meet it"
+        met += f" (range: {least} to {most})" * (least != most)
         yield "SLO", f"{verdict}: {met}. It is {_slos(model)}."
-        if copies.replicas is None:
-            yield "replicas", "No number holds the SLO: it is missed even with hardly any load."
-        elif copies.at_worst == copies.replicas:
-            yield "replicas", f"The SLO needs {copies.replicas}."
-        else:
-            worst = copies.at_worst or "more than any number of replicas can give"
-            slow = f"At the slow end of the range it needs {worst}."
-            yield "replicas", f"The SLO probably needs {copies.replicas}. {slow}"
+        yield "replicas", _needed(copies, model.rough)
     if not (knee := model.knee):
         yield "knee", "None lies within the traffic that was tried."
         return
@@ -111,6 +112,17 @@ def answers(question: Question, model: ModelPlan) -> Iterator[tuple[str, str]]:
         f"{_rounded(knee.requests_per_s):g} requests a second, on "
         f"{counted(model.replicas, 'replica')}. The plan lies {side} it.{unseen}",
     )
+
+
+def _needed(copies: Copies, is_rough: bool) -> str:
+    if copies.replicas is None:
+        return f"Even {copies.most_tried} would miss the SLO. No more were tried."
+    if copies.at_worst == copies.replicas:
+        return f"The SLO {'probably ' * is_rough}needs {copies.replicas}."
+    worst = (
+        f"it needs {copies.at_worst}" if copies.at_worst else f"even {copies.most_tried} miss it"
+    )
+    return f"The SLO probably needs {copies.replicas}. At the slow end of the range, {worst}."
 
 
 def _slos(model: ModelPlan) -> str:
