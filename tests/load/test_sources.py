@@ -57,6 +57,7 @@ async def test_a_sweep_takes_the_records_lengths_and_prefixes(load, scripted, tm
     [
         ("replay", "--slice 10m-", "no request lies in that slice. The trace lasts 300 s"),
         ("replay", "--slice 2m-1m", "must end after it begins"),
+        ("replay", "--slice 1-2m", "give both ends of '1-2m' a unit"),
         ("replay", "--slice 2m", "is not FROM-TO"),
         ("sweep", "--question-tokens 5", "is for made-up prompts, not for --trace"),
     ],

@@ -177,6 +177,8 @@ class Source:
         since, dash, until = (text.strip() for text in self.part.partition("-"))
         if not dash or not (since or until):
             raise ConfigError(f"--slice: {self.part!r} is not FROM-TO; write 10m-15m, or 10m-")
+        if since.strip("0.")[-1:].isdigit() and until[-1:].isalpha():  # 10-15m would begin at 10 s
+            raise ConfigError(f"--slice: give both ends of {self.part!r} a unit, as in 10m-15m")
         with reading_flag("--slice"):
             part = Slice(parse_duration(since or 0), parse_duration(until) if until else math.inf)
         if part.until_s <= part.since_s:

@@ -134,7 +134,8 @@ class Bounds:
             kept += 1
         source = workload.source
         if kept < available:
-            source += f", the first {kept:,} of {available:,} (--requests or --duration sets that)"
+            flags = "--requests or --duration" if self.duration_s < math.inf else "--requests"
+            source += f", the first {kept:,} of {available:,} ({flags} sets that)"
         return replace(workload, source=source, requests=workload.requests[:kept])
 
 

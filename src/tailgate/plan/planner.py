@@ -137,14 +137,15 @@ class _Planner:
 
         usual = at_busiest()
         doubts = Doubts(traffic, self._question, fleet.engine, as_it_was, usual.busy_batch)
+        likely = _anchored(replayed.times(slos), as_it_was, self._strain(was, fleet))
         low, high = (
-            _end_of_range(replayed, usual, at_busiest(engine=engine), slos, as_it_was, side)
+            _end_of_range(likely, replayed, usual, at_busiest(engine=engine), slos, as_it_was, side)
             for engine, side in ((doubts.fastest(), -1), (doubts.slowest(), 1))
         )
         curve, knee = self._curve(lambda factor: at_busiest(traffic=factor), fleet.traffic, usual)
         notes = [doubt.note for doubt in doubts] + [*self._notes(sample, is_whole, usual)]
         return ModelPlan(
-            **vars(_anchored(replayed.times(slos), as_it_was)),
+            **vars(likely),
             model=self._model,
             replicas=fleet.replicas,
             requests_per_s=replayed.requests_per_s,
@@ -194,6 +195,11 @@ class _Planner:
             routing=routing,
             traffic=question.traffic,
         )
+
+    def _strain(self, was: Fleet, fleet: Fleet) -> int:
+        """1 if the change only adds load to each replica, -1 if it only takes some, or else 0."""
+        loads = (fleet.traffic - 1, was.replicas - fleet.replicas, -int(not self._kept.all()))
+        return 0 if self._question.settings else (max(loads) > 0) - (min(loads) < 0)
 
     def _as_it_was(self, was: Fleet, recorded: Replay, replayed: Replay) -> AsItWas:
         real, ours = recorded.times(self._slos), replayed.times(self._slos)
@@ -324,25 +330,26 @@ class _Planner:
             yield f"Its replicas also serve {counted(others, 'request')} for other models."
 
 
-def _anchored(planned: Times, was: AsItWas) -> Times:
-    """Keeps the recorded figure where a change is too small to make up for the replay's error.
+def _anchored(planned: Times, was: AsItWas, strain: int) -> Times:
+    """Keeps the recorded figure where a change is too small to show through error and chance.
 
     Otherwise a replay that is 20% too fast would make 10% more traffic look like a gain.
     """
 
-    def is_between(own: float, ours: float, real: float) -> bool:
-        return min(ours, real) <= own <= max(ours, real)
+    def keeps(own: float, ours: float, real: float, expected_side: int) -> bool:
+        return min(ours, real) <= own <= max(ours, real) or (own - real) * expected_side < 0
 
     kept: dict[str, Any] = {}
     for name in TIMES:
         spreads = [getattr(each, name) for each in (planned, was.replayed, was.recorded)]
         if all(spreads):
             trios = ([getattr(each, at) for each in spreads] for at in PERCENTILES)
-            times = (real if is_between(own, ours, real) else own for own, ours, real in trios)
+            times = (real if keeps(own, ours, real, strain) else own for own, ours, real in trios)
             kept[name] = Spread(spreads[0].requests, *accumulate(times, max))
-    shares = [each.slo_attainment for each in (planned, was.replayed, was.recorded)]
-    if is_between(*(share or 0 for share in shares)) and not was.recorded.failed:
-        kept |= {"slo_attainment": shares[-1], "holds_slo": was.recorded.holds_slo}
+    own, ours, real = (each.slo_attainment for each in (planned, was.replayed, was.recorded))
+    # A replay serves the requests that failed, so then the two shares can't be compared.
+    if not was.recorded.failed and real is not None and keeps(own or 0, ours or 0, real, -strain):
+        kept |= {"slo_attainment": real, "holds_slo": was.recorded.holds_slo}
     return replace(planned, **kept)
 
 
@@ -353,7 +360,13 @@ def _error_factors(as_it_was: AsItWas, at: str) -> dict[str, float]:
 
 
 def _end_of_range(
-    whole: Replay, usual: Replay, varied: Replay, slos: Slos, as_it_was: AsItWas, side: int
+    likely: Times,
+    whole: Replay,
+    usual: Replay,
+    varied: Replay,
+    slos: Slos,
+    as_it_was: AsItWas,
+    side: int,
 ) -> Times:
     """Moves the plan's times as another engine moves them, and then by error or by chance.
 
@@ -375,10 +388,11 @@ def _end_of_range(
             for at in PERCENTILES
         ]
         # Each percentile has an error of its own, which must not put them out of order.
-        return Spread(own.requests, *[*accumulate(ends[::side], further)][::side])
+        middles = (getattr(getattr(likely, name), at) for at in PERCENTILES)
+        return Spread(own.requests, *accumulate(map(further, ends, middles), max))
 
     late = {name: by**side for name, by in _error_factors(as_it_was, "p95").items()}
-    ends = (planned, _anchored(planned, as_it_was), varied.times(slos, late))
+    ends = (planned, likely, varied.times(slos, late))
     kept = [each for each in ends if each.slo_attainment is not None]
     of_slo = nearer(kept, key=lambda each: each.slo_attainment or 0, default=planned)
     return Times(

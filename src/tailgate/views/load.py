@@ -191,7 +191,10 @@ def _original(original: Json | None) -> str | None:
 def _missing_blend(document: Json) -> str | None:
     if document["blend"] or not document["ok"]:
         return None
-    hint = {"cold": "; --warm adds hits", "sweep": "; --prefix-tokens adds hits"}
+    hint = {
+        "cold": "; --warm adds hits",
+        "sweep": "; made-up prompts get hits with --prefix-tokens",
+    }
     return "needs both hits and misses" + hint.get(document["test"], "")
 
 
