@@ -70,7 +70,7 @@ def _warning(model: ModelPlan) -> str:
     for name in _plotted(model):
         likely, worst = (_time(each, name, "p95") for each in (model, model.high))
         if likely and worst and worst > _MUCH_WORSE * likely:
-            return f" At worst, the P95 of {NAMES[name]} could be {_about(worst)}.{rough}"
+            return f" But the P95 of {NAMES[name]} could reach {_about(worst)}.{rough}"
     return rough
 
 
