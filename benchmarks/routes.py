@@ -26,7 +26,8 @@ _KEY = f"sk-{secrets.token_hex(16)}"  # LiteLLM wants one, so every route is sen
 _GIVE_UP_S = 30
 _IDLE_CORES = 0.2  # a proxy that uses less has finished its work
 _EVERYTHING_ON = {
-    "prices": {"*": {"input": 0.2, "cached": 0.02, "output": 0.6}},
+    # The captured tool call has no cached count, so a discount would leave its cost unknown.
+    "prices": {"*": {"input": 0.2, "cached": 0.2, "output": 0.6}},
     "slos": {"interactive": {"ttft": "2s", "tpot": "50ms", "target": "99%"}},
 }
 _LITELLM_DOWNLOADS = (

@@ -130,7 +130,7 @@ async def test_a_program_s_cost_includes_its_children():
             "0.5x: recorded P99",
         ),
         ("timing --rate 10 --seconds 0.5", "Under the limit"),
-        ("routing TRACES --only mooncake --loads 0.7 --seeds 1", "mooncake, load 70%, gateways 3"),
+        ("routing TRACES --only mooncake --loads 0.7 --seeds 1", "mooncake, load 70%, gateways 2"),
         ("diagnosis --trials 0 --healthy 1 --jobs 1", "98% healthy"),
     ],
 )

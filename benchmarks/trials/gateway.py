@@ -176,7 +176,7 @@ class VirtualGateway:
 
     def _tick(self):
         self.pool.tick(self.clock.now)
-        self.clock.call_later(TICK_EVERY_S, self._tick)
+        self.clock.call_later(TICK_EVERY_S if self.shielding else SCRAPE_EVERY_S, self._tick)
 
     def _up_or_down(self, number):
         replica, is_up = self.pool.replicas[number], self.engines[number].up
