@@ -55,7 +55,6 @@ class Timed:
     call: Call
     first_s: float
     total_s: float
-    replica: str | None
 
 
 async def run(options):
@@ -139,7 +138,7 @@ async def _send(client, call, salt, start):
             last = last[-20:] + piece
     if b"[DONE]" not in last:
         raise BrokenRun(f"a call ended with status {got.status} and {last[-200:]!r}")
-    return Timed(call, first_s, time.monotonic() - due, got.headers.get("x-tailgate-replica"))
+    return Timed(call, first_s, time.monotonic() - due)
 
 
 def _findings(folder):

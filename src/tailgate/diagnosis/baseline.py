@@ -365,13 +365,11 @@ class _Scan:
         if len(self._paced) < 2 * policy.FEWEST_SLOWED:
             return
         for costs in (self._costs, self._costs * ~seen.of_load):
-            line = (seen.columns[self._paced] @ costs).clip(1e-9)
-            if proposal := self._most_distinct(np.log(seen.ms[self._paced] / line)):
+            if proposal := self._most_distinct(self._excess(costs)):
                 yield proposal
 
     def shunned(self, features: Features, found: list[Slowdown]) -> Iterator[Slowdown]:
         """The spells that routing told of. It may have left too few requests for a scan to see."""
-        seen = self._seen
         for replica in np.unique(self._replica) if features.events else ():
             ends = [*features.times_of(["caught_up"], replica), np.inf]
             for told in features.times_of(["slowed"], replica)[-_MOST_SLOWDOWNS:]:
@@ -383,16 +381,19 @@ class _Scan:
                 )
                 if is_known or len(run) < policy.FEWEST_SHUNNED:
                     continue
-                line = (seen.columns[self._paced] @ self._costs).clip(1e-9)
-                excess = np.log(seen.ms[self._paced] / line)
+                excess = self._excess(self._costs)
                 excess -= median(excess)
                 run = run[best_run(excess[run] - _SIZES[0] / 2)]
                 if len(run) >= policy.FEWEST_SHUNNED:
                     edges = self._since[run].min(), self._until[run].max()
                     yield Slowdown(np.array([replica]), *edges, float(np.exp(median(excess[run]))))
 
+    def _excess(self, costs: Floats) -> Floats:
+        """The log of each time over its line."""
+        line = (self._seen.columns[self._paced] @ costs).clip(1e-9)
+        return np.asarray(np.log(self._seen.ms[self._paced] / line))
+
     def _most_distinct(self, excess: Floats) -> Slowdown | None:
-        """`excess` is the log of each time over its line."""
         everyone = np.arange(len(excess))
         blocks = excess[np.concatenate(self._by_replica)][: len(excess) // _BLOCK * _BLOCK]
         fastest = quantile(np.median(blocks.reshape(-1, _BLOCK), axis=1), _FASTEST_BLOCKS)
